@@ -1,0 +1,108 @@
+"""`autoshim probe`: measure a device against the CPU, and write the rules that mend it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+T = TypeVar("T")
+
+_QUICK_SAMPLES = 2
+
+
+def _positive(kind: Callable[[str], Any], limit: float = float("inf")) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) <= limit:
+            bound = f" and at most {limit}" if limit < float("inf") else ""
+            raise argparse.ArgumentTypeError(f"must be above 0{bound}, not {text}")
+        return value
+
+    return number
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    summary = "run PyTorch's operator samples on a device against the CPU, and write the rules that mend it"
+    parser: argparse.ArgumentParser = subparsers.add_parser("probe", help=summary, description=summary)
+    add = parser.add_argument_group("what is on trial").add_argument
+    add("--device", metavar="D", help="a device or a backend's name (default: the backend that is installed)")
+    add("--policy", metavar="F", action="append", default=[], help="a policy file that comes before the shipped ones")
+    add("--no-builtin", action="store_true", help="drop the shipped policies")
+    add("--bare", action="store_true", help="no shim at all")
+    add = parser.add_argument_group("which samples").add_argument
+    add("--ops", metavar="OP", nargs="+", default=[], help="OpInfo names or patterns: var conv2d 'linalg.*'")
+    add("--columns", metavar="C", nargs="+", help="columns, or `measure` for the conformance measure (default: all)")
+    add("--samples", metavar="N", type=_positive(int), help="at most N samples per op and column")
+    add("--slice", metavar="SHARE", type=_positive(float, 1), default=1, help="this share of the op-column pairs")
+    add("--seed", metavar="N", type=int, default=0, help="seeds the data and the choice of samples")
+    add("--quick", action="store_true", help=f"short for --columns measure --samples {_QUICK_SAMPLES}")
+    add = parser.add_argument_group("how").add_argument
+    add("--jobs", metavar="N", type=_positive(int), default=min(os.cpu_count() or 1, 4), help="device workers")
+    add("--timeout", metavar="S", type=_positive(float), default=60, help="seconds before a sample counts as hung")
+    add("--results", metavar="F", type=Path, help="keep each result in this JSON-lines file, and resume from it")
+    add("--retry", action="store_true", help="with --results, run its failed samples again")
+    add("--fail-under", metavar="PERCENT", type=_positive(float, 100), help="exit with 1 if fewer samples are right")
+    return parser
+
+
+def main(args: argparse.Namespace) -> int:
+    # Imported here so that the other commands, and --help, need not wait for torch.
+    from autoshim.diagnosis.probe.results import ProbeError
+    from autoshim.diagnosis.worker import WorkerError
+
+    errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    try:
+        return _probe(args, Console(markup=False, highlight=False, emoji=False))
+    except (ProbeError, WorkerError) as error:
+        errors.print(f"autoshim probe: {error}")
+        return 2
+    except KeyboardInterrupt:
+        errors.print("Interrupted." + (" The same command resumes." if args.results else ""))
+        return 130
+
+
+def _progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
+    console = Console(stderr=True)
+    return track(items, label, total, console=console, transient=True, disable=not console.is_terminal)
+
+
+def _columns(args: argparse.Namespace) -> list[str]:
+    from autoshim.diagnosis.probe.columns import COLUMNS, MEASURE
+    from autoshim.diagnosis.probe.results import ProbeError
+
+    groups = {"measure": list(MEASURE), "all": list(COLUMNS), **{name: [name] for name in COLUMNS}}
+    names = args.columns or ["measure" if args.quick else "all"]
+    if unknown := [name for name in names if name not in groups]:
+        raise ProbeError(f"there is no column {unknown[0]!r}. Choose from: {', '.join(groups)}.")
+    return list(dict.fromkeys(column for name in names for column in groups[name]))
+
+
+def _probe(args: argparse.Namespace, console: Console) -> int:
+    import torch
+
+    from autoshim.diagnosis.probe import measure, summary
+    from autoshim.diagnosis.probe.results import ProbeError, Results
+    from autoshim.diagnosis.trial import Target
+
+    target = Target(args.device, not args.bare, tuple(args.policy), not args.no_builtin)
+    cap = args.samples or (_QUICK_SAMPLES if args.quick else None)
+    selection = measure.Selection(args.ops, _columns(args), cap, args.slice, args.seed)
+    settings = {"torch": torch.__version__, "device": args.device, "seed": args.seed}
+    known = Results(args.results, {**settings, "shim": target.shim, "builtin": target.builtin})
+    with contextlib.closing(measure.Benches(target, args.seed, args.jobs, args.timeout)) as benches:
+        pairs = measure.plan(benches, selection)
+        batches = measure.measure(benches, pairs, cap, known, args.retry)
+        results = [result for batch in _progress(batches, "Measuring", len(pairs)) for result in batch]
+    if not results:
+        raise ProbeError("these ops have no samples in these columns")
+    for line in summary.failures(results):
+        console.print(line, soft_wrap=True)
+    console.print(summary.score(results))
+    right = 100 * sum(not result.failed for result in results) / len(results)
+    return int(right < (args.fail_under or 0))

@@ -1,0 +1,84 @@
+"""Makes the cases and the CPU's answers. This runs in a worker of its own, which never loads the shim."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import torch
+
+from autoshim._torch import opinfo
+from autoshim.diagnosis.case import CPU, Case, OnHost
+from autoshim.diagnosis.compare import is_random, tensors_in
+from autoshim.diagnosis.probe.columns import COLUMNS
+from autoshim.diagnosis.ties import ties_of
+
+# Their results are uninitialised, or depend on storage that a transfer does not keep, or need CUDA or sparse tensors.
+_LEFT_OUT = re.compile(r"(new_)?empty.*|resize_(as_)?|as_strided.*|to|jiterator.*|.*sparse.*")
+
+
+def catalogue() -> dict[str, str]:
+    """The ops of the measure, each with the function that it samples."""
+    return {name: function for name, function in opinfo.names().items() if not _LEFT_OUT.fullmatch(function)}
+
+
+def count(op: str, column: str, seed: int) -> int:
+    return len(_cases(op, column, seed))
+
+
+def solve(op: str, column: str, seed: int, index: int) -> tuple[str, bytes] | None:
+    """A description of one case, and the case packed with its answer; None if the CPU refuses it."""
+    case = dataclasses.replace(_cases(op, column, seed)[index])
+    torch.manual_seed(seed + index)
+    try:
+        case.expected = case.run(CPU)
+    except Exception:
+        return None
+    if any(tensor.layout != torch.strided for tensor in tensors_in(case.expected)):
+        return None
+    _find_freedoms(case)
+    return case.describe(), case.pack()
+
+
+@functools.lru_cache(maxsize=1)
+def _cases(op: str, name: str, seed: int) -> list[Case]:
+    entry, column = opinfo.Entry(op), COLUMNS[name]
+    function = entry.function(in_place=column.form == "in-place")
+    backward = column.form == "backward"
+    if function is None or (backward and not entry.differentiable):
+        return []
+    if column.form in ("out", "out-empty") and not entry.takes_out:
+        return []
+    cases = []
+    for number, sample in enumerate(entry.samples(column.dtype, backward, seed)):
+        tensors = tensors_in(sample)
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            continue
+        if not tensors and (column.variation or "device" not in sample[1]):
+            continue
+        for args, kwargs in column.variation(entry, sample, number) if column.variation else [sample]:
+            if op == "tensor_split" and isinstance(args[1], torch.Tensor):  # PyTorch wants these indices on the CPU
+                args = (args[0], OnHost(args[1]), *args[2:])
+            cases.append(Case(function, args, kwargs, column.form, column.layout, column.tolerance))
+    # A variation makes many samples alike.
+    return list({case.describe(): case for case in cases}.values()) if column.variation else cases
+
+
+def _find_freedoms(case: Case) -> None:
+    """Note whether the case draws random numbers or chooses among ties, from the ops that it runs.
+
+    This is a second run, because the mode that watches it can change results.
+    """
+
+    def around(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        case.random |= is_random(op, args, kwargs)
+        case.ties = ties_of(op, args, kwargs) or case.ties
+        return op(*args, **kwargs)
+
+    try:
+        with opinfo.Watch(around):
+            case.run(CPU)
+    except Exception:  # the few ops that refuse a mode are judged strictly
+        return

@@ -1,0 +1,82 @@
+"""The score and the list of failures, for a terminal."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from autoshim.diagnosis.probe.columns import COLUMNS
+from autoshim.diagnosis.probe.results import Result
+
+_FAILURES = ("wrong", "raised", "aborted", "hung", "untried")
+
+
+def score(results: Sequence[Result]) -> Table:
+    """Per column, the share of samples that were right and the share that were right without leaving the device."""
+    seen = [status for status in _FAILURES if any(result.outcome.status == status for result in results)]
+    watched = any(result.outcome.on_device is not None for result in results)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table.add_column("column", no_wrap=True)
+    for heading in ("samples", "right", "on device", *seen, "retried"):
+        table.add_column(heading, justify="right")
+    groups = {column: [result for result in results if result.column == column] for column in COLUMNS}
+    for name, group in {**groups, "all": results}.items():
+        if not group:
+            continue
+        outcomes = [result.outcome for result in group]
+        counts = Counter(outcome.status for outcome in outcomes)
+        stayed = sum(outcome.status == "right" and bool(outcome.on_device) for outcome in outcomes)
+        table.add_row(
+            name,
+            str(len(group)),
+            _percent(counts["right"], len(group)),
+            _percent(stayed, len(group)) if watched else "-",
+            *(str(counts[status] or "") for status in seen),  # type: ignore[index]
+            str(sum(bool(outcome.retried) for outcome in outcomes) or ""),
+            style="bold" if name == "all" else None,
+        )
+    return table
+
+
+def failures(results: Sequence[Result]) -> Iterator[Text]:
+    """For each op, worst first, each kind of failure with its columns and its simplest sample."""
+    totals = Counter(result.op for result in results)
+    by_op: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        if result.outcome.status not in ("right", "untried") or result.outcome.retried:
+            by_op[result.op].append(result)
+    for op, group in sorted(by_op.items(), key=lambda item: -sum(result.failed for result in item[1])):
+        yield Text.assemble((op, "bold"), f": {sum(result.failed for result in group)} of {totals[op]} fail")
+        kinds: dict[str, list[Result]] = defaultdict(list)
+        for result in group:
+            kinds[_kind(result)].append(result)
+        for alike in sorted(kinds.values(), key=len, reverse=True):
+            columns = ", ".join(f"{column} {n}" for column, n in Counter(result.column for result in alike).items())
+            example = min(alike, key=lambda result: (result.column != alike[0].column, len(result.inputs)))
+            yield Text(f"  {_symptom(example)}", style="red" if example.failed else "yellow")
+            yield Text(f"    in {columns}; such as ({example.inputs})")
+            if example.outcome.routes:
+                yield Text(f"    routed {', '.join(example.outcome.routes)}".replace("aten::", ""), style="dim")
+
+
+def _symptom(result: Result) -> str:
+    outcome = result.outcome
+    if not result.failed:
+        return f"retried on the CPU: {outcome.retried[0]}"
+    return outcome.reason if outcome.status == "wrong" else f"{outcome.status}: {outcome.reason}"
+
+
+def _kind(result: Result) -> str:
+    symptom = _symptom(result)
+    return symptom.partition(":")[0] if result.outcome.status == "wrong" else re.sub(r"\[.*?\]|-?\d+", "", symptom)[:90]
+
+
+def _percent(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(10000 * part / whole) / 100:.2f}%"

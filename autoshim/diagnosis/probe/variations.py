@@ -1,0 +1,117 @@
+"""Ways to turn an OpInfo sample into one that OpInfo lacks. Whatever the CPU then refuses is dropped later."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from autoshim._torch.opinfo import Entry, names_axes
+from autoshim.diagnosis.case import OnHost, map_leaves
+from autoshim.diagnosis.compare import tensors_in
+
+Arguments = tuple[tuple, dict[str, Any]]
+# Takes the op, a sample, and the sample's number, by which successive samples are varied in different ways.
+Variation = Callable[[Entry, Arguments, int], Iterator[Arguments]]
+
+_MIXTURES = [
+    (torch.float32, torch.bool),
+    (torch.int64, torch.bool),
+    (torch.bool, torch.float32),
+    (torch.float32, torch.int64),
+    (torch.int64, torch.float32),
+    (torch.float16, torch.float32),
+    (torch.float32, torch.float16),
+    (torch.int32, torch.int64),
+    (torch.uint8, torch.int64),
+    (torch.float32, torch.float64),
+]
+
+
+def _map_tensors(function: Callable[[torch.Tensor], Any], sample: Arguments) -> Arguments:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, sample)
+
+
+def _map_axes(function: Callable[[int], int], entry: Entry, sample: Arguments) -> Arguments:
+    def change(value: Any) -> Any:
+        return map_leaves(lambda leaf: function(leaf) if type(leaf) is int else leaf, value)
+
+    args, kwargs = sample
+    positions = entry.dim_positions()
+    return (
+        tuple(change(value) if position in positions else value for position, value in enumerate(args)),
+        {name: change(value) if names_axes(name) else value for name, value in kwargs.items()},
+    )
+
+
+def _convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.bool:
+        return tensor > 0
+    return (tensor if dtype.is_signed else tensor.abs()).to(dtype)
+
+
+def mixed_dtypes(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
+    """The first float operand in one dtype and the others in another."""
+    floats = [tensor for tensor in tensors_in(sample) if tensor.is_floating_point()]
+    if len(floats) > 1:
+        for first, rest in _MIXTURES[number % 3 :: 3]:
+            converted = {id(tensor): _convert(tensor, rest if i else first) for i, tensor in enumerate(floats)}
+            yield _map_tensors(lambda tensor, converted=converted: converted.get(id(tensor), tensor), sample)  # type: ignore[misc]
+
+
+def host_scalars(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
+    """One operand of a pointwise op as a 0-dim CPU tensor, which PyTorch lets mix with any device."""
+    (*operands,), kwargs = sample
+    if entry.binary and len(tensors_in(operands)) == len(operands) == 2:
+        for position, operand in enumerate(operands):
+            if operand.numel():
+                yield (*operands[:position], OnHost(operand.flatten()[0]), *operands[position + 1 :]), kwargs
+
+
+def negative_dims(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
+    rank = max(tensors_in(sample)[0].dim(), 1)
+    axes: list[int] = []
+
+    def from_the_end(axis: int) -> int:
+        axes.append(axis)
+        return axis - rank if axis >= 0 else axis
+
+    varied = _map_axes(from_the_end, entry, sample)
+    if axes:
+        yield varied
+
+
+def zero_dim(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
+    """Every tensor cut to its first element, and then only the first tensor."""
+    tensors = tensors_in(sample)
+    if all(tensor.numel() for tensor in tensors):
+        sample = _map_axes(lambda axis: -(axis < 0), entry, sample)
+        yield _map_tensors(lambda tensor: tensor.flatten()[0], sample)
+        yield _map_tensors(lambda tensor: tensor.flatten()[0] if tensor is tensors[0] else tensor, sample)
+
+
+def empty(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
+    """The first tensor's first or last size made 0, wherever that size occurs."""
+    if shape := tensors_in(sample)[0].shape:
+        size = shape[-(number % 2)]
+        yield _map_tensors(lambda tensor: tensor[tuple(slice(0 if n == size else n) for n in tensor.shape)], sample)
+
+
+def high_rank(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
+    """Leading axes added to the tensors of the first one's rank, up to rank 5 to 9."""
+    first = tensors_in(sample)[0]
+    for rank in (5 + number % 5, 5 + (number + 2) % 5):
+        added = rank - first.dim()
+        if added > 0 and 0 < first.numel() <= 2000:
+            leading = (2, *[1] * (added - 2), 3)[:added]
+
+            def lift(tensor: torch.Tensor, leading: tuple = leading) -> torch.Tensor:
+                if tensor.dim() != first.dim():
+                    return tensor
+                # Rolled copies stay in the op's domain, yet differ, so that a mix-up of the new axes shows.
+                copies = [tensor.flatten().roll(shift) for shift in range(math.prod(leading))]
+                return torch.stack(copies).reshape(*leading, *tensor.shape)
+
+            yield _map_axes(lambda axis, added=added: axis + added * (axis >= 0), entry, _map_tensors(lift, sample))  # type: ignore[misc]
