@@ -67,7 +67,7 @@ class Case:
         return ", ".join([*map(_describe, self.args), *named])
 
     def pack(self) -> bytes:
-        """Bytes for `pickle.loads`. A tensor's own pickling is slow and goes through `torch.load`, which is on trial."""
+        """Bytes for `pickle.loads`. A tensor's own pickling is slow, and uses `torch.load`, which may be patched."""
         buffer = io.BytesIO()
         _Packer(buffer).dump(self)
         return buffer.getvalue()

@@ -170,10 +170,7 @@ def _rounding(output: torch.Tensor, inputs: list[torch.Tensor]) -> Tolerance:
 
 def _compare_values(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Difference | None:
     actual, expected = _widen(actual), _widen(expected)
-    if _inexact(expected):
-        wrong = ~torch.isclose(actual, expected, *tolerance, equal_nan=True)
-    else:
-        wrong = actual != expected
+    wrong = ~torch.isclose(actual, expected, *tolerance, equal_nan=True) if _inexact(expected) else actual != expected
     if not wrong.any():
         return None
     where = tuple(wrong.nonzero()[0].tolist())

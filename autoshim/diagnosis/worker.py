@@ -91,7 +91,7 @@ class Worker:
         self._processes = [self._start()]
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """The result of `function(*args)`. Raises `Died` if that took the process down; the next call gets a new one."""
+        """The result of `function(*args)`. Raises `Died` if that kills the process; the next call gets a new one."""
         if not self._processes:
             raise WorkerError("the worker is closed")
         process = self._processes[0]
