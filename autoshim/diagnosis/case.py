@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
-from autoshim.diagnosis.compare import Difference, Tolerance, compare, leaves, tensors_in
-from autoshim.diagnosis.ties import Ties
+from autoshim._torch.opinfo import Watch
+from autoshim.diagnosis.compare import Difference, Tolerance, compare, is_random, leaves, tensors_in
+from autoshim.diagnosis.ties import Ties, ties_of
 
 Layout = Literal["plain", "strided", "offset", "transposed", "expanded"]
 Form = Literal["forward", "backward", "in-place", "out", "out-empty", "arguments"]
@@ -58,6 +60,18 @@ class Case:
             return args[0], result
         return result if self.form == "forward" else (kwargs["out"], result)
 
+    def solved(self) -> Case | None:
+        """This case with the CPU's answer; None if the CPU refuses it or has no one answer."""
+        case = replace(self)
+        try:
+            case.expected = case.run(CPU)
+            case._find_freedoms()
+            # Some kernels take arguments that make no sense, and return whatever was in memory.
+            steady = case.judge(case.run(CPU), CPU) is None
+        except Exception:
+            return None
+        return case if steady and all(tensor.layout == torch.strided for tensor in tensors_in(case.expected)) else None
+
     def judge(self, actual: Any, device: torch.device) -> Difference | None:
         return compare(actual, self.expected, self.tolerance, values=not self.random, ties=self.ties, device=device)
 
@@ -71,6 +85,18 @@ class Case:
         buffer = io.BytesIO()
         _Packer(buffer).dump(self)
         return buffer.getvalue()
+
+    def _find_freedoms(self) -> None:
+        """Note whether the ops that run draw random numbers or choose among ties."""
+
+        def around(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+            self.random |= is_random(op, args, kwargs)
+            self.ties = ties_of(op, args, kwargs) or self.ties
+            return op(*args, **kwargs)
+
+        # This is a run of its own, because a mode can change results. The few ops that refuse one are judged strictly.
+        with contextlib.suppress(Exception), Watch(around):
+            self.run(CPU)
 
     def _place(self, leaf: Any, device: torch.device) -> Any:
         if isinstance(leaf, OnHost):

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
-from typing import Any
 
 import torch
 
 from autoshim._torch import opinfo
-from autoshim.diagnosis.case import CPU, Case, OnHost
-from autoshim.diagnosis.compare import is_random, tensors_in
+from autoshim.diagnosis.case import Case, OnHost
+from autoshim.diagnosis.compare import tensors_in
 from autoshim.diagnosis.probe.columns import COLUMNS
-from autoshim.diagnosis.ties import ties_of
 
 # Their results are uninitialised, or depend on storage that a transfer does not keep, or need CUDA or sparse tensors.
 _LEFT_OUT = re.compile(r"(new_)?empty.*|resize_(as_)?|as_strided.*|to|jiterator.*|.*sparse.*")
@@ -30,16 +27,9 @@ def count(op: str, column: str, seed: int) -> int:
 
 def solve(op: str, column: str, seed: int, index: int) -> tuple[str, bytes] | None:
     """A description of one case, and the case packed with its answer; None if the CPU refuses it."""
-    case = dataclasses.replace(_cases(op, column, seed)[index])
     torch.manual_seed(seed + index)
-    try:
-        case.expected = case.run(CPU)
-    except Exception:
-        return None
-    if any(tensor.layout != torch.strided for tensor in tensors_in(case.expected)):
-        return None
-    _find_freedoms(case)
-    return case.describe(), case.pack()
+    case = _cases(op, column, seed)[index].solved()
+    return (case.describe(), case.pack()) if case else None
 
 
 @functools.lru_cache(maxsize=1)
@@ -64,21 +54,3 @@ def _cases(op: str, name: str, seed: int) -> list[Case]:
             cases.append(Case(function, args, kwargs, column.form, column.layout, column.tolerance))
     # A variation makes many samples alike.
     return list({case.describe(): case for case in cases}.values()) if column.variation else cases
-
-
-def _find_freedoms(case: Case) -> None:
-    """Note whether the case draws random numbers or chooses among ties, from the ops that it runs.
-
-    This is a second run, because the mode that watches it can change results.
-    """
-
-    def around(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        case.random |= is_random(op, args, kwargs)
-        case.ties = ties_of(op, args, kwargs) or case.ties
-        return op(*args, **kwargs)
-
-    try:
-        with opinfo.Watch(around):
-            case.run(CPU)
-    except Exception:  # the few ops that refuse a mode are judged strictly
-        return

@@ -1,0 +1,40 @@
+import functools
+import os
+import time
+
+import pytest
+
+from autoshim.diagnosis import worker
+from autoshim.diagnosis.worker import Died, Worker, WorkerError
+
+
+@pytest.mark.parametrize("method", sorted({worker.start_method(), "spawn"}))
+def test_a_worker_reports_its_last_words_and_is_replaced(method, monkeypatch):
+    monkeypatch.setattr(worker, "start_method", lambda: method)
+    with Worker() as process:
+        first = process.call(os.getpid)
+        with pytest.raises(Died, match="Check failed: rank") as death:
+            process.call(exec, "import os; os.write(2, b'[F1225 05:54:29 dml.cc:7] Check failed: rank'); os.abort()")
+        assert "dml.cc" not in str(death.value) and not death.value.hung
+        assert process.call(os.getpid) not in (first, os.getpid())
+
+
+def test_a_hang_is_cut_short():
+    with Worker(seconds=2) as process:
+        with pytest.raises(Died) as death:
+            process.call(time.sleep, 600)
+        assert death.value.hung
+        assert process.call(abs, -1) == 1
+
+
+def test_an_exception_comes_back_and_the_worker_lives_on():
+    with Worker() as process:
+        pid = process.call(os.getpid)
+        with pytest.raises(WorkerError, match="ZeroDivisionError"):
+            process.call(divmod, 1, 0)
+        assert process.call(os.getpid) == pid
+
+
+def test_a_death_during_setup_is_not_blamed_on_the_call():
+    with Worker(functools.partial(os._exit, 3)) as process, pytest.raises(WorkerError, match="while starting"):
+        process.call(abs, -1)
