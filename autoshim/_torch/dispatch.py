@@ -1,0 +1,100 @@
+"""PyTorch's dispatcher: which kernels exist, how to reach one, and how to register another."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import _C
+
+Kernel = Callable[..., Any]
+Overload = torch._ops.OpOverload
+Schema = _C.FunctionSchema
+
+IMPLICIT = "CompositeImplicitAutograd"
+EXPLICIT = "CompositeExplicitAutograd"
+STRUCTURED = "CompositeExplicitAutogradNonFunctional"
+BACKEND_SELECT = "BackendSelect"
+
+CAN_SAVE_KERNELS = hasattr(torch.library, "get_kernel")
+
+no_torch_function = _C.DisableTorchFunction
+profiler_is_running = torch.autograd._profiler_enabled
+takes_numbers = _C._should_allow_numbers_as_tensors
+private_device_type = _C._get_privateuse1_backend_name
+
+DEVICE_MODULE_REGISTRAR = "_register_device_module"  # The function of `torch` that every out-of-tree backend calls.
+BACKWARD_ENTRY = "_engine_run_backward"  # Where a thread waits while the autograd engine works for it.
+
+BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+
+def op_names() -> list[str]:
+    """Every overload's name, such as `aten::add.Tensor`, including those that have a kernel but no schema yet."""
+    return _C._dispatch_get_all_op_names()
+
+
+def names_with_kernel(key: str) -> frozenset[str]:
+    """The overloads that have a kernel at this very key."""
+    return frozenset(_C._dispatch_get_registrations_for_dispatch_key(key))
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def schema(name: str) -> Schema | None:
+    qualified, _, overload_name = name.partition(".")
+    try:
+        return _C._get_schema(qualified, overload_name)
+    except RuntimeError:
+        return None
+
+
+def overload(name: str) -> Overload:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload_name = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload_name or "default")
+
+
+def written_arguments(op_schema: Schema) -> frozenset[str]:
+    """The arguments that an op may write, including those that its schema hides (batch norm's statistics)."""
+    info = _C._SchemaInfo(op_schema)
+    return frozenset(argument.name for argument in op_schema.arguments if info.is_mutable(argument.name))
+
+
+def kernel_at(op: Overload, key: str) -> Kernel:
+    """Call whatever is registered at `key`, which must have a kernel: without one, torch may segfault."""
+    return functools.partial(op._op_dk, _C._parse_dispatch_key(key))
+
+
+def saved_kernel(name: str, key: str) -> Kernel:
+    """The kernel that serves `key` now, which stays reachable after a hook takes its place."""
+    kernel = torch.library.get_kernel(overload(name), key)
+    return functools.partial(kernel.call_boxed, _C.DispatchKeySet(_C._parse_dispatch_key(key)))
+
+
+def redispatch(op: Overload, keyset: Any) -> Kernel:
+    return functools.partial(op._handle.redispatch_boxed, keyset)
+
+
+@contextlib.contextmanager
+def library(namespace: str) -> Iterator[torch.library.Library]:
+    """A library whose kernels are removed on exit."""
+    kernels = torch.library.Library(namespace, "IMPL")
+    try:
+        yield kernels
+    finally:
+        kernels._destroy()
+
+
+@contextlib.contextmanager
+def overriding_quietly() -> Iterator[None]:
+    """Silence the warning that a kernel replaces another, which is the point of a hook."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        yield

@@ -1,0 +1,81 @@
+"""The public functions. Each checks its arguments and hands over to the session."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+
+from autoshim import backends, files, tensor
+from autoshim.errors import AutoshimError
+from autoshim.files import StrPath
+from autoshim.policy import load
+from autoshim.reporting.profile import Profile
+from autoshim.reporting.report import Report
+from autoshim.session import Restorer, Settings, session
+
+Wrappable = TypeVar("Wrappable", torch.Tensor, torch.nn.Module)
+
+
+def enable(
+    policy: StrPath | Iterable[StrPath] | None = None,
+    *,
+    builtin: bool = True,
+    devices: str | torch.device | Iterable[str | torch.device] | None = None,
+    strict: bool = False,
+    observe: bool = False,
+    verify: bool | float = False,
+    report: StrPath | bool | None = True,
+) -> Restorer:
+    """Shim the whole process, before or after the backend's import. In a `with` block, shim only that long.
+
+    Args:
+        policy: Policy files, which come before `AUTOSHIM_POLICY`, `./autoshim.toml` and the shipped ones.
+        builtin: False drops the shipped policies. Missing kernels are still served.
+        devices: Device types to serve, such as `["cuda"]`. By default, the out-of-tree backend that the program loads.
+        strict: Raise `StrictError` in place of any trip to the CPU.
+        observe: Change nothing, and only account for the backend's own fallbacks.
+        verify: Repeat each device op on the CPU and name the first that differs. A fraction checks that share of them.
+        report: A `.json` or `.html` file to write at exit, besides the table. False or None prints no table.
+    """
+    paths = [policy] if isinstance(policy, str | os.PathLike) else policy or []
+    destination = bool(report) if report is None or isinstance(report, bool) else files.require_writable(report)
+    policies = tuple(load(paths, builtin))
+    return session.apply(Settings(policies, _device_types(devices), strict, observe, verify, destination))
+
+
+def _device_types(devices: str | torch.device | Iterable[str | torch.device] | None) -> tuple[str, ...] | None:
+    if devices is None:
+        return None
+    listed = [devices] if isinstance(devices, str | torch.device) else devices
+    types = tuple(dict.fromkeys(str(device).partition(":")[0].lower() for device in listed))
+    known = backends.device_names()
+    for name in types:
+        if name not in known:
+            raise AutoshimError(f"autoshim cannot serve the device {name!r}. Choose from: {', '.join(known)}.")
+    return types
+
+
+def disable() -> None:
+    """Restore every kernel and patch, however often `enable()` was called. The report keeps its rows."""
+    session.apply(None)
+
+
+def report() -> Report:
+    """What every reroute in this process has cost so far."""
+    return session.books.report()
+
+
+def profile(*, max_cpu_calls: int | None = None, max_bytes_to_host: int | None = None) -> Profile:
+    """Count one region: `with autoshim.profile() as p: step()`, then `p.report`.
+
+    With a budget, the block raises `BudgetError` at its end if more calls or bytes than that left the device.
+    """
+    return Profile(session.books, max_cpu_calls, max_bytes_to_host)
+
+
+def wrap(tensor_or_module: Wrappable) -> Wrappable:
+    """Shim just these tensors and what is computed from them, backward included. It needs no `enable()`."""
+    return tensor.wrap(tensor_or_module, session.router)

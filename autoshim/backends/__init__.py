@@ -1,0 +1,78 @@
+"""Finding the backend that a program has loaded. What is peculiar to one lives in its own subpackage."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+
+import torch
+
+from autoshim._torch import dispatch
+from autoshim.backends.base import Backend
+from autoshim.errors import AutoshimError
+
+#: Out-of-tree backends by the module that loads them, with the subpackage of any that needs code.
+MODULES = {"torch_directml": "directml", "pytorch_ocl": None, "torchvulkan": None}
+
+_ALIASES = {
+    "privateuseone": "torch_directml",
+    "directml": "torch_directml",
+    "dml": "torch_directml",
+    "ocl": "pytorch_ocl",
+    "vulkan": "torchvulkan",
+}
+
+#: PyTorch's own devices, which are served only on request, with their dispatch keys.
+OPT_IN = {"cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
+
+
+def device_names() -> list[str]:
+    """What a user may call a device that autoshim can serve."""
+    return list(dict.fromkeys([*OPT_IN, dispatch.private_device_type(), *_ALIASES]))
+
+
+def loaded() -> Backend | None:
+    """The out-of-tree backend that this process has imported, if any."""
+    device_type = dispatch.private_device_type()
+    if "aten::empty.memory_format" not in dispatch.names_with_kernel("PrivateUse1"):
+        return None
+    name = next((module for module in MODULES if module in sys.modules), None) or _owner_of(device_type)
+    subpackage = MODULES.get(name)
+    kind = importlib.import_module(f"{__name__}.{subpackage}").BACKEND if subpackage else Backend
+    return kind(name, device_type, "PrivateUse1")
+
+
+def _owner_of(device_type: str) -> str:
+    device_module = getattr(torch, device_type, None)
+    path = getattr(device_module, "__module__", None) or getattr(device_module, "__name__", device_type)
+    return path.partition(".")[0]
+
+
+def opted_in(device_type: str) -> Backend:
+    """One of PyTorch's own devices."""
+    backend = Backend(device_type, device_type, OPT_IN[device_type])
+    # CUDA's gaps are few and known, and its kernels are so quick that a hook on each would show.
+    backend.watched = device_type != "cuda"
+    return backend
+
+
+def load(device: str | None = None) -> Backend:
+    """Import a backend for autoshim's own commands: the one that `device` names, or else the one installed."""
+    name = (device or "").partition(":")[0].lower()
+    if name in OPT_IN:
+        return opted_in(name)
+    if loaded() is None:
+        for module in [_ALIASES.get(name, name)] if name else MODULES:
+            if importlib.util.find_spec(module):
+                importlib.import_module(module)
+                break
+    backend = loaded()
+    if backend is None:
+        raise AutoshimError(
+            f"no device backend is installed: looked for {', '.join(MODULES)}. "
+            f"For PyTorch's own devices, name one of {', '.join(OPT_IN)}."
+        )
+    if name not in ("", backend.device_type) and _ALIASES.get(name, name) != backend.name:
+        raise AutoshimError(f"unknown device {device!r}: the installed backend is {backend} ({backend.device_type})")
+    return backend

@@ -1,0 +1,79 @@
+"""What autoshim needs to know about a device backend. The defaults suit one that behaves as CUDA does."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from autoshim._torch.dispatch import Kernel
+
+TRAITS = ("float64",)
+
+
+class Backend:
+    #: Whether kernels that no rule names are hooked too, so that their errors can be retried and explained.
+    watched = True
+
+    def __init__(self, name: str, device_type: str, key: str) -> None:
+        self.name = name  #: The module that loads it, or for one of PyTorch's own its device type.
+        self.device_type = device_type
+        self.key = key  #: Its dispatch key.
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def version(self) -> str:
+        if self.key != "PrivateUse1":
+            return str(torch.__version__)
+        try:
+            return importlib.metadata.version(self.name)
+        except importlib.metadata.PackageNotFoundError:
+            return str(getattr(sys.modules.get(self.name), "__version__", "0"))
+
+    def device(self) -> torch.device:
+        """The device that a program gets by default."""
+        return torch.device(self.device_type, 0)
+
+    def has_trait(self, trait: str, device: torch.device) -> bool:
+        """Whether a device has one of `TRAITS`."""
+        return True
+
+    def twins(self) -> Mapping[str, Kernel]:
+        """By op name, another way to the same kernel, for a torch on which a hook hides the original."""
+        return {}
+
+    def synchronize(self, device: torch.device) -> bool:
+        """Wait for the device's queued work, or return False if the backend has no way to."""
+        wait = getattr(getattr(torch, self.device_type, None), "synchronize", None)
+        if wait is not None:
+            wait(device)
+        return wait is not None
+
+    def host_generator(self, generator: torch.Generator) -> torch.Generator:
+        """A CPU generator whose draws follow from this one's state, and advance it."""
+        if generator.device.type == "cpu":
+            return generator
+        seed = torch.randint(2**31 - 1, (), generator=generator, device=generator.device, dtype=torch.int32)
+        return torch.Generator().manual_seed(int(seed))
+
+    def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
+        """An exact copy on the CPU, and the bytes that crossed for it."""
+        return tensor.cpu(), tensor.nbytes
+
+    def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """An exact copy of a CPU tensor."""
+        return tensor.contiguous().to(device)
+
+    def write(self, destination: Tensor, source: Tensor) -> None:
+        """Fill a device tensor, and so its aliases, from one of the same shape and dtype, on the device or the CPU."""
+        destination.copy_(source)
+
+    def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
+        """Give an `out=` tensor a new shape. Its values need not survive."""
+        tensor.resize_(tuple(shape))

@@ -1,0 +1,25 @@
+"""The command line. Each command is a module with `add_parser` and `main`, and imports torch only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from autoshim.cli import explain, report
+from autoshim.errors import AutoshimError
+
+COMMANDS = (explain, report)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("autoshim", description="Make PyTorch programs work on incomplete backends.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        command.add_parser(subparsers).set_defaults(command=command)
+    args = parser.parse_args(argv)
+    try:
+        return args.command.main(args)
+    except AutoshimError as error:
+        print(f"autoshim: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,78 @@
+"""One rerouted call in progress, through which every copy between host and device is made and counted."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.backends.base import Backend
+
+# Where a backend cannot be asked to finish its queue, the first read waits for it. What that read takes beyond a slow
+# bus's time for the same bytes is booked as waiting.
+_SLOWEST_LATENCY = 5e-4
+_SLOWEST_BYTES_PER_SECOND = 1e9
+
+
+class Detour:
+    """The ops that a route calls may be rerouted in turn. They share its detour, so a call and a byte count once."""
+
+    __slots__ = ("backend", "bytes_to_device", "bytes_to_host", "may_leave", "note", "serving", "strict", "waited")
+
+    def __init__(self, backend: Backend, strict: bool) -> None:
+        self.backend = backend
+        self.strict = strict
+        self.may_leave = True  #: False while an on-device route runs, which counts only if all of it stays there.
+        self.serving: dict[Any, str] = {}  #: The route at work for each rule and family, which stops a loop.
+        self.note = ""  #: Why the first choice of route did not serve.
+        self.bytes_to_host = 0
+        self.bytes_to_device = 0
+        self.waited: float | None = None
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        if self.waited is not None:
+            copy, size = self.backend.to_host(tensor)
+        else:
+            start = time.perf_counter()
+            synchronized = self.backend.synchronize(tensor.device)
+            self.waited = time.perf_counter() - start
+            copy, size = self.backend.to_host(tensor)
+            if not synchronized:
+                transfer = _SLOWEST_LATENCY + size / _SLOWEST_BYTES_PER_SECOND
+                self.waited = max(time.perf_counter() - start - transfer, 0.0)
+        self.bytes_to_host += size
+        return copy
+
+    def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
+        self.bytes_to_device += tensor.nbytes
+        return self.backend.to_device(_resolved(tensor), device)
+
+    def write(self, destination: Tensor, source: Tensor) -> None:
+        """Make `destination` hold `source`, which may be on the CPU, resizing it as `out=` does."""
+        if destination.shape != source.shape:
+            self.backend.resize(destination, source.shape)
+        if source.is_cpu:
+            self.bytes_to_device += source.nbytes
+        if source.numel():
+            self.backend.write(destination, _resolved(source))
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    """Backends copy memory, and would miss the bits that stand for a pending conjugation or negation."""
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+
+
+class _ThisThread(threading.local):
+    detour: Detour | None = None
+
+
+this_thread = _ThisThread()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a table that a rewrite has built on the CPU, so that its bytes are counted."""
+    detour = this_thread.detour
+    return detour.to_device(tensor, device) if detour and device.type != "cpu" else tensor.to(device)

@@ -1,0 +1,119 @@
+"""Putting Python code around single ops of one backend, where autograd, every thread and C++ callers all pass."""
+
+from __future__ import annotations
+
+import enum
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
+from autoshim.kernels import KernelTable
+from autoshim.ops import Op
+
+log = logging.getLogger("autoshim")
+
+
+class Level(enum.IntEnum):
+    """The order of the layers around a kernel, from the inside out."""
+
+    KERNEL = enum.auto()  #: Sees what the backend's own kernel sees.
+    PATCH = enum.auto()  #: Mends the backend's plumbing.
+    NATIVE = enum.auto()  #: Sees the calls that the router lets through.
+    ROUTER = enum.auto()
+    STAND_IN = enum.auto()  #: Takes the calls that make a dtype which the device cannot hold.
+    PROGRAM = enum.auto()  #: Sees what the program sees.
+
+
+@dataclass(frozen=True)
+class Layer:
+    level: Level
+    wrap: Callable[[Op, Kernel], Kernel]  #: From the op and the kernel beneath, makes the kernel above.
+    needs_inner: bool = True  #: False if it never calls the kernel beneath, which lets the hook be cheaper.
+
+
+class Hooks:
+    """Collects layers by op, then registers one kernel for each op."""
+
+    def __init__(self, backend: Backend, table: KernelTable) -> None:
+        self._table = table
+        self._twins = backend.twins()
+        self.layers: dict[Op, list[Layer]] = defaultdict(list)
+
+    def add(self, op: Op, layer: Layer) -> None:
+        self.layers[op].append(layer)
+
+    def register(self, undo: ExitStack) -> None:
+        """Register every hook, until `undo` closes."""
+        library = undo.enter_context(dispatch.library(self._table.namespace))
+        with dispatch.overriding_quietly():
+            for op, layers in self.layers.items():
+                for key, kernel in self._place(op, sorted(layers, key=lambda layer: layer.level)):
+                    library.impl(op.name, kernel, key, with_keyset=key == dispatch.BACKEND_SELECT)
+
+    def _place(self, op: Op, layers: list[Layer]) -> list[tuple[str, Kernel]]:
+        """Prefer the backend's own key, which other devices never pass. That needs a way to the hidden original."""
+        table, key = self._table, self._table.key
+        keys = [key, f"Autograd{key}"] if table.is_above_autograd(op) else [key]
+        composite = table.composite(op)
+
+        def stack(inner: Kernel) -> Kernel:
+            for layer in layers:
+                inner = layer.wrap(op, inner)
+            return inner
+
+        if not all(layer.needs_inner for layer in layers):
+            return [(at, stack(_unreachable)) for at in keys]
+        if dispatch.CAN_SAVE_KERNELS:
+            return [(at, stack(_raw(op, dispatch.saved_kernel(op.name, at), takes_numbers=False))) for at in keys]
+        if op.name in self._twins:
+            return [(key, stack(self._twins[op.name]))]
+        if composite and (op not in table.own or table.selects_backend(op)):
+            return [(at, stack(_raw(op, dispatch.kernel_at(op.overload, composite)))) for at in keys]
+        if table.selects_backend(op):
+            log.debug("%s cannot be hooked on this torch", op)
+            return []
+        return [(dispatch.BACKEND_SELECT, _selecting_hook(op, key, stack))]
+
+
+def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kernel:
+    """A hook that the tensors of every device pass, and that sends all but the backend's straight on."""
+    kernels: dict[Any, Kernel] = {}
+    below_backend_select = dispatch.BELOW_BACKEND_SELECT
+
+    def resolve(keyset: Any, next_key: str) -> Kernel:
+        if next_key in (key, "CPU") and dispatch.has_kernel(op.name, next_key):
+            kernel = _raw(op, dispatch.kernel_at(op.overload, next_key))
+        else:
+            kernel = _raw(op, dispatch.redispatch(op.overload, keyset), takes_numbers=False)
+        return stack(kernel) if next_key == key else kernel
+
+    def hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        keyset = keyset & below_backend_select
+        next_key = keyset.highestPriorityTypeId()
+        kernel = kernels.get(next_key)
+        if kernel is None:
+            kernel = kernels[next_key] = resolve(keyset, next_key.name)
+        return kernel(*args, **kwargs)
+
+    return hook
+
+
+def _raw(op: Op, kernel: Kernel, takes_numbers: bool = True) -> Kernel:
+    """Call a kernel without `__torch_function__`, which would dispatch the op again from the top."""
+    no_torch_function = dispatch.no_torch_function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with no_torch_function():
+            return kernel(*(args if takes_numbers and op.takes_numbers else op.box_numbers(args)), **kwargs)
+
+    return call
+
+
+def _unreachable(*args: Any, **kwargs: Any) -> Any:
+    raise AssertionError("a layer that needs no inner kernel called it")

@@ -1,0 +1,213 @@
+"""What PyTorch says about an operator overload, worked out once."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from autoshim import kinds
+from autoshim._torch import dispatch
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    default: Any
+    keyword_only: bool
+    is_out: bool
+
+
+class Op:
+    """One overload, such as `aten::add.out`. There is one instance per name: get it from `find`."""
+
+    def __init__(self, name: str, schema: dispatch.Schema) -> None:
+        self.name = name
+        self.schema = schema
+        self.family = family_of(name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the op through the dispatcher, with arguments as a kernel receives them."""
+        if not self.takes_numbers:
+            args = self.box_numbers(args)
+        return self.overload(*args, **kwargs)
+
+    @cached_property
+    def overload(self) -> dispatch.Overload:
+        return dispatch.overload(self.name)
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(
+            Parameter(a.name, str(a.type), a.default_value, a.kwarg_only, a.is_out) for a in self.schema.arguments
+        )
+
+    @cached_property
+    def positional(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self.parameters if not p.keyword_only)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Every parameter in order, with its default or None."""
+        return {p.name: p.default for p in self.parameters}
+
+    @cached_property
+    def tensor_inputs(self) -> tuple[str, ...]:
+        """The parameters, other than `out=`, that take a tensor or a list of them."""
+        return tuple(p.name for p in self.parameters if "Tensor" in p.type and not p.is_out)
+
+    @cached_property
+    def outs(self) -> tuple[str, ...]:
+        return tuple(a.name for a in self.schema.arguments if a.is_out)
+
+    @cached_property
+    def written(self) -> frozenset[str]:
+        return dispatch.written_arguments(self.schema)
+
+    @cached_property
+    def returned(self) -> tuple[str | None, ...]:
+        """For each result, the parameter that it is, or None for a new value."""
+        owners = {min(a.alias_info.before_set): a.name for a in self.schema.arguments if _is_labelled(a)}
+        return tuple(owners.get(min(r.alias_info.before_set)) if _is_labelled(r) else None for r in self.schema.returns)
+
+    @cached_property
+    def is_in_place(self) -> bool:
+        return self.name.partition(".")[0].removeprefix("aten::") != self.family
+
+    @cached_property
+    def is_view(self) -> bool:
+        return any(r.alias_info is not None and not r.alias_info.is_write for r in self.schema.returns)
+
+    @cached_property
+    def is_plumbing(self) -> bool:
+        """Allocation, copies, views and queries: what the routes themselves stand on."""
+        return self.family in kinds.PLUMBING or self.is_view or self.family.startswith(kinds.FOREIGN_LAYOUT_PREFIXES)
+
+    @cached_property
+    def is_pointwise(self) -> bool:
+        return self.family in kinds.UNTAGGED_POINTWISE or self.has_tag(torch.Tag.pointwise)
+
+    @cached_property
+    def is_reduction(self) -> bool:
+        return self.family in kinds.REDUCTIONS and not self.is_pointwise
+
+    @cached_property
+    def is_random(self) -> bool:
+        return self.has_tag(torch.Tag.nondeterministic_seeded)
+
+    def has_tag(self, tag: torch.Tag) -> bool:
+        return any(tag in form.overload.tags for form in self.forms)
+
+    @cached_property
+    def forms(self) -> tuple[Op, ...]:
+        """The functional, in-place and `out=` overloads that compute the same thing, this one among them."""
+        return tuple(op for op in family(self.family) if op._input_types == self._input_types)
+
+    @cached_property
+    def functional(self) -> Op | None:
+        """The form that returns its results as new tensors, if there is one."""
+        if not self.outs and not self.is_in_place:
+            return self
+        return next((op for op in self.forms if not op.outs and not op.is_in_place), None)
+
+    @cached_property
+    def label(self) -> str:
+        """The name under which all the forms are reported."""
+        return (self.functional or self).name
+
+    @cached_property
+    def _input_types(self) -> tuple[str, ...]:
+        return tuple(str(a.type) for a in self.schema.arguments if not a.is_out)
+
+    @cached_property
+    def takes_numbers(self) -> bool:
+        """Whether `torch.ops` accepts a Python number where the schema says Tensor."""
+        return dispatch.takes_numbers(self.name.partition(".")[0].removeprefix("aten::"))
+
+    @cached_property
+    def _tensor_slots(self) -> tuple[int, ...]:
+        return tuple(i for i, p in enumerate(self.parameters) if p.type == "Tensor" and not p.keyword_only)
+
+    def box_numbers(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Turn the numbers that a kernel receives in tensor slots into 0-dim tensors that promote as they did."""
+        for slot in self._tensor_slots:
+            if type(args[slot]) in _WIDEST:
+                args = (*args[:slot], _box(args[slot], [args[i] for i in self._tensor_slots]), *args[slot + 1 :])
+        return args
+
+
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def _box(number: complex, operands: list[Any]) -> torch.Tensor:
+    boxed = torch.tensor(number, dtype=_WIDEST[type(number)], device="cpu")
+    peer = max((x for x in operands if isinstance(x, torch.Tensor)), key=torch.Tensor.dim, default=None)
+    if peer is None:
+        return boxed
+    promoted = torch.result_type(peer, number)  # type: ignore[arg-type]
+    # Stay wide where that promotes alike: narrowing would overflow in `half % 70000.0`.
+    return boxed if torch.result_type(peer, boxed) == promoted else boxed.to(promoted)
+
+
+def _is_labelled(argument: Any) -> bool:
+    return argument.alias_info is not None and bool(argument.alias_info.before_set)
+
+
+def family_of(name: str) -> str:
+    """`add` for every overload of `aten::add` and `aten::add_`. Other namespaces are kept: `torchvision::nms`."""
+    packet = name.partition(".")[0].removeprefix("aten::")
+    if packet.endswith("__"):
+        return packet.replace("__i", "__", 1) if packet.startswith("__i") else packet
+    return packet.removesuffix("_")
+
+
+@functools.cache
+def _families(namespace: str) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in dispatch.op_names():
+        if name.startswith(namespace + "::"):
+            names[family_of(name)].append(name)
+    return dict(names)
+
+
+def family_names() -> list[str]:
+    """The names of PyTorch's own families."""
+    return list(_families("aten"))
+
+
+def family(name: str) -> tuple[Op, ...]:
+    """Every overload of a family; none if this torch lacks it."""
+    namespace = name.rpartition("::")[0]
+    # A library may register its ops at any time, so only PyTorch's own are cached.
+    names = _families.__wrapped__(namespace) if namespace else _families("aten")
+    return tuple(op for op in map(find, sorted(names.get(name, ()))) if op is not None)
+
+
+_ops: dict[str, Op] = {}
+
+
+def find(name: str) -> Op | None:
+    """The overload called `add.Tensor` or `aten::add.Tensor`, or None if this torch lacks it."""
+    if name not in _ops:
+        qualified = (name if "::" in name else f"aten::{name}").removesuffix(".default")
+        schema = dispatch.schema(qualified)
+        if schema is None:
+            return None
+        _ops[name] = _ops.setdefault(qualified, Op(qualified, schema))
+    return _ops[name]
+
+
+def get(name: str) -> Op:
+    """Like `find`, for an op that every supported torch has."""
+    op = find(name)
+    if op is None:
+        raise LookupError(f"this torch has no operator {name}")
+    return op

@@ -1,0 +1,203 @@
+"""The `when` of a rule: a table of named conditions, all of which must hold."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim import ops
+from autoshim.backends.base import TRAITS, Backend
+from autoshim.call import Call, tensors_in
+from autoshim.errors import PolicyError
+from autoshim.policy import values
+
+Test = Callable[[Call], bool]
+DeviceTest = Callable[[Backend, torch.device], bool]
+
+
+@dataclass(frozen=True)
+class Condition:
+    holds: Test
+    #: True if `call.signature` settles it, so that the router asks once and not at each call.
+    by_signature: bool
+
+
+def _mixed_dtypes(call: Call) -> bool:
+    operands = call.operands
+    return bool(operands) and {tensor.dtype for tensor in operands} != {call.common_dtype}
+
+
+def _scalar_first(call: Call) -> bool:
+    first = next(iter(call.arguments.values()), None)
+    return first.is_cpu if isinstance(first, Tensor) else isinstance(first, int | float | complex)
+
+
+def _other_out_dtype(call: Call) -> bool:
+    outs = call.tensors(call.op.outs[:1])
+    return bool(outs and call.operands) and outs[0].dtype not in (call.common_dtype, torch.bool)
+
+
+def _broadcast(call: Call) -> bool:
+    return len({tensor.shape for tensor in call.inputs if not tensor.is_cpu}) > 1
+
+
+def _negative_dim(call: Call) -> bool:
+    return any(dim < 0 for name in ("dim", "dims") for dim in _numbers(call.arguments.get(name)))
+
+
+def _partial_index(call: Call) -> bool:
+    """The index of a gather or scatter is smaller than another input on an axis other than `dim`."""
+    index, dim = call.arguments["index"], call.arguments["dim"] % max(call.rank, 1)
+    others = [tensor.shape[:dim] + tensor.shape[dim + 1 :] for tensor in call.inputs]
+    source = call.arguments.get("src")
+    return len(set(others)) > 1 or (isinstance(source, Tensor) and source.shape != index.shape)
+
+
+def _uneven_windows(call: Call) -> bool:
+    """An adaptive pool's output size does not divide its input size."""
+    arguments = call.arguments
+    size = arguments.get("output_size") or arguments["grad_output"].shape[-2:]
+    return any(n == 0 or m % n for m, n in zip(arguments["self"].shape[-len(size) :], size, strict=True))
+
+
+def _numbers(value: Any) -> list[float]:
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, int | float)]
+
+
+#: Conditions that are true or false of a call.
+FLAGS = {
+    "mixed_dtypes": Condition(_mixed_dtypes, True),
+    "scalar_first": Condition(_scalar_first, True),
+    "scalar_operand": Condition(lambda call: bool(call.numbers) or any(t.is_cpu for t in call.operands), True),
+    "zero_dim": Condition(lambda call: any(t.dim() == 0 and not t.is_cpu for t in call.inputs), True),
+    "empty": Condition(lambda call: any(t.numel() == 0 for t in call.inputs), True),
+    "contiguous": Condition(lambda call: all(t.is_contiguous() for t in call.inputs), True),
+    "empty_out": Condition(lambda call: any(t.numel() == 0 for t in call.tensors(call.op.outs)), True),
+    "contiguous_out": Condition(lambda call: all(t.is_contiguous() for t in call.tensors(call.op.written)), True),
+    "other_out_dtype": Condition(_other_out_dtype, True),
+    "broadcast": Condition(_broadcast, False),
+    "negative_dim": Condition(_negative_dim, False),
+    "partial_index": Condition(lambda call: {"index", "dim"} <= call.arguments.keys() and _partial_index(call), False),
+    "uneven_windows": Condition(lambda call: "adaptive" in call.op.family and _uneven_windows(call), False),
+}
+
+
+def _flag(name: str, value: Any) -> Condition:
+    condition, wanted = FLAGS[name], values.flag(value)
+    return Condition(lambda call: condition.holds(call) == wanted, condition.by_signature)
+
+
+def _dtype(value: Any) -> Condition:
+    wanted = values.dtypes(value)
+
+    def holds(call: Call) -> bool:
+        tensors = [tensor for tensor in call.operands if not tensor.is_cpu] or call.tensors(call.op.outs)
+        return call.arguments.get("dtype") in wanted or any(tensor.dtype in wanted for tensor in tensors)
+
+    return Condition(holds, True)
+
+
+def _min_rank(value: Any) -> Condition:
+    bound = values.rank(value)
+    return Condition(lambda call: call.rank >= bound, True)
+
+
+def _max_rank(value: Any) -> Condition:
+    bound = values.rank(value)
+    return Condition(lambda call: call.rank <= bound, True)
+
+
+#: Tests of one argument: how to read the policy's value, and how to compare the argument with it.
+_ARGUMENT_TESTS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], bool]]] = {
+    "is": (values.listed, lambda given, options: _is_one_of(given, options)),
+    "not": (values.listed, lambda given, options: not _is_one_of(given, options)),
+    "below": (values.number, lambda given, bound: any(item < bound for item in _numbers(given))),
+    "above": (values.number, lambda given, bound: any(item > bound for item in _numbers(given))),
+    "given": (values.flag, lambda given, wanted: (given is not None) == wanted),
+    "dtype": (values.dtypes, lambda given, wanted: any(t.dtype in wanted for t in tensors_in([given]))),
+    "min_rank": (values.rank, lambda given, bound: any(t.dim() >= bound for t in tensors_in([given]))),
+    "max_rank": (values.rank, lambda given, bound: any(t.dim() <= bound for t in tensors_in([given]))),
+}
+
+
+def _is_one_of(given: Any, options: list[Any]) -> bool:
+    """A list argument is a value if each of its items is, so `padding = 0` matches `[0, 0]`."""
+    items = given if isinstance(given, list | tuple) else [given]
+    return all(not isinstance(item, Tensor) and item in options for item in items)
+
+
+def _arguments(value: Any) -> Condition:
+    if not isinstance(value, dict):
+        raise PolicyError(f"expected arguments by name, such as arg.reduction = 0, not {value!r}")
+    tests = []
+    for name, wanted in value.items():
+        for kind, setting in values.table(
+            wanted if isinstance(wanted, dict) else {"is": wanted}, _ARGUMENT_TESTS
+        ).items():
+            read, test = _ARGUMENT_TESTS[kind]
+            tests.append((name.lower(), test, read(setting)))
+
+    def holds(call: Call) -> bool:
+        names = _by_lower_case(call.op)
+        return all(name in names and test(call.arguments[names[name]], setting) for name, test, setting in tests)
+
+    return Condition(holds, False)
+
+
+@functools.cache
+def _by_lower_case(op: ops.Op) -> dict[str, str]:
+    return {name.lower(): name for name in op.defaults}
+
+
+def _traits(value: Any) -> DeviceTest:
+    wanted = {name: values.flag(item) for name, item in values.table(value, TRAITS, "device trait").items()}
+    return lambda backend, device: all(backend.has_trait(name, device) == item for name, item in wanted.items())
+
+
+def _version(version_of: Callable[[Backend], str], value: Any) -> DeviceTest:
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet  # Few policies need it, and it is slow to import.
+
+    try:
+        allowed = SpecifierSet(values.text(value), prereleases=True)
+    except InvalidSpecifier:
+        raise PolicyError(f'expected a version range such as ">=0.2,<0.3", not {value!r}') from None
+    return lambda backend, device: allowed.contains(version_of(backend))
+
+
+#: Conditions on where the call runs.
+DEVICE_CONDITIONS: dict[str, Callable[[Any], DeviceTest]] = {
+    "device": _traits,
+    "backend_version": functools.partial(_version, lambda backend: backend.version),
+    "torch_version": functools.partial(_version, lambda backend: str(torch.__version__)),
+}
+
+
+def _on_device(name: str, value: Any) -> Condition:
+    test = DEVICE_CONDITIONS[name](value)
+    return Condition(lambda call: test(call.backend, call.device), True)
+
+
+CONDITIONS: dict[str, Callable[[Any], Condition]] = {
+    "dtype": _dtype,
+    "min_rank": _min_rank,
+    "max_rank": _max_rank,
+    "arg": _arguments,
+    **{name: functools.partial(_flag, name) for name in FLAGS},
+    **{name: functools.partial(_on_device, name) for name in DEVICE_CONDITIONS},
+}
+
+
+def parse(when: Any, known: dict[str, Callable[[Any], Any]] = CONDITIONS) -> tuple[Any, ...]:
+    """Turn a `when` table into its tests."""
+    parsed = []
+    for name, value in values.table(when, known, "condition").items():
+        try:
+            parsed.append(known[name](value))
+        except PolicyError as error:
+            raise PolicyError(f"when.{name}: {error}") from None
+    return tuple(parsed)

@@ -1,0 +1,101 @@
+"""A policy as data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autoshim.backends.base import Backend
+from autoshim.call import Call
+from autoshim.ops import Op
+from autoshim.policy.conditions import Condition, DeviceTest
+from autoshim.policy.selectors import Selector
+
+FORMAT = 1
+
+#: From `rewrite` to `cpu`, a route that cannot serve a call hands it to the next.
+ROUTES = ("native", "rewrite", "reshape", "cast", "cpu", "error")
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    route: str
+    reason: str
+    ops: tuple[Selector, ...] = ()
+    excepted: tuple[Selector, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    to: torch.dtype | None = None  #: The dtype for `cast`, where the rule chooses it.
+    remedy: str = ""
+    evidence: str = ""
+    source: str = ""  #: Where it is written: `directml.toml, rule 3`.
+    table: dict[str, Any] = field(default_factory=dict)  #: As it is written.
+
+    def selects(self, op: Op) -> bool:
+        return any(s.selects(op) for s in self.ops) and not any(s.selects(op) for s in self.excepted)
+
+    def matches(self, call: Call) -> bool:
+        """Whether the conditions hold for a call of a selected op."""
+        return all(condition.holds(call) for condition in self.conditions)
+
+    def may_match(self, call: Call) -> bool:
+        """The half of `matches` that the call's signature settles."""
+        return all(condition.holds(call) for condition in self.conditions if condition.by_signature)
+
+    def still_matches(self, call: Call) -> bool:
+        """The other half."""
+        for condition in self.conditions:  # noqa: SIM110  # A generator would cost as much as the tests.
+            if not condition.by_signature and not condition.holds(call):
+                return False
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class StandIn:
+    """Tensors that a device cannot hold, and where they live instead."""
+
+    dtypes: frozenset[torch.dtype]
+    sparse: bool
+    store: torch.dtype | None  #: The dtype that holds their values on the device, or None for the host.
+    conditions: tuple[DeviceTest, ...]
+    reason: str
+    source: str
+
+    def applies(self, backend: Backend, device: torch.device) -> bool:
+        return all(holds(backend, device) for holds in self.conditions)
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    enabled: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Policy:
+    """One file's entries, or several files' in order of precedence."""
+
+    files: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()  #: Those that it is for; none means any.
+    rules: tuple[Rule, ...] = ()
+    stand_ins: tuple[StandIn, ...] = ()
+    patches: tuple[Patch, ...] = ()
+    trusted: tuple[Selector, ...] = ()  #: Kernels that are not watched for errors.
+
+    @classmethod
+    def merge(cls, policies: Iterable[Policy], backend: Backend) -> Policy:
+        """Everything that the policies say about one backend."""
+        names = {backend.name.lower(), backend.device_type, backend.name.lower().removeprefix("torch_")}
+        chosen = [policy for policy in policies if not policy.backends or names.intersection(policy.backends)]
+        parts = ("files", "rules", "stand_ins", "patches", "trusted")
+        return cls(**{part: tuple(item for policy in chosen for item in getattr(policy, part)) for part in parts})
+
+    def enabled_patches(self) -> list[str]:
+        """The first entry for a name decides."""
+        first: dict[str, Patch] = {}
+        for patch in self.patches:
+            first.setdefault(patch.name, patch)
+        return [name for name, patch in first.items() if patch.enabled]

@@ -1,0 +1,99 @@
+"""Counting reroutes as they happen, from any thread. It keeps numbers and text, and never a tensor."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from autoshim.reporting import sites
+from autoshim.reporting.report import Report, Row, Site, Storage
+
+
+class Item(NamedTuple):
+    """What a row of the report is about."""
+
+    op: str
+    route: str
+    reason: str
+    rule: str
+    remedy: str
+
+
+class Ledger:
+    """The counts since one moment."""
+
+    def __init__(self, device_calls: int) -> None:
+        self.started = time.perf_counter()
+        self.device_calls_before = device_calls
+        #: Calls, seconds, seconds of waiting, bytes to the host and bytes to the device.
+        self.costs: dict[tuple[Item, sites.Site | None], list[float]] = {}
+        self.peak_extra_bytes: Counter[tuple[str, str]] = Counter()
+
+
+class Books:
+    """The process's ledger, and one more for each region being profiled."""
+
+    def __init__(self) -> None:
+        self.device_calls = 0  #: Hooked calls that ran on the backend's own kernel.
+        self._lock = threading.RLock()  # A tensor's finalizer may book its memory while this thread holds the lock.
+        self._ledgers = [Ledger(0)]
+        self._extra_bytes: Counter[tuple[str, str]] = Counter()
+        self._backends: dict[str, None] = {}
+        self._policies: dict[str, None] = {}
+
+    def describe(self, backend: str, policies: Iterable[str]) -> None:
+        """Note what is being served, so that even a report with no rows says what was checked."""
+        self._backends[backend] = None
+        self._policies.update(dict.fromkeys(policies))
+
+    def record(self, item: Item, seconds: float, waited: float, to_host: int, to_device: int) -> None:
+        key = item, sites.current()
+        with self._lock:
+            for ledger in self._ledgers:
+                cost = ledger.costs.get(key) or ledger.costs.setdefault(key, [0, 0.0, 0.0, 0, 0])
+                cost[0] += 1
+                cost[1] += seconds - waited
+                cost[2] += waited
+                cost[3] += to_host
+                cost[4] += to_device
+
+    def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
+        """Book the memory that a stand-in takes beyond what its dtype would on the device. A release is negative."""
+        key = dtype, store
+        with self._lock:
+            self._extra_bytes[key] += extra_bytes
+            for ledger in self._ledgers:
+                ledger.peak_extra_bytes[key] = max(ledger.peak_extra_bytes[key], self._extra_bytes[key])
+
+    def open(self) -> Ledger:
+        ledger = Ledger(self.device_calls)
+        with self._lock:
+            ledger.peak_extra_bytes += self._extra_bytes
+            self._ledgers.append(ledger)
+        return ledger
+
+    def close(self, ledger: Ledger) -> None:
+        with self._lock:
+            self._ledgers.remove(ledger)
+
+    def report(self, ledger: Ledger | None = None) -> Report:
+        ledger = ledger or self._ledgers[0]
+        with self._lock:
+            costs = [(item, site, tuple(cost)) for (item, site), cost in ledger.costs.items()]
+            storage = [Storage(*key, peak) for key, peak in ledger.peak_extra_bytes.copy().items()]
+        rows = []
+        for item, site, (calls, seconds, waited, to_host, to_device) in costs:
+            cost = {"calls": calls, "seconds": seconds, "bytes_to_host": to_host, "bytes_to_device": to_device}
+            lines = (Site(*site, **cost),) if site else ()  # type: ignore[arg-type]
+            rows.append(Row(**item._asdict(), **cost, waited_seconds=waited, sites=lines))  # type: ignore[arg-type]
+        return Report(
+            rows,
+            wall_seconds=time.perf_counter() - ledger.started,
+            device_calls=self.device_calls - ledger.device_calls_before,
+            backends=self._backends,
+            policies=self._policies,
+            storage=storage,
+        )

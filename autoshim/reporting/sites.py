@@ -1,0 +1,59 @@
+"""Finding the line of the user's program that a call belongs to."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import torch
+
+from autoshim._torch import dispatch
+
+Site = tuple[str, int]
+
+_FRAMEWORK, _LIBRARY, _PROGRAM = range(3)
+
+
+def _folder(path: str) -> str:
+    return os.path.normcase(os.path.abspath(path)) + os.sep
+
+
+_FRAMEWORK_FOLDERS = (_folder(os.path.dirname(os.path.dirname(__file__))), _folder(os.path.dirname(torch.__file__)))
+_STANDARD_LIBRARY = _folder(sysconfig.get_path("stdlib"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(filename: str) -> int:
+    path = os.path.normcase(os.path.abspath(filename))
+    if path.startswith(_FRAMEWORK_FOLDERS) or filename.startswith("<frozen") or f"{os.sep}wrapt{os.sep}" in path:
+        return _FRAMEWORK
+    if "site-packages" in path or "dist-packages" in path:
+        return _LIBRARY
+    return _FRAMEWORK if path.startswith(_STANDARD_LIBRARY) else _PROGRAM
+
+
+def current() -> Site | None:
+    """The innermost line of the program's own code, or failing that of a library other than torch."""
+    site = site_of(sys._getframe(1))
+    if site is None:
+        # The autograd engine's thread has no frames of the program: they belong to the thread that waits for it.
+        for frame in sys._current_frames().values():
+            if frame.f_code.co_name == dispatch.BACKWARD_ENTRY:
+                return site_of(frame)
+    return site
+
+
+def site_of(frame: FrameType | None) -> Site | None:
+    in_library = None
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        kind = _kind(filename)
+        if kind == _PROGRAM:
+            return filename, frame.f_lineno
+        if kind == _LIBRARY and in_library is None:
+            in_library = filename, frame.f_lineno
+        frame = frame.f_back
+    return in_library

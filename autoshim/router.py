@@ -1,0 +1,204 @@
+"""From a call to its rule, from the rule to a route, and from the route to the ledger."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from autoshim import advice, kinds, rewrites, routes
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
+from autoshim.call import Call, dtype_name, signature
+from autoshim.detour import Detour, this_thread
+from autoshim.errors import AutoshimError, Unservable
+from autoshim.hooks import Layer, Level
+from autoshim.ops import Op
+from autoshim.policy import Rule, reader, to_toml
+from autoshim.reporting.ledger import Books, Item
+from autoshim.rulebook import Rulebook
+
+log = logging.getLogger("autoshim")
+
+#: Does the work of a detour, and returns the name of the route that served and the result.
+Serve = Callable[[Call, Rule, Detour], tuple[str, Any]]
+
+_ON_DEVICE = tuple(routes.ON_DEVICE)
+
+
+class Router:
+    """Serves one backend, for kernel hooks and `ShimTensor` alike."""
+
+    def __init__(self, backend: Backend, rulebook: Rulebook, books: Books, strict: bool = False) -> None:
+        self.backend = backend
+        self.rulebook = rulebook
+        self.books = books
+        self.strict = strict
+        self._items: dict[tuple[Op, str, Rule], Item] = {}
+        self._announced: set[Rule] = set()
+
+    def layers(self, namespace: str) -> Iterator[tuple[Op, Layer]]:
+        """The hooks that the rules need."""
+        for op, needs_inner in self.rulebook.hooks(namespace):
+            yield op, Layer(Level.ROUTER, self.guard, needs_inner)
+
+    def guard(self, op: Op, native: Kernel) -> Kernel:
+        """A kernel that reroutes the calls that a rule matches, and gives the others to `native`."""
+        candidates: dict[Any, tuple[Rule, ...]] = {}
+        backend, books = self.backend, self.books
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            key = signature((*args, *kwargs.values()))
+            rules = candidates.get(key)
+            if rules is None:
+                rules = candidates[key] = self.rulebook.candidates(Call(backend, op, args, kwargs))
+            if rules:
+                call = Call(backend, op, args, kwargs)
+                for rule in rules:
+                    if rule.still_matches(call):
+                        if rule.route != "native" and not _has_done_its_part(rule, op):
+                            return self.reroute(call, rule)
+                        if op in self.rulebook.table(op).absent:
+                            return self._let_fall_back(call, rule, native)
+                        break
+            books.device_calls += 1
+            try:
+                return native(*args, **kwargs)
+            except (AutoshimError, Unservable):
+                raise
+            except Exception as error:
+                rule, result = self._retry(Call(backend, op, args, kwargs), error)
+            candidates[key] = (*rules, rule)
+            return result
+
+        return kernel
+
+    def reroute(self, call: Call, rule: Rule) -> Any:
+        """Serve a call by a rule's route, or by the next that can."""
+        if rule.route == "error":
+            raise AutoshimError(f"{call} is refused by {rule.source}: {rule.reason}")
+        return self.account(call, rule, self._first_route_that_serves)
+
+    def account(self, call: Call, rule: Rule, serve: Serve) -> Any:
+        """Run `serve` and book it, unless it is part of a detour that will be."""
+        detour = this_thread.detour
+        if detour is not None:
+            return serve(call, rule, detour)[1]
+        detour = this_thread.detour = Detour(self.backend, self.strict)
+        start = time.perf_counter()
+        try:
+            with dispatch.no_torch_function():
+                if dispatch.profiler_is_running():
+                    with torch.profiler.record_function(f"autoshim::{rule.route} {call.op.label}"):
+                        route, result = serve(call, rule, detour)
+                else:
+                    route, result = serve(call, rule, detour)
+        finally:
+            this_thread.detour = None
+        seconds = time.perf_counter() - start
+        item = self._items.get((call.op, route, rule)) or self._new_item(call.op, route, rule, detour.note)
+        self.books.record(item, seconds, detour.waited or 0.0, detour.bytes_to_host, detour.bytes_to_device)
+        return result
+
+    def _first_route_that_serves(self, call: Call, rule: Rule, detour: Detour) -> tuple[str, Any]:
+        call.require_one_device()
+        key = (rule, call.op.family)
+        outer, may_leave = detour.serving.get(key), detour.may_leave
+        try:
+            for route in _on_device_routes(rule, after=outer):
+                detour.serving[key] = route
+                # An op that the CPU lacks can only be served piece by piece.
+                detour.may_leave = may_leave and call.op.name in kinds.DEVICE_ONLY
+                try:
+                    return route, routes.ON_DEVICE[route](call, rule, detour)
+                except Exception as error:
+                    if isinstance(error, AutoshimError) or advice.is_fatal(error, self.backend):
+                        raise
+                    if route == rule.route and str(error):
+                        detour.note = f"The {route} route could not serve it: {str(error).splitlines()[0]}"
+            detour.serving[key], detour.may_leave = "cpu", may_leave
+            return "cpu", routes.cpu.serve(call, rule, detour)
+        finally:
+            detour.serving[key], detour.may_leave = outer, may_leave
+
+    def _let_fall_back(self, call: Call, rule: Rule, native: Kernel) -> Any:
+        def serve(call: Call, rule: Rule, detour: Detour) -> tuple[str, Any]:
+            routes.cpu.require_leave(call, rule, detour)
+            result = call.apply(native)
+            routes.cpu.book_fallback(call, result, detour)
+            return "fallback", result
+
+        return self.account(call, rule, serve)
+
+    def _retry(self, call: Call, error: Exception) -> tuple[Rule, Any]:
+        """Meet an error that no rule foresaw. Returns the rule to remember, and the result from the CPU."""
+        if advice.is_fatal(error, self.backend) or call.op.is_plumbing:
+            raise advice.explained(error, call)
+        table = _rule_like(call, error)
+        remedy = f"To keep this from the start, add to autoshim.toml:\n{to_toml(table)}"
+        if not _is_repeatable(call):
+            raise advice.explained(error, call, f"It may have written its input, so it was not retried. {remedy}")
+        rule = reader.rule(table | {"remedy": remedy}, "learned from an error", shipped=True)
+        try:
+            return rule, self.reroute(call, rule)
+        except (AutoshimError, Unservable):
+            raise
+        except Exception as mistake:
+            raise mistake from None  # The CPU refuses it too, and says why more clearly.
+
+    def _new_item(self, op: Op, route: str, rule: Rule, note: str) -> Item:
+        remedy = rule.remedy
+        if route in ("cpu", "fallback") and not remedy:
+            if rule.route in ("cpu", "native") and rewrites.find(op.functional or op):
+                remedy = 'autoshim can keep it on the device, with route = "rewrite".'
+            else:
+                remedy = note
+        reason = rule.reason if rule.to is None else f"{rule.reason} Computed in {dtype_name(rule.to)}."
+        if rule not in self._announced:
+            self._announced.add(rule)
+            log.log(
+                logging.WARNING if rule.evidence == "learned" else logging.INFO, "%s: %s. %s", op.label, route, reason
+            )
+        item = self._items[op, route, rule] = Item(op.label, route, reason, rule.source, remedy)
+        return item
+
+
+def _on_device_routes(rule: Rule, after: str | None) -> tuple[str, ...]:
+    if rule.route == "cpu" or after == "cpu":
+        return ()
+    first = _ON_DEVICE.index(after) + 1 if after else _ON_DEVICE.index(rule.route)
+    # No other shape or dtype would escape a rule without conditions.
+    return _ON_DEVICE[first:] if rule.conditions else () if after else (rule.route,)
+
+
+def _has_done_its_part(rule: Rule, op: Op) -> bool:
+    """Whether this is the call that the rule's own route makes, and that it means the backend to get."""
+    detour = this_thread.detour
+    route = detour.serving.get((rule, op.family)) if detour else None
+    return route is not None and (op.is_plumbing or (route in ("reshape", "cast") and not rule.conditions))
+
+
+def _is_repeatable(call: Call) -> bool:
+    """Whether a failed attempt cannot have spoilt the inputs."""
+    op = call.op
+    if op.family in kinds.IDEMPOTENT:
+        return True
+    written = {id(tensor) for tensor in call.tensors(op.written)}
+    return written.isdisjoint(map(id, call.inputs))
+
+
+def _rule_like(call: Call, error: Exception) -> dict[str, Any]:
+    """A rule for calls of this op with these dtypes at this rank."""
+    dtypes = sorted({dtype_name(tensor.dtype) for tensor in call.operands if not tensor.is_cpu})
+    when = {"dtype": dtypes} if dtypes else {}
+    return {
+        "op": call.op.label,
+        "when": {**when, "min_rank": call.rank, "max_rank": call.rank},
+        "route": "cpu",
+        "reason": f"The backend raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}",
+        "evidence": "learned",
+    }

@@ -1,0 +1,96 @@
+"""A policy applied to one backend's kernels: which rules an op has, and which ops therefore need a hook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autoshim import rewrites
+from autoshim.backends.base import Backend
+from autoshim.call import Call
+from autoshim.kernels import KernelTable
+from autoshim.ops import Op
+from autoshim.policy import Policy, Rule
+
+
+class Rulebook:
+    def __init__(self, backend: Backend, policy: Policy, observe: bool = False) -> None:
+        self.backend = backend
+        self.policy = Policy(policy.files) if observe else policy
+        self.observe = observe
+        self._tables = {"aten": KernelTable(backend.key)}
+        self._missing = self._tables["aten"].missing()
+        self._rules: dict[Op, tuple[Rule, ...]] = {}
+
+    def table(self, op_or_namespace: Op | str) -> KernelTable:
+        namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
+        if namespace not in self._tables:
+            self._tables[namespace] = KernelTable(self.backend.key, namespace)
+            self._missing |= self._tables[namespace].missing()
+        return self._tables[namespace]
+
+    def rules(self, op: Op) -> tuple[Rule, ...]:
+        """The op's rules in order, ending with the one that serves it if the backend has no kernel."""
+        if op not in self._rules:
+            rules = [rule for rule in self.policy.rules if rule.selects(op)]
+            if self.is_missing(op):
+                # Another shape or dtype does not conjure up a kernel, unless the rule was written for that.
+                rules = [rule for rule in rules if rule.route not in ("reshape", "cast") or rule.to is not None]
+                rules.append(self._rule_for_missing(op))
+            self._rules[op] = tuple(rules)
+        return self._rules[op]
+
+    def is_missing(self, op: Op) -> bool:
+        table = self.table(op)
+        if self.observe:
+            return op in table.absent and not op.is_plumbing
+        return op in self._missing and (not op.is_plumbing or (op.is_view and rewrites.find(op) is not None))
+
+    def _rule_for_missing(self, op: Op) -> Rule:
+        route = "native" if self.observe else "rewrite"
+        return Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher")
+
+    def candidates(self, call: Call) -> tuple[Rule, ...]:
+        """The rules that may match calls with this one's signature."""
+        return tuple(rule for rule in self.rules(call.op) if rule.may_match(call))
+
+    def hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
+        """Each op that needs a hook, and whether the hook may have to call the backend's kernel."""
+        table = self.table(namespace)
+        chosen = {op for op in self._missing if op.name.startswith(namespace + "::") and self.is_missing(op)}
+        native_families = set()
+        classes = []
+        for rule in self.policy.rules:
+            for selector in rule.ops:
+                if rule.route == "native":
+                    native_families.add(selector.family)
+                elif selector.op_class:
+                    classes.append((rule, selector))
+                elif selector.namespace == namespace:
+                    entrances = table.entrances(selector.overloads())
+                    chosen.update(entrances)
+                    if _replaces_the_kernel(rule):  # Then every form can be served directly, with no extra copy.
+                        chosen.update(form for op in entrances for form in op.forms if table.composite(form))
+        watched = self.backend.watched and not self.observe
+        for op in table.own - chosen:
+            if op.is_plumbing:
+                continue
+            if (watched and not any(selector.selects(op) for selector in self.policy.trusted)) or any(selector.selects(op) and rule.selects(op) for rule, selector in classes):
+                chosen.add(op)
+        for op in chosen:
+            if self.is_missing(op):
+                yield op, self.observe or not native_families.isdisjoint((None, op.family))
+            else:
+                yield op, self._may_run_natively(op)
+
+    def _may_run_natively(self, op: Op) -> bool:
+        for rule in self.policy.rules:
+            if _replaces_the_kernel(rule) and rule.selects(op):
+                return op.is_plumbing
+            if rule.route == "native" or (not rule.conditions and rule.route in ("reshape", "cast")):
+                if rule.selects(op):
+                    return True
+        return True
+
+
+def _replaces_the_kernel(rule: Rule) -> bool:
+    return not rule.conditions and rule.route in ("rewrite", "cpu", "error")

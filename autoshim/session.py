@@ -1,0 +1,162 @@
+"""The one owner of autoshim's global state."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+import wrapt
+
+from autoshim import backends, tensor
+from autoshim._torch import dispatch
+from autoshim.backends.base import Backend
+from autoshim.errors import AutoshimError
+from autoshim.installation import Installation, patch
+from autoshim.policy import Policy, load
+from autoshim.reporting.ledger import Books
+from autoshim.router import Router
+from autoshim.rulebook import Rulebook
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `enable()`, checked."""
+
+    policies: tuple[Policy, ...]
+    devices: tuple[str, ...] | None = None
+    strict: bool = False
+    observe: bool = False
+    verify: bool | float = False
+    report: Path | bool = True
+
+
+class Session:
+    def __init__(self) -> None:
+        self.books = Books()
+        self.settings: Settings | None = None
+        self.installations: dict[str, Installation] = {}  #: By dispatch key.
+        self._undo = ExitStack()
+        self._lock = threading.RLock()
+        self._awaited: set[str] = set()
+        self._unhooked_routers: dict[str, Router] = {}
+        self._report_at_exit: Path | bool = True
+        atexit.register(self._finish)
+
+    def apply(self, settings: Settings | None) -> Restorer:
+        """Replace what is installed, or with None remove it. If that fails, the earlier state is back."""
+        with self._lock:
+            earlier = self.settings
+            try:
+                self._install(settings)
+            except BaseException:
+                self._install(earlier)
+                raise
+            if settings is not None:
+                self._report_at_exit = settings.report
+            return Restorer(self, earlier)
+
+    def router(self, device: torch.device) -> Router | None:
+        """The router for a device: the installed one, or else one that no hook leads to, for `wrap()`."""
+        with self._lock:
+            for router in [each.router for each in self.installations.values()]:
+                if router.backend.device_type == device.type:
+                    return router
+            if device.type not in self._unhooked_routers:
+                backend = backends.opted_in(device.type) if device.type in backends.OPT_IN else backends.loaded()
+                if backend is None or backend.device_type != device.type:
+                    return None
+                self._unhooked_routers[device.type] = self._new_router(backend, Settings(tuple(load())))
+            return self._unhooked_routers[device.type]
+
+    def _install(self, settings: Settings | None) -> None:
+        self._undo.close()
+        self.installations.clear()
+        self.settings = settings
+        if settings is None:
+            return
+        for name in settings.devices or ():
+            if name in backends.OPT_IN:
+                self._serve(backends.opted_in(name), settings)
+        if settings.devices is None or not backends.OPT_IN.keys() >= set(settings.devices):
+            self._await_backend(settings)
+
+    def _await_backend(self, settings: Settings) -> None:
+        """Hooks go in after the backend's import, or its kernels would replace them."""
+        self._serve_loaded_backend()
+        if "PrivateUse1" in self.installations:
+            return
+        named = {name for policy in settings.policies for name in policy.backends} - backends.OPT_IN.keys()
+        for module in (named | backends.MODULES.keys()) - self._awaited:
+            self._awaited.add(module)  # wrapt cannot take a hook back, so each module gets one for good.
+            wrapt.register_post_import_hook(lambda _: self._serve_loaded_backend(), module)
+
+        def on_unknown_backend(register: Any, _: Any, args: Any, kwargs: Any) -> None:
+            register(*args, **kwargs)
+            if self._awaited.isdisjoint(sys.modules):
+                self._serve_loaded_backend()
+
+        patch(torch, dispatch.DEVICE_MODULE_REGISTRAR, on_unknown_backend, self._undo)
+
+    def _serve_loaded_backend(self) -> None:
+        with self._lock:
+            settings, backend = self.settings, backends.loaded()
+            if settings is None or backend is None or backend.key in self.installations:
+                return
+            if settings.devices is None or not backends.OPT_IN.keys() >= set(settings.devices):
+                self._serve(backend, settings)
+
+    def _serve(self, backend: Backend, settings: Settings) -> None:
+        installation = Installation(self._new_router(backend, settings))
+        try:
+            installation.add_patches()
+            installation.add_router()
+            if installation.policy.stand_ins:
+                tensor.install(installation)
+            installation.register()
+        except BaseException:
+            installation.undo.close()
+            raise
+        self._undo.enter_context(installation.undo)
+        self.installations[backend.key] = installation
+
+    def _new_router(self, backend: Backend, settings: Settings) -> Router:
+        rulebook = Rulebook(backend, Policy.merge(settings.policies, backend), settings.observe)
+        self.books.describe(f"{backend} {backend.version}", rulebook.policy.files)
+        return Router(backend, rulebook, self.books, settings.strict)
+
+    def _finish(self) -> None:
+        destination = self._report_at_exit
+        if destination is False:
+            return
+        report = self.books.report()
+        if report.rows:
+            report.print(file=sys.stderr)
+        if isinstance(destination, Path):
+            try:
+                report.save(destination)
+            except AutoshimError as error:
+                print(f"autoshim: {error}", file=sys.stderr)
+
+
+class Restorer:
+    """What `enable()` returns: at the end of a `with` block, it brings back the state from before."""
+
+    def __init__(self, owner: Session, earlier: Settings | None) -> None:
+        self._owner = owner
+        self._earlier = earlier
+
+    def __enter__(self) -> Restorer:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._owner.apply(self._earlier)
+
+
+session = Session()

@@ -1,0 +1,60 @@
+"""Every test runs on the real backend that is installed. One marked for another backend is deselected, not skipped.
+
+`AUTOSHIM_TEST_DEVICE` names the backend, and then its absence is an error.
+"""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+import autoshim
+from autoshim import backends
+
+BACKEND = backends.load(os.environ.get("AUTOSHIM_TEST_DEVICE"))
+MARKERS = {"directml": "torch_directml", "vulkan": "torchvulkan", "dlprim": "pytorch_ocl", "cuda": "cuda"}
+
+os.environ.pop("AUTOSHIM_POLICY", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs(item):
+        wanted = {MARKERS[mark.name] for mark in item.iter_markers() if mark.name in MARKERS}
+        return not wanted or BACKEND.name in wanted
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.fixture(scope="session")
+def backend():
+    return BACKEND
+
+
+@pytest.fixture(scope="session")
+def device():
+    return BACKEND.device()
+
+
+@pytest.fixture(scope="module")
+def shimmed():
+    """`enable()` with the shipped policy, for all of a module's tests."""
+    with autoshim.enable(devices=[BACKEND.device_type], report=False):
+        yield
+
+
+@pytest.fixture
+def enable(tmp_path):
+    """`enable(toml_text, **options)`, undone after the test."""
+    restorers = []
+
+    def start(policy=None, **options):
+        path = tmp_path / f"policy{len(restorers)}.toml"
+        path.write_text(policy or "", encoding="utf-8")
+        restorers.append(autoshim.enable(path, **{"devices": [BACKEND.device_type], "report": False, **options}))
+
+    yield start
+    if restorers:
+        restorers[0].__exit__(None, None, None)

@@ -1,0 +1,89 @@
+"""Helpers for comparing with the CPU, and for running a program in a process of its own."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+ROOT = Path(__file__).parents[1]
+
+
+def rand(*shape, dtype=torch.float32, seed=0):
+    """Seeded values on the CPU: in [-1, 1) for floats, and from -9 to 9 for integers."""
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu") * 2 - 1
+    if dtype == torch.bool:
+        return values > 0
+    if dtype.is_floating_point or dtype.is_complex:
+        return values.to(dtype)
+    return (values * 9.9 if dtype.is_signed else values.abs() * 9.9).to(dtype)
+
+
+def assert_same_as_cpu(device, function, *inputs, **tolerances):
+    """`function` gives the same results on the device, leaves them there, and does the same to its inputs."""
+
+    def run(place):
+        moved = tree_map_only(
+            torch.Tensor, lambda x: x.detach().clone().to(place).requires_grad_(x.requires_grad), inputs
+        )
+        return function(*moved), moved
+
+    def fetch(tensor):
+        assert tensor.device.type == device.type
+        return tensor.detach().cpu()
+
+    want = tree_map_only(torch.Tensor, torch.Tensor.detach, run("cpu"))
+    got = tree_map_only(torch.Tensor, fetch, run(device))
+    torch.testing.assert_close(got, want, equal_nan=True, **tolerances)
+
+
+def with_gradients(function):
+    """Make `function` also return the gradients of its inputs, under an uneven cotangent."""
+
+    def run(*inputs):
+        result = function(*inputs)
+        wanted = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+        cotangent = rand(*result.shape, dtype=result.dtype, seed=99).to(result.device)
+        return result, torch.autograd.grad(result, wanted, cotangent)
+
+    return run
+
+
+def routes(profile):
+    """`{op: route}` for a profiled region, without the namespace and the overload."""
+    return {row.op.split("::")[1].split(".")[0]: row.route for row in profile.report.rows}
+
+
+@contextlib.contextmanager
+def device_traffic():
+    """Yields a dict that afterwards holds what the software DirectML device did in the block."""
+    import softdml
+
+    before, spent = softdml.counters(), {}
+    yield spent
+    spent.update({name: count - before[name] for name, count in softdml.counters().items()})
+
+
+def python(*arguments, env=None, timeout=600, **options):
+    """Run this Python, with the checkout importable."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=timeout,
+        check=False,
+        **options,
+    )
+
+
+def script(folder, source, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
+    return path
