@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import track
+
+from autoshim.errors import AutoshimError
 
 T = TypeVar("T")
 
@@ -52,18 +55,10 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 
 def main(args: argparse.Namespace) -> int:
-    # Imported here so that the other commands, and --help, need not wait for torch.
-    from autoshim.diagnosis.probe.results import ProbeError
-    from autoshim.diagnosis.worker import WorkerError
-
-    errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     try:
         return _probe(args, Console(markup=False, highlight=False, emoji=False))
-    except (ProbeError, WorkerError) as error:
-        errors.print(f"autoshim probe: {error}")
-        return 2
     except KeyboardInterrupt:
-        errors.print("Interrupted." + (" The same command resumes." if args.results else ""))
+        print("Interrupted." + (" The same command resumes." if args.results else ""), file=sys.stderr)
         return 130
 
 
@@ -74,12 +69,11 @@ def _progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
 
 def _columns(args: argparse.Namespace) -> list[str]:
     from autoshim.diagnosis.probe.columns import COLUMNS, MEASURE
-    from autoshim.diagnosis.probe.results import ProbeError
 
     groups = {"measure": list(MEASURE), "all": list(COLUMNS), **{name: [name] for name in COLUMNS}}
     names = args.columns or ["measure" if args.quick else "all"]
     if unknown := [name for name in names if name not in groups]:
-        raise ProbeError(f"there is no column {unknown[0]!r}. Choose from: {', '.join(groups)}.")
+        raise AutoshimError(f"there is no column {unknown[0]!r}. Choose from: {', '.join(groups)}.")
     return list(dict.fromkeys(column for name in names for column in groups[name]))
 
 
@@ -87,7 +81,7 @@ def _probe(args: argparse.Namespace, console: Console) -> int:
     import torch
 
     from autoshim.diagnosis.probe import measure, summary
-    from autoshim.diagnosis.probe.results import ProbeError, Results
+    from autoshim.diagnosis.probe.results import Results
     from autoshim.diagnosis.trial import Target
 
     target = Target(args.device, not args.bare, tuple(args.policy), not args.no_builtin)
@@ -100,7 +94,7 @@ def _probe(args: argparse.Namespace, console: Console) -> int:
         batches = measure.measure(benches, pairs, cap, known, args.retry)
         results = [result for batch in _progress(batches, "Measuring", len(pairs)) for result in batch]
     if not results:
-        raise ProbeError("these ops have no samples in these columns")
+        raise AutoshimError("these ops have no samples in these columns")
     for line in summary.failures(results):
         console.print(line, soft_wrap=True)
     console.print(summary.score(results))

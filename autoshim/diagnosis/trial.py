@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 import autoshim
+from autoshim import backends
 from autoshim.diagnosis.case import Case
 from autoshim.diagnosis.worker import Died, Worker, WorkerError
 
@@ -57,9 +58,9 @@ def attempt(worker: Worker, target: Target, packed: bytes) -> Outcome:
 def open_device(target: Target) -> torch.device:
     """Load the backend, and turn the shim on for the rest of this process."""
     try:
-        from autoshim import backends
-
-        device = backends.load(target.device)
+        device = backends.load(target.device).device()
+        if index := (target.device or "").partition(":")[2]:
+            device = torch.device(f"{device.type}:{index}")
         if target.shim:
             autoshim.enable(policy=list(target.policy), builtin=target.builtin, devices=[device.type], report=False)
     except Exception as error:
@@ -81,13 +82,13 @@ def _attempt(target: Target, packed: bytes) -> Outcome:
         status, reason = "raised", first_line(error)
     if not target.shim:
         return Outcome(status, reason)
-    rows = profile.report.to_dict()["rows"]
+    report = profile.report
     return Outcome(
         status,
         reason,
-        on_device=not any(row["route"] == "cpu" or row["bytes_to_host"] for row in rows),
-        routes=sorted({f"{row['op']} {row['route']}" for row in rows}),
-        retried=sorted({f"{row['op']}: {row['reason']}" for row in rows if row.get("origin") == "retry"}),
+        on_device=not (report.cpu_calls or report.bytes_to_host),
+        routes=sorted({f"{row.op} {row.route}" for row in report.rows}),
+        retried=sorted({f"{row.op}: {row.reason}" for row in report.rows if row.rule == "learned from an error"}),
     )
 
 

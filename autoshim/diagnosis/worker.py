@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from autoshim.errors import AutoshimError
+
 T = TypeVar("T")
 
 _START_SECONDS = 300
@@ -29,7 +31,7 @@ class Died(Exception):
         self.hung = hung
 
 
-class WorkerError(Exception):
+class WorkerError(AutoshimError):
     """A worker could not start, or a function raised in it."""
 
 

@@ -18,9 +18,10 @@ from autoshim._torch import opinfo
 from autoshim.diagnosis.case import Case
 from autoshim.diagnosis.probe import oracle
 from autoshim.diagnosis.probe.columns import COLUMNS
-from autoshim.diagnosis.probe.results import ProbeError, Result, Results
+from autoshim.diagnosis.probe.results import Result, Results
 from autoshim.diagnosis.trial import Outcome, Target, attempt
 from autoshim.diagnosis.worker import Died, Worker
+from autoshim.errors import AutoshimError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -108,7 +109,7 @@ def _matching(pattern: str, catalogue: dict[str, str]) -> list[str]:
     if not found:
         close = difflib.get_close_matches(wanted, set().union(*spellings.values()))
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
-        raise ProbeError(f"PyTorch has no samples for an op named {pattern!r}.{hint}")
+        raise AutoshimError(f"PyTorch has no samples for an op named {pattern!r}.{hint}")
     return found
 
 

@@ -10,10 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autoshim.diagnosis.trial import Outcome
-
-
-class ProbeError(Exception):
-    """Something that the user asked for cannot be done."""
+from autoshim.errors import AutoshimError
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class Results:
             else:
                 self._append(json.dumps(header))
         except OSError as error:
-            raise ProbeError(f"cannot keep results in {path}: {error.strerror}") from None
+            raise AutoshimError(f"cannot keep results in {path}: {error.strerror}") from None
 
     def add(self, result: Result) -> None:
         fields = dataclasses.asdict(result)
@@ -68,9 +65,9 @@ class Results:
             theirs = json.loads(first)
             changed = [f"{name} was {theirs[name]!r}" for name in header if theirs[name] != header[name]]
         except (ValueError, KeyError, TypeError):
-            raise ProbeError(f"{path} is not a results file of `autoshim probe`; it was left as it is") from None
+            raise AutoshimError(f"{path} is not a results file of `autoshim probe`; it was left as it is") from None
         if changed:
-            raise ProbeError(f"cannot resume from {path}: {', '.join(changed)}. Name another file to start afresh.")
+            raise AutoshimError(f"cannot resume from {path}: {', '.join(changed)}. Name another file to start afresh.")
         for line in lines:
             try:
                 fields = json.loads(line)
