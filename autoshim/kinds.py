@@ -33,7 +33,8 @@ REDUCTIONS = _names("""
 # They work along `dim`, and treat every other axis alike.
 ALONG_A_DIM = _names("""
     _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod cummax cummin _logcumsumexp
-    sort topk glu glu_backward cat gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill
+    sort topk glu glu_backward cat gather scatter scatter_add scatter_reduce index_select index_add index_copy
+    index_fill
 """)
 
 # They work on the last few axes, and treat the ones before as a batch.

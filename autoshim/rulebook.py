@@ -56,40 +56,30 @@ class Rulebook:
     def hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
         """Each op that needs a hook, and whether the hook may have to call the backend's kernel."""
         table = self.table(namespace)
-        chosen = {op for op in self._missing if op.name.startswith(namespace + "::") and self.is_missing(op)}
-        native_families = set()
-        classes = []
-        for rule in self.policy.rules:
-            for selector in rule.ops:
-                if rule.route == "native":
-                    native_families.add(selector.family)
-                elif selector.op_class:
-                    classes.append((rule, selector))
-                elif selector.namespace == namespace:
-                    entrances = table.entrances(selector.overloads())
-                    chosen.update(entrances)
-                    if _replaces_the_kernel(rule):  # Then every form can be served directly, with no extra copy.
-                        chosen.update(form for op in entrances for form in op.forms if table.composite(form))
-        watched = self.backend.watched and not self.observe
-        for op in table.own - chosen:
-            if op.is_plumbing:
-                continue
-            if (watched and not any(selector.selects(op) for selector in self.policy.trusted)) or any(selector.selects(op) and rule.selects(op) for rule, selector in classes):
-                chosen.add(op)
-        for op in chosen:
-            if self.is_missing(op):
-                yield op, self.observe or not native_families.isdisjoint((None, op.family))
+        missing = {op for op in self._missing if op.name.startswith(namespace + "::") and self.is_missing(op)}
+        named = set(self._named(table))
+        others = {op for op in table.own - named if not op.is_plumbing and self._is_watched_or_in_a_class(op)}
+        deciding = [rule for rule in self.policy.rules if rule.route == "native" or not rule.conditions]
+        for op in missing | named | others:
+            first = next((rule for rule in deciding if rule.selects(op)), None)
+            if op in missing:
+                yield op, self.observe or (first is not None and first.route == "native")
             else:
-                yield op, self._may_run_natively(op)
+                yield op, first is None or not _replaces_the_kernel(first) or op.is_plumbing
 
-    def _may_run_natively(self, op: Op) -> bool:
+    def _named(self, table: KernelTable) -> Iterator[Op]:
         for rule in self.policy.rules:
-            if _replaces_the_kernel(rule) and rule.selects(op):
-                return op.is_plumbing
-            if rule.route == "native" or (not rule.conditions and rule.route in ("reshape", "cast")):
-                if rule.selects(op):
-                    return True
-        return True
+            for selector in rule.ops if rule.route != "native" else ():
+                for op in table.entrances(selector.overloads()) if selector.namespace == table.namespace else ():
+                    yield op
+                    if _replaces_the_kernel(rule):  # Then every form can be served directly, with no extra copy.
+                        yield from filter(table.composite, op.forms)
+
+    def _is_watched_or_in_a_class(self, op: Op) -> bool:
+        if self.backend.watched and not self.observe and not any(s.selects(op) for s in self.policy.trusted):
+            return True
+        by_class = (rule for rule in self.policy.rules if any(selector.op_class for selector in rule.ops))
+        return any(rule.route != "native" and rule.selects(op) for rule in by_class)
 
 
 def _replaces_the_kernel(rule: Rule) -> bool:

@@ -109,9 +109,8 @@ def _check_against_schemas(built: Rule) -> None:
         overloads = selector.overloads()
         if not overloads:  # A class, or an op of a library that is not imported yet.
             return
-        if built.route in ("reshape", "cast", "cpu") and all(op.is_view or op.is_in_place for op in overloads):
-            if any(op.is_view for op in overloads):
-                raise PolicyError(f"{selector} returns a view, which a copy cannot replace. Name the op that uses it.")
+        if built.route in ("reshape", "cast", "cpu") and all((op.functional or op).is_view for op in overloads):
+            raise PolicyError(f"{selector} returns a view, which a copy cannot replace. Name the op that uses it.")
         parameters |= {name.lower() for op in overloads for name in op.defaults}
     when = values.table(built.table.get("when", {}), conditions.CONDITIONS)
     for name in when.get("arg", ()):

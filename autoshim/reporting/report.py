@@ -12,13 +12,12 @@ from typing import IO, Any, TypeVar
 
 from autoshim import files
 from autoshim.errors import AutoshimError
+from autoshim.reporting import html
+from autoshim.reporting.wording import OFF_DEVICE
 
 FORMAT = 1
 MAX_BYTES = 32 << 20
 MAX_NESTING = 16
-
-#: The routes that compute on the CPU: autoshim's, the backend's own, and a stand-in's.
-OFF_DEVICE = ("cpu", "fallback", "host")
 
 
 @dataclass(frozen=True)
@@ -131,8 +130,6 @@ class Report:
 
     def save(self, path: files.StrPath) -> None:
         """Write one self-contained page if the name ends in `.html`, and JSON otherwise."""
-        from autoshim.reporting import html
-
         is_page = Path(path).suffix.lower() in (".html", ".htm")
         files.write_text(path, html.page(self.to_dict()) if is_page else json.dumps(self.to_dict(), indent=1) + "\n")
 
@@ -176,8 +173,6 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from autoshim.reporting import html
-
         return html.fragment(self.to_dict())
 
 

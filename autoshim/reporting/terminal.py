@@ -14,10 +14,8 @@ from rich.text import Text
 
 from autoshim.errors import AutoshimError
 from autoshim.reporting import wording
-from autoshim.reporting.wording import AMOUNTS, Data
+from autoshim.reporting.wording import AMOUNT_HEADERS, AMOUNTS, Data
 
-ROUTE_STYLES = {"rewrite": "green", "reshape": "green", "cast": "green", "native": "green"}
-_AMOUNT_HEADERS = ("Calls", "Time", "To host", "To device")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SITES_SHOWN = 3
 
@@ -51,13 +49,13 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def route(name: str) -> Text:
-    return plain(name, ROUTE_STYLES.get(name, "bold red"))
+    return plain(name, "bold red" if name in (*wording.OFF_DEVICE, "error") else "green")
 
 
 def table(*headers: str) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for header in headers:
-        numeric = header in _AMOUNT_HEADERS
+        numeric = header in AMOUNT_HEADERS
         grid.add_column(header, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
     return grid
 
@@ -72,7 +70,7 @@ def report(data: Data, by: str) -> RenderableType:
 
 
 def _by_op(data: Data) -> Table:
-    grid = table("Op", "Route", *_AMOUNT_HEADERS, "Why and where")
+    grid = table("Op", "Route", *AMOUNT_HEADERS, "Why and where")
     for row in data["rows"]:
         lines = [plain(row["reason"])]
         if row["remedy"]:
@@ -85,7 +83,7 @@ def _by_op(data: Data) -> Table:
 
 
 def _by_line(data: Data) -> Table:
-    grid = table("Line", *_AMOUNT_HEADERS, "Ops")
+    grid = table("Line", *AMOUNT_HEADERS, "Ops")
     for total in wording.by_line(data):
         grid.add_row(plain(total["place"], "cyan"), *wording.amounts(total), plain(", ".join(total["ops"])))
     return grid
@@ -100,7 +98,7 @@ def changes(before: Data, after: Data) -> RenderableType:
     old, new = _per_op(before), _per_op(after)
     nothing = {"routes": [], **dict.fromkeys(AMOUNTS, 0)}
     pairs = [(name, old.get(name, nothing), new.get(name, nothing)) for name in old | new]
-    grid = table("Op", "Route", *_AMOUNT_HEADERS)
+    grid = table("Op", "Route", *AMOUNT_HEADERS)
     for name, was, now in sorted(pairs, key=lambda pair: -abs(pair[2]["seconds"] - pair[1]["seconds"])):
         if was != now:
             cells = [[", ".join(entry["routes"]) or "none", *wording.amounts(entry)] for entry in (was, now)]

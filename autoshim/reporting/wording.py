@@ -8,6 +8,10 @@ from typing import Any
 Data = dict[str, Any]
 
 AMOUNTS = ("calls", "seconds", "bytes_to_host", "bytes_to_device")
+AMOUNT_HEADERS = ("Calls", "Time", "To host", "To device")
+
+#: The routes that compute on the CPU: autoshim's, the backend's own, and a stand-in's.
+OFF_DEVICE = ("cpu", "fallback", "host")
 
 
 def size(count: float) -> str:
