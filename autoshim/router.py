@@ -27,6 +27,8 @@ log = logging.getLogger("autoshim")
 #: Does the work of a detour, and returns the name of the route that served and the result.
 Serve = Callable[[Call, Rule, Detour], tuple[str, Any]]
 
+RETRIED = "learned from an error"  #: The source of a rule that a retry made.
+
 _ON_DEVICE = tuple(routes.ON_DEVICE)
 
 
@@ -142,7 +144,7 @@ class Router:
         remedy = f"To keep this from the start, add to autoshim.toml:\n{to_toml(table)}"
         if not _is_repeatable(call):
             raise advice.explained(error, call, f"It may have written its input, so it was not retried. {remedy}")
-        rule = reader.rule(table | {"remedy": remedy}, "learned from an error", shipped=True)
+        rule = reader.rule(table | {"remedy": remedy}, RETRIED, shipped=True)
         try:
             return rule, self.reroute(call, rule)
         except (AutoshimError, Unservable):
