@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autoshim.backends.base import Backend
+from autoshim.backends.directml import aliasing, copying
 
 
 class DirectML(Backend):
@@ -19,13 +20,17 @@ class DirectML(Backend):
         return sys.modules[self.name].has_float64_support(device.index or 0)
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
-        # The plugin reads the whole buffer behind a view, and gives the copy the view's strides.
-        copy = tensor.cpu()
+        copy = copying.download(tensor)
         return copy, copy.untyped_storage().nbytes()
 
+    def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return copying.upload(tensor, device)
+
+    def write(self, destination: Tensor, source: Tensor) -> None:
+        copying.copy(destination, source)
+
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
-        # `resize_` cannot grow a tensor.
-        tensor.data = tensor.new_empty(tuple(shape))
+        aliasing.resize(tensor, shape)
 
 
 BACKEND = DirectML

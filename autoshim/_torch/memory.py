@@ -1,0 +1,33 @@
+"""A tensor's implementation object, and the autograd state that bears on views."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
+
+from torch import _C, Tensor
+
+from autoshim._torch.dispatch import Kernel, Overload
+
+#: The address of a tensor's `c10::TensorImpl`.
+address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+#: The tensor that autograd takes a view to be of, or None.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+
+inference_mode = _C._InferenceMode
+replays_views = _C._is_view_replay_enabled
+set_replays_views = _C._set_view_replay_enabled
+
+_capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", pythonapi))
+
+
+def tensor_at(address: int) -> Tensor:
+    """The tensor whose `c10::TensorImpl` is at an address. Something else must be keeping it alive."""
+    return _C._wrap_tensor_impl(_capsule(address, None, None))
+
+
+def backend_kernel(op: Overload, key: str) -> Kernel:
+    """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
+    return functools.partial(op._handle.redispatch_boxed, _C.DispatchKeySet(_C._parse_dispatch_key(key)))

@@ -1,0 +1,106 @@
+"""Views that share memory.
+
+The plugin cannot bind a buffer at an offset. A view that starts at 0 is a true alias. Any other is a *window*: a copy
+that is written back to its parent after each write, and read again once that very parent has been written. So windows
+miss the writes made through every other alias, and an alias of a window is cut off altogether.
+
+Here all the windows on a buffer get one parent, its *anchor*. A view of a window is another window on the anchor, and
+a write through an alias is followed by one through the anchor.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import dispatch, memory
+from autoshim.backends.directml import native
+from autoshim.backends.directml.records import locate
+
+
+class _Anchor:
+    """One element of a buffer, which lives as long as any window on that buffer.
+
+    The windows hold it through shallow copies. A weak reference to one of those would not be safe, as the plugin
+    releases them on a thread of its own.
+    """
+
+    def __init__(self, root: Tensor) -> None:
+        self.element = native.alias(root, (1,), (1,))
+
+    def new_parent(self) -> Tensor:
+        parent = native.shallow_copy(self.element)
+        parent.anchor = self
+        return parent
+
+
+#: By buffer. This is not the session's, since windows may outlive the session in which they were made.
+anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionary()
+
+
+def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int = 0) -> Tensor:
+    """A view that starts `shift` elements after the tensor does."""
+    # The plugin goes by the thread's mode, but a view is an inference tensor only if its base is.
+    if tensor.is_inference() != torch.is_inference_mode_enabled():
+        with memory.inference_mode(tensor.is_inference()):
+            return view(tensor, size, stride, shift)
+    buffer, offset, parent = locate(tensor)
+    offset += shift
+    if offset < 0:
+        raise RuntimeError(f"Tensor: invalid storage offset {offset}")
+    root = memory.tensor_at(parent) if parent else tensor
+    if not offset or 0 in size:
+        return native.alias(root, size, stride)
+    if not parent:
+        root = (anchors.get(buffer) or anchors.setdefault(buffer, _Anchor(root))).new_parent()
+    return native.window(root, size, stride, offset)
+
+
+def announce_write(tensor: Tensor) -> None:
+    """Make the windows on a tensor's buffer read it again before their next use."""
+    buffer, _, parent = locate(tensor)
+    anchor = anchors.get(buffer)
+    if anchor is not None and not parent:  # A write to a window has gone through the anchor already.
+        native.copy_bits(anchor.element, anchor.element)
+
+
+def is_window(tensor: Tensor) -> bool:
+    return locate(tensor).parent != 0
+
+
+def rebind(tensor: Tensor, to: Tensor) -> None:
+    """Make a tensor another view. Changing its record instead would reshape its `detach()` and `.data` too."""
+    with dispatch.no_torch_function():
+        tensor.data = to
+
+
+def resize(tensor: Tensor, size: Sequence[int]) -> None:
+    """`resize_`. If the buffer is too small the tensor moves to a new one, where its aliases cannot follow."""
+    if tensor.shape == tuple(size):
+        return
+    if min(size, default=0) < 0:
+        raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
+    if tensor.numel():
+        try:
+            return rebind(tensor, view(tensor, size, packed_strides(size)))
+        except RuntimeError as error:  # Nothing else tells a buffer's size.
+            if "out of bounds" not in str(error):
+                raise
+    with memory.inference_mode(tensor.is_inference()):
+        grown = native.empty(size, tensor.dtype, tensor.device)
+    if kept := min(span(tensor.shape, tensor.stride()), grown.numel()):
+        native.copy_bits(native.alias(grown, (kept,), (1,)), view(tensor, (kept,), (1,)))
+    rebind(tensor, grown)
+
+
+def packed_strides(size: Sequence[int]) -> list[int]:
+    return [math.prod(max(length, 1) for length in size[axis + 1 :]) for axis in range(len(size))]
+
+
+def span(size: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements from a view's first to its last, gaps included."""
+    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))

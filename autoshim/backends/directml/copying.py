@@ -1,0 +1,160 @@
+"""Exact copies, for any dtype, strides and rank, that reach every alias of their destination."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import memory
+from autoshim.backends.directml import aliasing, native
+from autoshim.backends.directml.records import locate
+
+#: Conversions that the plugin gets right only by way of a third dtype.
+_DETOURS = {
+    (torch.float64, torch.float16): torch.float32,  # Directly it gives garbage.
+    # Directly these saturate, where PyTorch wraps.
+    **{(wide, torch.int8): torch.uint8 for wide in (torch.int16, torch.int32, torch.int64)},
+}
+
+
+def copy(destination: Tensor, source: Tensor) -> None:
+    """`copy_`, with the device on one side or both."""
+    if source.shape != destination.shape:
+        _require_broadcast(source.shape, destination.shape)
+    if not destination.numel():
+        return
+    if destination.is_cpu:
+        destination.copy_(download(source))
+    elif source.is_cpu:
+        _upload_into(destination, source)
+    elif source.device != destination.device:
+        _upload_into(destination, download(source))
+    else:
+        _transfer(destination, source)
+
+
+def _require_broadcast(source: Sequence[int], destination: Sequence[int]) -> None:
+    pairs = zip(reversed(source), reversed(destination), strict=False)
+    if len(source) > len(destination) or any(have not in (1, want) for have, want in pairs):
+        # For the error in PyTorch's own words.
+        nothing = torch.empty((), device="cpu")
+        torch.empty(tuple(destination), device="cpu").copy_(nothing.expand(tuple(source)))
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A copy on the host, whose storage holds the bytes that crossed."""
+    host = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    if not tensor.numel():
+        return host.new_empty(tensor.shape)
+    # The plugin reads the whole buffer, however little of it a view shows.
+    base = None if aliasing.is_window(tensor) else memory.base_of(tensor)
+    if (aliasing.span(tensor.shape, tensor.stride()) if base is None else base.numel()) > tensor.numel():
+        tensor = packed(tensor, tensor.dtype)
+    return native.copy(host, tensor)
+
+
+def upload(host: Tensor, device: torch.device) -> Tensor:
+    """A contiguous copy on the device."""
+    result = native.empty(host.shape, host.dtype, device)
+    if host.numel():
+        native.copy(result, host.resolve_neg())
+    return result
+
+
+def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous copy with a buffer of its own."""
+    result = native.empty(tensor.shape, dtype, tensor.device)
+    if tensor.numel():
+        _transfer(result, tensor)
+    return result
+
+
+def _upload_into(destination: Tensor, host: Tensor) -> None:
+    host = host.detach().to(destination.dtype)
+    # The plugin does not broadcast an upload, except that it spreads a single value over the whole buffer.
+    if 1 < host.numel() == destination.numel() and destination.is_contiguous() and not aliasing.is_window(destination):
+        native.copy(destination, host.resolve_neg())
+        aliasing.announce_write(destination)
+    else:
+        _transfer(destination, upload(host, destination.device))
+
+
+def _transfer(destination: Tensor, source: Tensor) -> None:
+    """Copy within the device, broadcasting and converting."""
+    if detour := _DETOURS.get((source.dtype, destination.dtype)):
+        source = packed(source, detour)
+    if source.shape != destination.shape or source.dim() > native.MAX_RANK or not destination.is_contiguous():
+        destination, source = _aligned(destination, source)
+
+    is_wide = destination.itemsize == 8
+    too_many_axes = destination.dim() > native.MAX_RANK
+    # The plugin writes a window back through float32.
+    if (is_wide and aliasing.is_window(destination)) or (too_many_axes and not destination.is_contiguous()):
+        _scatter(destination, packed(source, destination.dtype))
+    elif too_many_axes:
+        return _transfer(_flat(destination), _gather(source))
+    elif is_wide and source.dtype == destination.dtype:
+        native.copy_bits(destination, source)
+    else:
+        native.copy(destination, source)
+    if aliasing.anchors:
+        aliasing.announce_write(destination)
+
+
+def _aligned(destination: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of both with one shape, and with no more axes than kernels take if merging some can achieve that."""
+    steps = [0] * (destination.dim() - source.dim())
+    steps += [step if length > 1 else 0 for length, step in zip(source.shape, source.stride(), strict=True)]
+    axes = list(zip(destination.shape, destination.stride(), steps, strict=True))
+    # An expanded destination has one element where it shows many.
+    axes = [(length if to else 1, to, step) for length, to, step in axes]
+    if len(axes) > native.MAX_RANK:
+        axes = _merged(axes)
+    size, to_stride, from_stride = ([axis[field] for axis in axes] for field in range(3))
+    return _restrided(destination, size, to_stride), _restrided(source, size, from_stride)
+
+
+def _merged(axes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    merged: list[tuple[int, int, int]] = []
+    for length, to, step in sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: -axis[1]):
+        if merged and merged[-1][1:] == (length * to, length * step):
+            length *= merged.pop()[0]
+        merged.append((length, to, step))
+    return merged
+
+
+def _restrided(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
+    # A view of a window costs a copy, so make none that changes nothing.
+    if tensor.shape == tuple(size):
+        if all(length == 1 or old == new for length, old, new in zip(size, tensor.stride(), stride, strict=True)):
+            return tensor
+    return aliasing.view(tensor, size, stride)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return _restrided(tensor, (aliasing.span(tensor.shape, tensor.stride()),), (1,))
+
+
+def _gather(source: Tensor) -> Tensor:
+    return native.gather(_flat(source), _positions(source, 0))
+
+
+def _scatter(destination: Tensor, values: Tensor) -> None:
+    _, offset, parent = locate(destination)
+    end = offset + aliasing.span(destination.shape, destination.stride())
+    buffer = aliasing.view(destination, (end,), (1,), -offset)
+    native.copy_bits(buffer, native.scatter(buffer, _positions(destination, offset), _flat(values)))
+    if parent:
+        written = memory.tensor_at(parent)
+        native.copy_bits(written, written)
+
+
+def _positions(tensor: Tensor, first: int) -> Tensor:
+    """The index of each element in the buffer, in row-major order."""
+    positions = native.sequence(first, 1, 1, tensor.device)
+    for length, step in zip(tensor.shape, tensor.stride(), strict=True):
+        if length > 1:
+            positions = native.outer_sum(positions, native.sequence(0, step, length, tensor.device))
+    return positions

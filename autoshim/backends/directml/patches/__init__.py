@@ -1,0 +1,1 @@
+"""Patches that only torch-directml needs. A policy names them `directml.<module>`."""
