@@ -8,16 +8,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
-from autoshim.backends.directml import aliasing, copying
+from autoshim.backends.directml import aliasing, copying, native, outputs
+from autoshim.ops import Op
 
 
 class DirectML(Backend):
+    reserved = frozenset(native.reserved)
+    uncallable = outputs.UNCALLABLE
+
     def device(self) -> torch.device:
         return sys.modules[self.name].device()
 
     def has_trait(self, trait: str, device: torch.device) -> bool:
         return sys.modules[self.name].has_float64_support(device.index or 0)
+
+    def adapt(self, op: Op, kernel: Kernel) -> Kernel:
+        return outputs.guard(op, kernel) if op.written and not op.is_plumbing else kernel
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
         copy = copying.download(tensor)

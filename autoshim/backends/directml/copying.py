@@ -44,7 +44,7 @@ def _require_broadcast(source: Sequence[int], destination: Sequence[int]) -> Non
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A copy on the host, whose storage holds the bytes that crossed."""
+    """A copy on the host."""
     host = torch.empty(0, dtype=tensor.dtype, device="cpu")
     if not tensor.numel():
         return host.new_empty(tensor.shape)
@@ -127,9 +127,9 @@ def _merged(axes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
 
 def _restrided(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
     # A view of a window costs a copy, so make none that changes nothing.
-    if tensor.shape == tuple(size):
-        if all(length == 1 or old == new for length, old, new in zip(size, tensor.stride(), stride, strict=True)):
-            return tensor
+    axes = zip(size, tensor.stride(), stride, strict=False)
+    if tensor.shape == tuple(size) and all(length == 1 or old == new for length, old, new in axes):
+        return tensor
     return aliasing.view(tensor, size, stride)
 
 

@@ -14,9 +14,14 @@ from autoshim._torch.dispatch import Kernel
 #: Above this rank most kernels abort, or go through the host and lose bits.
 MAX_RANK = 5
 
+#: The names of the kernels below.
+reserved: list[str] = []
+
 
 def _kernel(name: str) -> Kernel:
-    return memory.backend_kernel(ops.get(name).overload, "PrivateUse1")
+    op = ops.get(name)
+    reserved.append(op.name)
+    return memory.backend_kernel(op.overload, "PrivateUse1")
 
 
 _restride = _kernel("as_strided_")

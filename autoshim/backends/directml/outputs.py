@@ -1,0 +1,75 @@
+"""Getting a kernel's results into the tensors that were given for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.backends.directml import aliasing, copying, native
+from autoshim.ops import Op
+
+#: These replace several outputs with new tensors and return references to them. When the caller is Python, PyTorch
+#: frees those tensors before it reads the references.
+UNCALLABLE = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("max.dim_max", "min.dim_min", "sort.values_stable", "topk.values"),
+        *("nll_loss_forward.output", "nll_loss2d_forward.output"),
+    )
+)
+
+
+def guard(op: Op, inner: Kernel) -> Kernel:
+    """Give a kernel only destinations that it can write, and move its results to where they belong.
+
+    Some kernels ignore their destination's strides, and none writes a window of 64-bit values exactly. Others point
+    their caller's variable at a new tensor, which does nothing for an alias, or for a caller on the far side of a hook.
+    """
+    positions = {name: position for position, name in enumerate(op.positional)}
+    # Where each destination is among the arguments, and where among the results if it is one.
+    slots = [
+        (positions.get(name, name), op.returned.index(name) if name in op.returned else None) for name in op.written
+    ]
+    many = len(op.returned) > 1
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        pending = []
+        for slot, index in slots:
+            wanted = given = kwargs[slot] if isinstance(slot, str) else args[slot]
+            if not isinstance(wanted, Tensor) or wanted.is_cpu:
+                continue
+            if not wanted.is_contiguous() or (wanted.itemsize == 8 and aliasing.is_window(wanted)):
+                if isinstance(slot, str):
+                    given = kwargs[slot] = native.empty(wanted.shape, wanted.dtype, wanted.device)
+                else:
+                    given = copying.packed(wanted, wanted.dtype)
+                    args = (*args[:slot], given, *args[slot + 1 :])
+            pending.append((wanted, given, index))
+
+        result = inner(*args, **kwargs)
+
+        for wanted, given, index in pending:
+            written = given if index is None else result[index] if many else result
+            if written is not wanted:
+                with dispatch.no_torch_function():
+                    store(wanted, written)
+                if index is not None:
+                    result = (*result[:index], wanted, *result[index + 1 :]) if many else wanted
+            elif aliasing.anchors:
+                aliasing.announce_write(wanted)
+        return result
+
+    return kernel
+
+
+def store(destination: Tensor, source: Tensor) -> Tensor:
+    """Write a result as `out=` does, resizing the destination."""
+    if destination.is_cpu:
+        destination.resize_(source.shape)
+    else:
+        aliasing.resize(destination, source.shape)
+    copying.copy(destination, source)
+    return destination
