@@ -40,15 +40,24 @@ def enable(
         verify: Repeat each device op on the CPU and name the first that differs. A fraction checks that share of them.
         report: A `.json` or `.html` file to write at exit, besides the table. False or None prints no table.
     """
+    if not isinstance(verify, int | float) or not 0 <= verify <= 1:
+        raise AutoshimError(f"verify must be True, False or a share between 0 and 1, not {verify!r}")
     paths = [policy] if isinstance(policy, str | os.PathLike) else policy or []
     destination = bool(report) if report is None or isinstance(report, bool) else files.require_writable(report)
-    policies = tuple(load(paths, builtin))
-    return session.apply(Settings(policies, _device_types(devices), strict, observe, verify, destination))
+    job = session.job  # Under `autoshim run`, a script's own call adds to the command line and takes nothing away.
+    settings = Settings(
+        policies=tuple(load([*job.policy, *paths], builtin and job.builtin)),
+        devices=job.devices or None if devices is None else device_types(devices) + job.devices,
+        strict=strict or job.strict,
+        observe=observe or job.observe,
+        verify=max(verify, job.verify),
+        report=destination,
+    )
+    return session.apply(settings)
 
 
-def _device_types(devices: str | torch.device | Iterable[str | torch.device] | None) -> tuple[str, ...] | None:
-    if devices is None:
-        return None
+def device_types(devices: str | torch.device | Iterable[str | torch.device]) -> tuple[str, ...]:
+    """The devices' names without their indices, checked."""
     listed = [devices] if isinstance(devices, str | torch.device) else devices
     types = tuple(dict.fromkeys(str(device).partition(":")[0].lower() for device in listed))
     known = backends.device_names()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import faulthandler
+import os
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -19,6 +21,8 @@ from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError
 from autoshim.installation import Installation, patch
+from autoshim.launch.books import JobBooks
+from autoshim.launch.job import Job
 from autoshim.policy import Policy, load
 from autoshim.reporting.ledger import Books
 from autoshim.router import Router
@@ -39,7 +43,8 @@ class Settings:
 
 class Session:
     def __init__(self) -> None:
-        self.books = Books()
+        self.job = Job.current()
+        self.books = JobBooks(self.job.folder) if self.job.folder else Books()
         self.settings: Settings | None = None
         self.installations: dict[str, Installation] = {}  #: By dispatch key.
         self._undo = ExitStack()
@@ -47,6 +52,7 @@ class Session:
         self._awaited: set[str] = set()
         self._unhooked_routers: dict[str, Router] = {}
         self._report_at_exit: Path | bool = True
+        self._pid = os.getpid()
         atexit.register(self._finish)
 
     def apply(self, settings: Settings | None) -> Restorer:
@@ -81,11 +87,19 @@ class Session:
         self.settings = settings
         if settings is None:
             return
-        for name in settings.devices or ():
+        self._trace_aborts()
+        for name in dict.fromkeys(settings.devices or ()):
             if name in backends.OPT_IN:
                 self._serve(backends.opted_in(name), settings)
         if settings.devices is None or not backends.OPT_IN.keys() >= set(settings.devices):
             self._await_backend(settings)
+
+    def _trace_aborts(self) -> None:
+        """A backend that aborts leaves one line of C++. Have Python add the stack of each thread."""
+        if not faulthandler.is_enabled():
+            with suppress(OSError, RuntimeError, ValueError):  # A program with a window may have no stderr.
+                faulthandler.enable(2)  # By number, since `sys.stderr` may be a notebook's.
+                self._undo.callback(faulthandler.disable)
 
     def _await_backend(self, settings: Settings) -> None:
         """Hooks go in after the backend's import, or its kernels would replace them."""
@@ -93,7 +107,7 @@ class Session:
         if "PrivateUse1" in self.installations:
             return
         named = {name for policy in settings.policies for name in policy.backends} - backends.OPT_IN.keys()
-        for module in (named | backends.MODULES.keys()) - self._awaited:
+        for module in (named | backends.MODULES.keys()) - self._awaited - sys.modules.keys():
             self._awaited.add(module)  # wrapt cannot take a hook back, so each module gets one for good.
             wrapt.register_post_import_hook(lambda _: self._serve_loaded_backend(), module)
 
@@ -133,10 +147,12 @@ class Session:
 
     def _finish(self) -> None:
         destination = self._report_at_exit
-        if destination is False:
+        if isinstance(self.books, JobBooks):
+            self.books.note_progress()
+        if destination is False or os.getpid() != self._pid:  # A forked child would repeat its parent's report.
             return
         report = self.books.report()
-        if report.rows:
+        if report.rows and not self.job.folder:  # The command prints one table for all of a job's processes.
             report.print(file=sys.stderr)
         if isinstance(destination, Path):
             try:

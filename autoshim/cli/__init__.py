@@ -6,10 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from autoshim.cli import explain, report
+from autoshim.cli import explain, probe, report, run
 from autoshim.errors import AutoshimError
 
-COMMANDS = (explain, report)
+COMMANDS = (run, probe, explain, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,3 +23,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except AutoshimError as error:
         print(f"autoshim: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,36 @@
+"""What a command asks of every process of a program. It travels in the environment."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+_VARIABLE = "AUTOSHIM_JOB"
+_STARTUP = Path(__file__).parent / "startup"
+
+
+@dataclass(frozen=True)
+class Job:
+    policy: tuple[str, ...] = ()  #: Absolute, since a program may change its folder.
+    builtin: bool = True
+    devices: tuple[str, ...] = ()
+    strict: bool = False
+    observe: bool = False
+    verify: float = 0.0
+    record: bool = False
+    folder: str = ""  #: Where the processes leave their costs, recordings and mismatches.
+
+    def environment(self) -> dict[str, str]:
+        """This process's environment, with what makes a Python process take part in the job."""
+        path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+        return {**os.environ, "PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+    @classmethod
+    def current(cls) -> Job:
+        """The job that this process is part of. It has no folder if there is no command, or none any longer."""
+        fields = json.loads(os.environ.get(_VARIABLE) or "{}")
+        job = cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+        return job if os.path.isdir(job.folder) else dataclasses.replace(job, folder="", record=False)

@@ -1,0 +1,134 @@
+"""Starting the program, passing signals to it, and ending as it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from autoshim.launch.job import Job
+
+_RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_CRASHES = ("SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGKILL")
+_WINDOWS_CRASHES = {
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "a division by zero",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a corrupt heap",
+    0xC0000409: "an abort",
+    0x80000003: "a failed check",
+}
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: int  #: As `subprocess` gives it: negative for a signal.
+    pid: int
+    interrupted: bool = False  #: Whether someone asked the program to stop.
+    stderr: str = ""  #: The end of it, if it was kept.
+
+    @property
+    def crash(self) -> str | None:
+        """What killed the process, if it neither exited nor was asked to stop."""
+        if self.status in _WINDOWS_CRASHES:
+            return f"{_WINDOWS_CRASHES[self.status]} ({self.status:#X})".replace("0X", "0x")
+        return next((name for name in _CRASHES if getattr(signal, name, None) == -self.status), None)
+
+
+def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: int | None = None) -> Ending:
+    """Run `python ARGUMENTS` as part of a job. It has this process's streams, terminal and process group."""
+    chunks: deque[bytes] = deque(maxlen=256)
+    with _SignalRelay() as relay:
+        relay.child = child = subprocess.Popen(
+            [sys.executable, *arguments],
+            env=job.environment(),
+            stdin=stdin,
+            stderr=subprocess.PIPE if keep_stderr else None,
+            close_fds=False,
+            preexec_fn=_tie_to_this_process(),
+        )
+        if child.stderr is not None:
+            copier = threading.Thread(target=_copy_to_stderr, args=(child.stderr, chunks), daemon=True)
+            copier.start()
+        status = child.wait()
+    if child.stderr is not None:
+        copier.join(1)  # A process that the program left behind may hold the pipe open.
+    return Ending(status, child.pid, relay.heard, b"".join(chunks.copy()).decode("utf-8", "replace"))
+
+
+def exit_status(status: int) -> int:
+    """The status to exit with, to end as the program did. If a signal killed it, the same one kills this process."""
+    if sys.platform == "win32":
+        return ctypes.c_int32(status).value
+    if status < 0:
+        import resource
+
+        sys.stdout.flush()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the program's.
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    return status if status >= 0 else 128 - status
+
+
+def _tie_to_this_process() -> Callable[[], Any] | None:
+    """SIGKILL cannot be relayed, but Linux can send it to a child whose parent has died."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _copy_to_stderr(pipe: IO[bytes], chunks: deque[bytes]) -> None:
+    while chunk := os.read(pipe.fileno(), 1 << 16):
+        chunks.append(chunk)
+        with contextlib.suppress(OSError):  # If our reader has gone, the program must still not block.
+            while chunk:
+                chunk = chunk[os.write(2, chunk) :]
+
+
+class _SignalRelay(contextlib.ExitStack):
+    """Makes each signal reach the child exactly once, while this process lives on to report.
+
+    Ctrl-C goes to the whole process group, and `kill` to this process alone. A signal does not say which it was, so
+    an idle process in the group stands witness: if it survives, the child has not had the signal either.
+    """
+
+    child: subprocess.Popen[bytes] | None = None
+    heard = False
+
+    def __enter__(self) -> _SignalRelay:
+        self._witness = self.enter_context(_idle_process()) if sys.platform != "win32" else None
+        for number in (getattr(signal, name) for name in _RELAYED if hasattr(signal, name)):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under `nohup`; the child inherits that.
+                self.callback(signal.signal, number, signal.signal(number, self._relay))
+        return self
+
+    def _relay(self, number: int, frame: object) -> None:
+        self.heard = True
+        if self.child is None:
+            raise KeyboardInterrupt
+        if self._witness is None:  # A Windows console tells all of its processes.
+            return
+        try:
+            self._witness.wait(0.2)
+            self._witness = self.enter_context(_idle_process())
+        except subprocess.TimeoutExpired:
+            self.child.send_signal(number)
+
+
+@contextlib.contextmanager
+def _idle_process() -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-ISc", "import os; os.read(0, 1)"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as idle:
+        yield idle

@@ -1,0 +1,82 @@
+"""Python runs this as it starts, in each process under `autoshim run`. It enables the shim once torch is imported.
+
+Until then it imports nothing of weight, so a script can still set torch's environment variables first. Any Python 3
+may run it, with or without autoshim.
+"""
+
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+
+
+class _TorchWatcher:
+    """An import finder that finds nothing itself, and acts when torch's import is over.
+
+    If autoshim or a backend is what imports torch, it waits for them too: neither works half imported.
+    """
+
+    def __init__(self) -> None:
+        self._importing = []  # type: list[str]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if not (name.startswith("autoshim.") or ("torch" in name and "." not in name)):
+            return None
+        others = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)  # type: ignore
+        execute = getattr(spec and spec.loader, "exec_module", None)
+        if spec is None or execute is None or not hasattr(spec.loader, "path"):  # Only a file's loader is its own.
+            return spec
+
+        def exec_module(module: object) -> None:
+            self._importing.append(name)
+            try:
+                execute(module)
+            finally:
+                self._importing.remove(name)
+            self._enable_if_ready()
+
+        spec.loader.exec_module = exec_module  # type: ignore
+        return spec
+
+    def _enable_if_ready(self) -> None:
+        unfinished = {name.partition(".")[0] for name in self._importing}
+        if self not in sys.meta_path or "torch" not in sys.modules or unfinished & {"torch", "autoshim"}:
+            return
+        sys.meta_path.remove(self)  # type: ignore
+        try:
+            _import_autoshim()
+            from autoshim import api, backends
+        except (ImportError, SyntaxError, TypeError) as error:  # The last two come from an older Python.
+            print("autoshim: {} runs without the shim: {}".format(sys.executable, error), file=sys.stderr)  # noqa: UP032
+            return
+        if unfinished.isdisjoint(backends.MODULES):
+            api.enable()
+        else:
+            sys.meta_path.insert(0, self)  # type: ignore
+
+
+def _import_autoshim() -> None:
+    """Where this interpreter has no autoshim of its own, lend it the command's."""
+    if "autoshim" not in sys.modules and importlib.util.find_spec("autoshim") is None:
+        spec = importlib.util.spec_from_file_location("autoshim", os.path.join(_PACKAGE, "__init__.py"))
+        module = sys.modules["autoshim"] = importlib.util.module_from_spec(spec)  # type: ignore
+        spec.loader.exec_module(module)  # type: ignore
+
+
+def _give_way() -> None:
+    """Leave `sys.path` as the user had it, and run the `sitecustomize` that this one hides."""
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    ours = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__):
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _TorchWatcher())  # type: ignore
+    _give_way()
