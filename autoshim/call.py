@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -157,6 +158,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         items = [map_tensors(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
+
+
+def broadcast_shape(tensors: Iterable[Tensor]) -> tuple[int, ...] | None:
+    """The shape to which tensors broadcast, or None if they do not."""
+    columns = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    sizes = [set(column) - {1} or {1} for column in columns]
+    return None if any(len(size) > 1 for size in sizes) else tuple(size.pop() for size in reversed(sizes))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

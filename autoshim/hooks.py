@@ -41,12 +41,16 @@ class Hooks:
     """Collects layers by op, then registers one kernel for each op."""
 
     def __init__(self, backend: Backend, table: KernelTable) -> None:
+        self._backend = backend
         self._table = table
         self._twins = backend.twins()
         self.layers: dict[Op, list[Layer]] = defaultdict(list)
 
     def add(self, op: Op, layer: Layer) -> None:
-        self.layers[op].append(layer)
+        if layer.needs_inner and op.name in self._backend.uncallable:
+            op = op.functional or op
+        if layer not in self.layers[op]:
+            self.layers[op].append(layer)
 
     def register(self, undo: ExitStack) -> None:
         """Register every hook, until `undo` closes."""
@@ -63,10 +67,14 @@ class Hooks:
         composite = table.composite(op)
 
         def stack(inner: Kernel) -> Kernel:
+            if op in table.own and inner is not _unreachable:
+                inner = self._backend.adapt(op, inner)
             for layer in layers:
                 inner = layer.wrap(op, inner)
             return inner
 
+        if op.name in self._backend.reserved:
+            return [(dispatch.BACKEND_SELECT, _selecting_hook(op, key, stack))]
         if not all(layer.needs_inner for layer in layers):
             return [(at, stack(_unreachable)) for at in keys]
         if dispatch.CAN_SAVE_KERNELS:

@@ -10,6 +10,7 @@ from typing import Any
 import wrapt
 
 from autoshim import ops, patches
+from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.hooks import Hooks, Layer, Level
 from autoshim.ops import Op
@@ -57,6 +58,7 @@ class Installation:
     def register(self) -> None:
         """Hand the layers to the dispatcher. Other libraries' ops follow once they exist."""
         self.hooks.register(self.undo)
+        self.after_import(dispatch.COMPILER, dispatch.hide_from_compiler)
         named = {selector.namespace for rule in self.policy.rules for selector in rule.ops}
         for namespace in (named | {"torchvision", "torchaudio"}) - {"aten"}:
             self.after_import(namespace, lambda module: self._register_library(module.__name__))

@@ -27,6 +27,7 @@ profiler_is_running = torch.autograd._profiler_enabled
 takes_numbers = _C._should_allow_numbers_as_tensors
 private_device_type = _C._get_privateuse1_backend_name
 
+COMPILER = "torch._dynamo"
 DEVICE_MODULE_REGISTRAR = "_register_device_module"  # The function of `torch` that every out-of-tree backend calls.
 BACKWARD_ENTRY = "_engine_run_backward"  # Where a thread waits while the autograd engine works for it.
 
@@ -80,6 +81,11 @@ def saved_kernel(name: str, key: str) -> Kernel:
 
 def redispatch(op: Overload, keyset: Any) -> Kernel:
     return functools.partial(op._handle.redispatch_boxed, keyset)
+
+
+def hide_from_compiler(compiler: Any) -> None:
+    """Stop `torch.compile` from tracing a hook that an uncompiled part of the program calls."""
+    compiler.trace_rules.add(__name__.partition(".")[0])
 
 
 @contextlib.contextmanager

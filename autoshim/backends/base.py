@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.ops import Op
 
 TRAITS = ("float64",)
 
@@ -18,6 +19,10 @@ TRAITS = ("float64",)
 class Backend:
     #: Whether kernels that no rule names are hooked too, so that their errors can be retried and explained.
     watched = True
+    #: Ops whose own kernel must stay on the backend's key, because the methods below stand on it.
+    reserved: frozenset[str] = frozenset()
+    #: `out=` kernels that only C++ can call safely. Their functional forms are hooked instead.
+    uncallable: frozenset[str] = frozenset()
 
     def __init__(self, name: str, device_type: str, key: str) -> None:
         self.name = name  #: The module that loads it, or for one of PyTorch's own its device type.
@@ -47,6 +52,10 @@ class Backend:
     def twins(self) -> Mapping[str, Kernel]:
         """By op name, another way to the same kernel, for a torch on which a hook hides the original."""
         return {}
+
+    def adapt(self, op: Op, kernel: Kernel) -> Kernel:
+        """Make one of the backend's own kernels fit to be called from a hook."""
+        return kernel
 
     def synchronize(self, device: torch.device) -> bool:
         """Wait for the device's queued work, or return False if the backend has no way to."""

@@ -23,7 +23,7 @@ MAX_BYTES = 1 << 20
 MAX_NESTING = 16
 
 # The parser takes quadratic time over a long dotted key, so one is refused unread.
-_DEEP_KEY = re.compile(rf"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_NESTING}}}""", re.MULTILINE)
+_DEEP_KEY = re.compile(rf"""\.(?:[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.){{{MAX_NESTING}}}""")
 _TOO_DEEP = f"is nested more deeply than the limit of {MAX_NESTING} levels"
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""What a call would return, by PyTorch's meta kernels, which also find a program's own mistakes."""
+"""What a call would return, found without its data. A route must not accept a call that the CPU would refuse."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.call import Call, map_tensors
+from autoshim.call import Call, broadcast_shape, map_tensors
 from autoshim.errors import Unservable
 
 Dtypes = tuple[torch.dtype | None, ...]
@@ -23,7 +23,7 @@ def outline(call: Call) -> Dtypes:
     if dtypes is None:
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        dtypes = _remembered[key] = _ask_meta(call)
+        dtypes = _remembered[key] = _work_out(call)
     return dtypes
 
 
@@ -36,19 +36,33 @@ def _shape_of(value: Any) -> Any:
     return type(value) if isinstance(value, float | complex | torch.Generator) else (type(value), value)
 
 
-def _ask_meta(call: Call) -> Dtypes:
-    if call.op.has_tag(torch.Tag.dynamic_output_shape) or call.op.has_tag(torch.Tag.data_dependent_output):
+def _work_out(call: Call) -> Dtypes:
+    op = call.op
+    if op.has_tag(torch.Tag.dynamic_output_shape) or op.has_tag(torch.Tag.data_dependent_output):
         return ()
-    changes = {name: map_tensors(_without_data, call.arguments[name]) for name in call.op.tensor_inputs}
+    if op.is_pointwise:
+        shape = broadcast_shape(call.inputs)
+        if shape is None or (op.is_in_place and shape != call.inputs[0].shape):
+            raise Unservable("the shapes do not broadcast")
+    # The CPU itself is the better judge where sizes do not matter: meta kernels are lax about dtypes, and slow to load.
+    sizes_matter = not (op.is_pointwise or op.is_reduction or op.family == "flip") or {"k", "correction"} & {*op.defaults}
+    dummy = _without_data if sizes_matter or op.is_random else _miniature
+    changes = {name: map_tensors(dummy, call.arguments[name]) for name in op.tensor_inputs}
     if "device" in call.arguments:
         changes["device"] = torch.device("meta")
     try:
         result = call.replace(**changes).run()
-    except NotImplementedError:
-        return ()
+    except NotImplementedError: as error:
+        if dummy is _miniature:
+            raise Unservable(f"the CPU does not implement it: {error}") from error
+        return ()  # There is no meta kernel.
     except Exception as error:
         raise Unservable(f"the call looks invalid: {error}") from error
     return tuple(getattr(item, "dtype", None) for item in (result if isinstance(result, tuple) else (result,)))
+
+
+def _miniature(tensor: Tensor) -> Tensor:
+    return torch.ones([min(size, 1) for size in tensor.shape], dtype=tensor.dtype, device="cpu")
 
 
 def _without_data(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autoshim import kinds
-from autoshim.call import Call, map_tensors
+from autoshim.call import Call, broadcast_shape, map_tensors
 from autoshim.detour import Detour
 from autoshim.errors import Unservable
 from autoshim.policy import Rule
@@ -80,7 +80,7 @@ def _merged(shape: Sequence[int], roles: Sequence[Any]) -> list[tuple[int, Any]]
 def _pointwise(call: Call) -> Iterator[Variant]:
     call = _with_promotion_done(call)
     tensors = [tensor for tensor in call.inputs if not tensor.is_cpu]
-    shape = _broadcast_shape([tensor.shape for tensor in tensors])
+    shape = broadcast_shape(tensors) or ()
     padded = {id(tensor): (1,) * (len(shape) - tensor.dim()) + tensor.shape for tensor in tensors}
     axes = _merged(shape, [{key for key, sizes in padded.items() if sizes[i] != 1} for i in range(len(shape))])
     sizes = [size for size, _ in axes] or [1]
@@ -91,11 +91,6 @@ def _pointwise(call: Call) -> Iterator[Variant]:
     restore = _results_as(lambda _: shape)
     yield _with_inputs(call, folded), restore
     yield _with_inputs(call, lambda tensor: _spread(folded(tensor), sizes)), restore
-
-
-def _broadcast_shape(shapes: list[torch.Size]) -> list[int]:
-    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    return [next((size for size in column if size != 1), 1) for column in columns][::-1]
 
 
 def _with_promotion_done(call: Call) -> Call:

@@ -1,0 +1,170 @@
+"""The report's figures, and its forms."""
+
+import io
+import json
+import logging
+import time
+
+import pytest
+import torch
+from support import device_traffic, rand, routes
+
+import autoshim
+from autoshim.cli import main
+
+TO_CPU = '[[rule]]\nop = ["exp", "tanh_backward"]\nroute = "cpu"\nreason = "[bold]<b>caf\\u00e9 \\u4e16</b>[/oops]"'
+
+
+@pytest.fixture
+def report(enable, device):
+    enable(TO_CPU)
+    x = rand(250).to(device)
+    with autoshim.profile() as profile:
+        x.exp()
+        x.exp_()
+    return profile.report
+
+
+def test_a_row_has_the_calls_the_bytes_and_the_users_lines(report):
+    (row,) = report.to_dict()["rows"]
+    assert (row["op"], row["route"], row["calls"]) == ("aten::exp", "cpu", 2)
+    assert row["bytes_to_host"] == row["bytes_to_device"] == 2000
+    first, second = sorted(site["line"] for site in row["sites"])
+    assert second == first + 1
+    assert {site["file"] for site in row["sites"]} == {__file__}
+
+
+def test_a_backward_op_is_billed_to_the_line_that_ran_backward(enable, device):
+    enable(TO_CPU)
+    loss = rand(3).to(device).requires_grad_().tanh().sum()
+    with autoshim.profile() as profile:
+        loss.backward()
+    assert [site.file for site in profile.report.rows[0].sites] == [__file__]
+
+
+def test_a_profile_counts_its_region_alone(enable, device):
+    enable(TO_CPU)
+    x, before = rand(3).to(device).exp(), autoshim.report().cpu_calls
+    with autoshim.profile() as outer:
+        x.exp()
+        with autoshim.profile() as inner:
+            x.exp()
+    x.exp()
+    assert (inner.report.cpu_calls, outer.report.cpu_calls, autoshim.report().cpu_calls - before) == (1, 2, 3)
+
+
+def test_a_budget_fails_a_step_that_leaves_the_device(enable, device):
+    enable(TO_CPU)
+    x = rand(3).to(device)
+    with autoshim.profile(max_cpu_calls=0):
+        x.sin()
+    with pytest.raises(autoshim.BudgetError, match=r"(?s)12 bytes.*exp"), autoshim.profile(max_bytes_to_host=8):
+        x.exp()
+
+
+def test_strict_stops_at_the_first_trip_to_the_cpu(enable, device):
+    enable(TO_CPU, strict=True)
+    x = rand(3).to(device)
+    x.lerp_(x.sin(), 0.5)
+    with autoshim.profile() as profile, pytest.raises(autoshim.StrictError, match=r"aten::exp\(self=float32\[3\]\)"):
+        x.exp()
+    assert profile.report.bytes_to_host == 0
+
+
+def test_each_rule_logs_once(enable, device, caplog):
+    enable(TO_CPU)
+    with caplog.at_level(logging.INFO, "autoshim"):
+        rand(3).to(device).exp().exp_().exp()
+    assert [record.getMessage().split(":")[2] for record in caplog.records] == ["exp"]
+
+
+def test_a_reroute_is_a_range_in_torchs_profiler(enable, device):
+    enable(TO_CPU)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        rand(3).to(device).exp()
+    assert "autoshim::cpu aten::exp" in {event.name for event in profiler.events()}
+
+
+def test_waiting_for_the_device_is_not_billed_to_the_op(enable, device, monkeypatch, backend):
+    enable(TO_CPU)
+    x = rand(3).to(device)
+    monkeypatch.setattr(type(backend), "synchronize", lambda self, device: time.sleep(0.05) or True)
+    with autoshim.profile() as profile:
+        x.exp()
+    (row,) = profile.report.rows
+    assert row.waited_seconds >= 0.05
+    assert row.seconds + row.waited_seconds <= profile.report.wall_seconds
+
+
+def test_users_text_stays_text_even_on_a_cp1252_console(report, tmp_path):
+    console = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
+    report.print(file=console)
+    assert "[bold]<b>caf\u00e9 \\u4e16</b>[/oops]" in console.buffer.getvalue().decode("cp1252")
+    report.save(tmp_path / "report.html")
+    for page in ((tmp_path / "report.html").read_text(encoding="utf-8"), report._repr_html_()):
+        assert "&lt;b&gt;caf\u00e9" in page
+        assert "<b>" not in page
+        assert "http" not in page
+
+
+def test_a_saved_report_opens_whole(report, tmp_path):
+    report.save(tmp_path / "report.json")
+    assert autoshim.Report.load(tmp_path / "report.json").to_dict() == report.to_dict()
+
+
+def test_the_command_groups_by_line_and_shows_what_changed(report, tmp_path, capsys):
+    before, after = str(tmp_path / "before.json"), str(tmp_path / "after.json")
+    report.save(before)
+    (report + report).save(after)
+    assert main(["report", before, "--by", "line"]) == 0
+    assert capsys.readouterr().out.count("exp (cpu)") == 2
+    assert main(["report", before, after]) == 0
+    assert "2 kB -> 4 kB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<html>", "not an autoshim report"),
+        ("[]", "'format' is missing"),
+        ('{"format": 2, "rows": []}', "format 2"),
+        (json.dumps({"format": 1, "rows": [{"op": "exp", "route": "cpu", "reason": "", "calls": "many"}]}), "'calls'"),
+        ("[" * 200_000, "nested more deeply"),
+        (" " * (33 << 20), "larger than the limit"),
+    ],
+    ids=["html", "list", "format", "field", "nesting", "size"],
+)
+def test_a_bad_report_file_gets_one_message(tmp_path, capsys, text, message):
+    (tmp_path / "bad.json").write_text(text, encoding="utf-8")
+    assert main(["report", str(tmp_path / "bad.json")]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.directml
+def test_the_bytes_are_those_that_the_device_counted(enable, device):
+    enable(TO_CPU)
+    x = rand(10, 12).to(device)
+    with autoshim.profile() as profile, device_traffic() as traffic:
+        x.exp(), x.t().exp_(), x[:, 3].exp(), x[2:5].exp_(), x.median(1), (x > 0).cummax(0), x.half()[0, :3].exp()
+    assert profile.report.bytes_to_host == traffic["device_to_host_bytes"]
+    assert profile.report.bytes_to_device == traffic["host_to_device_bytes"]
+
+
+@pytest.mark.directml
+def test_observe_changes_nothing_and_shows_the_cost_of_the_backends_fallback(enable, device):
+    enable(observe=True)
+    x = rand(1000).to(device)
+    with autoshim.profile() as profile, device_traffic() as traffic:
+        torch.lerp(x, x, 0.5)
+    assert (x * (x > 0)).dtype == torch.bool  # The bare backend's fault.
+    assert routes(profile) == {"lerp": "fallback"}
+    assert profile.report.bytes_to_host == traffic["device_to_host_bytes"] == 12000
+    assert profile.report.bytes_to_device == traffic["host_to_device_bytes"] == 4000
+
+
+@pytest.mark.directml
+def test_explain_gives_the_route_and_the_reason(capsys):
+    assert main(["explain", "lerp"]) == 0
+    assert "rewrite torch_directml has no kernel for it" in " ".join(capsys.readouterr().out.split())
+    assert main(["explain", "lrep"]) == 2
+    assert "'lerp'" in capsys.readouterr().err
