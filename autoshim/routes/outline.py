@@ -52,7 +52,7 @@ def _work_out(call: Call) -> Dtypes:
         changes["device"] = torch.device("meta")
     try:
         result = call.replace(**changes).run()
-    except NotImplementedError: as error:
+    except NotImplementedError as error:
         if dummy is _miniature:
             raise Unservable(f"the CPU does not implement it: {error}") from error
         return ()  # There is no meta kernel.
