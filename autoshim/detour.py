@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 
 # Where a backend cannot be asked to finish its queue, the first read waits for it. What that read takes beyond a slow
@@ -33,7 +34,9 @@ class Detour:
         self.waited: float | None = None
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        if self.waited is not None:
+        if _is_recorded(tensor):
+            copy, size = tensor.cpu(), tensor.nbytes
+        elif self.waited is not None:
             copy, size = self.backend.to_host(tensor)
         else:
             start = time.perf_counter()
@@ -48,7 +51,7 @@ class Detour:
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         self.bytes_to_device += tensor.nbytes
-        return self.backend.to_device(_resolved(tensor), device)
+        return tensor.to(device) if _is_recorded(tensor) else self.backend.to_device(_resolved(tensor), device)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         """Make `destination` hold `source`, which may be on the CPU, resizing it as `out=` does."""
@@ -56,8 +59,15 @@ class Detour:
             self.backend.resize(destination, source.shape)
         if source.is_cpu:
             self.bytes_to_device += source.nbytes
-        if source.numel():
+        if _is_recorded(source):
+            destination.copy_(source)
+        elif source.numel():
             self.backend.write(destination, _resolved(source))
+
+
+def _is_recorded(tensor: Tensor) -> bool:
+    """A rule on a composite such as `matmul` acts above autograd, where a copy has to be one that autograd sees."""
+    return tensor.requires_grad and dispatch.is_above_autograd()
 
 
 def _resolved(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from autoshim.errors import AutoshimError
@@ -17,6 +18,15 @@ _BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:
+    """The user's policies in order: those given, then the ambient ones of `AUTOSHIM_POLICY` and `./autoshim.toml`."""
+    found = list(given)
+    if ambient:
+        found += filter(None, os.environ.get("AUTOSHIM_POLICY", "").split(os.pathsep))
+        found += filter(os.path.isfile, ["autoshim.toml"])
+    return list(dict.fromkeys(Path(path).expanduser().resolve() for path in found))
 
 
 def read_text(path: StrPath, max_bytes: int, error: type[AutoshimError] = AutoshimError) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable
@@ -57,8 +58,16 @@ class Hooks:
         library = undo.enter_context(dispatch.library(self._table.namespace))
         with dispatch.overriding_quietly():
             for op, layers in self.layers.items():
-                for key, kernel in self._place(op, sorted(layers, key=lambda layer: layer.level)):
+                for key, kernel in self._place(op, layers):
                     library.impl(op.name, kernel, key, with_keyset=key == dispatch.BACKEND_SELECT)
+
+    def stack(self, op: Op, inner: Kernel) -> Kernel:
+        """The op's layers around the backend's own kernel."""
+        if op in self._table.own and inner is not _unreachable:
+            inner = self._backend.adapt(op, inner)
+        for layer in sorted(self.layers.get(op, ()), key=lambda layer: layer.level):
+            inner = layer.wrap(op, inner)
+        return inner
 
     def _place(self, op: Op, layers: list[Layer]) -> list[tuple[str, Kernel]]:
         """Prefer the backend's own key, which other devices never pass. That needs a way to the hidden original."""
@@ -66,23 +75,17 @@ class Hooks:
         keys = [key, f"Autograd{key}"] if table.is_above_autograd(op) else [key]
         composite = table.composite(op)
 
-        def stack(inner: Kernel) -> Kernel:
-            if op in table.own and inner is not _unreachable:
-                inner = self._backend.adapt(op, inner)
-            for layer in layers:
-                inner = layer.wrap(op, inner)
-            return inner
-
+        stack = functools.partial(self.stack, op)
         if op.name in self._backend.reserved:
             return [(dispatch.BACKEND_SELECT, _selecting_hook(op, key, stack))]
         if not all(layer.needs_inner for layer in layers):
             return [(at, stack(_unreachable)) for at in keys]
         if dispatch.CAN_SAVE_KERNELS:
-            return [(at, stack(_raw(op, dispatch.saved_kernel(op.name, at), takes_numbers=False))) for at in keys]
+            return [(at, stack(raw(op, dispatch.saved_kernel(op.name, at), takes_numbers=False))) for at in keys]
         if op.name in self._twins:
             return [(key, stack(self._twins[op.name]))]
         if composite and (op not in table.own or table.selects_backend(op)):
-            return [(at, stack(_raw(op, dispatch.kernel_at(op.overload, composite)))) for at in keys]
+            return [(at, stack(raw(op, dispatch.kernel_at(op.overload, composite)))) for at in keys]
         if table.selects_backend(op):
             log.debug("%s cannot be hooked on this torch", op)
             return []
@@ -96,9 +99,9 @@ def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kern
 
     def resolve(keyset: Any, next_key: str) -> Kernel:
         if next_key in (key, "CPU") and dispatch.has_kernel(op.name, next_key):
-            kernel = _raw(op, dispatch.kernel_at(op.overload, next_key))
+            kernel = raw(op, dispatch.kernel_at(op.overload, next_key))
         else:
-            kernel = _raw(op, dispatch.redispatch(op.overload, keyset), takes_numbers=False)
+            kernel = raw(op, dispatch.redispatch(op.overload, keyset), takes_numbers=False)
         return stack(kernel) if next_key == key else kernel
 
     def hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +115,7 @@ def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kern
     return hook
 
 
-def _raw(op: Op, kernel: Kernel, takes_numbers: bool = True) -> Kernel:
+def raw(op: Op, kernel: Kernel, takes_numbers: bool = True) -> Kernel:
     """Call a kernel without `__torch_function__`, which would dispatch the op again from the top."""
     no_torch_function = dispatch.no_torch_function
 

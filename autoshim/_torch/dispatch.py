@@ -83,6 +83,11 @@ def redispatch(op: Overload, keyset: Any) -> Kernel:
     return functools.partial(op._handle.redispatch_boxed, keyset)
 
 
+def is_above_autograd() -> bool:
+    """False inside a kernel that autograd has already passed the call down to."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
+
+
 def hide_from_compiler(compiler: Any) -> None:
     """Stop `torch.compile` from tracing a hook that an uncompiled part of the program calls."""
     compiler.trace_rules.add(__name__.partition(".")[0])

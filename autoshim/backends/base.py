@@ -45,6 +45,12 @@ class Backend:
         """The device that a program gets by default."""
         return torch.device(self.device_type, 0)
 
+    def adapters(self) -> list[str]:
+        """The name of each device, by index."""
+        module = getattr(torch, self.device_type)
+        name_of = getattr(module, "get_device_name", None) or getattr(module, "device_name", str)
+        return [name_of(index).rstrip("\0") for index in range(module.device_count())]
+
     def has_trait(self, trait: str, device: torch.device) -> bool:
         """Whether a device has one of `TRAITS`."""
         return True

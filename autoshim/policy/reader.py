@@ -124,12 +124,13 @@ def _stand_in(table: Any, source: str) -> StandIn:
         _require(entry, store='"host"', **({} if sparse else {"dtype": '"bfloat16"'}))
         on_host = values.text(entry["store"]).lower() in ("host", "cpu")
         dtypes = values.dtypes(entry["dtype"]) if "dtype" in entry else frozenset()
-        if not on_host and (sparse or any(dtype.is_complex for dtype in dtypes)):
-            raise PolicyError('sparse and complex tensors can only have store = "host"')
+        store = None if on_host else values.dtype(entry["store"])
+        if store and (sparse or not all(dtype.is_floating_point for dtype in (store, *dtypes))):
+            raise PolicyError('only one floating dtype can stand in for another. Others need store = "host"')
         return StandIn(
             dtypes=dtypes,
             sparse=sparse,
-            store=None if on_host else values.dtype(entry["store"]),
+            store=store,
             conditions=conditions.parse(entry.get("when", {}), conditions.DEVICE_CONDITIONS),
             reason=values.text(entry.get("reason", f"A stand-in says so ({source}).")),
             source=source,

@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from autoshim.files import StrPath
+from autoshim.files import StrPath, policy_paths
 from autoshim.policy.model import Policy
 from autoshim.policy.reader import read
 
-ENVIRONMENT_VARIABLE = "AUTOSHIM_POLICY"
-LOCAL_FILE = Path("autoshim.toml")
 
-
-def load(paths: Iterable[StrPath] = (), builtin: bool = True) -> list[Policy]:
-    """The given files, those of `AUTOSHIM_POLICY`, `./autoshim.toml`, and then the shipped policies."""
-    found = [*paths, *filter(None, os.environ.get(ENVIRONMENT_VARIABLE, "").split(os.pathsep))]
-    if LOCAL_FILE.is_file():
-        found.append(LOCAL_FILE)
-    distinct = {Path(path).expanduser().resolve(): None for path in found}
-    return [*map(read, distinct), *(shipped() if builtin else ())]
+def load(paths: Iterable[StrPath] = (), builtin: bool = True, ambient: bool = True) -> list[Policy]:
+    """The user's files, as `policy_paths` finds them, and then the shipped policies."""
+    return [*map(read, policy_paths(paths, ambient)), *(shipped() if builtin else ())]
 
 
 @functools.cache

@@ -22,6 +22,9 @@ class Item(NamedTuple):
     remedy: str
 
 
+Key = tuple[Item, sites.Site | None]
+
+
 class Ledger:
     """The counts since one moment."""
 
@@ -29,7 +32,7 @@ class Ledger:
         self.started = time.perf_counter()
         self.device_calls_before = device_calls
         #: Calls, seconds, seconds of waiting, bytes to the host and bytes to the device.
-        self.costs: dict[tuple[Item, sites.Site | None], list[float]] = {}
+        self.costs: dict[Key, list[float]] = {}
         self.peak_extra_bytes: Counter[tuple[str, str]] = Counter()
 
 
@@ -49,7 +52,7 @@ class Books:
         self._backends[backend] = None
         self._policies.update(dict.fromkeys(policies))
 
-    def record(self, item: Item, seconds: float, waited: float, to_host: int, to_device: int) -> None:
+    def record(self, item: Item, seconds: float, waited: float, to_host: int, to_device: int) -> Key:
         key = item, sites.current()
         with self._lock:
             for ledger in self._ledgers:
@@ -59,6 +62,7 @@ class Books:
                 cost[2] += waited
                 cost[3] += to_host
                 cost[4] += to_device
+        return key
 
     def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
         """Book the memory that a stand-in takes beyond what its dtype would on the device. A release is negative."""

@@ -39,7 +39,7 @@ def serve(call: Call, rule: Rule, detour: Detour) -> Any:
         on_host["device"] = torch.device("cpu")
     if on_host.get("generator") is not None:
         on_host["generator"] = call.backend.host_generator(on_host["generator"])
-    result = _run(call.replace(**on_host))
+    result = run_on_host(call.replace(**on_host))
 
     for tensor in {id(tensor): tensor for tensor in call.tensors(_written(call))}.values():
         if not tensor.is_cpu:
@@ -67,7 +67,8 @@ def _written(call: Call) -> frozenset[str]:
     return call.op.written
 
 
-def _run(call: Call) -> Any:
+def run_on_host(call: Call) -> Any:
+    """Make a call whose tensors are on the CPU, also of an op that PyTorch never calls there."""
     name, arguments = call.op.name, call.arguments
     if name == "aten::convolution_overrideable":
         return call.apply(ops.get("convolution"))

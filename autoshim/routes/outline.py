@@ -45,7 +45,9 @@ def _work_out(call: Call) -> Dtypes:
         if shape is None or (op.is_in_place and shape != call.inputs[0].shape):
             raise Unservable("the shapes do not broadcast")
     # The CPU itself is the better judge where sizes do not matter: meta kernels are lax about dtypes, and slow to load.
-    sizes_matter = not (op.is_pointwise or op.is_reduction or op.family == "flip") or {"k", "correction"} & {*op.defaults}
+    sizes_matter = not (op.is_pointwise or op.is_reduction or op.family == "flip") or {"k", "correction"} & {
+        *op.defaults
+    }
     dummy = _without_data if sizes_matter or op.is_random else _miniature
     changes = {name: map_tensors(dummy, call.arguments[name]) for name in op.tensor_inputs}
     if "device" in call.arguments:
