@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import faulthandler
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +30,9 @@ from autoshim.reporting.ledger import Books
 from autoshim.router import Router
 from autoshim.rulebook import Rulebook
 
+#: Adds layers of its own to a backend's hooks, to watch the calls.
+Instrument = Callable[[Installation], None]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -39,6 +44,7 @@ class Settings:
     observe: bool = False
     verify: bool | float = False
     report: Path | bool = True
+    instruments: tuple[Instrument, ...] = ()
 
 
 class Session:
@@ -67,6 +73,11 @@ class Session:
             if settings is not None:
                 self._report_at_exit = settings.report
             return Restorer(self, earlier)
+
+    def instrumented(self, *instruments: Instrument) -> Restorer:
+        """Add instruments to what is installed. With the shim off, they watch the bare backend."""
+        settings = self.settings or Settings((), observe=True, report=False)
+        return self.apply(dataclasses.replace(settings, instruments=settings.instruments + instruments))
 
     def router(self, device: torch.device) -> Router | None:
         """The router for a device: the installed one, or else one that no hook leads to, for `wrap()`."""
@@ -133,6 +144,8 @@ class Session:
             installation.add_router()
             if installation.policy.stand_ins:
                 tensor.install(installation)
+            for instrument in settings.instruments:
+                instrument(installation)
             installation.register()
         except BaseException:
             installation.undo.close()

@@ -1,0 +1,21 @@
+"""What the diagnostic instruments need to know about autograd and autocast."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import _C
+
+no_autocast = _C._DisableAutocast
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and number of the autograd node whose backward this thread is running."""
+    node: Any = _C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def newest_node_number() -> int:
+    """The number of the last autograd node that this thread made. An op makes its node before it calls its kernel."""
+    return torch.autograd._get_sequence_nr() - 1

@@ -1,0 +1,52 @@
+"""Where in the user's program a kernel call comes from, even one that the autograd engine makes."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any, NamedTuple
+
+from autoshim._torch import dispatch, observing
+from autoshim.reporting import sites
+from autoshim.reporting.sites import Site
+
+_NODES_REMEMBERED = 1 << 17
+
+
+class Origin(NamedTuple):
+    site: Site | None
+    node: str | None = None  #: In a backward pass, the autograd node.
+    forward_site: Site | None = None  #: The line that made that node.
+
+    @classmethod
+    def from_list(cls, fields: list[Any]) -> Origin:
+        """Undo what JSON does to it."""
+        return cls(*(tuple(field) if isinstance(field, list) else field for field in fields))  # type: ignore[arg-type]
+
+
+class Origins:
+    """Remembers the line that made each autograd node. Anomaly mode would too, but by formatting a whole stack."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, dict[int, tuple[int, Site | None]]] = {}  # Each thread numbers its nodes from 0.
+
+    def note_forward(self) -> None:
+        """To be called from each kernel. The first after a new node is that of the node's own op."""
+        number, made = observing.newest_node_number(), self._made.setdefault(threading.get_ident(), {})
+        known = made.get(number % _NODES_REMEMBERED)
+        if known is None or known[0] != number:
+            made[number % _NODES_REMEMBERED] = number, sites.current()
+
+    def current(self) -> Origin:
+        node = observing.running_node()
+        if node is None:
+            return Origin(sites.current())
+        name, number = node
+        entries = {thread: made.get(number % _NODES_REMEMBERED) for thread, made in self._made.copy().items()}
+        lines = {thread: entry[1] for thread, entry in entries.items() if entry and entry[0] == number}
+        if len(lines) > 1:
+            frames = sys._current_frames()
+            waiting = {thread for thread, frame in frames.items() if frame.f_code.co_name == dispatch.BACKWARD_ENTRY}
+            lines = {thread: line for thread, line in lines.items() if thread in waiting}
+        distinct = set(lines.values())
+        return Origin(sites.current(), name, distinct.pop() if len(distinct) == 1 else None)

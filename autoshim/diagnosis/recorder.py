@@ -1,0 +1,174 @@
+"""A flight recorder: each thread's open kernel calls and its last few finished ones, in a file that outlives it."""
+
+from __future__ import annotations
+
+import os
+import struct
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autoshim import mapped, ops
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.diagnosis import spec
+from autoshim.diagnosis.origins import Origin, Origins
+from autoshim.diagnosis.spec import CallSpec
+from autoshim.files import StrPath
+from autoshim.hooks import Level
+from autoshim.ops import Op
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation, Wrapper
+
+_ALLOCATORS = {"empty": "empty.memory_format", "empty_strided": "empty_strided"}
+
+_SUFFIX = ".tape"
+_MAX_DEPTH = 12
+_HISTORY = 8
+_SLOT_BYTES = 1 << 13
+_HEADER = struct.Struct("<QQQQd")  # Process, thread, open calls, finished calls, time of the last call.
+_LENGTH = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class Entry:
+    call: CallSpec
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What one thread was doing when it last wrote."""
+
+    pid: int
+    thread: int
+    time: float
+    open: tuple[Entry, ...]  #: The calls that had not returned, outermost first.
+    finished: tuple[Entry, ...]  #: The last outermost calls that had, oldest first.
+
+
+class _Tape:
+    """A header, a slot for each open call, and a ring of slots. A slot is counted only once it is whole."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self._memory = mapped.create(folder, _SUFFIX, _HEADER.size + (_MAX_DEPTH + _HISTORY + 1) * _SLOT_BYTES)
+        self._owner = os.getpid(), threading.get_ident()
+        self._depth = self._finished = 0
+
+    def enter(self, text: bytes) -> None:
+        self._write(min(self._depth, _MAX_DEPTH - 1), text)
+        self._depth += 1
+        self._publish()
+
+    def leave(self, text: bytes, is_notable: bool) -> None:
+        self._depth -= 1
+        if is_notable and not self._depth:
+            self._write(_ring_slot(self._finished), text)
+            self._finished += 1
+        self._publish()
+
+    def _write(self, slot: int, text: bytes) -> None:
+        start = _HEADER.size + slot * _SLOT_BYTES
+        self._memory[start : start + _LENGTH.size + len(text)] = _LENGTH.pack(len(text)) + text
+
+    def _publish(self) -> None:
+        self._memory[: _HEADER.size] = _HEADER.pack(*self._owner, self._depth, self._finished, time.time())
+
+
+def _ring_slot(count: int) -> int:
+    return _MAX_DEPTH + count % (_HISTORY + 1)
+
+
+class Recorder:
+    """Records every call that reaches a backend, allocations and views included, as any of them can abort."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self._folder = folder
+        self._origins = Origins()
+        self._tapes: dict[int, _Tape] = {}  # The system reuses threads' numbers, and so their tapes.
+        mapped.after_fork(self._tapes.clear)
+
+    def install(self, installation: Installation) -> None:
+        table = installation.table
+        kernels = table.own | installation.hooks.layers.keys()
+        # These allocate their result before they reach a kernel, and a dtype can be fatal there already.
+        allocating = {form for op in kernels for form in op.forms if table.composite(form) == dispatch.STRUCTURED}
+        selecting = filter(None, map(ops.find, dispatch.names_with_kernel(dispatch.BACKEND_SELECT)))
+        factories = {op for op in selecting if op.name.startswith("aten::") and table.composite(op) == dispatch.EXPLICIT}
+        for op in kernels | allocating | factories:
+            installation.hook(op, self._recorded, Level.PROGRAM)
+        if not dispatch.CAN_SAVE_KERNELS:  # Then these two cannot be hooked, and are watched from Python.
+            for name, op in _ALLOCATORS.items():
+                installation.patch(torch, name, self._allocator(ops.get(op), installation.backend.device_type))
+
+    def _recorded(self, op: Op, inner: Kernel) -> Kernel:
+        is_notable = not (op.is_view or op.family.startswith("empty") or op.family == "_unsafe_view")
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            thread = threading.get_ident()
+            tape = self._tapes.get(thread) or self._tapes.setdefault(thread, _Tape(self._folder))
+            self._origins.note_forward()
+            text = _serialized(op, args, kwargs, self._origins.current())
+            tape.enter(text)
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                tape.leave(text, is_notable)
+
+        return kernel
+
+    def _allocator(self, op: Op, device_type: str) -> Wrapper:
+        def wrapper(allocate: Kernel, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            device = kwargs.get("device") or torch.get_default_device()
+            if isinstance(device, int) or torch.device(device).type != device_type or kwargs.get("out") is not None:
+                return allocate(*args, **kwargs)
+            outline = allocate(*args, **kwargs | {"device": "meta"})
+            layout = (list(outline.shape), list(outline.stride()))[: len(op.positional)]
+            recorded = self._recorded(op, lambda *_, **__: allocate(*args, **kwargs))
+            return recorded(*layout, dtype=outline.dtype, device=torch.device(device))
+
+        return wrapper
+
+
+def _serialized(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> bytes:
+    """JSON that fits a slot. Only long lists can be too much, as in a `cat` of thousands, so they are cut short."""
+    keep = 64
+    with dispatch.no_torch_function():
+        while len(text := spec.dumps([[op.name, args, kwargs], origin])) > _SLOT_BYTES - _LENGTH.size:
+            args = tuple(value[:keep] if isinstance(value, list | str) else value for value in args)
+            if not keep:
+                args, kwargs, origin = (), {}, Origin(None)
+            keep //= 2
+    return text.encode("ascii")
+
+
+def read(folder: StrPath) -> list[Recording]:
+    """Each thread's recording, the most recently active last."""
+    recordings = (_recording(path.read_bytes()) for path in Path(folder).glob(f"*{_SUFFIX}"))
+    return sorted(filter(None, recordings), key=lambda recording: recording.time)
+
+
+def _recording(tape: bytes) -> Recording | None:
+    if len(tape) < _HEADER.size:
+        return None
+    pid, thread, depth, finished, when = _HEADER.unpack_from(tape)
+
+    def entries(slots: Any) -> tuple[Entry, ...]:
+        found = []
+        for start in (_HEADER.size + slot * _SLOT_BYTES + _LENGTH.size for slot in slots):
+            (length,) = _LENGTH.unpack_from(tape, start - _LENGTH.size)
+            try:
+                call, origin = spec.loads(tape[start : start + length].decode("ascii"))
+            except ValueError:  # The thread is still running, and was writing this slot.
+                continue
+            if ops.find(call[0]):
+                found.append(Entry(CallSpec.from_list(call), Origin.from_list(origin)))
+        return tuple(found)
+
+    ring = map(_ring_slot, range(max(finished - _HISTORY, 0), finished))
+    return Recording(pid, thread, when, entries(range(min(depth, _MAX_DEPTH))), entries(ring))

@@ -1,0 +1,159 @@
+"""A call without its data: what can be written down about it, and rebuilt elsewhere with made-up values."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim import kinds, ops
+from autoshim.call import dtype_name
+from autoshim.ops import Op
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stride: tuple[int, ...]
+    offset: int = 0
+    on_device: bool = True
+    #: The range of its values, where that is known. Indices have to be rebuilt within it.
+    bounds: tuple[float, float] | None = None
+
+    def __str__(self) -> str:
+        return f"{'' if self.on_device else 'cpu '}{dtype_name(self.dtype)}{list(self.shape)}"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is contiguous, and starts where its memory does."""
+        return not self.offset and torch.empty_strided(self.shape, self.stride, device="meta").is_contiguous()
+
+    @property
+    def memory_shape(self) -> tuple[int, ...]:
+        """The shape of the tensor to make: its own, or if it is not plain, that of the memory which it views."""
+        if self.is_plain:
+            return self.shape
+        reach = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return (self.offset + max(reach, 0) + 1,)
+
+    def limits(self, parameter: str) -> tuple[float, float]:
+        """The range for made-up values, both ends included."""
+        if self.bounds is not None:
+            return self.bounds
+        if self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool:
+            return 0, 1
+        return (0, 0) if parameter in kinds.SELECTORS or parameter == "target" else (1, 9)
+
+    def build(self, parameter: str, device: torch.device, generator: torch.Generator) -> Tensor:
+        low, high = self.limits(parameter)
+        unit = torch.rand(self.memory_shape, generator=generator, dtype=torch.float64, device="cpu")
+        is_whole = not (self.dtype.is_floating_point or self.dtype.is_complex)
+        values = (low + unit * (high - low + 1)).floor().clamp(max=high) if is_whole else low + unit * (high - low)
+        memory = values.to(self.dtype).to(device if self.on_device else "cpu")
+        # A view is made where it will be used, since a transfer would flatten it.
+        return memory if self.is_plain else memory.as_strided(self.shape, self.stride, self.offset)
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    op: str  #: An overload's name, such as `aten::sum.IntList_out`.
+    arguments: dict[str, Any]  #: All of them by name, with a `TensorSpec` for each tensor.
+
+    def __str__(self) -> str:
+        op = ops.get(self.op)
+        shown = (f"{name}={show(value)}" for name, value in self.arguments.items() if self.is_telling(name))
+        return f"{op.label}({', '.join(shown)})"
+
+    def is_telling(self, name: str) -> bool:
+        """Whether an argument says anything: it is no `out=`, and differs from its default."""
+        op = ops.get(self.op)
+        return name not in op.outs and self.arguments[name] != op.defaults[name]
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        values = (item for value in self.arguments.values() for item in (value if type(value) is list else [value]))
+        return [value for value in values if isinstance(value, TensorSpec)]
+
+    def build(self, device: torch.device, seed: int = 0) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments for `ops.get(spec.op)(*args, **kwargs)`. One seed gives the same values on any device."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def make(name: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [make(name, item) for item in value]
+            if isinstance(value, torch.device):
+                return value if value.type == "cpu" else device
+            return value.build(name, device, generator) if isinstance(value, TensorSpec) else value
+
+        made = {name: make(name, value) for name, value in self.arguments.items()}
+        return tuple(made.pop(name) for name in ops.get(self.op).positional), made
+
+    @classmethod
+    def of(cls, op: Op, args: Iterable[Any], kwargs: dict[str, Any]) -> CallSpec:
+        """Describe a call as a kernel receives it. No tensor's values are read."""
+        return cls.from_list(loads(dumps([op.name, list(args), kwargs])))
+
+    @classmethod
+    def from_list(cls, call: list[Any]) -> CallSpec:
+        """From `[name, args, kwargs]`, as `loads` gives it."""
+        name, args, kwargs = call
+        op = ops.get(name)
+        return cls(name, op.defaults | dict(zip(op.positional, args, strict=False)) | kwargs)
+
+
+def show(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(show, value[:9]))}{', ...' if len(value) > 9 else ''}]"
+    return repr(value) if isinstance(value, str) else str(value).removeprefix("torch.")
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        if value.is_nested:
+            return None
+        strided = value.layout == torch.strided
+        stride = value.stride() if strided else torch.empty(value.shape, device="meta").stride()
+        return {"$tensor": [value.shape, value.dtype, stride, strided and value.storage_offset(), not value.is_cpu]}
+    if isinstance(value, TensorSpec):
+        return {"$tensor": list(vars(value).values())}
+    if isinstance(value, CallSpec):
+        return {"$call": [value.op, (), value.arguments]}
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {"$torch": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"$device": str(value)}
+    # A generator or a storage cannot be rebuilt.
+    return {"$complex": [value.real, value.imag]} if isinstance(value, complex) else None
+
+
+def _decode(table: dict[str, Any]) -> Any:
+    match table:
+        case {"$tensor": fields}:
+            return TensorSpec(*(tuple(field) if isinstance(field, list) else field for field in fields))  # type: ignore[arg-type]
+        case {"$call": call}:
+            return CallSpec.from_list(call)
+        case {"$torch": name}:
+            return getattr(torch, name)
+        case {"$device": name}:
+            return _device(name)
+        case {"$complex": parts}:
+            return complex(*parts)
+    return table
+
+
+def _device(name: str) -> torch.device:
+    """A process that has not loaded the backend does not know it by its own name."""
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        return torch.device("privateuseone")
+
+
+#: JSON for anything that holds specs or a kernel's arguments, and back. A tensor comes back as its spec.
+dumps = json.JSONEncoder(default=_encode, check_circular=False, separators=(",", ":")).encode
+loads = json.JSONDecoder(object_hook=_decode).decode
