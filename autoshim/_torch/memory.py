@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 
+import torch
 from torch import _C, Tensor
 
 from autoshim._torch.dispatch import Kernel, Overload
@@ -15,6 +17,9 @@ from autoshim._torch.dispatch import Kernel, Overload
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 #: The tensor that autograd takes a view to be of, or None.
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+
+#: `detached_as(cls, tensor)` is `tensor.detach()` as an instance of a subclass.
+detached_as = Tensor._make_subclass
 
 inference_mode = _C._InferenceMode
 replays_views = _C._is_view_replay_enabled
@@ -31,3 +36,14 @@ def tensor_at(address: int) -> Tensor:
 def backend_kernel(op: Overload, key: str) -> Kernel:
     """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
     return functools.partial(op._handle.redispatch_boxed, _C.DispatchKeySet(_C._parse_dispatch_key(key)))
+
+
+@contextlib.contextmanager
+def scriptable(function: object, op_name: str) -> Iterator[None]:
+    """Have TorchScript, which knows torch's functions by identity, take a replacement for the op."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(function)] = op_name
+    try:
+        yield
+    finally:
+        del table[id(function)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.backends.directml import aliasing, copying, native, outputs
 from autoshim.ops import Op
+
+_ALWAYS_HELD = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32}
+)
 
 
 class DirectML(Backend):
@@ -24,6 +28,17 @@ class DirectML(Backend):
     def has_trait(self, trait: str, device: torch.device) -> bool:
         return sys.modules[self.name].has_float64_support(device.index or 0)
 
+    def adapters(self) -> list[str]:
+        plugin = sys.modules[self.name]
+        return [plugin.device_name(index).rstrip("\0") for index in range(plugin.device_count())]
+
+    def twins(self) -> Mapping[str, Kernel]:
+        return {
+            "aten::empty.memory_format": native.allocate,
+            "aten::empty_strided": native.empty_strided,
+            "aten::copy_": copying.copy_,
+        }
+
     def adapt(self, op: Op, kernel: Kernel) -> Kernel:
         return outputs.guard(op, kernel) if op.written and not op.is_plumbing else kernel
 
@@ -32,7 +47,9 @@ class DirectML(Backend):
         return copy, copy.untyped_storage().nbytes()
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
-        return copying.upload(tensor, device)
+        if tensor.dtype in _ALWAYS_HELD and tensor.layout == torch.strided:
+            return copying.upload(tensor, device)
+        return super().to_device(tensor, device)  # It may need a stand-in.
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         copying.copy(destination, source)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -22,24 +23,33 @@ from autoshim.backends.directml import native
 from autoshim.backends.directml.records import locate
 
 
-class _Anchor:
+class Follower(Protocol):
+    def buffer_was_written(self, buffer: int) -> None: ...
+
+
+class Anchor:
     """One element of a buffer, which lives as long as any window on that buffer.
 
     The windows hold it through shallow copies. A weak reference to one of those would not be safe, as the plugin
     releases them on a thread of its own.
     """
 
-    def __init__(self, root: Tensor) -> None:
-        self.element = native.alias(root, (1,), (1,))
+    def __init__(self, element: Tensor) -> None:
+        self.element = element
+        self.followers: tuple[weakref.ref[Follower], ...] = ()
+        self.keeps: object = None
 
     def new_parent(self) -> Tensor:
         parent = native.shallow_copy(self.element)
-        parent.anchor = self
+        parent.anchor = self  # type: ignore[attr-defined]
         return parent
+
+    def add(self, follower: Follower) -> None:
+        self.followers = (*(other for other in self.followers if other()), weakref.ref(follower))
 
 
 #: By buffer. This is not the session's, since windows may outlive the session in which they were made.
-anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionary()
+anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary()
 
 
 def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int = 0) -> Tensor:
@@ -48,24 +58,38 @@ def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int 
     if tensor.is_inference() != torch.is_inference_mode_enabled():
         with memory.inference_mode(tensor.is_inference()):
             return view(tensor, size, stride, shift)
-    buffer, offset, parent = locate(tensor)
+    _, offset, parent = locate(tensor)
     offset += shift
     if offset < 0:
         raise RuntimeError(f"Tensor: invalid storage offset {offset}")
     root = memory.tensor_at(parent) if parent else tensor
     if not offset or 0 in size:
         return native.alias(root, size, stride)
-    if not parent:
-        root = (anchors.get(buffer) or anchors.setdefault(buffer, _Anchor(root))).new_parent()
-    return native.window(root, size, stride, offset)
+    return native.window(root if parent else anchor_of(root).new_parent(), size, stride, offset)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A vector over all of a tensor's buffer."""
+    _, offset, parent = locate(tensor)
+    return view(tensor, (native.capacity(memory.tensor_at(parent) if parent else tensor),), (1,), -offset)
+
+
+def anchor_of(tensor: Tensor) -> Anchor:
+    buffer, offset, _ = locate(tensor)
+    return anchors.get(buffer) or anchors.setdefault(buffer, Anchor(view(tensor, (1,), (1,), -offset)))
 
 
 def announce_write(tensor: Tensor) -> None:
     """Make the windows on a tensor's buffer read it again before their next use."""
     buffer, _, parent = locate(tensor)
     anchor = anchors.get(buffer)
-    if anchor is not None and not parent:  # A write to a window has gone through the anchor already.
+    if anchor is None:
+        return
+    if not parent:  # A write to a window has gone through the anchor already.
         native.copy_bits(anchor.element, anchor.element)
+    for reference in anchor.followers:
+        if follower := reference():
+            follower.buffer_was_written(buffer)
 
 
 def is_window(tensor: Tensor) -> bool:
@@ -84,23 +108,16 @@ def resize(tensor: Tensor, size: Sequence[int]) -> None:
         return
     if min(size, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
-    if tensor.numel():
-        try:
-            return rebind(tensor, view(tensor, size, packed_strides(size)))
-        except RuntimeError as error:  # Nothing else tells a buffer's size.
-            if "out of bounds" not in str(error):
-                raise
+    # An empty tensor is most often a fresh `out=`, for which asking the buffer's size would be wasted.
+    room = whole(tensor).numel() - locate(tensor).offset if tensor.numel() else 0
+    if math.prod(size) <= room:
+        return rebind(tensor, view(tensor, size, packed_strides(size)))
     with memory.inference_mode(tensor.is_inference()):
         grown = native.empty(size, tensor.dtype, tensor.device)
-    if kept := min(span(tensor.shape, tensor.stride()), grown.numel()):
-        native.copy_bits(native.alias(grown, (kept,), (1,)), view(tensor, (kept,), (1,)))
+    if room:
+        native.copy_bits(native.alias(grown, (room,), (1,)), view(tensor, (room,), (1,)))
     rebind(tensor, grown)
 
 
 def packed_strides(size: Sequence[int]) -> list[int]:
     return [math.prod(max(length, 1) for length in size[axis + 1 :]) for axis in range(len(size))]
-
-
-def span(size: Sequence[int], stride: Sequence[int]) -> int:
-    """The elements from a view's first to its last, gaps included."""
-    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))

@@ -19,8 +19,19 @@ _DETOURS = {
 }
 
 
+def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The kernel of `Tensor.copy_`."""
+    if 0 in destination.stride() and native.span(destination.shape, destination.stride()) < destination.numel():
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
+            "Please clone() the tensor before performing the operation."
+        )
+    copy(destination, source)
+    return destination
+
+
 def copy(destination: Tensor, source: Tensor) -> None:
-    """`copy_`, with the device on one side or both."""
+    """Copy with the device on one side or both, broadcasting and converting."""
     if source.shape != destination.shape:
         _require_broadcast(source.shape, destination.shape)
     if not destination.numel():
@@ -50,7 +61,7 @@ def download(tensor: Tensor) -> Tensor:
         return host.new_empty(tensor.shape)
     # The plugin reads the whole buffer, however little of it a view shows.
     base = None if aliasing.is_window(tensor) else memory.base_of(tensor)
-    if (aliasing.span(tensor.shape, tensor.stride()) if base is None else base.numel()) > tensor.numel():
+    if (native.span(tensor.shape, tensor.stride()) if base is None else base.numel()) > tensor.numel():
         tensor = packed(tensor, tensor.dtype)
     return native.copy(host, tensor)
 
@@ -92,7 +103,7 @@ def _transfer(destination: Tensor, source: Tensor) -> None:
     too_many_axes = destination.dim() > native.MAX_RANK
     # The plugin writes a window back through float32.
     if (is_wide and aliasing.is_window(destination)) or (too_many_axes and not destination.is_contiguous()):
-        _scatter(destination, packed(source, destination.dtype))
+        scatter(destination, packed(source, destination.dtype))
     elif too_many_axes:
         return _transfer(_flat(destination), _gather(source))
     elif is_wide and source.dtype == destination.dtype:
@@ -134,16 +145,17 @@ def _restrided(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Te
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return _restrided(tensor, (aliasing.span(tensor.shape, tensor.stride()),), (1,))
+    return _restrided(tensor, (native.span(tensor.shape, tensor.stride()),), (1,))
 
 
 def _gather(source: Tensor) -> Tensor:
     return native.gather(_flat(source), _positions(source, 0))
 
 
-def _scatter(destination: Tensor, values: Tensor) -> None:
+def scatter(destination: Tensor, values: Tensor) -> None:
+    """Store the bits of contiguous values in any view. It costs a pass over the buffer up to the view's end."""
     _, offset, parent = locate(destination)
-    end = offset + aliasing.span(destination.shape, destination.stride())
+    end = offset + native.span(destination.shape, destination.stride())
     buffer = aliasing.view(destination, (end,), (1,), -offset)
     native.copy_bits(buffer, native.scatter(buffer, _positions(destination, offset), _flat(values)))
     if parent:

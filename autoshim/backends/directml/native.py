@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
+from autoshim.errors import AutoshimError
 
 #: Above this rank most kernels abort, or go through the host and lose bits.
 MAX_RANK = 5
@@ -25,7 +28,6 @@ def _kernel(name: str) -> Kernel:
 
 
 _restride = _kernel("as_strided_")
-_empty = _kernel("empty.memory_format")
 _copy = _kernel("_copy_from")
 _or = _kernel("bitwise_or.Tensor_out")
 _add = _kernel("add.out")
@@ -33,13 +35,24 @@ _arange = _kernel("arange.start_out")
 _gather = _kernel("gather.out")
 _scatter = _kernel("scatter.src_out")
 
-#: A second tensor with the same record, as `detach` makes.
-shallow_copy = _kernel("alias")
+#: A second tensor with the same record.
+shallow_copy = _kernel("detach")
 view = _kernel("_unsafe_view")
+#: `empty.memory_format`. The plugin registers it for sparse tensors as well, where no hook hides it.
+allocate = memory.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _empty(shape, dtype=dtype, device=device)
+    return allocate(shape, dtype=dtype, device=device)
+
+
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
+    return _restride(allocate((span(size, stride),), **options), size, stride)
+
+
+def span(size: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements from a view's first to its last, gaps included."""
+    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
 
 
 def alias(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
@@ -51,6 +64,16 @@ def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: i
     """A copy of part of `parent`'s buffer, which the plugin keeps in step with `parent`."""
     # Given an offset, the kernel leaves its argument alone and returns a new tensor.
     return _restride(parent, size, stride, offset)
+
+
+def capacity(tensor: Tensor) -> int:
+    """The elements in a tensor's own buffer, whose size in bytes is rounded up to a multiple of 4."""
+    try:
+        alias(tensor, (2**40,), (1,))
+    except RuntimeError as error:  # Nothing else tells.
+        if found := re.search(r"for storage of size (\d+)", str(error)):
+            return int(found[1]) // tensor.itemsize
+    raise AutoshimError("this build of torch-directml does not tell the size of a buffer")
 
 
 def copy(destination: Tensor, source: Tensor) -> Tensor:

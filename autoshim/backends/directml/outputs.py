@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native
+from autoshim.call import map_tensors
 from autoshim.ops import Op
 
 #: These replace several outputs with new tensors and return references to them. When the caller is Python, PyTorch
@@ -41,6 +44,8 @@ def guard(op: Op, inner: Kernel) -> Kernel:
             wanted = given = kwargs[slot] if isinstance(slot, str) else args[slot]
             if not isinstance(wanted, Tensor) or wanted.is_cpu:
                 continue
+            if isinstance(slot, str) and not wanted.numel():
+                _size_outputs(op, args, kwargs)
             if not wanted.is_contiguous() or (wanted.itemsize == 8 and aliasing.is_window(wanted)):
                 if isinstance(slot, str):
                     given = kwargs[slot] = native.empty(wanted.shape, wanted.dtype, wanted.device)
@@ -63,6 +68,21 @@ def guard(op: Op, inner: Kernel) -> Kernel:
         return result
 
     return kernel
+
+
+def _size_outputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Resize empty `out=` tensors, which most kernels would leave empty."""
+    if not op.tensor_inputs or op.has_tag(torch.Tag.dynamic_output_shape):
+        return  # Those kernels do resize.
+
+    def without_data(value: Any) -> Any:
+        return map_tensors(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), value)
+
+    with dispatch.no_torch_function(), contextlib.suppress(NotImplementedError):
+        outlines = {name: without_data(value) for name, value in kwargs.items()}
+        op(*without_data(args), **outlines)
+        for name in op.outs:
+            aliasing.resize(kwargs[name], outlines[name].shape)
 
 
 def store(destination: Tensor, source: Tensor) -> Tensor:

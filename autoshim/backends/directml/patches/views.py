@@ -13,7 +13,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import aliasing, copying, native
+from autoshim.backends.directml import aliasing, copying, native, reinterpreting
 from autoshim.backends.directml.records import locate
 
 if TYPE_CHECKING:
@@ -87,10 +87,7 @@ def set_(tensor: Tensor, source: Tensor | None = None) -> Tensor:
         raise RuntimeError(
             f"Could not set a tensor of {tensor.dtype} on {tensor.device} to one of {source.dtype} on {source.device}"
         )
-    with memory.inference_mode(tensor.is_inference()):
-        if source is None:
-            source = native.empty((0,), tensor.dtype, tensor.device)
-        aliasing.rebind(tensor, native.shallow_copy(source))
+    aliasing.rebind(tensor, tensor.new_empty(0) if source is None else source)
     return tensor
 
 
@@ -107,7 +104,7 @@ def _splitter(name: str) -> Kernel:
     def split(tensor: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
         if tensor.dim() and tensor.nbytes * tensor.size(dim) > MAX_SPLIT_BYTES:
             outlines = into_views(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), sizes, dim)
-            total = sum(aliasing.span(piece.shape, piece.stride()) for piece in outlines) * tensor.itemsize
+            total = sum(native.span(piece.shape, piece.stride()) for piece in outlines) * tensor.itemsize
             if total > max(MAX_SPLIT_BYTES, MAX_SPLIT_GROWTH * tensor.nbytes):
                 warnings.warn(
                     f"autoshim: as views, the {len(outlines)} pieces of this split would take {total >> 20} MB on "
@@ -126,6 +123,7 @@ _KERNELS: dict[str, Kernel] = {
     "as_strided": as_strided,
     "_reshape_alias": as_strided,
     "view": view,
+    "view.dtype": reinterpreting.view_as_dtype,
     "split.Tensor": _splitter("split.Tensor"),
     "split_with_sizes": _splitter("split_with_sizes"),
     "resize_": resize_,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import aliasing, copying, outputs
+from autoshim.backends.directml import copying, outputs
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -20,16 +20,6 @@ def install(installation: Installation) -> None:
     for op in installation.table.own:
         if op.written and not op.is_plumbing and op.name not in _KERNELS and op.name not in outputs.UNCALLABLE:
             installation.hook(op, lambda op, guarded: guarded)  # Every hooked kernel gets `outputs.guard`.
-
-
-def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if 0 in destination.stride() and aliasing.span(destination.shape, destination.stride()) < destination.numel():
-        raise RuntimeError(
-            "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
-            "Please clone() the tensor before performing the operation."
-        )
-    copying.copy(destination, source)
-    return destination
 
 
 def fill_(tensor: Tensor, value: Any = 0) -> Tensor:
@@ -44,7 +34,7 @@ def fill_(tensor: Tensor, value: Any = 0) -> Tensor:
 
 
 _KERNELS: dict[str, Kernel] = {
-    "aten::copy_": copy_,
+    "aten::copy_": copying.copy_,
     "aten::_copy_from_and_resize": lambda source, destination: outputs.store(destination, source),
     "aten::fill_.Scalar": fill_,
     "aten::fill_.Tensor": fill_,

@@ -1,0 +1,68 @@
+"""`x[...]` and other whole views of an ordinary tensor under `inference_mode`, which the plugin's `alias` refuses.
+
+A kernel written in Python gives its result the class `Tensor`, after which PyTorch will not give it another, and
+`alias` is how PyTorch makes a subclass. So the kernel comes with patches for that, and all wait until they are needed.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from autoshim import ops
+from autoshim._torch import dispatch, memory
+from autoshim.backends.directml import native, records
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+Function = Callable[..., Any]
+
+
+def install(installation: Installation) -> None:
+    first = threading.Lock()
+
+    def mend() -> None:
+        if first.acquire(blocking=False):
+            installation.patch(Tensor, "as_subclass", _as_subclass)
+            installation.patch(Tensor, "__new__", _construct)
+            with dispatch.overriding_quietly():
+                library = installation.undo.enter_context(dispatch.library("aten"))
+                library.impl("alias", native.shallow_copy, installation.backend.key)
+
+    def on_entry(wrapped: Function, _: Any, args: Any, kwargs: Any) -> Any:
+        mend()
+        return wrapped(*args, **kwargs)
+
+    installation.patch(torch.inference_mode, "__enter__", on_entry)
+    if torch.is_inference_mode_enabled():
+        mend()
+
+
+def _as_subclass(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+    kind = args[0] if args else kwargs.get("cls")
+    return _alias_as(kind, tensor) if _needs_help(kind, tensor) else wrapped(*args, **kwargs)
+
+
+def _construct(wrapped: Function, _: Any, args: Any, kwargs: Any) -> Any:
+    return _alias_as(*args) if len(args) == 2 and not kwargs and _needs_help(*args) else wrapped(*args, **kwargs)
+
+
+def _needs_help(kind: Any, tensor: Any) -> bool:
+    if not (isinstance(kind, type) and issubclass(kind, Tensor) and isinstance(tensor, Tensor)):
+        return False
+    with dispatch.no_torch_function():
+        return records.is_native(tensor)
+
+
+def _alias_as(kind: type[Tensor], tensor: Tensor) -> Tensor:
+    with dispatch.no_torch_function():
+        if not tensor.requires_grad:
+            return memory.detached_as(kind, tensor)
+        result = ops.get("alias")(tensor)
+    result.__class__ = kind
+    return result

@@ -1,0 +1,55 @@
+"""`storage_offset()`, and the functions that take such an offset, as a program expects them.
+
+C++ sees every offset as 0, so beneath Python an offset counts from the tensor's own start. This translates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import memory
+from autoshim.backends.directml import records
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+Function = Callable[..., Any]
+
+
+def install(installation: Installation) -> None:
+    installation.patch(Tensor, "storage_offset", _storage_offset)
+    for name in ("as_strided", "as_strided_"):
+        installation.patch(Tensor, name, _method)
+        installation.patch(torch, name, _function)
+        installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
+
+
+def _offset_of(tensor: Any) -> int:
+    is_ours = isinstance(tensor, Tensor) and not torch.compiler.is_compiling() and records.is_native(tensor)
+    return records.locate(tensor).offset if is_ours else 0
+
+
+def _storage_offset(wrapped: Function, tensor: Tensor | None, args: Any, kwargs: Any) -> Any:
+    return _offset_of(args[0] if args else tensor) or wrapped(*args, **kwargs)
+
+
+def _method(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+    # `__torch_function__` is handed the patched method, and so comes back here.
+    if torch.overrides.has_torch_function_unary(tensor):
+        return wrapped(*args, **kwargs)
+    return _shifted(wrapped, tensor, args, kwargs, position=2)
+
+
+def _function(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
+    return _shifted(wrapped, args[0] if args else kwargs.get("input"), args, kwargs, position=3)
+
+
+def _shifted(wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
+    wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
+    if wanted is None or not (own := _offset_of(tensor)):
+        return wrapped(*args, **kwargs)
+    return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - own})

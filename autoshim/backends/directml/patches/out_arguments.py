@@ -1,0 +1,50 @@
+"""A program's own `out=`. The kernels take its shape and dtype on trust, as PyTorch's own calls have them right."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autoshim._torch import dispatch
+from autoshim.backends.base import Backend
+from autoshim.call import Call
+from autoshim.ops import Op
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+
+def install(installation: Installation) -> None:
+    # PyTorch's own calls start beneath autograd, so they do not pay for a hook there.
+    library = installation.undo.enter_context(dispatch.library("aten"))
+    backend = installation.backend
+    for op in installation.table.own:
+        if op.outs and op.tensor_inputs and not op.is_plumbing and installation.table.composite(op) is None:
+            library.impl(op.name, functools.partial(_through_a_new_tensor, backend, op), f"Autograd{backend.key}")
+
+
+def _through_a_new_tensor(backend: Backend, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    call = Call(backend, op, args, kwargs)
+    outs = call.tensors(op.outs)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs + outs):
+        raise RuntimeError(
+            f"{op.family}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+    call.require_one_device()
+    if call.arguments.get("dtype", ...) is None and torch.can_cast(call.inputs[0].dtype, outs[0].dtype):
+        call = call.replace(dtype=outs[0].dtype)  # A reduction accumulates in its destination's dtype.
+    functional = call.as_functional()
+    with dispatch.no_torch_function():
+        results = functional.run()
+        results = results if len(outs) > 1 else (results,)
+        for out, result in zip(outs, results, strict=True):
+            if not torch.can_cast(result.dtype, out.dtype):
+                raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
+        for out, result in zip(outs, results, strict=True):
+            if out.shape != result.shape:
+                out.resize_(result.shape)
+            out.copy_(result)
+    return tuple(outs) if len(outs) > 1 else outs[0]

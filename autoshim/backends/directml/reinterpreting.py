@@ -1,0 +1,71 @@
+"""`view(dtype)`. One buffer cannot serve two dtypes, so the view gets a second that mirrors the first."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import memory
+from autoshim.backends.directml import aliasing, copying, native
+from autoshim.backends.directml.records import locate
+
+# A mirror starts this far into its buffer. That makes its views windows, whose anchor tells when the last has gone.
+_MARGIN_BYTES = 8
+
+
+def view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == tensor.dtype:
+        return aliasing.view(tensor, tensor.shape, tensor.stride())
+    offset, length = locate(tensor).offset, native.span(tensor.shape, tensor.stride())
+    outline = torch.empty(offset + length, dtype=tensor.dtype, device="meta")
+    outline = outline.as_strided(tensor.shape, tensor.stride(), offset).view(dtype)
+    with memory.inference_mode(tensor.is_inference()):
+        if not length:
+            return native.empty(outline.shape, dtype, tensor.device)
+        margin, mirrored = _MARGIN_BYTES // dtype.itemsize, length * tensor.itemsize // dtype.itemsize
+        # The plugin copies whole words, so leave room at the end too.
+        mirror = native.empty((margin + mirrored + margin,), dtype, tensor.device)
+        source, anchor = aliasing.anchor_of(tensor), aliasing.anchor_of(mirror)
+        link = anchor.keeps = _Link(source, (source.element, offset, length), (mirror, margin, mirrored))
+        link.buffer_was_written(locate(tensor).buffer)
+        source.add(link)
+        anchor.add(link)
+        return aliasing.view(mirror, outline.shape, outline.stride(), margin)
+
+
+class _Link:
+    """Keeps two stretches of memory equal, each given as the start of its buffer, an offset and a length."""
+
+    def __init__(self, source: aliasing.Anchor, *stretches: tuple[Tensor, int, int]) -> None:
+        self._source = source  # Writes are announced only while a buffer has an anchor.
+        self._stretches = stretches
+        self._is_copying = False
+
+    def buffer_was_written(self, buffer: int) -> None:
+        if self._is_copying:
+            return
+        fresh, stale = (aliasing.view(start, (length,), (1,), offset) for start, offset, length in self._stretches)
+        if locate(stale).buffer == buffer:
+            fresh, stale = stale, fresh
+        self._is_copying = True
+        try:
+            copying.scatter(stale, _bits_as(fresh, stale.dtype))
+            aliasing.announce_write(stale)
+        finally:
+            self._is_copying = False
+
+
+def _bits_as(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    """A vector's bytes as a new vector of another dtype.
+
+    A window reads plain bytes from its parent. So make one of the new dtype, and then exchange the parent's buffer.
+    """
+    length = vector.nbytes // dtype.itemsize
+    parent = native.empty((length + 8,), dtype, vector.device)
+    window = native.window(parent, (length,), (1,), 1)
+    staged = native.empty((len(vector) + 8,), vector.dtype, vector.device)
+    copying.scatter(native.window(staged, vector.shape, (1,), 1), vector)
+    aliasing.rebind(parent, staged)
+    result = native.empty((length,), dtype, vector.device)
+    native.copy_bits(result, window)
+    return result
