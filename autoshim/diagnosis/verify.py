@@ -22,7 +22,7 @@ from autoshim.diagnosis.origins import Origin, Origins
 from autoshim.diagnosis.spec import CallSpec, TensorSpec
 from autoshim.hooks import Level
 from autoshim.ops import Op
-from autoshim.routes.cpu import _run as run_on_host
+from autoshim.routes.cpu import run_on_host
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
