@@ -1,0 +1,101 @@
+"""Tensor subclasses that wrap another tensor, and the dispatcher's state while one is served."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import _C, Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autoshim._torch.dispatch import Overload
+
+T = TypeVar("T", bound=Tensor)
+
+#: The attribute by which an instance of any subclass counts as an `nn.Parameter`.
+PARAMETER_MARK = "_is_param"
+#: The op by which `a.data = b` asks whether it may copy the one's metadata into the other.
+SHALLOW_COPY_QUERY = "aten::_has_compatible_shallow_copy_type"
+#: What a wrapper is asked when C++ cannot tell its layout from its dispatch keys.
+LAYOUT_QUERY = torch.ops.prim.layout.default
+
+no_subclass_torch_function = _C.DisableTorchFunctionSubclass
+add_suffixes = torch._tensor_str._add_suffixes
+
+_Key: Any = _C.DispatchKey
+_NEEDED_BY_KERNELS = _C.DispatchKeySet(_Key.Python)
+for _key in (_Key.PythonTLSSnapshot, _Key.Conjugate, _Key.Negative, _Key.ZeroTensor):
+    _NEEDED_BY_KERNELS = _NEEDED_BY_KERNELS.add(_key)
+
+
+def wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:
+    """A tensor without data that has the geometry of `like`, and claims another dtype and device."""
+    make: Any = Tensor._make_wrapper_subclass
+    if like.layout != torch.strided:
+        return make(kind, like.shape, dtype=dtype, device=device, layout=like.layout, dispatch_layout=True)
+    result = make(kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device)
+    if like.is_conj():
+        _C._set_conj(result, True)
+    if like.is_neg():
+        _C._set_neg(result, True)
+    return result
+
+
+def copy_metadata(target: Tensor, source: Tensor) -> None:
+    """Give a wrapper another's shape, dtype and device. It keeps its place in the autograd graph."""
+    with _C.DisableTorchFunction():
+        _C.TensorBase.data.__set__(target, source)  # type: ignore[attr-defined]
+
+
+def untracked_alias(tensor: Tensor) -> Tensor:
+    """What `Tensor.data` gives: an alias whose writes autograd does not see."""
+    with _C.DisableTorchFunction():
+        return _C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a tensor of any sparse layout, coalesced or not."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def full_dispatch() -> Any:
+    """A context in which subclasses and the conjugate and negative bits work.
+
+    `torch.tensor` turns subclasses off, and `__torch_dispatch__` the bits, on which PyTorch's complex kernels rely.
+    """
+    excluded = _C._dispatch_tls_local_exclude_set() - _NEEDED_BY_KERNELS
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def name_of(overload: Overload) -> str:
+    """`aten::add.Tensor`."""
+    return overload.name()
+
+
+class Interceptor(TorchDispatchMode):
+    """Hands every op to `serve(overload, types, args, kwargs)`, which runs with this mode off."""
+
+    def __init__(self, serve: Callable[[Overload, Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._serve = serve
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first op would import the compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._serve(func, types, args, kwargs or {})
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Unlike `with mode`, this can be nested and used by several threads at once."""
+        if any(_C._get_dispatch_stack_at(i) is self for i in range(_C._len_torch_dispatch_stack())):
+            yield
+            return
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            _C._pop_torch_dispatch_stack(None)

@@ -1,0 +1,57 @@
+"""`copy_` to or from a stand-in, on which `to`, `cpu` and `float` are built."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.call import Call
+from autoshim.detour import Detour, this_thread
+from autoshim.policy import Rule
+from autoshim.policy.model import StandIn
+from autoshim.routes import cpu
+from autoshim.tensor import rounding, shim
+from autoshim.tensor.host import Ferry
+from autoshim.tensor.keeper import Keeper
+
+
+def copy_(keeper: Keeper, call: Call, stand_in: StandIn) -> Tensor:
+    destination, source = call.arguments["self"], call.arguments["src"]
+    if destination.is_cpu:
+        shim.unwrapped(destination).copy_(read(keeper, source))
+        return destination
+
+    def run(rule: Rule, detour: Detour) -> tuple[str, Any]:
+        ferry = Ferry(keeper, detour, destination.device)
+        on_host = shim.is_on_host(destination) or shim.is_on_host(source)
+        if on_host:
+            cpu.require_leave(call, rule, detour)
+        if shim.is_on_host(destination):
+            ferry.to_host(destination).copy_(ferry.to_host(source))
+            ferry.settle(destination)
+        else:
+            target = shim.unwrapped(destination)
+            if on_host or source.is_cpu:
+                values = ferry.to_host(source).to(destination.dtype).to(target.dtype)
+                values = detour.to_device(values, destination.device)
+            else:
+                values = _converted(source, destination.dtype, target.dtype)
+            target.copy_(values)
+        return "host" if on_host else "cast", destination
+
+    return keeper.account(call, stand_in, run)
+
+
+def _converted(source: Tensor, dtype: torch.dtype, store: torch.dtype) -> Tensor:
+    values = shim.unwrapped(source)
+    if dtype in (store, source.dtype) or source.dtype == torch.bool or not rounding.is_needed(dtype):
+        return values
+    return rounding.tensor(values.to(store), dtype) if values.numel() else values
+
+
+def read(keeper: Keeper, tensor: Tensor) -> Tensor:
+    """The values on the CPU. The program asked for them, so this is no reroute and is not booked as one."""
+    detour = this_thread.detour or Detour(keeper.backend, strict=False)
+    return Ferry(keeper, detour, tensor.device).to_host(tensor)

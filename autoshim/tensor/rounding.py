@@ -1,0 +1,52 @@
+"""Rounding to a narrow floating dtype with arithmetic alone, since the device can neither hold it nor show its bits."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+_WORKING = torch.finfo(torch.float32)
+
+
+def is_needed(dtype: torch.dtype) -> bool:
+    """Whether the dtype has fewer digits than the device computes with."""
+    return torch.finfo(dtype).eps > _WORKING.eps
+
+
+def number(value: float, dtype: torch.dtype) -> float:
+    """The nearest value that the dtype has."""
+    return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
+def tensor(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The nearest values that the dtype has, ties to even, in the dtype that `values` has."""
+    x, (splitter, smallest_step, beyond) = values.float(), _format(dtype)
+    limits = torch.finfo(dtype)
+    if limits.max * splitter > _WORKING.max:
+        # It has float32's range. Splitting would overflow, so find the error on a smaller scale, and take it from
+        # the original: that leaves infinities and NaN alone, and overflows just where the dtype would.
+        scale = 2 * (splitter - 1)
+        small = (x * (1 / scale)).clamp(-_WORKING.max / scale, _WORKING.max / scale)
+        return torch.sub(x, small - _leading_bits(small, splitter), alpha=scale).to(values.dtype)
+    size = x.abs()
+    shift = smallest_step / _WORKING.eps  # At this size, float32's own step is that of the dtype's subnormals.
+    rounded = torch.where(size < limits.smallest_normal, (size + shift) - shift, _leading_bits(size, splitter))
+    rounded = rounded.masked_fill((rounded > limits.max) | (size > 2 * limits.max), beyond)
+    return (rounded * x.sign()).to(values.dtype)
+
+
+def _leading_bits(x: Tensor, splitter: float) -> Tensor:
+    """Veltkamp's splitting: with a splitter of 2**s + 1, it rounds away the last s bits."""
+    product = x * splitter
+    return product - (product - x)
+
+
+@functools.cache
+def _format(dtype: torch.dtype) -> tuple[float, float, float]:
+    """The dtype's splitter, its smallest step, and what it makes of a value that is too large."""
+    # `finfo` has the wrong `eps` for one of the float8 dtypes.
+    eps = min(2.0**-bits for bits in range(24) if number(1 + 2.0**-bits, dtype) == 1 + 2.0**-bits)
+    return eps / _WORKING.eps + 1, eps * torch.finfo(dtype).smallest_normal, number(math.inf, dtype)

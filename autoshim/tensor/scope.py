@@ -1,0 +1,64 @@
+"""The policy without hooks: the same layers, reached through a dispatch mode that lasts for one call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim import hooks, ops
+from autoshim._torch import dispatch, memory, subclass
+from autoshim._torch.dispatch import Kernel
+from autoshim.call import tensors_in
+from autoshim.hooks import Hooks
+from autoshim.installation import Installation
+from autoshim.ops import Op
+
+
+class Scope:
+    """A call on a wrapped tensor makes plain tensors and calls other ops on them, and those must be routed too."""
+
+    def __init__(self, installation: Installation) -> None:
+        self._backend = installation.backend
+        self._router = installation.router
+        self._hooks = {"aten": installation.hooks}
+        self._kernels: dict[Op, Kernel | None] = {}
+        self.active = subclass.Interceptor(self._intercept).active
+
+    def _intercept(self, overload: dispatch.Overload, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # The subclass is next, and this mode sees the ops that it calls.
+        op = ops.find(subclass.name_of(overload))
+        with subclass.full_dispatch():
+            if op is None or op.name == subclass.SHALLOW_COPY_QUERY:
+                return overload(*args, **kwargs)
+            if self._is_for_the_backend(args, kwargs):
+                if op not in self._kernels:
+                    self._kernels[op] = self._kernel(op)
+                if kernel := self._kernels[op]:
+                    with self.active():
+                        return kernel(*args, **kwargs)
+            return op(*args, **kwargs)
+
+    def _is_for_the_backend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the dispatcher would choose the backend's key for dense tensors."""
+        tensors = tensors_in((*args, *kwargs.values()))
+        if any(layout not in (None, torch.strided) for layout in (kwargs.get("layout"), *(t.layout for t in tensors))):
+            return False
+        devices = (kwargs.get("device"), *(tensor.device for tensor in tensors))
+        return any(device is not None and device.type == self._backend.device_type for device in devices)
+
+    def _kernel(self, op: Op) -> Kernel | None:
+        """The op's layers around its kernel, or None if the op has neither."""
+        namespace = op.name.partition("::")[0]
+        table = self._router.rulebook.table(namespace)
+        if namespace not in self._hooks:
+            self._hooks[namespace] = Hooks(self._backend, table)
+            for hooked, layer in self._router.layers(namespace):
+                self._hooks[namespace].add(hooked, layer)
+        key = table.key if op in table.own else table.composite(op)
+        if key is None and op not in self._hooks[namespace].layers:
+            return None
+        inner = dispatch.kernel_at(op.overload, key) if key else memory.backend_kernel(op.overload, table.key)
+        return self._hooks[namespace].stack(op, hooks.raw(op, inner, takes_numbers=key is not None))

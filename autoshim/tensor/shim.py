@@ -1,0 +1,206 @@
+"""The tensor subclass itself: what a program sees of it, and the calls that never reach the dispatcher."""
+
+from __future__ import annotations
+
+import copy
+import re
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import dispatch, memory, subclass
+from autoshim.call import tensors_in
+from autoshim.tensor.storage import Storage
+
+
+class Server(Protocol):
+    """Whatever runs the ops of ShimTensors."""
+
+    def serve(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def scope(self, tensor: ShimTensor) -> AbstractContextManager[Any]: ...
+
+
+class Content(NamedTuple):
+    """What is behind a ShimTensor."""
+
+    inner: Tensor  #: A plain tensor with the values.
+    server: Server
+    storage: Storage | None = None  #: For a stand-in, what its views share.
+    wrapped: bool = False  #: Whether it comes from `wrap()`, and so makes its results ShimTensors too.
+
+
+class ShimTensor(Tensor):
+    """A tensor whose calls autoshim routes. It has the dtype and the device that the program asked for.
+
+    `autoshim.wrap` makes one, and under `autoshim.enable` one stands in for each tensor that the device cannot hold.
+    """
+
+    _shim: Content
+
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        # Libraries replace a parameter with `type(parameter)(data, requires_grad=...)`.
+        return torch.nn.Parameter(data, requires_grad)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        name = getattr(func, "__name__", "")
+        with subclass.no_subclass_torch_function():
+            if name == "__get__":
+                return func(*args, **kwargs)
+            if name in _OWN_METHODS and isinstance(args[0], cls):
+                return getattr(args[0], name)(*args[1:], **kwargs)
+            for tensor in shims_in(args, kwargs):
+                with content(tensor).server.scope(tensor):
+                    return func(*args, **kwargs)
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is subclass.LAYOUT_QUERY:
+            return content(args[0]).inner.layout
+        if subclass.name_of(func) == subclass.SHALLOW_COPY_QUERY:
+            return all(isinstance(tensor, cls) for tensor in args)
+        kwargs = kwargs or {}
+        return content(shims_in(args, kwargs)[0]).server.serve(func, args, kwargs)
+
+    # These are methods, and not cases of `__torch_function__`, which is off in hooks and in nested calls.
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return subclass.untracked_alias(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        alias, old = value.detach(), self._shim
+        new = content(alias) if isinstance(alias, ShimTensor) else Content(alias, old.server)
+        refill(self, new._replace(wrapped=new.wrapped or old.wrapped), value.dtype, value.device)
+
+    def data_ptr(self) -> int:
+        return self._shim.inner.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._shim.inner.untyped_storage()
+
+    def tolist(self) -> Any:
+        return on_cpu(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force and not self.is_cpu:
+            raise TypeError(
+                f"can't convert {self.device} device type tensor to numpy. "
+                "Use Tensor.cpu() to copy the tensor to host memory first."
+            )
+        return on_cpu(self).requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __float__(self) -> float:
+        return float(on_cpu(self))
+
+    def __int__(self) -> int:
+        return int(on_cpu(self))
+
+    def __complex__(self) -> complex:
+        return complex(on_cpu(self))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(on_cpu(self), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        text, *suffixes = re.split(r",\s+(?=(?:size|nnz|dtype|layout)=)", repr(on_cpu(self)).removesuffix(")"))
+        if not self.is_cpu:
+            suffixes.insert(0, f"device='{self.device}'")
+        if self.grad_fn is not None:
+            suffixes.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
+        elif self.requires_grad:
+            suffixes.append("requires_grad=True")
+        heading = "Parameter containing:\n" if isinstance(self, torch.nn.Parameter) else ""
+        return heading + subclass.add_suffixes(text, suffixes, len("tensor("), force_newline=self.is_sparse)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol at the moment"
+            )
+        result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        if not isinstance(self, torch.nn.Parameter):
+            result.grad = copy.deepcopy(self.grad, memo)
+        vars(result).update(copy.deepcopy(_attributes(self), memo))
+        return result
+
+    def __copy__(self) -> Tensor:
+        result = self.detach().requires_grad_(self.requires_grad)
+        vars(result).update(_attributes(self))
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle as a plain CPU tensor: without autoshim, the device could not take it back."""
+        plain, attributes = on_cpu(self).requires_grad_(self.requires_grad), _attributes(self)
+        if attributes.pop(subclass.PARAMETER_MARK, False):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        vars(plain).update(attributes)
+        return plain.__reduce_ex__(protocol)
+
+
+_OWN_METHODS = frozenset(name for name, value in vars(ShimTensor).items() if callable(value))
+
+
+def _attributes(tensor: ShimTensor) -> dict[str, Any]:
+    """Those that the program has set."""
+    return {name: value for name, value in vars(tensor).items() if name != "_shim"}
+
+
+def content(tensor: ShimTensor) -> Content:
+    return tensor._shim
+
+
+def make(inside: Content, dtype: torch.dtype, device: torch.device) -> ShimTensor:
+    tensor = subclass.wrapper(ShimTensor, inside.inner, dtype, device)
+    tensor._shim = inside
+    return tensor
+
+
+def refill(tensor: ShimTensor, inside: Content, dtype: torch.dtype, device: torch.device) -> None:
+    """Put other content behind a ShimTensor."""
+    with memory.inference_mode(tensor.is_inference()):
+        subclass.copy_metadata(tensor, make(inside, dtype, device))
+    tensor._shim = inside
+
+
+def follow(tensor: Tensor) -> None:
+    """After a write, which may have reshaped the inner tensor, give a ShimTensor the same geometry."""
+    if isinstance(tensor, ShimTensor):
+        inner, _, storage, _ = inside = tensor._shim
+        if tensor.shape != inner.shape or (inner.layout == torch.strided and _placing(tensor) != _placing(inner)):
+            refill(tensor, inside, tensor.dtype, tensor.device)
+            if storage is not None and inner.layout == torch.strided and inner.is_contiguous():
+                storage.measure(inner)
+
+
+def _placing(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.stride(), tensor.storage_offset()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    return tensor._shim.inner if isinstance(tensor, ShimTensor) else tensor
+
+
+def shims_in(args: Any, kwargs: dict[str, Any]) -> list[ShimTensor]:
+    return [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, ShimTensor)]
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether it claims a device while its values are on the CPU."""
+    return isinstance(tensor, ShimTensor) and tensor._shim.inner.is_cpu and not tensor.is_cpu
+
+
+def on_cpu(tensor: ShimTensor) -> Tensor:
+    """The values, as a plain CPU tensor outside any graph."""
+    with subclass.full_dispatch(), subclass.no_subclass_torch_function(), torch.no_grad():
+        return tensor._shim.inner.detach() if tensor.is_cpu else tensor.to("cpu")

@@ -1,0 +1,105 @@
+"""The session's ShimTensors: which policy applies to one now, since it may outlive the `enable()` that made it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from autoshim import ops, patches
+from autoshim._torch import dispatch, subclass
+from autoshim.call import Call, map_tensors
+from autoshim.installation import Installation
+from autoshim.router import Router
+from autoshim.tensor import births, device, shim, triage, wrapping
+from autoshim.tensor.keeper import Keeper
+from autoshim.tensor.shim import Content, ShimTensor
+
+Wrappable = TypeVar("Wrappable", Tensor, nn.Module)
+
+
+class Shims:
+    def __init__(self, router_for: Callable[[torch.device], Router | None]) -> None:
+        self._router_for = router_for
+        self._installed: dict[str, Keeper] = {}  #: By device type, as is the next.
+        self._unhooked: dict[str, Keeper] = {}
+
+    def install(self, installation: Installation) -> None:
+        """Add the layers that the policy's stand-ins need. It comes after the router's."""
+        keeper = Keeper(installation, self, hooked=True)
+        births.add_layers(installation, keeper)
+        births.register_sparse(installation, keeper)
+        self._installed[keeper.backend.device_type] = keeper
+
+        @installation.undo.callback
+        def remove() -> None:
+            keeper.hooked = False
+            del self._installed[keeper.backend.device_type]
+
+    def wrap(self, tensor_or_module: Wrappable) -> Wrappable:
+        if isinstance(tensor_or_module, Tensor):
+            return wrapping.wrap_tensor(tensor_or_module, self)
+        if isinstance(tensor_or_module, nn.Module):
+            return wrapping.wrap_module(tensor_or_module, self)
+        raise TypeError(f"autoshim.wrap takes a tensor or a module, not {type(tensor_or_module).__name__}")
+
+    def scope(self, tensor: ShimTensor) -> AbstractContextManager[Any]:
+        """A context in which the tensor's policy applies to plain tensors too."""
+        keeper = self._keeper(tensor.device, [tensor])
+        return nullcontext() if keeper is None else keeper.scope()
+
+    def serve(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op that has a ShimTensor among its arguments."""
+        with subclass.full_dispatch(), dispatch.no_torch_function():
+            shims = shim.shims_in(args, kwargs)
+            call = Call(None, ops.get(subclass.name_of(overload)), args, kwargs)  # type: ignore[arg-type]
+            places = (call.device, *(tensor.device for tensor in shims))
+            keeper = next(filter(None, (self._keeper(place, shims) for place in places)), None)
+            if keeper is None:
+                result = device.serve_plain(call)
+            else:
+                call.backend = keeper.backend
+                with keeper.scope():
+                    result = triage.serve(keeper, call)
+            if not any(map(wrapping.is_wrapped, shims)):
+                return result
+            leaves_device = not all(tensor.is_cpu for tensor in shims)
+            own = call.tensors(call.op.written)
+            return map_tensors(lambda tensor: self._marked(tensor, own, leaves_device), result)
+
+    def _marked(self, result: Tensor, own: list[Tensor], leaves_device: bool) -> Tensor:
+        """A result of wrapped tensors is wrapped, unless the program has taken it off the device."""
+        if (result.is_cpu and leaves_device) or any(result is tensor for tensor in own):
+            return result
+        if isinstance(result, ShimTensor):
+            shim.mark_wrapped(result)
+            return result
+        return shim.make_like(Content(result, self, wrapped=True), result)
+
+    def _keeper(self, place: torch.device, tensors: list[ShimTensor]) -> Keeper | None:
+        """The device's present keeper, unless that would not store these tensors as they are stored."""
+        keeper = self._installed.get(place.type) or self._unhooked.get(place.type) or self._new_keeper(place)
+        for tensor in tensors:
+            storage = shim.content(tensor).storage
+            if keeper is not None and storage is not None and storage.keeper is not keeper:
+                if not keeper.stores_alike(storage, place):
+                    return storage.keeper
+        return keeper
+
+    def _new_keeper(self, place: torch.device) -> Keeper | None:
+        """For a device without hooks: an installation that is never registered."""
+        router = None if place.type in ("cpu", "meta") else self._router_for(place)
+        if router is None:
+            return None
+        installation = Installation(router)
+        for name in installation.policy.enabled_patches():
+            if "." in name:  # A backend's own patches are layers around kernels. The others change PyTorch itself.
+                importlib.import_module(patches.names()[name]).install(installation)
+        installation.add_router()
+        keeper = Keeper(installation, self, hooked=False)
+        births.add_layers(installation, keeper)
+        return self._unhooked.setdefault(place.type, keeper)

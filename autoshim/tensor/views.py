@@ -1,0 +1,88 @@
+"""Ops that share or rearrange memory. A view of a stand-in is one too, whatever its dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim import ops
+from autoshim._torch import memory
+from autoshim.call import Call, map_tensors
+from autoshim.policy.model import StandIn
+from autoshim.tensor import families, shim
+from autoshim.tensor.keeper import Keeper
+from autoshim.tensor.shim import Content, ShimTensor
+from autoshim.tensor.storage import Mirror, Storage
+
+#: The views whose dtype is not their input's.
+REINTERPRETING = ("aten::view.dtype", "aten::view_as_complex")
+
+
+def is_view(call: Call) -> bool:
+    op = call.op
+    return op.is_view or op.family in families.UNDECLARED_VIEWS
+
+
+def view(keeper: Keeper, call: Call) -> Any:
+    name, source = next(iter(call.arguments.items()))
+    # A view is an inference tensor just if its base is, whatever the thread's mode.
+    if source.is_inference() != torch.is_inference_mode_enabled():
+        with memory.inference_mode(source.is_inference()):
+            return view(keeper, call)
+    if call.op.name in REINTERPRETING and not shim.unwrapped(source).is_cpu:
+        dtype = _dtype_of_view(call)
+        stand_in = keeper.stand_in(dtype, source.device) or keeper.stand_in(source.dtype, source.device)
+        if dtype == source.dtype:
+            return view(keeper, Call(keeper.backend, ops.get("alias"), (source,), {}))
+        if stand_in is not None:
+            return _through_mirror(keeper, call, stand_in)
+    inside = shim.content(source)
+
+    def adopted(inner: Tensor) -> Tensor:
+        dtype = source.dtype if inner.dtype == inside.inner.dtype else inner.dtype
+        # Each ShimTensor needs an inner tensor of its own, which an op in place can reshape.
+        return shim.make(inside._replace(inner=inner.detach() if inner is inside.inner else inner), dtype, source.device)
+
+    return map_tensors(adopted, call.replace(**{name: inside.inner}).run())
+
+
+def _dtype_of_view(call: Call) -> torch.dtype:
+    if "dtype" in call.arguments:
+        return call.arguments["dtype"]
+    return families.complex_dtype(call.arguments["self"].dtype)
+
+
+def _through_mirror(keeper: Keeper, call: Call, stand_in: StandIn) -> Tensor:
+    source = call.arguments["self"]
+    # For PyTorch's own errors on strides that do not allow the view.
+    call.replace(self=torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")).run()
+    mirror = Mirror(source.detach(), torch.empty(source.shape, dtype=source.dtype, device="cpu"))
+    inner = call.replace(self=mirror.copy).run()
+    storage = Storage(stand_in, inner.dtype, keeper.router.books, mirror)
+    storage.measure(inner)
+    return shim.make(Content(inner, keeper.server, storage), inner.dtype, source.device)
+
+
+def reshape_in_place(call: Call) -> Tensor:
+    """`t_`, `resize_` and the like."""
+    tensor = call.arguments["self"]
+    call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
+    shim.follow(tensor)
+    return tensor
+
+
+def set_(call: Call) -> Tensor:
+    tensor, source = call.arguments["self"], call.arguments.get("source")
+    if source is None:
+        source = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    elif not isinstance(source, Tensor):  # A storage, which holds the bytes of the dtype itself.
+        source = torch.empty(0, dtype=torch.uint8, device=source.device).set_(source).view(tensor.dtype).clone()
+    if (source.dtype, source.device) != (tensor.dtype, tensor.device) or not isinstance(tensor, ShimTensor):
+        raise RuntimeError(f"Could not set a plain tensor, or one of another dtype or device, to a ShimTensor: {call}")
+    if "size" in call.arguments:
+        size, stride, offset = (call.arguments[name] for name in ("size", "stride", "storage_offset"))
+        source = source.as_strided(size, stride or torch.empty(size, device="meta").stride(), offset)
+    tensor.data = source
+    return tensor

@@ -1,0 +1,93 @@
+"""`autoshim.wrap`: making the program's own tensors and modules ShimTensors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoshim._torch import dispatch, subclass
+from autoshim.tensor import shim
+from autoshim.tensor.shim import Content, Server, ShimTensor
+
+
+def wrap_tensor(tensor: Tensor, server: Server) -> Tensor:
+    """An alias of the tensor, through which gradients reach it. A Parameter itself becomes a ShimTensor."""
+    if isinstance(tensor, nn.Parameter):
+        return _wrap_in_place(tensor, server)
+    result = _wrap_input(tensor, server)
+    if result is not tensor and tensor.is_leaf and result.requires_grad:
+        result.retain_grad()
+    return result
+
+
+def wrap_module(module: nn.Module, server: Server) -> nn.Module:
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        _wrap_in_place(tensor, server)
+    if not subclass.has_forward_pre_hook(module, _WrapInputs):
+        module.register_forward_pre_hook(_WrapInputs(server), with_kwargs=True)
+    return module
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShimTensor) and shim.content(tensor).wrapped
+
+
+def alias(tensor: Tensor, server: Server, wrapped: bool) -> Tensor:
+    """The same values outside any graph, as a wrapped tensor or as what the program would have without `wrap()`."""
+    with dispatch.no_torch_function():
+        values = tensor.detach()
+        inside = shim.content(values) if isinstance(values, ShimTensor) else Content(values, server)
+        if not wrapped and inside.storage is None:
+            return inside.inner
+        return shim.make(inside._replace(wrapped=wrapped), tensor.dtype, tensor.device)
+
+
+def _wrap_input(tensor: Tensor, server: Server) -> Tensor:
+    return tensor if is_wrapped(tensor) else _Crossing.apply(tensor, server, True)
+
+
+def _wrap_in_place(tensor: Tensor, server: Server) -> Tensor:
+    """Ties, and an optimizer that was made earlier, depend on the tensor's identity."""
+    if isinstance(tensor, ShimTensor):
+        tensor.data = alias(tensor, server, wrapped=True)
+    elif not nn.parameter.is_lazy(tensor):
+        subclass.become(tensor, alias(tensor, server, wrapped=True))
+    return tensor
+
+
+class _Crossing(torch.autograd.Function):
+    """The identity, into or out of `wrap()`. Gradients cross the other way."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, server: Server, wrapped: bool) -> Tensor:
+        ctx.server, ctx.wrapped = server, wrapped
+        return alias(tensor, server, wrapped)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _Crossing.apply(gradient, ctx.server, not ctx.wrapped), None, None
+
+
+class _WrapInputs:
+    """A module's hook, for the ops that its inputs meet before they meet a parameter."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def wrapped(tensor: Tensor) -> Tensor:
+            # Lengths and the like stay on the CPU, where PyTorch reads their memory directly.
+            return tensor if tensor.is_cpu else _wrap_input(tensor, self._server)
+
+        return subclass.map_nested_tensors(wrapped, (args, kwargs))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _WrapInputs:
+        return self
+
+    def __reduce__(self) -> Any:
+        # A saved module must load without autoshim, so this is saved as a stock function that ignores its arguments.
+        return getattr, (contextlib.nullcontext, "__exit__")
