@@ -1,11 +1,11 @@
-"""`ShimTensor`: the second door to the router, and the stand-in for what a device cannot hold.
+"""ShimTensor."""
 
-    shim      the subclass          wrapping  `wrap()`              births  the layers that make stand-ins
-    triage    sorts each call       device, host, views, copies     the ways to serve one
-    keeper    a policy's stand-ins  scope     the policy without hooks
-"""
+from typing import Any
 
-from autoshim.tensor.shim import ShimTensor
-from autoshim.tensor.shims import Shims
 
-__all__ = ["ShimTensor", "Shims"]
+def install(installation: Any) -> None:
+    raise NotImplementedError
+
+
+def wrap(tensor_or_module: Any, router_for: Any) -> Any:
+    raise NotImplementedError
