@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from autoshim import files
 from autoshim.errors import AutoshimError
 from autoshim.launch.job import Job
 
@@ -39,10 +40,7 @@ def arguments(args: argparse.Namespace) -> list[str]:
 
 def job(args: argparse.Namespace, **options: Any) -> Job:
     """The job that the options describe. A mistake in them is refused now, and not once the program has begun."""
-    given = [*args.policy, *filter(None, os.environ.get("AUTOSHIM_POLICY", "").split(os.pathsep))]
-    if os.path.isfile("autoshim.toml"):
-        given.append("autoshim.toml")
-    paths = tuple(dict.fromkeys(str(Path(path).expanduser().resolve()) for path in given))
+    paths = tuple(map(str, files.policy_paths(args.policy)))
     devices: tuple[str, ...] = ()
     if paths or args.device:  # Checking needs torch, which is slow to import.
         from autoshim import api, policy

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from autoshim import mapped, ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
@@ -23,9 +21,10 @@ from autoshim.hooks import Level
 from autoshim.ops import Op
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation, Wrapper
+    from autoshim.installation import Installation
 
-_ALLOCATORS = {"empty": "empty.memory_format", "empty_strided": "empty_strided"}
+# A result that has passed through Python can no longer be made a subclass, and `as_subclass` stands on these.
+_UNHOOKABLE = ("alias", "detach")
 
 _SUFFIX = ".tape"
 _MAX_DEPTH = 12
@@ -101,10 +100,8 @@ class Recorder:
         selecting = filter(None, map(ops.find, dispatch.names_with_kernel(dispatch.BACKEND_SELECT)))
         factories = {op for op in selecting if op.name.startswith("aten::") and table.composite(op) == dispatch.EXPLICIT}
         for op in kernels | allocating | factories:
-            installation.hook(op, self._recorded, Level.PROGRAM)
-        if not dispatch.CAN_SAVE_KERNELS:  # Then these two cannot be hooked, and are watched from Python.
-            for name, op in _ALLOCATORS.items():
-                installation.patch(torch, name, self._allocator(ops.get(op), installation.backend.device_type))
+            if op.family not in _UNHOOKABLE or op in installation.hooks.layers:
+                installation.hook(op, self._recorded, Level.PROGRAM)
 
     def _recorded(self, op: Op, inner: Kernel) -> Kernel:
         is_notable = not (op.is_view or op.family.startswith("empty") or op.family == "_unsafe_view")
@@ -121,18 +118,6 @@ class Recorder:
                 tape.leave(text, is_notable)
 
         return kernel
-
-    def _allocator(self, op: Op, device_type: str) -> Wrapper:
-        def wrapper(allocate: Kernel, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            device = kwargs.get("device") or torch.get_default_device()
-            if isinstance(device, int) or torch.device(device).type != device_type or kwargs.get("out") is not None:
-                return allocate(*args, **kwargs)
-            outline = allocate(*args, **kwargs | {"device": "meta"})
-            layout = (list(outline.shape), list(outline.stride()))[: len(op.positional)]
-            recorded = self._recorded(op, lambda *_, **__: allocate(*args, **kwargs))
-            return recorded(*layout, dtype=outline.dtype, device=torch.device(device))
-
-        return wrapper
 
 
 def _serialized(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import random
 import threading
@@ -58,10 +59,11 @@ class Verifier:
         self._thread = _ThisThread()
 
     def install(self, installation: Installation) -> None:
+        wrap = functools.partial(self._checked, installation.backend)
         for op in installation.table.own | installation.hooks.layers.keys():
             if not op.is_plumbing or op.family in _COPIES:
                 # Just outside the router, so that what it reroutes is checked too.
-                installation.hook(op, lambda op, inner: self._checked(installation.backend, op, inner), Level.ROUTER)
+                installation.hook(op, wrap, Level.ROUTER)
 
     def _checked(self, backend: Backend, op: Op, inner: Kernel) -> Kernel:
         seen = set()

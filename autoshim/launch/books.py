@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from autoshim import mapped
 from autoshim.launch.journal import Journal
-from autoshim.reporting import sites
 from autoshim.reporting.ledger import Books, Item
 
 
@@ -32,14 +32,14 @@ class JobBooks(Books):
         with self._lock:
             self._journal.amounts("backend", backend, *policies)
 
-    def record(self, item: Item, seconds: float, waited: float, to_host: int, to_device: int) -> None:
-        super().record(item, seconds, waited, to_host, to_device)
-        site = sites.current()
+    def record(self, item: Item, seconds: float, waited: float, to_host: int, to_device: int) -> Any:
+        key = super().record(item, seconds, waited, to_host, to_device)
         with self._lock:
-            cost = self._journal.amounts("row", item, site)
+            cost = self._journal.amounts("row", *key)
             for position, amount in enumerate((1, seconds - waited, waited, to_host, to_device)):
                 cost[position] += amount
             self.note_progress()
+        return key
 
     def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
         with self._lock:
