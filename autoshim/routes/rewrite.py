@@ -15,7 +15,13 @@ from autoshim.routes.outline import outline
 
 def serve(call: Call, rule: Rule, detour: Detour) -> Any:
     op = call.op
+    if not all(tensor.numel() for tensor in call.operands if tensor is not call.arguments.get("buffer")):
+        raise Unservable("an input is empty")
     direct = rewrites.find(op) if op.functional is not op else None
+    if direct is not None and op.outs:
+        (out,) = call.tensors(op.outs)
+        detour.write(out, call.apply(direct).to(out.dtype))
+        return out
     if direct is not None:
         outline(call)
         return call.apply(direct)

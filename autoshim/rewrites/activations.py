@@ -1,0 +1,128 @@
+"""Activation functions and their gradients."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from autoshim.rewrites.basics import around, axis, complement, either, promoted, resized, wide
+from autoshim.rewrites.registry import rewrite
+
+_sigmoid_backward = torch.ops.aten.sigmoid_backward.default
+_tanh_backward = torch.ops.aten.tanh_backward.default
+
+
+@rewrite("silu")
+def silu(x: Tensor) -> Tensor:
+    x = wide(x)
+    return x * x.sigmoid()
+
+
+@rewrite("silu_backward")
+def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    x = wide(x)
+    gate = x.sigmoid()
+    return wide(grad) * _sigmoid_backward(x, gate).add_(gate)
+
+
+@rewrite("elu")
+def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    x = wide(x)
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+@rewrite("elu_backward")
+def elu_backward(grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Tensor:
+    x = wide(x)
+    below = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
+    return wide(grad) * either(x <= 0, below * input_scale, scale)
+
+
+def _tanh_of_softplus(x: Tensor) -> Tensor:
+    """As a ratio of exponentials, which keeps its precision where the result is tiny."""
+    e = either(x > 20, 20, x).exp()
+    n = e * (e + 2)
+    return n / (n + 2)
+
+
+@rewrite("mish")
+def mish(x: Tensor) -> Tensor:
+    x = wide(x)
+    return x * _tanh_of_softplus(x)
+
+
+@rewrite("mish_backward")
+def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    x = wide(x)
+    gate = _tanh_of_softplus(x)
+    return wide(grad) * (gate + _tanh_backward(x * x.sigmoid(), gate))
+
+
+@rewrite("gelu_backward")
+def gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
+    x = wide(x)
+    square = x * x
+    if approximate == "tanh":
+        beta, kappa = math.sqrt(2 / math.pi), 0.044715
+        gate = (x * (square * (beta * kappa) + beta)).tanh()
+        twice = gate + 1 + _tanh_backward(x * (square * (3 * beta * kappa) + beta), gate)
+    else:
+        twice = (x * math.sqrt(0.5)).erf() + 1 + x * (square * -0.5).exp() * math.sqrt(2 / math.pi)
+    return wide(grad) * twice * 0.5
+
+
+@rewrite("_prelu_kernel")
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.where(x > 0, x, x * weight)
+
+
+@rewrite("_prelu_kernel_backward")
+def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    positive = x > 0
+    return torch.where(positive, grad, grad * weight), either(positive, 0, grad * x)
+
+
+@rewrite("log_sigmoid_forward")
+def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    x = wide(x)
+    return either(x > 0, 0, x) - x.abs().neg().exp().log1p(), x.new_empty(0)
+
+
+@rewrite("log_sigmoid_backward")
+def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return wide(grad) * wide(x).neg().sigmoid()
+
+
+@rewrite("glu")
+def glu(x: Tensor, dim: int) -> Tensor:
+    dim = axis(dim, x)
+    value, gate = around(wide(x), dim).chunk(2, 1)
+    return (value * gate.sigmoid()).view(resized(x.shape, dim, x.shape[dim] // 2))
+
+
+@rewrite("glu_backward")
+def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
+    dim = axis(dim, x)
+    value, gate = around(wide(x), dim).chunk(2, 1)
+    gate = gate.sigmoid()
+    of_value = around(wide(grad), dim) * gate
+    return torch.cat([of_value, of_value * value * complement(gate)], 1).view(x.shape)
+
+
+@rewrite("hardshrink")
+def hardshrink(x: Tensor, lambd: float) -> Tensor:
+    return shrink_backward(x, x, lambd)
+
+
+@rewrite("softshrink")
+def softshrink(x: Tensor, lambd: float) -> Tensor:
+    x = wide(x)
+    return shrink_backward(x.sub(x.sign(), alpha=lambd), x, lambd)
+
+
+@rewrite("hardshrink_backward", "softshrink_backward")
+def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
+    grad, x = promoted(grad, x)
+    return either(x.abs() <= lambd, 0, grad)

@@ -1,0 +1,123 @@
+"""What many rewrites share: promotion, constants on the device, and a view of any tensor at rank 3."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+
+#: A kernel receives a Python number or a 0-dim CPU tensor where the schema says Tensor.
+Operand = Tensor | float
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+#: float32 holds every integer up to here, and some backends do integer arithmetic in it.
+EXACT_IN_FLOAT32 = 2**24
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """In float32 if it is narrower, so that a formula rounds once, as a fused kernel does."""
+    return tensor.float() if tensor.dtype in _NARROW else tensor
+
+
+def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
+    """The operands on one device, and in the dtype that their op computes in."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    device = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
+    dtype = _common_dtype(tensors, [operand for operand in operands if not isinstance(operand, Tensor)])
+    if floating and not dtype.is_floating_point:
+        dtype = torch.get_default_dtype()
+    if dtype in _NARROW:
+        dtype = torch.float32
+    return [
+        operand.to(dtype)
+        if isinstance(operand, Tensor) and operand.device == device
+        else torch.full((), number(operand), dtype=dtype, device=device)
+        for operand in operands
+    ]
+
+
+def _common_dtype(tensors: list[Tensor], numbers: list[float]) -> torch.dtype:
+    def promote(first: Any, second: Any) -> Tensor:
+        return torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, second), device="cpu")
+
+    first, *rest = sorted(tensors, key=lambda tensor: tensor.dim() == 0)
+    others = [tensor for tensor in rest if tensor.dtype != first.dtype]
+    return functools.reduce(promote, [*others, *numbers], first).dtype
+
+
+def number(operand: Operand) -> float:
+    """The value of a scalar that is on the host already."""
+    return operand.item() if isinstance(operand, Tensor) else operand
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def either(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
+    """`torch.where`, which by itself would make a float64 tensor of a number."""
+    if not isinstance(chosen, Tensor):
+        assert isinstance(otherwise, Tensor)
+        chosen = constant(chosen, otherwise)
+    return torch.where(condition, chosen, otherwise if isinstance(otherwise, Tensor) else constant(otherwise, chosen))
+
+
+def at_least(tensor: Tensor, bound: Operand) -> Tensor:
+    """Keeps NaN, which a GPU's own maximum drops."""
+    return either(tensor < bound, bound, tensor)
+
+
+def at_most(tensor: Tensor, bound: Operand) -> Tensor:
+    return either(tensor > bound, bound, tensor)
+
+
+def positions(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    """0, 1, ... on the device."""
+    if count > EXACT_IN_FLOAT32:
+        raise Unservable("an axis is too long to count exactly")
+    return torch.arange(count, dtype=dtype, device=like.device)
+
+
+def fresh(tensor: Tensor) -> Tensor:
+    """A contiguous copy: a result may alias no input."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def axis(dim: int, tensor: Tensor) -> int:
+    """A dim counted from the front. A 0-dim tensor passes for one of shape (1,)."""
+    rank = max(tensor.dim(), 1)
+    if not -rank <= dim < rank:
+        raise Unservable("dim is out of range")
+    return dim % rank
+
+
+def around(tensor: Tensor, dim: int) -> Tensor:
+    """As (before, dim, after), which is within every backend's limit on rank."""
+    shape = tensor.shape or (1,)
+    return tensor.reshape(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
+
+
+def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def per_axis(values: Sequence[int], count: int) -> list[int]:
+    """A size, stride or padding, of which one value may stand for all."""
+    return list(values) * (count // len(values))
+
+
+def require_real(tensor: Tensor) -> None:
+    if tensor.is_complex():
+        raise Unservable("the formula is for real numbers")
+
+
+def complement(tensor: Tensor) -> Tensor:
+    """`1 - tensor`, without the number in front that backends stumble over."""
+    return tensor.neg().add_(1)

@@ -1,0 +1,126 @@
+"""3-D and transposed convolutions from the plain 2-D one and its backward, which every backend starts with."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn.functional import conv2d, pad
+
+from autoshim import ops
+from autoshim.errors import Unservable
+from autoshim.rewrites.basics import wide
+from autoshim.rewrites.registry import rewrite
+from autoshim.rewrites.taps import Taps, unrolled, window_count
+
+
+class _Plain(NamedTuple):
+    """A convolution that is not transposed. At rank 5, the depth taps join the channels and the depth the batch."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+    def output_size(self, image: Tensor, weight: Tensor) -> list[int]:
+        return [window_count(*axis) for axis in zip(image.shape[2:], weight.shape[2:], *self[:3], strict=True)]
+
+    def forward(self, image: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if image.dim() == 4:
+            return conv2d(image, weight, bias, *self)
+        planes = self._planar.forward(self._stacked(image, weight), weight.flatten(1, 2), bias)
+        return planes.unflatten(0, (image.shape[0], -1)).transpose(1, 2).contiguous()
+
+    def backward(self, grad: Tensor, image: Tensor, weight: Tensor, wanted: list[bool]) -> list[Tensor | None]:
+        """The gradients of the image and the weight."""
+        if not any(wanted):
+            return [None, None]
+        if image.dim() == 4:
+            geometry = (*self[:3], False, [0, 0], self.groups)
+            grads = ops.get("convolution_backward")(grad.contiguous(), image, weight, None, *geometry, [*wanted, False])
+            return [each if want else None for each, want in zip(grads, wanted, strict=False)]
+        planes = grad.transpose(1, 2).flatten(0, 1)
+        of_stack, of_weight = self._planar.backward(planes, self._stacked(image, weight), weight.flatten(1, 2), wanted)
+        if of_stack is not None:
+            batch, channels = image.shape[:2]
+            taps = of_stack.reshape(batch, grad.shape[2], channels, -1).transpose(1, 2)
+            taps = taps.reshape(batch, channels, -1, math.prod(image.shape[3:]))
+            of_stack = self._depth(image, weight).transposed.apply(taps, 2).view(image.shape).to(image.dtype)
+        return [of_stack, None if of_weight is None else of_weight.reshape(weight.shape)]
+
+    @property
+    def _planar(self) -> _Plain:
+        return _Plain(self.stride[1:], self.padding[1:], self.dilation[1:], self.groups)
+
+    def _depth(self, image: Tensor, weight: Tensor) -> Taps:
+        geometry = image.shape[2], weight.shape[2], self.stride[0], self.padding[0], self.dilation[0]
+        return unrolled(*geometry, window_count(*geometry))
+
+    def _stacked(self, image: Tensor, weight: Tensor) -> Tensor:
+        batch, channels, _, height, width = image.shape
+        taps = self._depth(image, weight).apply(image, 2).view(batch, channels, -1, weight.shape[2] * height * width)
+        return taps.transpose(1, 2).reshape(-1, channels * weight.shape[2], height, width)
+
+
+def _plain(image: Tensor, transposed: bool, *geometry: list[int], groups: int) -> _Plain:
+    if image.dim() != 5 and not (transposed and image.dim() == 4):
+        raise Unservable("a plain 2-D convolution is what the others are made of")
+    stride, padding, dilation = geometry
+    return _Plain(stride, padding, dilation, groups)
+
+
+def _fitted(tensor: Tensor, sizes: list[int]) -> Tensor:
+    """With zeros for the windows that fit only into `output_padding`, which happens when it reaches the stride."""
+    widths = [width for size, have in zip(sizes[::-1], tensor.shape[::-1], strict=False) for width in (0, size - have)]
+    return pad(tensor, widths) if any(widths) else tensor
+
+
+@rewrite("convolution_overrideable")
+def convolution(
+    image: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Tensor:
+    plain = _plain(image, transposed, stride, padding, dilation, groups=groups)
+    if not transposed:
+        return plain.forward(image, weight, bias)
+    # A transposed convolution is the gradient of a plain one with respect to its input.
+    axes = list(zip(image.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding, strict=True))
+    sizes = [(size - 1) * s - 2 * p + d * (kernel - 1) + extra + 1 for size, kernel, s, p, d, extra in axes]
+    if min(sizes) < 1 or any(extra >= max(s, d) for _, _, s, _, d, extra in axes):
+        raise Unservable("the padding does not fit")
+    blank = image.new_zeros((image.shape[0], weight.shape[1] * groups, *sizes))
+    result, _ = plain.backward(_fitted(image, plain.output_size(blank, weight)), blank, weight, [True, False])
+    assert result is not None
+    return result if bias is None else result + bias.view(-1, *[1] * len(sizes))
+
+
+@rewrite("convolution_backward_overrideable")
+def convolution_backward(
+    grad: Tensor,
+    image: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    output_mask: list[bool],
+) -> tuple[Tensor | None, ...]:
+    plain = _plain(image, transposed, stride, padding, dilation, groups=groups)
+    if transposed:
+        of_image = _fitted(plain.forward(grad, weight), list(image.shape[2:])) if output_mask[0] else None
+        fitted = _fitted(image, plain.output_size(grad, weight))
+        _, of_weight = plain.backward(fitted, grad.contiguous(), weight, [False, output_mask[1]])
+    else:
+        of_image, of_weight = plain.backward(grad, image, weight, output_mask[:2])
+    of_bias = wide(grad).flatten(2).sum((0, 2)).to(grad.dtype) if output_mask[2] else None
+    return of_image, of_weight, of_bias

@@ -1,0 +1,155 @@
+"""Reading and writing by index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from autoshim.errors import Unservable
+from autoshim.rewrites.accumulation import accumulate, combine
+from autoshim.rewrites.basics import Operand, around, at_least, axis, either, fresh, number, positions, resized, wide
+from autoshim.rewrites.registry import rewrite
+
+_REDUCTIONS = {"add": "sum", "multiply": "prod"}
+
+
+def _corner(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The part of a tensor that starts at its origin and has this shape."""
+    for dim, size in enumerate(shape):
+        tensor = tensor if tensor.shape[dim] == size else tensor.narrow(dim, 0, size)
+    return tensor
+
+
+def _lifted(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() else tensor.view(1)
+
+
+def _compact(index: Tensor, dim: int) -> Tensor:
+    """An index at rank 3, without the copies that `expand` made of it on either side of `dim`."""
+    shape = list(index.shape)
+    for side in (range(dim), range(dim + 1, index.dim())):
+        if all(index.stride(other) == 0 or shape[other] == 1 for other in side):
+            for other in side:
+                shape[other] = 1
+    return around(_corner(index, tuple(shape)), dim)
+
+
+def _scattered(
+    tensor: Tensor, dim: int, index: Tensor, source: Operand, update: Callable[[Tensor, Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Apply `update(part, index, source)`, at rank 3, to the part of the tensor that the index covers."""
+    dim, index, whole = axis(dim, tensor), _lifted(index), _lifted(tensor)
+    shape = resized(index.shape, dim, whole.shape[dim])
+    source = (
+        _corner(_lifted(source), index.shape) if isinstance(source, Tensor) else whole.new_full(index.shape, source)
+    )
+    part = update(around(_corner(whole, shape), dim), _compact(index, dim), around(source, dim)).view(shape)
+    if shape != whole.shape:
+        whole = fresh(whole)
+        _corner(whole, shape).copy_(part)
+        return whole
+    return part.view(tensor.shape)
+
+
+def _overwritten(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
+    # A backend may refuse an index that is longer than the axis.
+    size, excess = part.shape[1], source.shape[1] - part.shape[1]
+    if excess <= 0:
+        return part.scatter(1, index.expand(source.shape), source)
+    return pad(part, (0, 0, 0, excess)).scatter(1, index.expand(source.shape), source)[:, :size].contiguous()
+
+
+def _reduced(part: Tensor, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+    part, size, how = wide(part), part.shape[1], "sum" if reduce == "mean" else reduce
+    result = accumulate(wide(source), index, size, how)
+    if include_self and reduce != "mean":
+        return combine(how, part, result)
+    counts = accumulate(torch.ones_like(index, dtype=torch.float32), index, size)
+    if include_self:
+        result, counts = part + result, counts + 1
+    if reduce == "mean":
+        rounding = None if part.is_floating_point() else "floor"
+        result = result.div(at_least(counts, 1).to(part.dtype), rounding_mode=rounding)
+    return torch.where(counts > 0, result, part)
+
+
+@rewrite("gather")
+def gather(tensor: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    dim, tensor, picks = axis(dim, tensor), _lifted(tensor), _lifted(index)
+    part = _corner(tensor, resized(picks.shape, dim, tensor.shape[dim]))
+    return around(part, dim).gather(1, around(picks, dim)).view(index.shape)
+
+
+@rewrite("scatter.src", "scatter.value")
+def scatter(tensor: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
+    return _scattered(tensor, dim, index, source, _overwritten)
+
+
+@rewrite("scatter_add", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+def scatter_reduce(
+    tensor: Tensor, dim: int, index: Tensor, source: Operand, reduce: str = "sum", include_self: bool = True
+) -> Tensor:
+    reduce = _REDUCTIONS.get(reduce, reduce)
+    return _scattered(tensor, dim, index, source, lambda *parts: _reduced(*parts, reduce, include_self))
+
+
+def _rows(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The arguments of an `index_*` op as those of a scatter at rank 3."""
+    dim = axis(dim, tensor)
+    shape = resized(_lifted(tensor).shape, dim, index.numel())
+    if index.dim() > 1 or _lifted(source).shape != shape or source.dtype != tensor.dtype:
+        raise Unservable("the source does not match the index")
+    return around(tensor, dim), index.long().view(1, -1, 1), around(source, dim)
+
+
+@rewrite("index_add")
+def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
+    part, index, source = _rows(tensor, dim, index, source)
+    return _reduced(part, index, source if alpha == 1 else wide(source) * alpha, "sum").view(tensor.shape)
+
+
+@rewrite("index_reduce")
+def index_reduce(tensor: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
+    return _reduced(*_rows(tensor, dim, index, source), reduce, include_self).view(tensor.shape)
+
+
+@rewrite("index_copy")
+def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _overwritten(*_rows(tensor, dim, index, source)).view(tensor.shape)
+
+
+def _from_the_front(index: Tensor, size: int) -> Tensor:
+    index = index.long()
+    return torch.where(index < 0, index + index.new_full((), size), index)
+
+
+@rewrite("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(tensor: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    rows = around(tensor, axis(dim, tensor))
+    index = _from_the_front(index, rows.shape[1]).view(1, -1, 1)
+    marks = _overwritten(
+        rows.new_zeros((1, rows.shape[1], 1), dtype=torch.float32), index, torch.ones_like(index).float()
+    )
+    value = value.to(tensor.dtype) if isinstance(value, Tensor) and not value.is_cpu else number(value)
+    return either(marks > 0, value, rows).view(tensor.shape)
+
+
+@rewrite("take")
+def take(tensor: Tensor, index: Tensor) -> Tensor:
+    return tensor.reshape(-1).index_select(0, _from_the_front(index, tensor.numel()).reshape(-1)).view(index.shape)
+
+
+@rewrite("embedding_dense_backward")
+def embedding_dense_backward(
+    grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    index = indices.reshape(1, -1, 1)
+    total = accumulate(wide(grad).reshape(1, index.shape[1], -1), index, num_weights)
+    if scale_grad_by_freq:
+        total = total / at_least(accumulate(torch.ones_like(index, dtype=total.dtype), index, num_weights), 1)
+    if padding_idx >= 0:
+        total = either(positions(num_weights, total).view(-1, 1) == padding_idx, 0, total)
+    return total.view(num_weights, -1)

@@ -1,0 +1,113 @@
+"""`interpolate` in every mode and at every rank, as one table of taps for each axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+from autoshim.rewrites.registry import rewrite
+from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table
+
+
+def _step(size: int, outputs: int, scale: float | None, aligned: bool, dtype: torch.dtype) -> Tensor:
+    """The distance between outputs, rounded as PyTorch rounds it: that decides which pixel is the nearest."""
+    if aligned:
+        step = (size - 1) / (outputs - 1) if outputs > 1 else 0
+    else:
+        step = 1 / scale if scale and scale > 0 else size / outputs
+    return torch.tensor(step, dtype=dtype, device="cpu")
+
+
+def _sources(size: int, outputs: int, scale: float | None, aligned: bool, dtype: torch.dtype) -> Tensor:
+    step, at = _step(size, outputs, scale, aligned, dtype), count(outputs, dtype)[:, None]
+    return step * at if aligned else step * (at + 0.5) - 0.5
+
+
+@table
+def _nearest(size: int, outputs: int, scale: float | None, dtype: torch.dtype, offset: float = 0) -> Taps:
+    if not offset and outputs in (size, 2 * size):
+        scale = None
+    source = _step(size, outputs, scale, False, torch.float32) * (count(outputs, torch.float32) + offset)
+    return Taps(size, source.long().clamp(max=size - 1)[:, None])
+
+
+@table
+def _linear(size: int, outputs: int, scale: float | None, dtype: torch.dtype, aligned: bool) -> Taps:
+    if size == outputs:
+        return Taps(size, count(size)[:, None])
+    source = _sources(size, outputs, scale, aligned, dtype).clamp(min=0)
+    left = source.floor().clamp(max=size - 1)
+    share = (source - left).clamp(0, 1)
+    return Taps(size, (left.long() + count(2)).clamp(max=size - 1), torch.cat([1 - share, share], 1))
+
+
+def cubic_near(distance: Tensor, a: float = -0.75) -> Tensor:
+    """Keys's cubic kernel for distances up to 1."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Tensor, a: float = -0.75) -> Tensor:
+    """Keys's cubic kernel for distances from 1 to 2."""
+    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+
+
+def _cubic_kernel(distance: Tensor, a: float) -> Tensor:
+    return torch.where(distance < 1, cubic_near(distance, a), cubic_far(distance, a) * (distance < 2))
+
+
+@table
+def _cubic(size: int, outputs: int, scale: float | None, dtype: torch.dtype, aligned: bool) -> Taps:
+    source = _sources(size, outputs, scale, aligned, dtype)
+    left = source.floor().clamp(max=size - 1)
+    offsets = count(4) - 1
+    distance = ((source - left).clamp(0, 1) - offsets).abs()
+    return Taps(size, (left.long() + offsets).clamp(0, size - 1), _cubic_kernel(distance, -0.75))
+
+
+@table
+def _antialiased(size: int, outputs: int, scale: float | None, dtype: torch.dtype, aligned: bool, radius: int) -> Taps:
+    """The kernel is stretched to cover all the inputs that fall to one output."""
+    if size == outputs:
+        return Taps(size, count(size)[:, None])
+    step = _step(size, outputs, scale, aligned, dtype)
+    stretch = step.clamp(min=1)
+    centre, reach = step * (count(outputs, dtype)[:, None] + 0.5), radius * stretch
+    index = (centre - reach + 0.5).long().clamp(min=0) + count(2 * math.ceil(reach) + 1)
+    inside = index < (centre + reach + 0.5).long().clamp(max=size)
+    distance = ((index - centre + 0.5) / stretch).abs()
+    weight = inside * ((1 - distance).clamp(min=0) if radius == 1 else _cubic_kernel(distance, -0.5))
+    total = weight.sum(1, keepdim=True)
+    return Taps(size, torch.where(inside, index, size), weight / torch.where(total == 0, 1, total))
+
+
+def _register(name: str, build: Callable[..., Taps]) -> None:
+    def tables(tensor: Tensor, sizes: list[int], outputs: list[int], options: tuple[Any, ...]) -> list[Taps]:
+        """`options` is `align_corners`, if the mode has it, and then a scale for each axis."""
+        aligned, scales = options[: -len(outputs)], options[-len(outputs) :]
+        if aligned and not tensor.is_floating_point():
+            raise Unservable("integer images are resampled in fixed point")
+        dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        return [build(*axis, dtype, *aligned) for axis in zip(sizes[2:], outputs, scales, strict=True)]
+
+    @rewrite(name)
+    def forward(image: Tensor, output_size: list[int], *options: Any) -> Tensor:
+        return along_last_axes(image, tables(image, list(image.shape), output_size, options))
+
+    @rewrite(f"{name}_backward")
+    def backward(grad: Tensor, output_size: list[int], input_size: list[int], *options: Any) -> Tensor:
+        return backward_along_last_axes(grad, tables(grad, input_size, output_size, options))
+
+
+for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _register(f"upsample_{_name}{_rank}d", _linear)
+    _register(f"upsample_nearest{_rank}d", _nearest)
+    _register(f"_upsample_nearest_exact{_rank}d", functools.partial(_nearest, offset=0.5))
+_register("upsample_bicubic2d", _cubic)
+_register("_upsample_bilinear2d_aa", functools.partial(_antialiased, radius=1))
+_register("_upsample_bicubic2d_aa", functools.partial(_antialiased, radius=2))

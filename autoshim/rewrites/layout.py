@@ -1,0 +1,89 @@
+"""Ops that only move elements. Each works an axis at a time at rank 3 or 4, so the tensor's rank does not matter."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+from autoshim.rewrites.basics import around, axis, fresh, per_axis, resized
+from autoshim.rewrites.registry import rewrite
+from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, unrolled, window_count
+
+
+@rewrite("roll")
+def roll(tensor: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    if not dims:
+        return roll(tensor.reshape(-1), shifts, [0]).view(tensor.shape)
+    rolled = tensor
+    for shift, dim in zip(shifts, dims, strict=True):
+        rows = around(rolled, axis(dim, tensor))
+        if cut := -shift % rows.shape[1]:
+            rolled = torch.cat(rows.split_with_sizes((cut, rows.shape[1] - cut), 1)[::-1], 1).view(tensor.shape)
+    return fresh(tensor) if rolled is tensor else rolled
+
+
+@table
+def _reversed(size: int) -> Taps:
+    return Taps(size, count(size).flip(0)[:, None])
+
+
+@rewrite("flip")
+def flip(tensor: Tensor, dims: list[int]) -> Tensor:
+    flipped = tensor
+    for dim in (axis(dim, tensor) for dim in dims if tensor.dim()):
+        flipped = _reversed(tensor.shape[dim]).apply(flipped, dim)
+    return fresh(tensor) if flipped is tensor else flipped
+
+
+@rewrite("repeat")
+def repeat(tensor: Tensor, repeats: list[int]) -> Tensor:
+    shape = (1,) * (len(repeats) - tensor.dim()) + tuple(tensor.shape)
+    if 0 in repeats:
+        return tensor.new_empty([size * times for size, times in zip(shape, repeats, strict=True)])
+    tiled = tensor
+    for dim, times in reversed(list(enumerate(repeats))):
+        if times > 1:
+            tiled = fresh(tiled.reshape(math.prod(shape[:dim]), 1, -1).expand(-1, times, -1))
+            shape = resized(shape, dim, shape[dim] * times)
+    return (fresh(tensor) if tiled is tensor else tiled).view(shape)
+
+
+@rewrite("channel_shuffle")
+def channel_shuffle(tensor: Tensor, groups: int) -> Tensor:
+    return fresh(around(tensor, 1).unflatten(1, (groups, -1)).transpose(1, 2)).view(tensor.shape)
+
+
+@rewrite("unfold_backward")
+def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> Tensor:
+    if not input_sizes:
+        return fresh(grad).view(())
+    dim %= len(input_sizes)
+    taps = around(grad, dim).unflatten(2, (-1, size)).transpose(2, 3).flatten(1, 2)
+    return unrolled(input_sizes[dim], size, step, 0, 1, grad.shape[dim]).transposed.apply(taps, 1).view(input_sizes)
+
+
+def _patches(sizes: list[int], *geometry: list[int]) -> tuple[list[Taps], list[int], list[int]]:
+    """For the height and the width: the unrolled windows, their number and the kernel's size."""
+    kernel, dilation, padding, stride = (per_axis(each, 2) for each in geometry)
+    axes = list(zip(sizes, kernel, stride, padding, dilation, strict=True))
+    counts = [window_count(*each) for each in axes]
+    if min(counts) < 1:
+        raise Unservable("the kernel does not fit")
+    return [unrolled(*each, outputs) for each, outputs in zip(axes, counts, strict=True)], counts, kernel
+
+
+@rewrite("im2col")
+def im2col(image: Tensor, *geometry: list[int]) -> Tensor:
+    tables, (rows, columns), (height, width) = _patches(list(image.shape[-2:]), *geometry)
+    patches = along_last_axes(image, tables).view(-1, rows, height, columns, width)
+    return patches.permute(0, 2, 4, 1, 3).contiguous().view(*image.shape[:-3], -1, rows * columns)
+
+
+@rewrite("col2im")
+def col2im(patches: Tensor, output_size: list[int], *geometry: list[int]) -> Tensor:
+    tables, (rows, columns), (height, width) = _patches(output_size, *geometry)
+    laid_out = patches.reshape(-1, height, width, rows, columns).permute(0, 3, 1, 4, 2)
+    return backward_along_last_axes(laid_out.reshape(*patches.shape[:-2], -1, rows * height, columns * width), tables)

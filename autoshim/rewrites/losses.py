@@ -1,0 +1,119 @@
+"""Loss functions and their gradients."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from autoshim.rewrites.basics import around, at_least, at_most, complement, either, positions, promoted, wide
+from autoshim.rewrites.registry import rewrite
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _spread(grad: Tensor, losses: Tensor, reduction: int) -> Tensor:
+    """The gradient of each loss before `_reduced`."""
+    return wide(grad) / losses.numel() if reduction == _MEAN else wide(grad)
+
+
+def _classes(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, ...]:
+    """The scores as (batch, class, place), and for each place: whether it counts, its class and its weight."""
+    scores = around(scores, min(scores.dim() - 1, 1))
+    target = target.long().reshape(scores.shape[0], 1, -1)
+    counted = target != ignore_index
+    target = either(counted, target, 0)
+    if weight is None:
+        return scores, counted, target, counted.float()
+    return scores, counted, target, either(counted, wide(weight).index_select(0, target.view(-1)).view(target.shape), 0)
+
+
+@rewrite("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(
+    scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
+    picked = wide(rows.gather(1, classes))
+    weights = weights.to(picked.dtype)
+    losses = either(counted, -picked * weights, 0)
+    if reduction == _NONE and scores.dim() > 1:
+        return losses.view(target.shape), losses.new_zeros(())
+    total = weights.sum()
+    return losses.sum() / total if reduction == _MEAN else losses.sum(), total
+
+
+@rewrite("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(
+    grad: Tensor,
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
+    grad = wide(grad).reshape(classes.shape if reduction == _NONE else ())
+    weights = weights.to(grad.dtype)
+    if reduction == _MEAN:
+        grad = grad / weights.sum()  # `total_weight` overflows in half.
+    pulls = either(counted, -grad * weights, 0).to(scores.dtype)
+    return either(classes == positions(rows.shape[1], classes).view(-1, 1), pulls, 0).view(scores.shape)
+
+
+@rewrite("binary_cross_entropy")
+def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    p, target = wide(p), wide(target).reshape(p.shape)
+    losses = (target - 1) * at_least(p.neg().log1p(), -100) - target * at_least(p.log(), -100)
+    return _reduced(losses if weight is None else losses * wide(weight), reduction)
+
+
+@rewrite("binary_cross_entropy_backward")
+def binary_cross_entropy_backward(
+    grad: Tensor, p: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    p, target = wide(p), wide(target).reshape(p.shape)
+    slopes = _spread(grad, p, reduction) * (p - target) / at_least(p * complement(p), 1e-12)
+    return slopes if weight is None else slopes * wide(weight)
+
+
+@rewrite("mse_loss")
+def mse_loss(value: Tensor, target: Tensor, reduction: int) -> Tensor:
+    error = torch.sub(*promoted(value, target))
+    return _reduced(error * error, reduction)
+
+
+@rewrite("mse_loss_backward")
+def mse_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int) -> Tensor:
+    error = torch.sub(*promoted(value, target))
+    return error * (_spread(grad, value, reduction) * 2)
+
+
+@rewrite("huber_loss")
+def huber_loss(value: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    error = torch.sub(*promoted(value, target)).abs()
+    near = at_most(error, delta)
+    return _reduced(near * error.sub(near, alpha=0.5), reduction)
+
+
+@rewrite("huber_loss_backward")
+def huber_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    error = torch.sub(*promoted(value, target))
+    return at_most(at_least(error, -delta), delta) * _spread(grad, value, reduction)
+
+
+@rewrite("smooth_l1_loss")
+def smooth_l1_loss(value: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    if beta == 0:
+        return _reduced(torch.sub(*promoted(value, target)).abs(), reduction)
+    return huber_loss(value, target, reduction, beta) / beta
+
+
+@rewrite("smooth_l1_loss_backward")
+def smooth_l1_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    if beta == 0:
+        return torch.sub(*promoted(value, target)).sign() * _spread(grad, value, reduction)
+    return huber_loss_backward(grad, value, target, reduction, beta) / beta

@@ -1,0 +1,74 @@
+"""Group and weight normalization."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from autoshim.rewrites.basics import around, wide
+from autoshim.rewrites.registry import rewrite
+
+
+@rewrite("native_group_norm")
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = wide(x).reshape(batch, groups, channels // groups, area)
+    mean = grouped.mean((2, 3), keepdim=True)
+    centred = grouped - mean
+    rstd = ((centred * centred).mean((2, 3), keepdim=True) + eps).rsqrt()
+    result = centred * (rstd if weight is None else rstd * wide(weight).reshape(groups, -1, 1))
+    if bias is not None:
+        result += wide(bias).reshape(groups, -1, 1)
+    return result.view(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
+
+
+@rewrite("native_group_norm_backward")
+def group_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    output_mask: list[bool],
+) -> tuple[Tensor | None, ...]:
+    """Two sums over each channel hold all that is needed, which keeps the passes over the image to six."""
+    shape = (batch, groups, channels // groups, area)
+    grad, rstd = wide(grad).reshape(shape), wide(rstd).reshape(batch, groups, 1, 1)
+    centred = wide(x).reshape(shape) - wide(mean).reshape(batch, groups, 1, 1)
+    of_bias = grad.sum(3, keepdim=True)
+    of_weight = (grad * centred).sum(3, keepdim=True) * rstd
+    of_x = None
+    if output_mask[0]:
+        scale = rstd if weight is None else rstd * wide(weight).reshape(groups, -1, 1)
+        share = scale * (-1 / (shape[2] * area))
+        shift, slope = (of_bias * share).sum(2, keepdim=True), (of_weight * share).sum(2, keepdim=True) * rstd
+        of_x = shift.addcmul(centred, slope).addcmul_(grad, scale).view(x.shape)
+    return (
+        of_x,
+        of_weight.sum(0).view(channels) if output_mask[1] else None,
+        of_bias.sum(0).view(channels) if output_mask[2] else None,
+    )
+
+
+@rewrite("_weight_norm_interface")
+def weight_norm(direction: Tensor, magnitude: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    rows = around(wide(direction), dim)
+    norms = (rows * rows).sum((0, 2), keepdim=True).sqrt()
+    return (rows * (wide(magnitude).reshape(norms.shape) / norms)).view(direction.shape), norms.view(magnitude.shape)
+
+
+@rewrite("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, magnitude: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    grad, norms = around(wide(grad), dim), wide(norms).reshape(1, -1, 1)
+    unit = around(wide(direction), dim) / norms
+    of_magnitude = (grad * unit).sum((0, 2), keepdim=True)
+    of_direction = (grad - unit * of_magnitude) * (wide(magnitude).reshape(norms.shape) / norms)
+    return of_direction.view(direction.shape).to(direction.dtype), of_magnitude.view(magnitude.shape).to(
+        magnitude.dtype
+    )

@@ -1,0 +1,77 @@
+"""Constant, reflected and replicated padding. A negative width crops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+from autoshim.rewrites.basics import around, fresh, resized, wide
+from autoshim.rewrites.registry import rewrite
+from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table
+
+
+def _sides(tensor: Tensor, widths: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Each padded dim with its two widths, which PyTorch lists from the last dim backwards."""
+    for pair in reversed(range(len(widths) // 2)):
+        yield tensor.dim() - 1 - pair, widths[2 * pair], widths[2 * pair + 1]
+
+
+@rewrite("constant_pad_nd")
+def constant_pad_nd(tensor: Tensor, widths: list[int], value: float = 0) -> Tensor:
+    padded = tensor
+    for dim, left, right in _sides(tensor, widths):
+        if left or right:
+            rows = around(padded, dim)
+            before, size, after = rows.shape
+            kept = rows.narrow(1, max(-left, 0), size + min(left, 0) + min(right, 0))
+            borders = [rows.new_full((before, max(width, 0), after), value) for width in (left, right)]
+            pieces = [piece for piece in (borders[0], kept, borders[1]) if piece.shape[1]]
+            padded = torch.cat(pieces or [kept], 1).view(resized(padded.shape, dim, size + left + right))
+    return fresh(tensor) if padded is tensor else padded
+
+
+@table
+def _reflected(size: int, left: int, right: int) -> Taps:
+    if max(left, right) >= size or size + left + right < 1:
+        raise Unservable("the padding does not fit the input")
+    at = (count(size + left + right) - left).abs()
+    return Taps(size, (size - 1 - (size - 1 - at).abs())[:, None])
+
+
+@table
+def _replicated(size: int, left: int, right: int) -> Taps:
+    return Taps(size, (count(size + left + right) - left).clamp(0, size - 1)[:, None])
+
+
+@rewrite("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def reflection_pad(tensor: Tensor, widths: list[int]) -> Tensor:
+    return along_last_axes(tensor, [_reflected(tensor.shape[dim], *sides) for dim, *sides in _sides(tensor, widths)])
+
+
+@rewrite("reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward")
+def reflection_pad_backward(grad: Tensor, tensor: Tensor, widths: list[int]) -> Tensor:
+    tables = [_reflected(tensor.shape[dim], *sides) for dim, *sides in _sides(tensor, widths)]
+    return backward_along_last_axes(grad, tables)
+
+
+@rewrite("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def replication_pad(tensor: Tensor, widths: list[int]) -> Tensor:
+    return along_last_axes(tensor, [_replicated(tensor.shape[dim], *sides) for dim, *sides in _sides(tensor, widths)])
+
+
+@rewrite("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_pad_backward(grad: Tensor, tensor: Tensor, widths: list[int]) -> Tensor:
+    # An edge collects a whole border, so the transposed table would be as wide as that in every row.
+    for dim, left, right in _sides(tensor, widths):
+        size, rows = tensor.shape[dim], around(wide(grad), dim)
+        if size == 1:
+            pieces = [rows.sum(1, keepdim=True)]
+        else:
+            rows = constant_pad_nd(rows, [0, 0, max(-left, 0), max(-right, 0)]) if min(left, right) < 0 else rows
+            first, last = max(left, 0) + 1, max(left, 0) + size - 1
+            pieces = [rows[:, :first].sum(1, keepdim=True), rows[:, first:last], rows[:, last:].sum(1, keepdim=True)]
+        grad = torch.cat([piece for piece in pieces if piece.shape[1]], 1).view(resized(grad.shape, dim, size))
+    return grad

@@ -1,0 +1,134 @@
+"""Pooling at any rank. A box's mean and its maximum can both be taken an axis at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+from autoshim.rewrites.accumulation import accumulate
+from autoshim.rewrites.basics import at_most, either, per_axis, positions, resized, wide
+from autoshim.rewrites.registry import rewrite
+from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, window_count, windows
+
+
+@table
+def _adaptive(size: int, outputs: int) -> Taps:
+    if not outputs:
+        raise Unservable("the result is empty")
+    at = count(outputs)[:, None]
+    start, end = at * size // outputs, -(-(at + 1) * size // outputs)
+    index = start + count(int((end - start).max()))
+    return Taps(size, torch.where(index < end, index, size), (index < end) / (end - start).double())
+
+
+def _adaptive_tables(image: Tensor, output_size: list[int]) -> list[Taps]:
+    return [_adaptive(*axis) for axis in zip(image.shape[-len(output_size) :], output_size, strict=True)]
+
+
+@rewrite("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
+    return along_last_axes(image, _adaptive_tables(image, output_size))
+
+
+@rewrite("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
+def adaptive_avg_pool_backward(grad: Tensor, image: Tensor) -> Tensor:
+    # The third axis from the end is the depth or else the channels, which pool to themselves.
+    sizes = list(grad.shape[-2:] if grad.shape[-3] == image.shape[-3] else grad.shape[-3:])
+    return backward_along_last_axes(grad, _adaptive_tables(image, sizes))
+
+
+def _geometry(
+    image: Tensor, rank: int, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil: bool
+) -> list[tuple[int, ...]]:
+    """For each axis, the arguments of `windows`."""
+    settings = (per_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation))
+    return [(*axis, window_count(*axis, ceil)) for axis in zip(image.shape[-rank:], *settings, strict=True)]
+
+
+@table
+def _averaging(geometry: tuple[int, ...], count_include_pad: bool, divisor: float | None) -> Taps:
+    taps = windows(*geometry)
+    size, kernel, stride, padding, _, outputs = geometry
+    if divisor is not None:
+        divisors = torch.full((outputs,), divisor, dtype=torch.float64, device="cpu")
+    elif count_include_pad:
+        divisors = (size + 2 * padding - count(outputs) * stride).clamp(max=kernel)
+    else:
+        divisors = (taps.index < size).sum(1)
+    return Taps(size, taps.index, (1 / divisors.double())[:, None].expand(taps.index.shape))
+
+
+@table
+def _without_padding(*geometry: int) -> Taps:
+    """Windows in which the first tap inside the image stands in for those outside, and so wins no tie."""
+    taps = windows(*geometry)
+    first = taps.index.amin(1, keepdim=True)
+    return Taps(taps.size, torch.where(taps.index < taps.size, taps.index, first))
+
+
+def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
+    """Each window's maximum and its place in the image. Going from the last axis makes the first of equals win."""
+    if not image.is_floating_point():
+        raise Unservable("it pads with minus infinity")
+    plane = image.shape[-len(tables) :]
+    places = positions(math.prod(plane), image, torch.float32).view(plane).expand(image.shape)
+    for dim, taps in reversed(list(enumerate(tables, image.dim() - len(tables)))):
+        shape = resized(image.shape, dim, len(taps.index))
+        candidates = taps.gather(image, dim, -math.inf)
+        ranks = either(candidates.isnan(), math.inf, at_most(candidates, torch.finfo(image.dtype).max))  # NaN wins.
+        winner = ranks.argmax(2, keepdim=True)
+        image = candidates.gather(2, winner).view(shape)
+        places = taps.gather(places, dim).gather(2, winner).view(shape)
+    return image, places.long()
+
+
+@rewrite("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(image: Tensor, output_size: list[int]) -> tuple[Tensor, Tensor]:
+    return _maxima(image, _adaptive_tables(image, output_size))
+
+
+def _to_places(values: Tensor, places: Tensor, shape: torch.Size, rank: int) -> Tensor:
+    """The sum of the values that each place of an image gave."""
+    planes, area = math.prod(shape[:-rank]), math.prod(shape[-rank:])
+    return accumulate(wide(values).reshape(planes, -1, 1), places.reshape(planes, -1, 1), area).view(shape)
+
+
+def _register(rank: int) -> None:
+    def averaging(
+        image: Tensor,
+        kernel: list[int],
+        stride: list[int],
+        padding: list[int],
+        ceil_mode: bool,
+        count_include_pad: bool,
+        divisor: int | None,
+    ) -> list[Taps]:
+        if not image.is_floating_point():
+            raise Unservable("integers are divided once, at the end")
+        divisors = [divisor] + [divisor and 1] * (rank - 1)
+        axes = _geometry(image, rank, kernel, stride, padding, [1], ceil_mode)
+        return [_averaging(axis, count_include_pad, each) for axis, each in zip(axes, divisors, strict=True)]
+
+    @rewrite(f"avg_pool{rank}d")
+    def avg_pool(image: Tensor, *settings: Any) -> Tensor:
+        return along_last_axes(image, averaging(image, *settings))
+
+    @rewrite(f"avg_pool{rank}d_backward")
+    def avg_pool_backward(grad: Tensor, image: Tensor, *settings: Any) -> Tensor:
+        return backward_along_last_axes(grad, averaging(image, *settings))
+
+    @rewrite(f"max_pool{rank}d_with_indices")
+    def max_pool(image: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+        return _maxima(image, [_without_padding(*axis) for axis in _geometry(image, rank, *settings)])
+
+    @rewrite(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
+    def max_pool_backward(grad: Tensor, image: Tensor, *settings_then_places: Any) -> Tensor:
+        return _to_places(grad, settings_then_places[-1], image.shape, rank)
+
+
+_register(2)
+_register(3)
