@@ -87,7 +87,8 @@ def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Ten
 @rewrite("log_sigmoid_forward")
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     x = wide(x)
-    return either(x > 0, 0, x) - x.abs().neg().exp().log1p(), x.new_empty(0)
+    buffer = x.abs().neg().exp()
+    return either(x > 0, 0, x) - buffer.log1p(), buffer
 
 
 @rewrite("log_sigmoid_backward")

@@ -1,4 +1,4 @@
-"""Reading and writing by index."""
+"""Gathering and scattering along one axis."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate, combine
-from autoshim.rewrites.basics import Operand, around, at_least, axis, either, fresh, number, positions, resized, wide
+from autoshim.rewrites.basics import Operand, around, at_least, axis, either, fresh, number, resized, wide
 from autoshim.rewrites.registry import rewrite
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
@@ -54,7 +54,7 @@ def _scattered(
     return part.view(tensor.shape)
 
 
-def _overwritten(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
+def overwritten(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
     # A backend may refuse an index that is longer than the axis.
     size, excess = part.shape[1], source.shape[1] - part.shape[1]
     if excess <= 0:
@@ -85,7 +85,7 @@ def gather(tensor: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor
 
 @rewrite("scatter.src", "scatter.value")
 def scatter(tensor: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
-    return _scattered(tensor, dim, index, source, _overwritten)
+    return _scattered(tensor, dim, index, source, overwritten)
 
 
 @rewrite("scatter_add", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
@@ -118,10 +118,10 @@ def index_reduce(tensor: Tensor, dim: int, index: Tensor, source: Tensor, reduce
 
 @rewrite("index_copy")
 def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return _overwritten(*_rows(tensor, dim, index, source)).view(tensor.shape)
+    return overwritten(*_rows(tensor, dim, index, source)).view(tensor.shape)
 
 
-def _from_the_front(index: Tensor, size: int) -> Tensor:
+def from_the_front(index: Tensor, size: int) -> Tensor:
     index = index.long()
     return torch.where(index < 0, index + index.new_full((), size), index)
 
@@ -129,8 +129,8 @@ def _from_the_front(index: Tensor, size: int) -> Tensor:
 @rewrite("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(tensor: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     rows = around(tensor, axis(dim, tensor))
-    index = _from_the_front(index, rows.shape[1]).view(1, -1, 1)
-    marks = _overwritten(
+    index = from_the_front(index, rows.shape[1]).view(1, -1, 1)
+    marks = overwritten(
         rows.new_zeros((1, rows.shape[1], 1), dtype=torch.float32), index, torch.ones_like(index).float()
     )
     value = value.to(tensor.dtype) if isinstance(value, Tensor) and not value.is_cpu else number(value)
@@ -139,17 +139,4 @@ def index_fill(tensor: Tensor, dim: int, index: Tensor, value: Operand) -> Tenso
 
 @rewrite("take")
 def take(tensor: Tensor, index: Tensor) -> Tensor:
-    return tensor.reshape(-1).index_select(0, _from_the_front(index, tensor.numel()).reshape(-1)).view(index.shape)
-
-
-@rewrite("embedding_dense_backward")
-def embedding_dense_backward(
-    grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
-) -> Tensor:
-    index = indices.reshape(1, -1, 1)
-    total = accumulate(wide(grad).reshape(1, index.shape[1], -1), index, num_weights)
-    if scale_grad_by_freq:
-        total = total / at_least(accumulate(torch.ones_like(index, dtype=total.dtype), index, num_weights), 1)
-    if padding_idx >= 0:
-        total = either(positions(num_weights, total).view(-1, 1) == padding_idx, 0, total)
-    return total.view(num_weights, -1)
+    return tensor.reshape(-1).index_select(0, from_the_front(index, tensor.numel()).reshape(-1)).view(index.shape)

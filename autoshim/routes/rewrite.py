@@ -15,7 +15,7 @@ from autoshim.routes.outline import outline
 
 def serve(call: Call, rule: Rule, detour: Detour) -> Any:
     op = call.op
-    if not all(tensor.numel() for tensor in call.operands if tensor is not call.arguments.get("buffer")):
+    if not all(tensor.numel() for tensor in call.operands):
         raise Unservable("an input is empty")
     direct = rewrites.find(op) if op.functional is not op else None
     if direct is not None and op.outs:

@@ -1,0 +1,36 @@
+"""Products of vectors and matrices."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from autoshim.rewrites.basics import require_real, wide
+from autoshim.rewrites.registry import rewrite
+
+
+def _added(product: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor:
+    if not product.is_floating_point() and not product.is_complex():
+        beta, alpha = int(beta), int(alpha)
+    scaled = product if alpha == 1 else product * alpha
+    return scaled.add(addend, alpha=beta) if beta else scaled  # At 0 the addend is ignored, NaN and all.
+
+
+@rewrite("addmv")
+def addmv(addend: Tensor, matrix: Tensor, vector: Tensor, beta: float, alpha: float) -> Tensor:
+    return _added(wide(matrix).mm(wide(vector).unsqueeze(1)).view(-1), wide(addend), beta, alpha)
+
+
+@rewrite("addbmm")
+def addbmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
+    return _added(wide(first).transpose(0, 1).flatten(1).mm(wide(second).flatten(0, 1)), wide(addend), beta, alpha)
+
+
+@rewrite("vdot")
+def vdot(first: Tensor, second: Tensor) -> Tensor:
+    require_real(first)
+    return first.dot(second)
+
+
+@rewrite("trace")
+def trace(matrix: Tensor) -> Tensor:
+    return matrix.diagonal().sum()

@@ -1,0 +1,92 @@
+"""`tensor[indices]` and `tensor[indices] = values`, as a selection of rows."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autoshim.detour import upload
+from autoshim.errors import Unservable
+from autoshim.rewrites.accumulation import accumulate as summed
+from autoshim.rewrites.basics import number, wide
+from autoshim.rewrites.indexing import from_the_front, overwritten
+from autoshim.rewrites.registry import rewrite
+
+Indices = list[Tensor | None]
+
+
+class _Rows(NamedTuple):
+    """A subscript as a choice among the rows of (before, rows, after)."""
+
+    order: list[int]  #: The permutation that brings the indexed axes together.
+    table: Tensor
+    chosen: Tensor  #: 1-D.
+    shape: tuple[int, ...]  #: Of `tensor[indices]`.
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _rows(tensor: Tensor, indices: Indices) -> _Rows:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or any(_is_mask(index) or not index.numel() for index in given.values()):
+        raise Unservable("only the host can count what a mask selects")
+    dims = list(given)
+    order = list(range(tensor.dim()))
+    first = dims[0]
+    if dims[-1] - first >= len(dims):  # Indexed axes that are not neighbours go to the front, as in NumPy.
+        order, first = dims + [dim for dim in order if dim not in given], 0
+    chosen = None
+    for dim, index in given.items():
+        size = tensor.shape[dim]
+        if index.is_cpu and not -size <= int(index.min()) <= int(index.max()) < size:
+            raise Unservable("an index is out of bounds")
+        index = from_the_front(upload(index, tensor.device) if index.is_cpu else index, size)
+        chosen = index if chosen is None else chosen * chosen.new_full((), size) + index
+    assert chosen is not None
+    moved = tensor.permute(order)
+    before, after = moved.shape[:first], moved.shape[first + len(dims) :]
+    table = moved.reshape(math.prod(before), -1, math.prod(after))
+    return _Rows(order, table, chosen.reshape(-1), (*before, *chosen.shape, *after))
+
+
+@rewrite("index.Tensor")
+def index(tensor: Tensor, indices: Indices) -> Tensor:
+    rows = _rows(tensor, indices)
+    return rows.table.index_select(1, rows.chosen).view(rows.shape)
+
+
+def _masked_put(tensor: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor | None:
+    """`tensor[mask] = value` needs no count if every selected place gets the same."""
+    *skipped, mask = indices
+    if mask is None or not _is_mask(mask) or any(each is not None for each in skipped):
+        return None
+    end = len(skipped) + mask.dim()
+    rest = tensor.shape[end:]
+    if mask.shape != tensor.shape[len(skipped) : end] or (value.numel() > 1 and value.shape != rest):
+        return None
+    mask = (upload(mask, tensor.device) if mask.is_cpu else mask).bool().reshape(-1, 1)
+    table, value = tensor.reshape(-1, len(mask), math.prod(rest)), value.reshape(-1)
+    return torch.where(mask, table + value if accumulate else value, table).view(tensor.shape)
+
+
+@rewrite("_index_put_impl")
+def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool, unsafe: bool) -> Tensor:
+    if values.dtype != tensor.dtype or not indices:
+        raise Unservable("the values do not have the tensor's dtype")
+    if values.is_cpu and not tensor.is_cpu:
+        values = tensor.new_full((), number(values))
+    masked = _masked_put(tensor, indices, values, accumulate)
+    if masked is not None:
+        return masked
+    order, table, chosen, shape = _rows(tensor, indices)
+    source, chosen = values.expand(shape).reshape(table.shape[0], -1, table.shape[2]), chosen.view(1, -1, 1)
+    table = (
+        wide(table) + summed(wide(source), chosen, table.shape[1]) if accumulate else overwritten(table, chosen, source)
+    )
+    moved = table.view([tensor.shape[dim] for dim in order])
+    return moved.permute([order.index(dim) for dim in range(tensor.dim())]).contiguous()
