@@ -1,4 +1,7 @@
-"""Random programs of views and in-place writes, run on the CPU and on a device side by side."""
+"""Random programs of views and in-place writes, run on the CPU and on a device side by side.
+
+As a script it counts the right ones: view_programs.py COUNT [--bare]
+"""
 
 import random
 
@@ -106,3 +109,26 @@ def run(seed, device, dtype, differentiable=False, steps=12):
             grads = torch.autograd.grad(loss, [leaf[side] for leaf in leaves], allow_unused=True)
             found += [grad.cpu() for grad in grads if grad is not None]
     return "\n".join(text), *results
+
+
+def is_right(seed, device, dtype, differentiable=False):
+    try:
+        _, want, got = run(seed, device, dtype, differentiable)
+    except (RuntimeError, IndexError):
+        return False
+    return len(got) == len(want) and all(map(torch.equal, got, want))
+
+
+if __name__ == "__main__":
+    import contextlib
+    import sys
+
+    import torch_directml
+
+    import autoshim
+
+    count = int(sys.argv[1])
+    with contextlib.nullcontext() if "--bare" in sys.argv else autoshim.enable(report=False):
+        for dtype, differentiable in [(torch.float32, False), (torch.int64, False), (torch.float32, True)]:
+            right = sum(is_right(seed, torch_directml.device(), dtype, differentiable) for seed in range(count))
+            print(f"{dtype}{' with gradients' * differentiable}: {right} of {count} programs are right")

@@ -92,10 +92,6 @@ def announce_write(tensor: Tensor) -> None:
             follower.buffer_was_written(buffer)
 
 
-def is_window(tensor: Tensor) -> bool:
-    return locate(tensor).parent != 0
-
-
 def rebind(tensor: Tensor, to: Tensor) -> None:
     """Make a tensor another view. Changing its record instead would reshape its `detach()` and `.data` too."""
     with dispatch.no_torch_function():
@@ -108,8 +104,10 @@ def resize(tensor: Tensor, size: Sequence[int]) -> None:
         return
     if min(size, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
-    # An empty tensor is most often a fresh `out=`, for which asking the buffer's size would be wasted.
-    room = whole(tensor).numel() - locate(tensor).offset if tensor.numel() else 0
+    # Asking the buffer's size is slow. Shrinking does not need it, and an empty tensor is a fresh `out=` as a rule.
+    room = native.span(tensor.shape, tensor.stride())
+    if 0 < room < math.prod(size):
+        room = whole(tensor).numel() - locate(tensor).offset
     if math.prod(size) <= room:
         return rebind(tensor, view(tensor, size, packed_strides(size)))
     with memory.inference_mode(tensor.is_inference()):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim.backends.directml import aliasing, native
-from autoshim.backends.directml.records import locate
+from autoshim.backends.directml.records import is_window, locate
 
 #: Conversions that the plugin gets right only by way of a third dtype.
 _DETOURS = {
@@ -60,7 +60,7 @@ def download(tensor: Tensor) -> Tensor:
     if not tensor.numel():
         return host.new_empty(tensor.shape)
     # The plugin reads the whole buffer, however little of it a view shows.
-    base = None if aliasing.is_window(tensor) else memory.base_of(tensor)
+    base = None if is_window(tensor) else memory.base_of(tensor)
     if (native.span(tensor.shape, tensor.stride()) if base is None else base.numel()) > tensor.numel():
         tensor = packed(tensor, tensor.dtype)
     return native.copy(host, tensor)
@@ -85,7 +85,7 @@ def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _upload_into(destination: Tensor, host: Tensor) -> None:
     host = host.detach().to(destination.dtype)
     # The plugin does not broadcast an upload, except that it spreads a single value over the whole buffer.
-    if 1 < host.numel() == destination.numel() and destination.is_contiguous() and not aliasing.is_window(destination):
+    if 1 < host.numel() == destination.numel() and destination.is_contiguous() and not is_window(destination):
         native.copy(destination, host.resolve_neg())
         aliasing.announce_write(destination)
     else:
@@ -102,7 +102,7 @@ def _transfer(destination: Tensor, source: Tensor) -> None:
     is_wide = destination.itemsize == 8
     too_many_axes = destination.dim() > native.MAX_RANK
     # The plugin writes a window back through float32.
-    if (is_wide and aliasing.is_window(destination)) or (too_many_axes and not destination.is_contiguous()):
+    if (is_wide and is_window(destination)) or (too_many_axes and not destination.is_contiguous()):
         scatter(destination, packed(source, destination.dtype))
     elif too_many_axes:
         return _transfer(_flat(destination), _gather(source))

@@ -30,6 +30,7 @@ def _kernel(name: str) -> Kernel:
 _restride = _kernel("as_strided_")
 _copy = _kernel("_copy_from")
 _or = _kernel("bitwise_or.Tensor_out")
+_xor = _kernel("bitwise_xor.Tensor_out")
 _add = _kernel("add.out")
 _arange = _kernel("arange.start_out")
 _gather = _kernel("gather.out")
@@ -38,6 +39,8 @@ _scatter = _kernel("scatter.src_out")
 #: A second tensor with the same record.
 shallow_copy = _kernel("detach")
 view = _kernel("_unsafe_view")
+#: `alias(tensor, size, stride)` is a new tensor over the start of the same buffer.
+alias = _kernel("_reshape_alias")
 #: `empty.memory_format`. The plugin registers it for sparse tensors as well, where no hook hides it.
 allocate = memory.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
 
@@ -47,17 +50,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
-    return _restride(allocate((span(size, stride),), **options), size, stride)
+    return alias(allocate((span(size, stride),), **options), size, stride)
 
 
 def span(size: Sequence[int], stride: Sequence[int]) -> int:
     """The elements from a view's first to its last, gaps included."""
     return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-
-
-def alias(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
-    """A new tensor over the start of the same buffer."""
-    return _restride(view(tensor, tensor.shape), size, stride)
 
 
 def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
@@ -84,6 +82,10 @@ def copy(destination: Tensor, source: Tensor) -> Tensor:
 def copy_bits(destination: Tensor, source: Tensor) -> None:
     """Copy within a dtype and shape. Unlike `copy`, this does not pass 64-bit values through float32."""
     _or(source, source, out=destination)
+
+
+def clear(tensor: Tensor) -> None:
+    _xor(tensor, tensor, out=tensor)
 
 
 def sequence(start: int, step: int, count: int, device: torch.device) -> Tensor:

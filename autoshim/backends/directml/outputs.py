@@ -11,6 +11,7 @@ from torch import Tensor
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native
+from autoshim.backends.directml.records import is_window, locate
 from autoshim.call import map_tensors
 from autoshim.ops import Op
 
@@ -23,6 +24,9 @@ UNCALLABLE = frozenset(
         *("nll_loss_forward.output", "nll_loss2d_forward.output"),
     )
 )
+
+# Among the pointwise kernels, these and the backward ones write as if their destination were contiguous.
+_IGNORING_STRIDES = ("hardtanh", "sinc")
 
 
 def guard(op: Op, inner: Kernel) -> Kernel:
@@ -37,16 +41,19 @@ def guard(op: Op, inner: Kernel) -> Kernel:
         (positions.get(name, name), op.returned.index(name) if name in op.returned else None) for name in op.written
     ]
     many = len(op.returned) > 1
+    heeds_strides = op.is_pointwise and not op.family.endswith("_backward") and op.family not in _IGNORING_STRIDES
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         pending = []
         for slot, index in slots:
             wanted = given = kwargs[slot] if isinstance(slot, str) else args[slot]
-            if not isinstance(wanted, Tensor) or wanted.is_cpu:
+            if wanted is None or (wanted.is_cpu and op.family == "_index_put_impl"):  # That one manages.
                 continue
+            if wanted.is_cpu:  # The kernel would abort.
+                raise RuntimeError(f"Expected all tensors to be on the same device, but {op} writes to the CPU")
             if isinstance(slot, str) and not wanted.numel():
                 _size_outputs(op, args, kwargs)
-            if not wanted.is_contiguous() or (wanted.itemsize == 8 and aliasing.is_window(wanted)):
+            if not _is_writable(wanted, heeds_strides):
                 if isinstance(slot, str):
                     given = kwargs[slot] = native.empty(wanted.shape, wanted.dtype, wanted.device)
                 else:
@@ -58,16 +65,28 @@ def guard(op: Op, inner: Kernel) -> Kernel:
 
         for wanted, given, index in pending:
             written = given if index is None else result[index] if many else result
-            if written is not wanted:
-                with dispatch.no_torch_function():
-                    store(wanted, written)
-                if index is not None:
-                    result = (*result[:index], wanted, *result[index + 1 :]) if many else wanted
+            if written is not wanted and not _is_same_view(written, wanted):
+                store(wanted, written)
             elif aliasing.anchors:
                 aliasing.announce_write(wanted)
+            if index is not None:
+                result = (*result[:index], wanted, *result[index + 1 :]) if many else wanted
         return result
 
     return kernel
+
+
+def _is_writable(tensor: Tensor, heeds_strides: bool) -> bool:
+    if tensor.is_contiguous():
+        return tensor.itemsize < 8 or not is_window(tensor)
+    return heeds_strides and tensor.itemsize < 8 and tensor.dim() < native.MAX_RANK and 0 not in tensor.stride()
+
+
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
+    """Reductions return a new view of their destination."""
+    if first.shape != second.shape or not (first.is_contiguous() and second.is_contiguous()):
+        return False
+    return first.dtype == second.dtype and locate(first) == locate(second) and not is_window(first)
 
 
 def _size_outputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

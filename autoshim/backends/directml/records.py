@@ -51,6 +51,12 @@ def is_native(tensor: Tensor) -> bool:
     return _word_at(memory.address_of(tensor)).value == _fields(tensor.device).vtable
 
 
+def is_window(tensor: Tensor) -> bool:
+    """Whether a tensor of the plugin's is a view with an offset. Every view and write asks, so this is kept short."""
+    fields = _fields(tensor.device)
+    return _word_at(_word_at(memory.address_of(tensor) + fields.record).value + fields.link).value != 0
+
+
 def locate(tensor: Tensor) -> Place:
     """Where a tensor of the plugin's lies."""
     fields = _fields(tensor.device)

@@ -14,7 +14,7 @@ from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native, reinterpreting
-from autoshim.backends.directml.records import locate
+from autoshim.backends.directml.records import is_window, locate
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -48,17 +48,26 @@ _replay = _Replay()
 def install(installation: Installation) -> None:
     for name, kernel in _KERNELS.items():
         installation.hook(name, lambda op, inner, kernel=kernel: kernel, needs_inner=False)  # type: ignore[misc]
-    # The plugin's kernel has to stay reachable, since every view is made with it.
-    installation.hook("as_strided_", lambda op, inner: as_strided_)
     installation.undo.callback(_replay.require, False)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether the plugin's own kernels make a right view of this tensor's start."""
+    if _replay.is_ours:
+        _replay.require(False)
+    return not (torch.is_inference_mode_enabled() or tensor.is_inference() or is_window(tensor))
 
 
 def as_strided(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
     # C++ callers add to a `storage_offset()` that is always 0, so their offset counts from the tensor's start.
-    if len(size) != len(stride) or min((0, *size, *stride)) < 0:
-        torch.empty(0, device="meta").as_strided(size, stride)  # For the error in PyTorch's own words.
+    if len(size) != len(stride):
+        raise RuntimeError("mismatch in length of strides and shape")
+    if size and min(*size, *stride) < 0:
+        raise RuntimeError(f"as_strided: Negative strides and sizes are not supported, got {size} and {stride}")
+    if not shift and _is_ordinary(tensor):
+        return native.alias(tensor, size, stride)
     result = aliasing.view(tensor, size, stride, shift or 0)
-    _replay.require(bool(shift) or aliasing.is_window(tensor))
+    _replay.require(bool(shift) or is_window(tensor))
     return result
 
 
@@ -69,10 +78,7 @@ def as_strided_(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shif
 
 def view(tensor: Tensor, size: Sequence[int]) -> Tensor:
     shaped = native.view(tensor, size)
-    if tensor.is_inference() != shaped.is_inference() or aliasing.is_window(tensor):
-        return as_strided(tensor, shaped.shape, shaped.stride())
-    _replay.require(False)
-    return shaped
+    return shaped if _is_ordinary(tensor) else as_strided(tensor, shaped.shape, shaped.stride())
 
 
 def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
@@ -121,6 +127,7 @@ def _splitter(name: str) -> Kernel:
 
 _KERNELS: dict[str, Kernel] = {
     "as_strided": as_strided,
+    "as_strided_": as_strided_,
     "_reshape_alias": as_strided,
     "view": view,
     "view.dtype": reinterpreting.view_as_dtype,

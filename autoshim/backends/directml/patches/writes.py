@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import copying, outputs
+from autoshim.backends.directml import aliasing, copying, native, outputs
+from autoshim.backends.directml.records import is_window
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -22,7 +23,7 @@ def install(installation: Installation) -> None:
             installation.hook(op, lambda op, guarded: guarded)  # Every hooked kernel gets `outputs.guard`.
 
 
-def fill_(tensor: Tensor, value: Any = 0) -> Tensor:
+def fill_(tensor: Tensor, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         value = torch.full((), value, dtype=tensor.dtype, device="cpu")
     elif value.dim():
@@ -33,10 +34,18 @@ def fill_(tensor: Tensor, value: Any = 0) -> Tensor:
     return tensor
 
 
+def zero_(tensor: Tensor) -> Tensor:
+    if not (tensor.is_contiguous() and tensor.numel() and tensor.dim() <= native.MAX_RANK) or is_window(tensor):
+        return fill_(tensor, 0)
+    native.clear(tensor)
+    aliasing.announce_write(tensor)
+    return tensor
+
+
 _KERNELS: dict[str, Kernel] = {
     "aten::copy_": copying.copy_,
     "aten::_copy_from_and_resize": lambda source, destination: outputs.store(destination, source),
     "aten::fill_.Scalar": fill_,
     "aten::fill_.Tensor": fill_,
-    "aten::zero_": fill_,
+    "aten::zero_": zero_,
 }
