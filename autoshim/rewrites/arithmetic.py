@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import Operand, at_least, at_most, complement, either, fresh, promoted, require_real, wide
+from autoshim.rewrites.basics import (
+    Operand,
+    at_least,
+    at_most,
+    complement,
+    either,
+    fresh,
+    indicator,
+    promoted,
+    require_real,
+    wide,
+)
 from autoshim.rewrites.registry import rewrite
 
 
@@ -64,7 +75,7 @@ def fmod(dividend: Operand, divisor: Operand) -> Tensor:
     dividend, divisor = promoted(dividend, divisor)
     rest = dividend.abs().remainder(divisor.abs())
     if dividend.is_floating_point():
-        rest = torch.where(divisor.isinf() & dividend.isfinite(), dividend.abs(), rest)
+        rest = torch.where(divisor.isinf() & ~dividend.isinf(), dividend.abs(), rest)
     return torch.where(dividend < 0, -rest, rest)
 
 
@@ -160,7 +171,7 @@ def isneginf(tensor: Tensor) -> Tensor:
 @rewrite("heaviside")
 def heaviside(tensor: Tensor, values: Tensor) -> Tensor:
     tensor, values = promoted(tensor, values)
-    return torch.where(tensor == 0, values, (tensor > 0).to(tensor.dtype))
+    return torch.where(tensor == 0, values, indicator(tensor > 0, tensor.dtype))
 
 
 @rewrite("hypot")

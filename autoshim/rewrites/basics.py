@@ -121,3 +121,8 @@ def require_real(tensor: Tensor) -> None:
 def complement(tensor: Tensor) -> Tensor:
     """`1 - tensor`, without the number in front that backends stumble over."""
     return tensor.neg().add_(1)
+
+
+def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
+    return either(mask, torch.full((), 1, dtype=dtype, device=mask.device), 0)

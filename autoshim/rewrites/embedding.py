@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import at_least, either, positions, wide
+from autoshim.rewrites.basics import at_least, either, indicator, positions, wide
 from autoshim.rewrites.registry import rewrite
 
 _SUM, _MEAN, _MAX = range(3)
@@ -50,7 +50,7 @@ def embedding_bag(
     if per_sample_weights is not None:
         rows = rows * wide(per_sample_weights).reshape(-1, 1)
     total = accumulate(either(counted, rows, 0), bag, bags + 1)[0, :bags]
-    sizes = accumulate(counted.float(), bag, bags + 1)[0, :bags]
+    sizes = accumulate(indicator(counted), bag, bags + 1)[0, :bags]
     sizes_as_indices = sizes.view(-1).to(offsets.dtype)
     result = total / at_least(sizes, 1) if mode == _MEAN else total
     return result, bag.view(-1).to(offsets.dtype), sizes_as_indices, torch.zeros_like(sizes_as_indices)

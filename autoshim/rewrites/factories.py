@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autoshim.detour import upload
-from autoshim.rewrites.basics import positions
+from autoshim.rewrites.basics import indicator, positions
 from autoshim.rewrites.registry import rewrite
 
 
@@ -15,7 +15,8 @@ def eye(*sizes: int, out: Tensor) -> Tensor:
     rows, columns = sizes[0], sizes[-1]
     if not rows * columns:
         return out.new_empty((rows, columns))
-    return positions(rows, out, torch.float32).view(-1, 1) == positions(columns, out, torch.float32)
+    diagonal = positions(rows, out, torch.float32).view(-1, 1) == positions(columns, out, torch.float32)
+    return indicator(diagonal, out.dtype)
 
 
 @rewrite("arange.start_out")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import around, at_least, at_most, complement, either, positions, promoted, wide
+from autoshim.rewrites.basics import around, at_least, at_most, complement, either, indicator, positions, promoted, wide
 from autoshim.rewrites.registry import rewrite
 
 _NONE, _MEAN, _SUM = range(3)
@@ -27,7 +27,7 @@ def _classes(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index
     counted = target != ignore_index
     target = either(counted, target, 0)
     if weight is None:
-        return scores, counted, target, counted.float()
+        return scores, counted, target, indicator(counted)
     return scores, counted, target, either(counted, wide(weight).index_select(0, target.view(-1)).view(target.shape), 0)
 
 

@@ -27,8 +27,11 @@ def constant_pad_nd(tensor: Tensor, widths: list[int], value: float = 0) -> Tens
             rows = around(padded, dim)
             before, size, after = rows.shape
             kept = rows.narrow(1, max(-left, 0), size + min(left, 0) + min(right, 0))
-            borders = [rows.new_full((before, max(width, 0), after), value) for width in (left, right)]
-            pieces = [piece for piece in (borders[0], kept, borders[1]) if piece.shape[1]]
+            pieces = [kept] if kept.numel() else []
+            if left > 0:
+                pieces.insert(0, rows.new_full((before, left, after), value))
+            if right > 0:
+                pieces.append(rows.new_full((before, right, after), value))
             padded = torch.cat(pieces or [kept], 1).view(resized(padded.shape, dim, size + left + right))
     return fresh(tensor) if padded is tensor else padded
 

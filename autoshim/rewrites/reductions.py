@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, axis, either, fresh, require_real, wide
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, axis, either, fresh, indicator, require_real, wide
 from autoshim.rewrites.registry import rewrite
 
 Dims = Sequence[int] | int | None
@@ -55,7 +55,7 @@ def std(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> T
 
 def _true_count(mask: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     """In float32, where a backend's own reduction of bools would use the CPU. Exact only up to 2**24."""
-    return mask.float().sum(_axes(mask, dim), keepdim)
+    return indicator(mask).sum(_axes(mask, dim), keepdim)
 
 
 @rewrite("any", "any.dim", "any.dims")
