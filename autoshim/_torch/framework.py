@@ -1,0 +1,72 @@
+"""The private parts of PyTorch's Python layer that the patches wrap or call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import _C, Tensor, nn
+from torch.utils import backend_registration
+
+from autoshim._torch.identity import attributes
+
+# Each of these is an owner and the name of its attribute.
+MODULE_APPLY = (nn.Module, "_apply")
+SAVERS = [(torch.serialization, "_save"), (torch.serialization, "_legacy_save")]
+ZIP_LOADER = (torch.serialization, "_load")
+LEGACY_LOADER = (torch.serialization, "_legacy_load")
+METADATA_SETTER = (torch._utils, "set_tensor_metadata")
+TYPED_STORAGE = (Tensor, "_typed_storage")
+FAST_PATH_DEVICE = (backend_registration, "_privateuse1_backend_name")
+
+location_restorer = torch.serialization._get_restore_location
+state_of = torch._utils._get_obj_state
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table itself, in which an entry can be replaced without running registration hooks."""
+    return module._parameters
+
+
+def reduce_plain(tensor: Tensor, protocol: int, metadata: dict[str, bool]) -> tuple[Any, ...]:
+    """Pickle a CPU tensor with more metadata. PyTorch ignores the keys that it does not know."""
+    rebuild, arguments = tensor._reduce_ex_internal(protocol)
+    fixed = 7 if rebuild is torch._utils._rebuild_tensor_v3 else 6
+    (known,) = arguments[fixed:] or ({},)
+    return rebuild, (*arguments[:fixed], {**known, **metadata})
+
+
+def reduce_parameter(tensor: Tensor) -> tuple[Any, ...]:
+    """Pickle a tensor that passes for a Parameter as a real one."""
+    arguments = (tensor.data, tensor.requires_grad, OrderedDict(), attributes(tensor))
+    return torch._utils._rebuild_parameter_with_state, arguments
+
+
+def with_state(reduced: tuple[Any, ...], kind: type, state: Any) -> tuple[Any, ...]:
+    """Add a tensor's class and attributes to its pickle."""
+    if kind is Tensor and not state:
+        return reduced
+    return torch._tensor._rebuild_from_type_v2, (reduced[0], kind, reduced[1], state)
+
+
+@contextlib.contextmanager
+def falling_through(key: str) -> Iterator[None]:
+    """Let every op that has no kernel at `key` go on to the next key, including ops that do not exist yet."""
+    if _C._dispatch_has_backend_fallback(_C._parse_dispatch_key(key)):
+        yield
+        return
+    library = _C._dispatch_library("IMPL", "_", key)
+    library.fallback_fallthrough()
+    try:
+        yield
+    finally:
+        library.reset()
+
+
+def excluding(key: str) -> Any:
+    """A factory of `with` blocks in which the dispatcher skips `key`."""
+    keys = _C.DispatchKeySet(_C._parse_dispatch_key(key))
+    return lambda: _C._ExcludeDispatchKeyGuard(keys)

@@ -1,0 +1,57 @@
+"""Changing a tensor's device or class while it stays the same Python object, where `tensor.data = new` cannot.
+
+`torch.utils.swap_tensors` comes close, but refuses a tensor that a graph, a view or a weak reference holds.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_STATE = "_shim"  # Where a ShimTensor keeps its values.
+
+
+def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None:
+    """Make a leaf share `data`'s memory, device and dtype. It keeps its attributes, hooks and `requires_grad`."""
+    displaced = data.data.requires_grad_(tensor.requires_grad)
+    with torch._C.DisableTorchFunction():
+        hooks = {name: getattr(tensor, name) for name in _HOOKS}
+        torch._C._swap_tensor_impl(tensor, displaced)
+        if _STATE in vars(tensor) or _STATE in vars(displaced):
+            _swap_classes(tensor, displaced)
+        for name, table in hooks.items():
+            if table is not None:  # The table stayed with the object, but its registration went with the old tensor.
+                setattr(tensor, name, table)
+        tensor.grad = gradient
+        if displaced.requires_grad and displaced._use_count() > 1:
+            displaced.grad = None
+            displaced.register_post_accumulate_grad_hook(lambda old: _pass_gradient_on(old, tensor))
+
+
+def attributes(tensor: Tensor) -> dict[str, Any]:
+    """Those that the program has set on a tensor."""
+    return {name: value for name, value in vars(tensor).items() if name not in (_STATE, "_is_param")}
+
+
+def _swap_classes(tensor: Tensor, other: Tensor) -> None:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    states = vars(other).pop(_STATE, None), vars(tensor).pop(_STATE, None)
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    for each, state in zip((tensor, other), states, strict=True):
+        if state is not None:
+            vars(each)[_STATE] = state
+    if is_parameter and type(tensor) is Tensor:
+        tensor.__class__ = nn.Parameter
+        vars(tensor).pop("_is_param", None)
+    elif is_parameter:
+        vars(tensor)["_is_param"] = True
+
+
+def _pass_gradient_on(old: Tensor, tensor: Tensor) -> None:
+    """A graph that was built before the change still ends at the old tensor."""
+    assert old.grad is not None
+    gradient, old.grad = old.grad.to(tensor), None
+    tensor.grad = gradient if tensor.grad is None else tensor.grad + gradient

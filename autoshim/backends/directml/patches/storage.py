@@ -1,0 +1,88 @@
+"""`data_ptr` and `untyped_storage`, as far as libraries use them to find and size shared weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import framework, memory
+from autoshim.backends.directml import aliasing, native, records
+from autoshim.tensor.shim import ShimTensor, unwrapped
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+# A buffer's addresses start at its identity times this. So two buffers never overlap, and native code that is handed
+# such an address refuses it as too large instead of reading from it.
+_ADDRESSES_PER_BUFFER = 1 << 40
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Describes a buffer. It is no `torch.UntypedStorage`, which would promise access to the bytes."""
+
+    device: torch.device
+    address: int
+    elements: int
+    itemsize: int
+    unit: int = 1  #: The bytes that `size` counts as one.
+
+    def data_ptr(self) -> int:
+        return self.address if self.elements else 0
+
+    def nbytes(self) -> int:
+        return self.elements * self.itemsize
+
+    def size(self) -> int:
+        return self.nbytes() // self.unit
+
+    def element_size(self) -> int:
+        return self.unit
+
+    def __len__(self) -> int:
+        return self.size()
+
+
+def _elements(tensor: Tensor) -> int:
+    """The length of a tensor's buffer, without the padding that brings it to a multiple of 4 bytes."""
+    capacity, base = aliasing.whole(tensor).numel(), memory.base_of(tensor)
+    root = tensor if base is None else base
+    used = int(root.storage_offset()) + native.span(root.shape, root.stride())
+    return used if 0 < (capacity - used) * tensor.itemsize < 4 else capacity
+
+
+def install(installation: Installation) -> None:
+    for owner in (Tensor, ShimTensor):
+        installation.patch(owner, "untyped_storage", _untyped_storage)
+        installation.patch(owner, "data_ptr", _data_ptr)
+    installation.patch(*framework.TYPED_STORAGE, _typed_storage)
+    installation.patch(Tensor, "is_shared", _is_shared)
+
+
+def _untyped_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+    held = unwrapped(tensor)  # A stand-in's elements are as many as those that hold them, but narrower.
+    if not records.is_native(held):
+        return wrapped(*args, **kwargs)
+    return Storage(held.device, records.locate(held).buffer * _ADDRESSES_PER_BUFFER, _elements(held), tensor.itemsize)
+
+
+def _data_ptr(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> int:
+    held = unwrapped(tensor)
+    if not records.is_native(held):
+        return wrapped(*args, **kwargs)
+    buffer, offset, _ = records.locate(held)
+    return buffer * _ADDRESSES_PER_BUFFER + offset * tensor.itemsize if held.numel() else 0
+
+
+def _typed_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+    if not records.is_native(unwrapped(tensor)):
+        return wrapped(*args, **kwargs)
+    storage: Any = tensor.untyped_storage()
+    return replace(storage, unit=tensor.itemsize)
+
+
+def _is_shared(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> bool:
+    return not records.is_native(unwrapped(tensor)) and wrapped(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""`Module.to` and `tensor.data = ...` between the CPU and a device whose tensors are of another C++ type.
+
+PyTorch cannot assign across types, so `Module.to` makes new Parameters: tied weights come apart, and an optimizer that
+was made earlier goes on updating the old ones.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from autoshim._torch import framework
+from autoshim._torch.identity import become
+from autoshim.patches._attributes import replace
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+
+def install(installation: Installation) -> None:
+    device_type = installation.backend.device_type
+
+    def is_ours(old: Tensor, new: Tensor) -> bool:
+        # A move to or from `meta` replaces the Parameter on every device, and loaders count on it.
+        return {old.device.type, new.device.type} - {"cpu"} == {device_type}
+
+    def apply(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        parameters = framework.own_parameters(module)
+        before = dict(parameters)
+        try:
+            return wrapped(*args, **kwargs)
+        finally:  # Also after running out of memory, so that the move can be undone.
+            for name, old in before.items():
+                new = parameters.get(name)
+                if old is None or new is None or new is old or not is_ours(old, new):
+                    continue
+                if not torch.__future__.get_overwrite_module_params_on_conversion():
+                    become(old, new, new.grad)
+                    parameters[name] = old
+
+    installation.patch(*framework.MODULE_APPLY, apply)
+
+    data: Any = Tensor.data
+
+    def set_data(tensor: Tensor, new: Tensor) -> None:
+        try:
+            data.__set__(tensor, new)
+        except RuntimeError as error:
+            if "incompatible tensor type" not in str(error) or not tensor.is_leaf or not is_ours(tensor, new):
+                raise
+            # PyTorch would leave the gradient behind, but it lets nobody else attach one of another device.
+            fits = tensor.grad is not None and tensor.shape == new.shape
+            become(tensor, new, tensor.grad.detach().to(new) if fits else None)
+
+    replace(installation, Tensor, "data", property(data.__get__, set_data))

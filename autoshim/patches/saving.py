@@ -1,0 +1,87 @@
+"""Pickling and `deepcopy` for tensors that have no storage.
+
+PyTorch pickles such a tensor as a NumPy array, which `weights_only` refuses and which loses all sharing. Here it is
+written as a plain CPU tensor, which loads anywhere, with a note of its device that the `loading` patch acts on.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from autoshim._torch import dispatch, framework, identity
+from autoshim.tensor.shim import ShimTensor
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+#: Starts the key, in a pickled tensor's metadata, that names its device.
+DEVICE_NOTE = "device="
+
+
+class _Copies:
+    """One copy of each buffer, so that tensors which share memory have copies that do."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
+        self._wholes: dict[tuple[int, int, torch.dtype], tuple[Tensor, Tensor]] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        source, device = tensor.detach(), self._device or tensor.device
+        if not source.numel() or source.is_conj() or source.is_neg():
+            return source.to(device, copy=True)
+        storage = source.untyped_storage()
+        key = (storage.data_ptr(), storage.nbytes(), source.dtype)
+        if key not in self._wholes:
+            whole = source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0)
+            self._wholes[key] = (whole, whole.to(device, copy=True))  # Keeping `whole` keeps its address taken.
+        return self._wholes[key][1].as_strided(source.shape, source.stride(), source.storage_offset())
+
+
+def install(installation: Installation) -> None:
+    device_type = installation.backend.device_type
+    downloads: contextvars.ContextVar[_Copies | None] = contextvars.ContextVar("downloads", default=None)
+    host = torch.device("cpu")
+
+    def save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        token = downloads.set(_Copies(host))
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            downloads.reset(token)
+
+    def reduce(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+        if tensor.device.type != device_type or not _is_dense(tensor):
+            return wrapped(*args, **kwargs)
+        if isinstance(tensor, ShimTensor) and isinstance(tensor, nn.Parameter):
+            return framework.reduce_parameter(tensor)
+        with dispatch.no_torch_function():
+            plain = (downloads.get() or _Copies(host)).of(tensor).requires_grad_(tensor.requires_grad)
+        reduced = framework.reduce_plain(plain, args[0], {f"{DEVICE_NOTE}{tensor.device}": True})
+        if isinstance(tensor, ShimTensor):
+            return framework.with_state(reduced, Tensor, identity.attributes(tensor))
+        return framework.with_state(reduced, type(tensor), framework.state_of(tensor))
+
+    def deepcopy(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+        (memo,) = args
+        if tensor.device.type != device_type or not _is_dense(tensor) or id(tensor) in memo:
+            return wrapped(memo)
+        result = wrapped(memo)
+        if not isinstance(tensor, nn.Parameter):  # Copies of Parameters share nothing on any device.
+            result.data = memo.setdefault(_Copies, _Copies()).of(tensor)
+        return result
+
+    for saver in framework.SAVERS:
+        installation.patch(*saver, save)
+    for owner in (Tensor, ShimTensor):
+        installation.patch(owner, "__reduce_ex__", reduce)
+        installation.patch(owner, "__deepcopy__", deepcopy)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether it is a strided view of a buffer. Another library's wrapper subclass looks after itself."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and (isinstance(tensor, ShimTensor) or not is_wrapper)

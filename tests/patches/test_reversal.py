@@ -1,0 +1,68 @@
+"""Patches leave nothing behind, and get along with an application's own."""
+
+import functools
+
+import pytest
+import torch
+from support import rand
+from torch import nn
+
+import autoshim
+
+pytestmark = pytest.mark.directml
+
+
+def test_disabling_restores_everything_that_was_patched(enable, device):
+    import safetensors.torch
+
+    owners = [torch.Tensor, torch.UntypedStorage, nn.Module, nn.TransformerEncoder, torch.serialization, torch._utils]
+    owners += [torch.utils.backend_registration, getattr(torch, device.type), safetensors, safetensors.torch]
+    before = [dict(vars(owner)) for owner in owners]
+
+    def changed():
+        pairs = zip(owners, before, strict=True)
+        return [any(old.get(name, owner) is not new for name, new in vars(owner).items()) for owner, old in pairs]
+
+    enable()
+    assert all(changed())
+    autoshim.disable()
+    assert not any(changed())
+    x = rand(2, 2).to(device)
+    with torch.autocast(device.type), pytest.raises(NotImplementedError, match="AutocastPrivateUse1"):
+        x @ x
+
+
+@pytest.mark.parametrize("first", ["application", "autoshim"])
+def test_a_patch_of_the_application_works_during_and_after(enable, device, monkeypatch, first):
+    calls = []
+
+    def patch():
+        original = nn.Module._apply
+
+        @functools.wraps(original)
+        def counting(module, *args, **kwargs):
+            calls.append(module)
+            return original(module, *args, **kwargs)
+
+        nn.Module._apply = counting
+
+    def keeps_identity():
+        layer = nn.Linear(2, 2)
+        weight = layer.weight
+        kept = layer.to(device).weight is weight
+        assert calls[-1] is layer
+        return kept
+
+    monkeypatch.setattr(nn.Module, "_apply", nn.Module._apply)
+    for step in (patch, enable) if first == "application" else (enable, patch):
+        step()
+    assert keeps_identity()
+    autoshim.disable()
+    assert not keeps_identity()
+
+
+def test_a_policy_can_switch_one_patch_off(enable, device):
+    enable('[[patch]]\nname = "module_to"\nenabled = false')
+    layer = nn.Linear(2, 2)
+    weight = layer.weight
+    assert layer.to(device).weight is not weight
