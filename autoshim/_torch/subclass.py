@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import _C, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from autoshim._torch.dispatch import Overload
 
@@ -17,7 +18,7 @@ T = TypeVar("T", bound=Tensor)
 #: The attribute by which an instance of any subclass counts as an `nn.Parameter`.
 PARAMETER_MARK = "_is_param"
 #: The op by which `a.data = b` asks whether it may copy the one's metadata into the other.
-SHALLOW_COPY_QUERY = "aten::_has_compatible_shallow_copy_type"
+SHALLOW_COPY_QUERY = "_has_compatible_shallow_copy_type"
 #: What a wrapper is asked when C++ cannot tell its layout from its dispatch keys.
 LAYOUT_QUERY = torch.ops.prim.layout.default
 
@@ -45,7 +46,8 @@ def wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.devic
 
 def copy_metadata(target: Tensor, source: Tensor) -> None:
     """Give a wrapper another's shape, dtype and device. It keeps its place in the autograd graph."""
-    with _C.DisableTorchFunction():
+    # Beneath autograd, the question whether the two are alike goes to the subclass.
+    with _C.DisableTorchFunction(), _C._AutoDispatchBelowAutograd(), full_dispatch():
         _C.TensorBase.data.__set__(target, source)  # type: ignore[attr-defined]
 
 
@@ -67,6 +69,15 @@ def full_dispatch() -> Any:
     """
     excluded = _C._dispatch_tls_local_exclude_set() - _NEEDED_BY_KERNELS
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def has_forward_pre_hook(module: torch.nn.Module, kind: type) -> bool:
+    return any(isinstance(hook, kind) for hook in module._forward_pre_hooks.values())
+
+
+def map_nested_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply a function to the tensors in nested lists, tuples and dicts."""
+    return tree_map_only(Tensor, function, value)
 
 
 def name_of(overload: Overload) -> str:

@@ -1,11 +1,18 @@
-"""ShimTensor."""
+"""`ShimTensor`: the second door to the router, and the stand-in for what a device cannot hold.
 
-from typing import Any
+shim      the subclass          wrapping  `wrap()`              births  the layers that make stand-ins
+triage    sorts each call       device, host, views, copies     the ways to serve one
+keeper    a policy's stand-ins  scope     the policy without hooks
+"""
+
+from autoshim.tensor.shim import ShimTensor
+from autoshim.tensor.shims import Shims
+
+__all__ = ["ShimTensor", "Shims"]
+
+_shims = Shims(lambda device: __import__("autoshim.session").session.session.router(device))
+install = _shims.install
 
 
-def install(installation: Any) -> None:
-    raise NotImplementedError
-
-
-def wrap(tensor_or_module: Any, router_for: Any) -> Any:
-    raise NotImplementedError
+def wrap(tensor_or_module, router_for):  # type: ignore[no-untyped-def]
+    return _shims.wrap(tensor_or_module)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from autoshim.routes import cpu
 from autoshim.tensor import rounding, shim
 from autoshim.tensor.host import Ferry
 from autoshim.tensor.keeper import Keeper
+from autoshim.tensor.shim import ShimTensor
+from autoshim.tensor.storage import Storage
 
 
 def copy_(keeper: Keeper, call: Call, stand_in: StandIn) -> Tensor:
@@ -49,6 +51,13 @@ def _converted(source: Tensor, dtype: torch.dtype, store: torch.dtype) -> Tensor
     if dtype in (store, source.dtype) or source.dtype == torch.bool or not rounding.is_needed(dtype):
         return values
     return rounding.tensor(values.to(store), dtype) if values.numel() else values
+
+
+def resolve_neg(keeper: Keeper, tensor: Tensor) -> Tensor:
+    """PyTorch clones such an operand and carries on with the same call, which must still find a ShimTensor in it."""
+    inside = shim.content(cast(ShimTensor, tensor))
+    storage = inside.storage and Storage(keeper, inside.storage.stand_in, inside.storage.dtype)
+    return shim.make(inside._replace(inner=read(keeper, tensor).clone(), storage=storage), tensor.dtype, tensor.device)
 
 
 def read(keeper: Keeper, tensor: Tensor) -> Tensor:

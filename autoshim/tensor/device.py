@@ -24,7 +24,7 @@ from autoshim.tensor.shim import ShimTensor
 Dtypes = Sequence[torch.dtype | None]
 
 
-def serve_plain(keeper: Keeper, call: Call) -> Any:
+def serve_plain(call: Call) -> Any:
     """A call in which no stand-in takes part. If the policy reroutes it, the router books that."""
     result = call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
     for tensor in call.tensors(call.op.written):
@@ -42,7 +42,9 @@ def serve(keeper: Keeper, call: Call, stand_in: StandIn) -> Any:
         result = _run(keeper, call, dtypes, rule, detour)
         if detour.bytes_to_host == sent:
             return "cast" if stand_in.store else "host", result
-        detour.note = f"The device has no way to compute it in the dtype that stores it. See: autoshim explain {call.op.family}"
+        detour.note = (
+            f"The device has no way to compute it in the dtype that stores it. See: autoshim explain {call.op.family}"
+        )
         return "cpu", result
 
     return keeper.account(call, stand_in, run)

@@ -24,7 +24,6 @@ class Keeper:
     def __init__(self, installation: Installation, server: Server, hooked: bool) -> None:
         self.router = installation.router
         self.backend = installation.backend
-        self.table = installation.table
         self.server = server
         self.hooked = hooked  #: Whether the installation's layers are registered with the dispatcher.
         self._stand_ins = installation.policy.stand_ins
@@ -47,9 +46,9 @@ class Keeper:
 
     def _find(self, dtype: torch.dtype, device: torch.device, sparse: bool) -> StandIn | None:
         for entry in self._stand_ins:
-            if entry.sparse == sparse and (dtype in entry.dtypes or not entry.dtypes):
-                if entry.applies(self.backend, device):
-                    return entry
+            covers = entry.sparse == sparse and (dtype in entry.dtypes or not entry.dtypes)
+            if covers and entry.applies(self.backend, device):
+                return entry
         return None
 
     def store(self, dtype: torch.dtype, device: torch.device) -> torch.dtype | None:
@@ -57,12 +56,19 @@ class Keeper:
         stand_in = self.stand_in(dtype, device)
         return dtype if stand_in is None else stand_in.store
 
+    def stores_alike(self, storage: Storage, device: torch.device) -> bool:
+        """Whether this policy agrees with the one that made a stand-in."""
+        if storage.keeper is self or storage.mirror is not None:
+            return True
+        ours = self.stand_in(storage.dtype, device, storage.stand_in.sparse)
+        return ours is not None and ours.store == storage.stand_in.store
+
     def adopt(self, inner: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A tensor of this dtype and device, from one that is already stored as such a tensor should be."""
         stand_in = self.stand_in(dtype, device, inner.layout != torch.strided)
         if stand_in is None or isinstance(inner, ShimTensor):
             return inner
-        storage = Storage(stand_in, dtype, self.router.books)
+        storage = Storage(self, stand_in, dtype)
         storage.measure(inner)
         return shim.make(Content(inner, self.server, storage), dtype, self.resolve(device))
 

@@ -30,7 +30,7 @@ def tensor(values: Tensor, dtype: torch.dtype) -> Tensor:
         # the original: that leaves infinities and NaN alone, and overflows just where the dtype would.
         scale = 2 * (splitter - 1)
         small = (x * (1 / scale)).clamp(-_WORKING.max / scale, _WORKING.max / scale)
-        return torch.sub(x, small - _leading_bits(small, splitter), alpha=scale).to(values.dtype)
+        return (x - (small - _leading_bits(small, splitter)) * scale).to(values.dtype)
     size = x.abs()
     shift = smallest_step / _WORKING.eps  # At this size, float32's own step is that of the dtype's subnormals.
     rounded = torch.where(size < limits.smallest_normal, (size + shift) - shift, _leading_bits(size, splitter))

@@ -31,7 +31,7 @@ class Scope:
             return NotImplemented  # The subclass is next, and this mode sees the ops that it calls.
         op = ops.find(subclass.name_of(overload))
         with subclass.full_dispatch():
-            if op is None or op.name == subclass.SHALLOW_COPY_QUERY:
+            if op is None or op.family == subclass.SHALLOW_COPY_QUERY:
                 return overload(*args, **kwargs)
             if self._is_for_the_backend(args, kwargs):
                 if op not in self._kernels:

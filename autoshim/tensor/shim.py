@@ -53,6 +53,8 @@ class ShimTensor(Tensor):
         with subclass.no_subclass_torch_function():
             if name == "__get__":
                 return func(*args, **kwargs)
+            if name == subclass.SHALLOW_COPY_QUERY:
+                return all(isinstance(tensor, cls) for tensor in args)
             if name in _OWN_METHODS and isinstance(args[0], cls):
                 return getattr(args[0], name)(*args[1:], **kwargs)
             for tensor in shims_in(args, kwargs):
@@ -64,7 +66,7 @@ class ShimTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is subclass.LAYOUT_QUERY:
             return content(args[0]).inner.layout
-        if subclass.name_of(func) == subclass.SHALLOW_COPY_QUERY:
+        if func.overloadpacket.__name__ == subclass.SHALLOW_COPY_QUERY:
             return all(isinstance(tensor, cls) for tensor in args)
         kwargs = kwargs or {}
         return content(shims_in(args, kwargs)[0]).server.serve(func, args, kwargs)
@@ -164,6 +166,10 @@ def make(inside: Content, dtype: torch.dtype, device: torch.device) -> ShimTenso
     tensor = subclass.wrapper(ShimTensor, inside.inner, dtype, device)
     tensor._shim = inside
     return tensor
+
+
+def mark_wrapped(tensor: ShimTensor) -> None:
+    tensor._shim = tensor._shim._replace(wrapped=True)
 
 
 def refill(tensor: ShimTensor, inside: Content, dtype: torch.dtype, device: torch.device) -> None:

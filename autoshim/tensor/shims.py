@@ -78,16 +78,15 @@ class Shims:
         if isinstance(result, ShimTensor):
             shim.mark_wrapped(result)
             return result
-        return shim.make_like(Content(result, self, wrapped=True), result)
+        return shim.make(Content(result, self, wrapped=True), result.dtype, result.device)
 
     def _keeper(self, place: torch.device, tensors: list[ShimTensor]) -> Keeper | None:
         """The device's present keeper, unless that would not store these tensors as they are stored."""
         keeper = self._installed.get(place.type) or self._unhooked.get(place.type) or self._new_keeper(place)
         for tensor in tensors:
             storage = shim.content(tensor).storage
-            if keeper is not None and storage is not None and storage.keeper is not keeper:
-                if not keeper.stores_alike(storage, place):
-                    return storage.keeper
+            if keeper is not None and storage is not None and not keeper.stores_alike(storage, place):
+                return storage.keeper
         return keeper
 
     def _new_keeper(self, place: torch.device) -> Keeper | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,11 +28,12 @@ class Mirror:
 class Storage:
     """It books the memory that the stand-in takes beyond its dtype's own, until the last view is gone."""
 
-    def __init__(self, stand_in: StandIn, dtype: torch.dtype, books: Books, mirror: Mirror | None = None) -> None:
+    def __init__(self, keeper: Any, stand_in: StandIn, dtype: torch.dtype, mirror: Mirror | None = None) -> None:
+        self.keeper = keeper  #: The `Keeper` that made it.
         self.stand_in = stand_in
         self.dtype = dtype
         self.mirror = mirror
-        self._books = books
+        self._books: Books = keeper.router.books
         store = "host" if stand_in.store is None or mirror else dtype_name(stand_in.store)
         self._names = "sparse" if stand_in.sparse else dtype_name(dtype), store
         self._booked = 0

@@ -33,9 +33,11 @@ def serve(keeper: Keeper, call: Call) -> Any:
 
     stand_ins = _stand_ins(keeper, call, tensors)
     if not stand_ins:
-        return device.serve_plain(keeper, call)
+        return device.serve_plain(call)
     if op.name == "aten::_local_scalar_dense":
         return copies.read(keeper, tensors[0]).item()
+    if op.name == "aten::clone" and tensors[0].is_neg() and shim.is_on_host(tensors[0]):
+        return copies.resolve_neg(keeper, tensors[0])
     if not is_sparse:
         if op.name == "aten::copy_":
             return copies.copy_(keeper, call, min(stand_ins, key=lambda each: each.store is not None))

@@ -43,7 +43,9 @@ def view(keeper: Keeper, call: Call) -> Any:
     def adopted(inner: Tensor) -> Tensor:
         dtype = source.dtype if inner.dtype == inside.inner.dtype else inner.dtype
         # Each ShimTensor needs an inner tensor of its own, which an op in place can reshape.
-        return shim.make(inside._replace(inner=inner.detach() if inner is inside.inner else inner), dtype, source.device)
+        return shim.make(
+            inside._replace(inner=inner.detach() if inner is inside.inner else inner), dtype, source.device
+        )
 
     return map_tensors(adopted, call.replace(**{name: inside.inner}).run())
 
@@ -60,7 +62,7 @@ def _through_mirror(keeper: Keeper, call: Call, stand_in: StandIn) -> Tensor:
     call.replace(self=torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")).run()
     mirror = Mirror(source.detach(), torch.empty(source.shape, dtype=source.dtype, device="cpu"))
     inner = call.replace(self=mirror.copy).run()
-    storage = Storage(stand_in, inner.dtype, keeper.router.books, mirror)
+    storage = Storage(keeper, stand_in, inner.dtype, mirror)
     storage.measure(inner)
     return shim.make(Content(inner, keeper.server, storage), inner.dtype, source.device)
 

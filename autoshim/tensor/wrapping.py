@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoshim._torch import dispatch, subclass
+from autoshim._torch import dispatch, identity, subclass
 from autoshim.tensor import shim
 from autoshim.tensor.shim import Content, Server, ShimTensor
 
@@ -55,7 +55,7 @@ def _wrap_in_place(tensor: Tensor, server: Server) -> Tensor:
     if isinstance(tensor, ShimTensor):
         tensor.data = alias(tensor, server, wrapped=True)
     elif not nn.parameter.is_lazy(tensor):
-        subclass.become(tensor, alias(tensor, server, wrapped=True))
+        identity.become(tensor, alias(tensor, server, wrapped=True), tensor.grad)
     return tensor
 
 

@@ -1,0 +1,159 @@
+"""Complex, sparse and float64 tensors, kept on the host."""
+
+import pytest
+import torch
+from support import ROOT, assert_same_as_cpu, device_traffic, python, rand, routes, script, with_gradients
+from torch import nn
+
+import autoshim
+from autoshim import ShimTensor
+
+pytestmark = pytest.mark.usefixtures("stand_ins")
+
+
+def complex_rand(*shape):
+    return torch.complex(rand(*shape), rand(*shape, seed=1))
+
+
+def test_float64_is_exact(device):
+    def compute(x):
+        ticks = torch.arange(4, dtype=torch.float64, device=x.device)
+        return (ticks + 2.0**40) - 2.0**40, x.double().exp(), ticks.to(torch.int64)
+
+    assert_same_as_cpu(device, compute, rand(3), rtol=0, atol=0)
+
+
+def test_an_ordinary_result_is_a_plain_tensor(device):
+    z = complex_rand(3).to(device)
+    assert [type(result) for result in (z.abs(), z == z, z.real + 1)] == [torch.Tensor] * 3
+
+
+def test_the_conjugate_and_negative_bits_count(device):
+    def compute(z):
+        lazy = z.conj()
+        assert lazy.is_conj()
+        assert lazy.imag.is_neg()
+        return lazy * z, lazy.imag + 1, z @ z.mH, torch.linalg.pinv(z), lazy.clone(), z.clone().conj().mul_(2j)
+
+    assert_same_as_cpu(device, compute, complex_rand(3, 3), rtol=1e-4, atol=1e-4)
+
+
+def test_writes_to_the_parts_reach_the_whole(device):
+    def compute(z, x):
+        z.real.mul_(x)
+        z.imag = x
+        torch.view_as_real(z)[0, 1] = 5
+
+    assert_same_as_cpu(device, compute, complex_rand(3), rand(3))
+
+
+def test_a_complex_view_and_its_real_base_see_each_others_writes(device):
+    def compute(pairs):
+        z = torch.view_as_complex(pairs)
+        z[1:].mul_(1j)
+        seen = pairs.clone()
+        pairs.data[0] += 3
+        return z, seen
+
+    assert_same_as_cpu(device, compute, rand(3, 2))
+
+
+def test_gradients_flow_through_complex_tensors(device):
+    def compute(x, angles):
+        turned = torch.view_as_complex(x.reshape(2, 4, 2)) * torch.polar(torch.ones_like(angles), angles)
+        spectrum = torch.fft.rfft(torch.view_as_real(turned).flatten(1))
+        spectrum[:, 1] *= 2
+        return torch.fft.irfft(spectrum.conj()) + spectrum.abs().sum() + spectrum.imag[:, :1]
+
+    inputs = rand(2, 8).requires_grad_(), rand(4, seed=1).requires_grad_()
+    assert_same_as_cpu(device, with_gradients(compute), *inputs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_complex_parameter_trains(device):
+    def train(weight):
+        weight = nn.Parameter(weight)
+        optimizer = torch.optim.Adam([weight], lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (weight * weight - 1j).abs().sum().backward()
+            optimizer.step()
+        return weight
+
+    assert_same_as_cpu(device, train, complex_rand(3))
+
+
+SPARSE = {
+    "moved": lambda x: x.cpu().to_sparse().to(x.device),
+    "converted": lambda x: x.to_sparse(),
+    "built": lambda x: torch.sparse_coo_tensor(x.nonzero().t(), x[x != 0], x.shape, device=x.device),
+    "zeros": lambda x: torch.zeros(x.shape, layout=torch.sparse_coo, device=x.device),
+    "rows moved": lambda x: x.cpu().to_sparse_csr().to(x.device),
+    "rows converted": lambda x: x.to_sparse_csr(),
+    "rows built": lambda x: torch.sparse_csr_tensor([0, 1, 1, 2], [0, 2], [1.0, 2.0], x.shape, device=x.device),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("way", SPARSE)
+def test_a_sparse_tensor_computes(device, way):
+    def compute(x, dense):
+        sparse = SPARSE[way](x)
+        assert isinstance(sparse, ShimTensor) != x.is_cpu
+        assert (sparse.layout == torch.sparse_csr) == way.startswith("rows")
+        return sparse, sparse.to_dense(), sparse @ dense, sparse.clone().mul_(2), sparse.to_sparse().coalesce().values()
+
+    assert_same_as_cpu(device, compute, rand(3, 4).relu(), rand(4, 2))
+
+
+def test_an_embedding_trains_on_sparse_gradients(device):
+    def train(table, ids):
+        table = nn.Parameter(table)
+        optimizer = torch.optim.SparseAdam([table], lr=0.1)
+        for _ in range(2):
+            nn.functional.embedding(ids, table, sparse=True).square().sum().backward()
+            optimizer.step()
+        return table, table.grad.to_dense()
+
+    assert_same_as_cpu(device, train, rand(5, 2), torch.tensor([1, 3, 1]))
+
+
+def test_strict_refuses_the_host(device, enable, policy_file):
+    z = complex_rand(3).to(device)
+    enable(policy_file.read_text(encoding="utf-8"), strict=True)
+    with pytest.raises(autoshim.StrictError, match=r"mul.*complex64\[3\]"):
+        z * z
+    assert z.cpu().equal(complex_rand(3))
+
+
+@pytest.mark.directml
+def test_the_report_counts_the_bytes_that_crossed(device):
+    x = rand(4, 16).to(device)
+    with autoshim.profile() as profile, device_traffic() as traffic:
+        (torch.fft.rfft(x) * 2).abs()
+    assert set(routes(profile).values()) == {"host"}
+    assert profile.report.bytes_to_host == traffic["device_to_host_bytes"] == x.nbytes
+    assert profile.report.bytes_to_device == traffic["host_to_device_bytes"] == 4 * 9 * 4
+
+
+@pytest.mark.directml
+def test_a_gpu_without_float64_runs_what_needs_it(tmp_path):
+    program = """
+        import torch, torch_directml, autoshim, reports, zoo
+
+        device = torch_directml.device()
+        autoshim.enable()
+        assert isinstance(torch.ones(1, device=device).double(), autoshim.ShimTensor)
+        names = "rsub_scalar float64_factory float64_matmul print_tensor stft bfloat16_module sparse_buffer"
+        programs = [getattr(reports, "case_" + name) for name in names.split()]
+        for program in [*programs, zoo.work_core_float64_class_weights]:
+            got, want = program(device), program(torch.device("cpu"))
+            if program is reports.case_print_tensor:
+                assert got == want
+            else:
+                torch.testing.assert_close(got, want, check_device=False)
+    """
+    programs = str(ROOT / "tests" / "programs")
+    done = python(
+        script(tmp_path, f"\n        import sys; sys.path.append({programs!r})" + program), env={"SOFTDML_FP64": "0"}
+    )
+    assert done.returncode == 0, done.stderr
