@@ -13,12 +13,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import wrapt
 
-from autoshim import backends, tensor
+from autoshim import advice, backends, tensor
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError
@@ -29,6 +29,9 @@ from autoshim.policy import Policy, load
 from autoshim.reporting.ledger import Books
 from autoshim.router import Router
 from autoshim.rulebook import Rulebook
+
+if TYPE_CHECKING:
+    from autoshim.diagnosis.instruments import Instruments
 
 #: Adds layers of its own to a backend's hooks, to watch the calls.
 Instrument = Callable[[Installation], None]
@@ -58,6 +61,7 @@ class Session:
         self._awaited: set[str] = set()
         self._unhooked_routers: dict[str, Router] = {}
         self._report_at_exit: Path | bool = True
+        self._diagnostics: Instruments | None = None
         self._pid = os.getpid()
         atexit.register(self._finish)
 
@@ -98,6 +102,10 @@ class Session:
         self.settings = settings
         if settings is None:
             return
+        if self._diagnostics is None and (settings.verify or self.job.record):
+            from autoshim.diagnosis.instruments import Instruments  # Few runs need them, and `enable()` must be quick.
+
+            self._diagnostics = Instruments(self.job)
         self._trace_aborts()
         for name in dict.fromkeys(settings.devices or ()):
             if name in backends.OPT_IN:
@@ -144,6 +152,10 @@ class Session:
             installation.add_router()
             if installation.policy.stand_ins:
                 tensor.install(installation)
+            if not settings.observe:
+                advice.install(installation)
+            if self._diagnostics is not None:
+                self._diagnostics.install(installation, settings.verify)
             for instrument in settings.instruments:
                 instrument(installation)
             installation.register()
@@ -162,7 +174,12 @@ class Session:
         destination = self._report_at_exit
         if isinstance(self.books, JobBooks):
             self.books.note_progress()
-        if destination is False or os.getpid() != self._pid:  # A forked child would repeat its parent's report.
+        if os.getpid() != self._pid:  # A forked child would repeat what its parent reports.
+            return
+        findings = self._diagnostics and self._diagnostics.finish()
+        if findings and not (self.job.verify or self.job.record) and (destination or findings.mismatches):
+            print(findings.verdict(), file=sys.stderr)
+        if destination is False:
             return
         report = self.books.report()
         if report.rows and not self.job.folder:  # The command prints one table for all of a job's processes.

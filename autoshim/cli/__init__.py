@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
-from autoshim.cli import explain, probe, report, run
+from autoshim.cli import debug, doctor, explain, probe, report, run
 from autoshim.errors import AutoshimError
 
-COMMANDS = (run, probe, explain, report)
+COMMANDS = (run, debug, probe, explain, report, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in COMMANDS:
         command.add_parser(subparsers).set_defaults(command=command)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A console may lack the characters of a path or an adapter's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return args.command.main(args)
     except AutoshimError as error:

@@ -1,8 +1,9 @@
-"""What `run` and `debug` share: naming a program and its policies."""
+"""What `run` and `debug` share: naming a program, its policies, and what to check and learn."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,27 @@ def add_parser(subparsers: Any, name: str, summary: str) -> argparse.ArgumentPar
     add("--policy", action="append", default=[], metavar="FILE", help="a policy that comes before the shipped ones")
     add("--no-builtin", action="store_true", help="leave out the shipped policies")
     add("--device", action="append", default=[], metavar="D", help="serve cuda, mps or xpu, which are opt-in")
+    add("--verify", action="store_true", help="repeat each device op on the CPU, and name those that differ")
+    add("--sample", type=_share, metavar="SHARE", help="verify each new kind of call, and then only this share")
+    add("--learn", metavar="FILE", help="add a rule to FILE for each failure, and run the program again")
+    add("--max-runs", type=_count, default=10, metavar="N", help="the most runs that --learn makes (default: 10)")
     return parser
+
+
+def _share(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, such as 0.05, not {text!r}")
+    return value
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
 
 
 def arguments(args: argparse.Namespace) -> list[str]:
@@ -40,11 +61,14 @@ def arguments(args: argparse.Namespace) -> list[str]:
 
 def job(args: argparse.Namespace, **options: Any) -> Job:
     """The job that the options describe. A mistake in them is refused now, and not once the program has begun."""
-    paths = tuple(map(str, files.policy_paths(args.policy)))
+    paths = files.policy_paths(args.policy)
+    learned = [files.require_writable(Path(args.learn).expanduser())] if args.learn is not None else []
+    # The file to learn in need not exist yet, even if it is named as a policy too.
+    paths = [path for path in dict.fromkeys(learned + paths) if path.exists() or path not in learned]
     devices: tuple[str, ...] = ()
     if paths or args.device:  # Checking needs torch, which is slow to import.
         from autoshim import api, policy
 
         policy.load(paths, builtin=False)
         devices = api.device_types(args.device)
-    return Job(paths, not args.no_builtin, devices, **options)
+    return Job(tuple(map(str, paths)), not args.no_builtin, devices, verify=args.sample or args.verify, **options)

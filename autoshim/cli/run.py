@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from autoshim import files
 from autoshim.cli import program
+from autoshim.errors import AutoshimError
 from autoshim.launch import journal, process
+from autoshim.launch.job import Job
 from autoshim.reporting.report import Report
 
 
@@ -26,15 +26,38 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def main(args: argparse.Namespace) -> int:
     arguments = program.arguments(args)
+    if args.observe and args.learn:
+        raise AutoshimError("--learn cannot be combined with --observe, under which no rule takes effect")
     destination = files.require_writable(args.report) if args.report is not None else None
     job = program.job(args, strict=args.strict, observe=args.observe)
-    with tempfile.TemporaryDirectory(prefix="autoshim-", ignore_cleanup_errors=True) as folder:
-        ending = process.run(arguments, dataclasses.replace(job, folder=folder))
-        report = journal.read(Path(folder))
+    if destination is not None and str(destination) in (*job.policy, str(Path(arguments[0]).resolve())):
+        raise AutoshimError(f"{args.report}: the report would overwrite this input")
+
+    if args.learn or job.verify:
+        from autoshim.diagnosis import supervisor  # It imports torch, which a plain run has no need to wait for.
+
+        attempt = supervisor.supervise(arguments, job, args.learn, args.max_runs)
+        ending, report, status = attempt.ending, attempt.report, attempt.status
+    else:
+        ending, report = _run(arguments, job)
+        status = ending.status
+
     if report is not None:
         report.print(file=sys.stderr)
+    if ending.crash and not args.learn:
+        print(f"autoshim: the program died ({ending.crash}). To find out where:\n  {_debug(args)}", file=sys.stderr)
     if destination is not None:
         (report or Report()).save(destination)
-    if ending.crash:
-        print(f"autoshim: the program died of {ending.crash}. To find the op: autoshim debug ...", file=sys.stderr)
-    return process.exit_status(ending.status)
+    return process.exit_status(status)
+
+
+def _run(arguments: list[str], job: Job) -> tuple[process.Ending, Report | None]:
+    with job.started() as started:
+        return process.run(arguments, started), journal.read(Path(started.folder))
+
+
+def _debug(args: argparse.Namespace) -> str:
+    options = [word for name in ("policy", "device") for value in getattr(args, name) for word in (f"--{name}", value)]
+    return process.quoted(
+        ["autoshim", "debug", *options, *["--no-builtin"] * args.no_builtin, *program.arguments(args)]
+    )

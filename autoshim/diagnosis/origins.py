@@ -7,16 +7,26 @@ import threading
 from typing import Any, NamedTuple
 
 from autoshim._torch import dispatch, observing
-from autoshim.reporting import sites
+from autoshim.reporting import sites, wording
 from autoshim.reporting.sites import Site
 
 _NODES_REMEMBERED = 1 << 17
+
+
+def place(site: Site) -> str:
+    return wording.place({"file": site[0], "line": site[1]})
 
 
 class Origin(NamedTuple):
     site: Site | None
     node: str | None = None  #: In a backward pass, the autograd node.
     forward_site: Site | None = None  #: The line that made that node.
+
+    def __str__(self) -> str:
+        text = f"at {place(self.site)}" if self.site else "at an unknown line"
+        if self.node:
+            text += f", in {self.node}" + (f", which {place(self.forward_site)} made" if self.forward_site else "")
+        return text
 
     @classmethod
     def from_list(cls, fields: list[Any]) -> Origin:

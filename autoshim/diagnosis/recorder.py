@@ -98,7 +98,9 @@ class Recorder:
         # These allocate their result before they reach a kernel, and a dtype can be fatal there already.
         allocating = {form for op in kernels for form in op.forms if table.composite(form) == dispatch.STRUCTURED}
         selecting = filter(None, map(ops.find, dispatch.names_with_kernel(dispatch.BACKEND_SELECT)))
-        factories = {op for op in selecting if op.name.startswith("aten::") and table.composite(op) == dispatch.EXPLICIT}
+        factories = {
+            op for op in selecting if op.name.startswith("aten::") and table.composite(op) == dispatch.EXPLICIT
+        }
         for op in kernels | allocating | factories:
             if op.family not in _UNHOOKABLE or op in installation.hooks.layers:
                 installation.hook(op, self._recorded, Level.PROGRAM)

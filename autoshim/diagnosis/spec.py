@@ -65,9 +65,12 @@ class CallSpec:
     arguments: dict[str, Any]  #: All of them by name, with a `TensorSpec` for each tensor.
 
     def __str__(self) -> str:
-        op = ops.get(self.op)
         shown = (f"{name}={show(value)}" for name, value in self.arguments.items() if self.is_telling(name))
-        return f"{op.label}({', '.join(shown)})"
+        return f"{self.label}({', '.join(shown)})"
+
+    @property
+    def label(self) -> str:
+        return ops.get(self.op).label
 
     def is_telling(self, name: str) -> bool:
         """Whether an argument says anything: it is no `out=`, and differs from its default."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +25,12 @@ class Job:
     verify: float = 0.0
     record: bool = False
     folder: str = ""  #: Where the processes leave their costs, recordings and mismatches.
+
+    @contextlib.contextmanager
+    def started(self) -> Iterator[Job]:
+        """This job with a folder of its own, for one run of a program."""
+        with tempfile.TemporaryDirectory(prefix="autoshim-", ignore_cleanup_errors=True) as folder:
+            yield dataclasses.replace(self, folder=folder)
 
     def environment(self) -> dict[str, str]:
         """This process's environment, with what makes a Python process take part in the job."""

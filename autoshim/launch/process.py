@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -68,9 +69,7 @@ def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: in
 
 def exit_status(status: int) -> int:
     """The status to exit with, to end as the program did. If a signal killed it, the same one kills this process."""
-    if sys.platform == "win32":
-        return ctypes.c_int32(status).value
-    if status < 0:
+    if sys.platform != "win32" and status < 0:
         import resource
 
         sys.stdout.flush()
@@ -78,7 +77,17 @@ def exit_status(status: int) -> int:
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-    return status if status >= 0 else 128 - status
+    return as_shell_status(status)
+
+
+def as_shell_status(status: int) -> int:
+    """The number that a shell shows for such an ending, in a form that `sys.exit` takes."""
+    return ctypes.c_int32(status).value if status >= 0 else 128 - status
+
+
+def quoted(command: Sequence[str]) -> str:
+    """A command as the user would type it."""
+    return subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
 
 
 def _tie_to_this_process() -> Callable[[], Any] | None:

@@ -1,0 +1,80 @@
+"""The questions that `autoshim doctor` asks of a backend. They run in a worker, as any of them may kill it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import autoshim
+from autoshim import backends
+from autoshim.diagnosis.compare import compare
+from autoshim.errors import AutoshimError
+from autoshim.policy import Policy, load
+
+
+def answer(question: Callable[..., list[str]], *args: Any) -> tuple[bool, list[str]]:
+    """Whether all is well, and what to say."""
+    try:
+        return True, question(*args)
+    except Exception as error:
+        return False, [str(error) if type(error) is AutoshimError else f"{type(error).__name__}: {error}"]
+
+
+def installed() -> list[str]:
+    """The known backends that this Python has. None is imported."""
+    return [module for module in backends.MODULES if importlib.util.find_spec(module)]
+
+
+def backend(device: str | None) -> list[str]:
+    found = backends.load(device)
+    return [f'{found} {found.version}, as the device "{found.device_type}"']
+
+
+def adapters(device: str | None) -> list[str]:
+    found = backends.load(device)
+    lines = []
+    for index, name in enumerate(found.adapters()):
+        has_float64 = found.has_trait("float64", torch.device(found.device_type, index))
+        lines.append(f"{index}: {name}, {'with' if has_float64 else 'without'} float64")
+    if not lines:
+        raise AutoshimError("the backend finds no adapter. Install or update the GPU's driver.")
+    return lines
+
+
+def policies(device: str | None, paths: list[str], builtin: bool, has_backend: bool) -> list[str]:
+    """The policies that apply, in order of precedence. Without a backend, all of them."""
+    found = load(paths, builtin)
+    if has_backend:
+        found = [policy for policy in found if Policy.merge([policy], backends.load(device)).files]
+    counts = "{} (rules: {}, stand-ins: {}, patches: {})"
+    return [counts.format(p.files[0], len(p.rules), len(p.stand_ins), len(p.patches)) for p in found] or ["none"]
+
+
+def smoke_test(device: str | None, paths: list[str] | None, builtin: bool = True) -> list[str]:
+    """Train a small net for two steps, and compare it with the CPU's. Without `paths`, the shim is off."""
+    place = backends.load(device).device()
+    expected = _train(torch.device("cpu"))
+    with contextlib.ExitStack() as stack:
+        if paths is not None:
+            stack.enter_context(autoshim.enable(paths, builtin=builtin, devices=[place.type], report=False))
+        difference = compare(_train(place), expected)
+    if difference is not None:
+        raise AutoshimError(str(difference))
+    return ["two training steps give the CPU's answer"]
+
+
+def _train(device: torch.device) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2)).to(device)
+    inputs = torch.randn(5, 4).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        outputs = model(inputs)
+        (outputs * outputs).mean().backward()
+        optimizer.step()
+    return [parameter.detach() for parameter in model.parameters()]

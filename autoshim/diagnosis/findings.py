@@ -1,0 +1,108 @@
+"""What the instruments find in a running process, and how it gets from there to the user or the command."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autoshim.diagnosis import spec
+from autoshim.diagnosis.origins import Origin
+from autoshim.diagnosis.spec import CallSpec
+
+_SUFFIX = ".findings"
+_KEPT_PER_OP = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A call that the backend got wrong, and lived."""
+
+    call: CallSpec
+    problem: str
+    origin: Origin
+    raised: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.call}\n  {self.problem}\n  {self.origin}"
+
+
+@dataclass
+class Findings:
+    items: list[Finding] = field(default_factory=list)  #: In the order in which they were met.
+    checked: int = 0  #: The calls that `verify` compared with the CPU.
+
+    @property
+    def mismatches(self) -> list[Finding]:
+        """The first wrong answer of each op."""
+        first: dict[str, Finding] = {}
+        for finding in self.items:
+            if not finding.raised:
+                first.setdefault(finding.call.label, finding)
+        return list(first.values())
+
+    def verdict(self) -> str:
+        wrong = self.mismatches
+        if not wrong and not self.checked:
+            return "autoshim: verify checked nothing: no op ran on a device that was being served."
+        if not wrong:
+            return f"autoshim: verify found no difference from the CPU in {self.checked:,} calls."
+        count = "1 op that differs" if len(wrong) == 1 else f"{len(wrong)} ops that differ"
+        return "\n\n".join([f"autoshim: verify found {count} from the CPU, first to last:", *map(str, wrong)])
+
+
+class Log:
+    """One process's findings. In a job, each is on disk at once, since the process may not live to its exit."""
+
+    def __init__(self, folder: str) -> None:
+        self.findings = Findings()
+        self._folder = folder
+        self._seen: set[Any] = set()
+        self._kept: Counter[Any] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, finding: Finding) -> None:
+        """Keep a few calls of each op that differ in dtype or rank: a loop would repeat one without end."""
+        call = finding.call
+        subject = call.label, finding.raised
+        kind = subject, *((tensor.dtype, len(tensor.shape)) for tensor in call.tensors)
+        with self._lock:
+            if kind in self._seen or self._kept[subject] == _KEPT_PER_OP:
+                return
+            self._seen.add(kind)
+            self._kept[subject] += 1
+            is_first = self._kept[subject] == 1
+            self.findings.items.append(finding)
+            self._write([call, finding.problem, finding.origin, finding.raised])
+        if is_first and not finding.raised:
+            file, line = finding.origin.site or ("<unknown>", 0)
+            warnings.warn_explicit(f"autoshim: differs from the CPU: {finding}", RuntimeWarning, file, line)
+
+    def close(self, checked: int) -> None:
+        self.findings.checked = checked
+        self._write(checked)
+
+    def _write(self, item: Any) -> None:
+        if os.path.isdir(self._folder):
+            # One file for all keeps the order, and the system does not interleave short appends.
+            with open(Path(self._folder, f"all{_SUFFIX}"), "ab", buffering=0) as file:
+                file.write(spec.dumps(item).encode("ascii") + b"\n")
+
+
+def read(folder: Path) -> Findings:
+    """The findings of all of a job's processes."""
+    findings = Findings()
+    for line in (line for path in folder.glob(f"*{_SUFFIX}") for line in path.read_text("ascii").splitlines()):
+        try:
+            item = spec.loads(line)
+        except ValueError:  # Its writer was killed in the middle of it.
+            continue
+        if isinstance(item, int):
+            findings.checked += item
+        else:
+            findings.items.append(Finding(item[0], item[1], Origin.from_list(item[2]), item[3]))
+    return findings

@@ -1,0 +1,79 @@
+"""The instruments that `verify`, `autoshim debug` and `--learn` put into a program's process."""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from autoshim import advice, mapped
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
+from autoshim.diagnosis import postmortem
+from autoshim.diagnosis.findings import Finding, Findings, Log
+from autoshim.diagnosis.origins import Origin
+from autoshim.diagnosis.recorder import Recorder
+from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.verify import Mismatch, Verifier
+from autoshim.errors import AutoshimError, Unservable
+from autoshim.hooks import Level
+from autoshim.installation import Installation
+from autoshim.launch.job import Job
+from autoshim.ops import Op
+
+
+class Instruments:
+    """They last as long as the process, through any number of calls to `enable()`."""
+
+    def __init__(self, job: Job) -> None:
+        self._folder = job.folder
+        self._log = Log(job.folder)
+        self._verifiers: list[Verifier] = []
+        self._recorder = Recorder(job.folder) if job.record else None
+        if job.record:
+            self._keep_last_stack()
+            mapped.after_fork(self._keep_last_stack)
+
+    def install(self, installation: Installation, verify: float) -> None:
+        if verify:
+            self._verifiers.append(Verifier(self._on_mismatch, verify))
+            self._verifiers[-1].install(installation)
+        if self._recorder is not None:
+            noting = functools.partial(self._noting_errors, installation.backend)
+            for op in installation.table.own & installation.hooks.layers.keys():
+                installation.hook(op, noting, Level.NATIVE)
+            self._recorder.install(installation)
+
+    def finish(self) -> Findings | None:
+        """What `verify` found, if it was ever on."""
+        self._log.close(sum(verifier.checked for verifier in self._verifiers))
+        return self._log.findings if self._verifiers else None
+
+    def _keep_last_stack(self) -> None:
+        """The dump tells the supervisor which process died, and in which thread."""
+        if os.path.isdir(self._folder):
+            path = Path(self._folder, f"{os.getpid()}{postmortem.STACK_SUFFIX}")
+            faulthandler.enable(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+
+    def _on_mismatch(self, mismatch: Mismatch) -> None:
+        self._log.add(Finding(mismatch.call, str(mismatch.difference), mismatch.origin))
+
+    def _noting_errors(self, backend: Backend, op: Op, inner: Kernel) -> Kernel:
+        """The router will retry the call or raise. Either way, a rule can be learned from it."""
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return inner(*args, **kwargs)
+            except (AutoshimError, Unservable):
+                raise
+            except Exception as error:
+                if not advice.is_fatal(error, backend):
+                    with dispatch.no_torch_function():
+                        call = CallSpec.of(op, args, kwargs)
+                    self._log.add(Finding(call, advice.summary(error, backend), Origin(None), raised=True))
+                raise
+
+        return kernel

@@ -1,0 +1,136 @@
+"""Running a program under watch: say what went wrong, and if asked, learn a rule for it and run the program again."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from autoshim.diagnosis import findings, learning, obituary, postmortem, reproducer
+from autoshim.diagnosis.findings import Findings
+from autoshim.diagnosis.postmortem import Death
+from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.trial import Target
+from autoshim.launch import journal, process
+from autoshim.launch.job import Job
+from autoshim.launch.process import Ending
+from autoshim.launch.replay import Replay
+from autoshim.reporting.report import Report
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of the program."""
+
+    job: Job
+    ending: Ending
+    report: Report | None
+    findings: Findings
+    death: Death | None
+
+    @property
+    def status(self) -> int:
+        """The program's own, unless it hides a wrong answer or the death of a child."""
+        return self.ending.status or int(bool(self.death or self.findings.mismatches))
+
+    @property
+    def backend(self) -> str:
+        return self.report.backends[0].split()[0] if self.report and self.report.backends else ""
+
+    @property
+    def target(self) -> Target:
+        return Target(self.backend or None, policy=self.job.policy, builtin=self.job.builtin)
+
+    @property
+    def fatal_call(self) -> tuple[CallSpec, str] | None:
+        """The call to blame for a death, with the reason that a rule for it should give."""
+        death = self.death
+        if death is None or not death.calls or death.was_killed:
+            return None
+        return death.culprit.call, f"The process dies: {death.last_words or death.cause}"
+
+
+def supervise(arguments: Sequence[str], job: Job, learn: str | None, max_runs: int) -> Attempt:
+    """Run the program, and with a file to learn in, as often as that takes. Returns the last run."""
+    if learn is not None:
+        return _learn(arguments, job, Path(learn).expanduser().resolve(), max_runs)
+    attempt = _watch(arguments, job)
+    if attempt.findings.mismatches:
+        _say("To have the rules written that mend this, add --learn autoshim.toml.\n")
+    return attempt
+
+
+def _watch(arguments: Sequence[str], job: Job, stdin: int | None = None) -> Attempt:
+    """Run the program once, and say what went wrong with it."""
+    with job.started() as started:
+        ending = process.run(arguments, started, keep_stderr=job.record, stdin=stdin)
+        folder = Path(started.folder)
+        death = postmortem.examine(folder, ending) if job.record else None
+        attempt = Attempt(job, ending, journal.read(folder), findings.read(folder), death)
+    if attempt.findings.mismatches or (job.verify and not ending.status):
+        _say(attempt.findings.verdict())
+    if death is not None:
+        _say(obituary.describe(death, attempt.backend))
+    return attempt
+
+
+def advise(attempt: Attempt, offer_rule: bool) -> str | None:
+    """Offer a rule and a script for the call that killed the program. Returns the script."""
+    if attempt.fatal_call is None:
+        return None
+    call, _ = attempt.fatal_call
+    if offer_rule and (entries := _entries(attempt, set())):
+        _say("To mend it, put this in autoshim.toml, or run again with --learn autoshim.toml:", *entries)
+    source = reproducer.script(call, attempt.backend)
+    if reproducer.status_of(source) in (0, 1, None):
+        note = "makes the same call. It survives here, so the data or an earlier op must matter"
+    else:
+        note = "dies too, without autoshim and without your data"
+    _say(f"For a bug report, this script {note}:", source)
+    return source
+
+
+def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Attempt:
+    """Run the program and add rules to the file, until it is right, nothing helps, or it has run too often."""
+    tried: set[str] = set()
+    replay = Replay()
+    for run in range(1, max_runs + 1):
+        policy = dict.fromkeys([*([str(path)] if path.exists() else []), *job.policy])
+        with replay.stdin() as stdin:
+            attempt = _watch(arguments, dataclasses.replace(job, policy=tuple(policy), record=True), stdin)
+        if attempt.ending.interrupted:
+            break
+        added = learning.add_to_file(path, _entries(attempt, tried))
+        if added:
+            _say(f"autoshim: added to {path}:", *added)
+        if not attempt.status:
+            _say(f"autoshim: the program finished on run {run}." + ("" if tried else " There was nothing to learn."))
+            break
+        if not added:
+            _say("autoshim: stopping, with no progress: there is no new rule to learn from this run.")
+            break
+        if run == max_runs:
+            _say(
+                f"autoshim: stopping at the limit of {max_runs} runs (--max-runs). The same command goes on from here."
+            )
+        else:
+            _say(f"autoshim: rerunning the program from the start (run {run + 1} of at most {max_runs}).")
+    return attempt
+
+
+def _entries(attempt: Attempt, tried: set[str]) -> list[str]:
+    """The narrowest entries for the calls that are new. One that none of them mended gets the bluntest."""
+    wrong = [(each.call, each.problem.capitalize()) for each in attempt.findings.items if not each.raised]
+    wrong += filter(None, [attempt.fatal_call])
+    # An error may be the program's own mistake, which only trying the call on the CPU can tell.
+    calls = [call for call, _ in wrong] + [each.call for each in attempt.findings.items if each.raised]
+    again = [(call, problem) for call, problem in wrong if str(call) in tried]
+    entries = learning.narrowest([call for call in calls if str(call) not in tried], attempt.target)
+    tried.update(map(str, calls))
+    return entries + list(filter(None, (learning.bluntest(*pair) for pair in (again if entries else wrong))))
+
+
+def _say(*paragraphs: str) -> None:
+    print(*(f"\n{paragraph.rstrip()}" for paragraph in paragraphs), sep="\n", file=sys.stderr, flush=True)
