@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_as_cpu, device_traffic, rand, with_gradients
+from support import assert_same_as_cpu, device_traffic, python, rand, script, with_gradients
 
 pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 
@@ -134,6 +134,20 @@ def test_results_are_right_where_they_take_a_transposed_layout(device, activatio
         return result, gradient
 
     assert_same_as_cpu(device, program, rand(3, 4).requires_grad_(), rtol=1e-3, atol=1e-4)
+
+
+def test_float64_is_copied_on_a_device_that_cannot_compute_with_it(tmp_path):
+    program = """
+        import autoshim, torch, torch_directml
+        autoshim.enable(builtin=False)
+        backend = autoshim.backends.loaded()
+        x = backend.to_device(torch.zeros(2, 2, dtype=torch.float64), torch_directml.device())
+        column = x[1:, 1]
+        backend.write(column, torch.tensor([0.1], dtype=torch.float64))
+        print(backend.to_host(x)[0].tolist(), backend.to_host(column)[0].tolist())
+    """
+    finished = python(script(tmp_path, program), env={"SOFTDML_FP64": "0"})
+    assert finished.stdout == "[[0.0, 0.0], [0.0, 0.1]] [0.1]\n", finished.stderr
 
 
 class TestWithNoPatch:

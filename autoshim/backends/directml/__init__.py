@@ -26,7 +26,7 @@ class DirectML(Backend):
         return sys.modules[self.name].device()
 
     def has_trait(self, trait: str, device: torch.device) -> bool:
-        return sys.modules[self.name].has_float64_support(device.index or 0)
+        return native.has_float64(device)
 
     def adapters(self) -> list[str]:
         plugin = sys.modules[self.name]

@@ -11,6 +11,7 @@ a write through an alias is followed by one through the anchor.
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Protocol
@@ -50,6 +51,7 @@ class Anchor:
 
 #: By buffer. This is not the session's, since windows may outlive the session in which they were made.
 anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary()
+_anchoring = threading.RLock()
 
 
 def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int = 0) -> Tensor:
@@ -76,7 +78,8 @@ def whole(tensor: Tensor) -> Tensor:
 
 def anchor_of(tensor: Tensor) -> Anchor:
     buffer, offset, _ = locate(tensor)
-    return anchors.get(buffer) or anchors.setdefault(buffer, Anchor(view(tensor, (1,), (1,), -offset)))
+    with _anchoring:
+        return anchors.get(buffer) or anchors.setdefault(buffer, Anchor(view(tensor, (1,), (1,), -offset)))
 
 
 def announce_write(tensor: Tensor) -> None:

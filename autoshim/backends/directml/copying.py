@@ -21,7 +21,7 @@ _DETOURS = {
 
 def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """The kernel of `Tensor.copy_`."""
-    if 0 in destination.stride() and native.span(destination.shape, destination.stride()) < destination.numel():
+    if 0 in destination.stride() and destination.numel() and _overlaps_itself(destination):
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
             "Please clone() the tensor before performing the operation."
@@ -30,20 +30,24 @@ def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Te
     return destination
 
 
+def _overlaps_itself(tensor: Tensor) -> bool:
+    return any(length > 1 and not step for length, step in zip(tensor.size(), tensor.stride(), strict=True))
+
+
 def copy(destination: Tensor, source: Tensor) -> None:
     """Copy with the device on one side or both, broadcasting and converting."""
-    if source.shape != destination.shape:
-        _require_broadcast(source.shape, destination.shape)
+    if source.size() != destination.size():  # A lazy module's parameter refuses `.shape`.
+        _require_broadcast(source.size(), destination.size())
     if not destination.numel():
         return
-    if destination.is_cpu:
-        destination.copy_(download(source))
-    elif source.is_cpu:
-        _upload_into(destination, source)
-    elif source.device != destination.device:
-        _upload_into(destination, download(source))
+    to, origin = destination.device, source.device
+    if to == origin and is_movable(source) and is_movable(destination):
+        return _transfer(destination, source)
+    host = download(source) if origin.type == native.DEVICE_TYPE else source.cpu()
+    if to.type == native.DEVICE_TYPE:
+        _upload_into(destination, host)
     else:
-        _transfer(destination, source)
+        destination.copy_(host)
 
 
 def _require_broadcast(source: Sequence[int], destination: Sequence[int]) -> None:
@@ -61,7 +65,8 @@ def download(tensor: Tensor) -> Tensor:
         return host.new_empty(tensor.shape)
     # The plugin reads the whole buffer, however little of it a view shows.
     base = None if is_window(tensor) else memory.base_of(tensor)
-    if (native.span(tensor.shape, tensor.stride()) if base is None else base.numel()) > tensor.numel():
+    size = native.span(tensor.shape, tensor.stride()) if base is None else base.numel()
+    if size > tensor.numel() and is_movable(tensor):
         tensor = packed(tensor, tensor.dtype)
     return native.copy(host, tensor)
 
@@ -83,13 +88,31 @@ def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _upload_into(destination: Tensor, host: Tensor) -> None:
-    host = host.detach().to(destination.dtype)
+    host = host.detach().to(destination.dtype).resolve_neg()
+    if not is_movable(destination):
+        _rewrite_buffer(destination, host)
     # The plugin does not broadcast an upload, except that it spreads a single value over the whole buffer.
-    if 1 < host.numel() == destination.numel() and destination.is_contiguous() and not is_window(destination):
-        native.copy(destination, host.resolve_neg())
+    elif 1 < host.numel() == destination.numel() and destination.is_contiguous() and not is_window(destination):
+        native.copy(destination, host)
         aliasing.announce_write(destination)
     else:
         _transfer(destination, upload(host, destination.device))
+
+
+def is_movable(tensor: Tensor) -> bool:
+    """A device without float64 holds such tensors, but no kernel will touch them."""
+    return tensor.dtype != torch.float64 or native.has_float64(tensor.device)
+
+
+def _rewrite_buffer(destination: Tensor, host: Tensor) -> None:
+    key, offset, parent = locate(destination)
+    buffer = aliasing.whole(destination)
+    contents = download(buffer) if buffer.numel() > destination.numel() else host.new_empty(buffer.shape)
+    contents.as_strided(destination.shape, destination.stride(), offset).copy_(host)
+    # Windows see an upload into their parent. It fills the buffer from the start, whatever the parent's shape.
+    anchor = aliasing.anchors.get(key)
+    written = memory.tensor_at(parent) if parent else anchor.element if anchor else destination
+    native.copy(written if written.is_contiguous() else buffer, contents.view(1, -1))
 
 
 def _transfer(destination: Tensor, source: Tensor) -> None:
@@ -165,8 +188,9 @@ def scatter(destination: Tensor, values: Tensor) -> None:
 
 def _positions(tensor: Tensor, first: int) -> Tensor:
     """The index of each element in the buffer, in row-major order."""
-    positions = native.sequence(first, 1, 1, tensor.device)
-    for length, step in zip(tensor.shape, tensor.stride(), strict=True):
-        if length > 1:
-            positions = native.outer_sum(positions, native.sequence(0, step, length, tensor.device))
+    axes = [(length, step) for length, step in zip(tensor.shape, tensor.stride(), strict=True) if length > 1]
+    (length, step), *inner = axes or [(1, 1)]
+    positions = native.sequence(first, step, length, tensor.device)
+    for length, step in inner:
+        positions = native.outer_sum(positions, native.sequence(0, step, length, tensor.device))
     return positions

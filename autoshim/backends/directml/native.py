@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,8 @@ from autoshim import ops
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.errors import AutoshimError
+
+DEVICE_TYPE = "privateuseone"
 
 #: Above this rank most kernels abort, or go through the host and lose bits.
 MAX_RANK = 5
@@ -43,6 +47,11 @@ view = _kernel("_unsafe_view")
 alias = _kernel("_reshape_alias")
 #: `empty.memory_format`. The plugin registers it for sparse tensors as well, where no hook hides it.
 allocate = memory.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
+
+
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    return sys.modules["torch_directml"].has_float64_support(device.index or 0)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

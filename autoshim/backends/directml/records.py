@@ -46,7 +46,7 @@ class _Fields(NamedTuple):
 
 def is_native(tensor: Tensor) -> bool:
     """Whether the plugin made this tensor. Wrappers can claim its device too."""
-    if tensor.device.type != "privateuseone":
+    if tensor.device.type != native.DEVICE_TYPE:
         return False
     return _word_at(memory.address_of(tensor)).value == _fields(tensor.device).vtable
 

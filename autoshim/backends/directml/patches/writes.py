@@ -35,7 +35,8 @@ def fill_(tensor: Tensor, value: Any) -> Tensor:
 
 
 def zero_(tensor: Tensor) -> Tensor:
-    if not (tensor.is_contiguous() and tensor.numel() and tensor.dim() <= native.MAX_RANK) or is_window(tensor):
+    is_plain = tensor.numel() and tensor.is_contiguous() and tensor.dim() <= native.MAX_RANK
+    if not is_plain or is_window(tensor) or not copying.is_movable(tensor):
         return fill_(tensor, 0)
     native.clear(tensor)
     aliasing.announce_write(tensor)
