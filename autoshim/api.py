@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from autoshim import backends, files, tensor
+from autoshim import backends, files
 from autoshim.errors import AutoshimError
 from autoshim.files import StrPath
 from autoshim.policy import load
@@ -47,7 +47,7 @@ def enable(
     job = session.job  # Under `autoshim run`, a script's own call adds to the command line and takes nothing away.
     settings = Settings(
         policies=tuple(load([*job.policy, *paths], builtin and job.builtin, ambient=not job.folder)),
-        devices=job.devices or None if devices is None else device_types(devices) + job.devices,
+        devices=tuple(job.devices) or None if devices is None else (*device_types(devices), *job.devices),
         strict=strict or job.strict,
         observe=observe or job.observe,
         verify=max(verify, job.verify),
@@ -87,4 +87,4 @@ def profile(*, max_cpu_calls: int | None = None, max_bytes_to_host: int | None =
 
 def wrap(tensor_or_module: Wrappable) -> Wrappable:
     """Shim just these tensors and what is computed from them, backward included. It needs no `enable()`."""
-    return tensor.wrap(tensor_or_module, session.router)
+    return session.shims.wrap(tensor_or_module)

@@ -56,6 +56,7 @@ class Session:
         self.books = JobBooks(self.job.folder) if self.job.folder else Books()
         self.settings: Settings | None = None
         self.installations: dict[str, Installation] = {}  #: By dispatch key.
+        self.shims = tensor.Shims(self.router)
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._awaited: set[str] = set()
@@ -150,8 +151,7 @@ class Session:
         try:
             installation.add_patches()
             installation.add_router()
-            if installation.policy.stand_ins:
-                tensor.install(installation)
+            self.shims.install(installation)
             if not settings.observe:
                 advice.install(installation)
             if self._diagnostics is not None:

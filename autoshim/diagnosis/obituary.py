@@ -49,8 +49,8 @@ def _culprit(death: Death) -> Iterator[tuple[str, list[str]]]:
     telling = {name: value for name, value in call.arguments.items() if call.is_telling(name)}
     yield "Op", [call.op]
     yield "Arguments", [line for name, value in telling.items() for line in _argument(name, value)]
-    callers = {entry.call.label: str(entry.call) for entry in reversed(death.calls)}
-    yield "Called by", [text for label, text in callers.items() if label != call.label]
+    callers = death.calls[: death.calls.index(death.culprit)]
+    yield "Called by", list({entry.call.label: str(entry.call) for entry in reversed(callers)}.values())
     yield "Line", _with_source(origin.site)
     if origin.node:
         yield "Backward of", [origin.node]

@@ -38,8 +38,7 @@ class Death:
 
     @property
     def culprit(self) -> Entry:
-        """The innermost open call, in the form in which it was made: `sum`, and not the `sum.out` that serves it."""
-        return next(entry for entry in self.calls if entry.call.label == self.calls[-1].call.label)
+        return recorder.culprit(self.calls)
 
 
 def examine(folder: Path, ending: Ending) -> Death | None:

@@ -6,6 +6,7 @@ import os
 import struct
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,14 @@ class Recording:
     time: float
     open: tuple[Entry, ...]  #: The calls that had not returned, outermost first.
     finished: tuple[Entry, ...]  #: The last outermost calls that had, oldest first.
+
+
+def culprit(calls: Sequence[Entry]) -> Entry:
+    """Of a dying thread's open calls, the one to blame, in the form that was called: `sum`, not its `sum.out`."""
+    innermost_first = [ops.get(entry.call.op) for entry in reversed(calls)]
+    # A view or a copy is only a step of the kernel that makes it, but an allocation dies of its own dtype.
+    blamed = next((op for op in innermost_first if not op.is_plumbing or op.family.startswith("empty")), None)
+    return next(entry for entry in calls if entry.call.label == (blamed or innermost_first[0]).label)
 
 
 class _Tape:

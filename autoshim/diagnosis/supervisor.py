@@ -41,7 +41,7 @@ class Attempt:
 
     @property
     def target(self) -> Target:
-        return Target(self.backend or None, policy=self.job.policy, builtin=self.job.builtin)
+        return Target(self.backend or None, policy=tuple(self.job.policy), builtin=self.job.builtin)
 
     @property
     def fatal_call(self) -> tuple[CallSpec, str] | None:

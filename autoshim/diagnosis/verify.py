@@ -48,12 +48,14 @@ class Verifier:
     """Hands each call that differs from the CPU's to `found`. The program goes on with the device's answer.
 
     With `share` below 1, an op is checked the first time that it meets new dtypes or ranks, and after that by lot.
+    At the router's level it sits just outside the router, and so checks what is rerouted too.
     """
 
-    def __init__(self, found: Callable[[Mismatch], object], share: float = 1.0) -> None:
+    def __init__(self, found: Callable[[Mismatch], object], share: float = 1.0, level: Level = Level.ROUTER) -> None:
         self.checked = 0
         self._found = found
         self._share = share
+        self._level = level
         self._lot = random.Random(0)  # Its own, to leave the program's random numbers alone.
         self._origins = Origins()
         self._thread = _ThisThread()
@@ -62,8 +64,7 @@ class Verifier:
         wrap = functools.partial(self._checked, installation.backend)
         for op in installation.table.own | installation.hooks.layers.keys():
             if not op.is_plumbing or op.family in _COPIES:
-                # Just outside the router, so that what it reroutes is checked too.
-                installation.hook(op, wrap, Level.ROUTER)
+                installation.hook(op, wrap, self._level)
 
     def _checked(self, backend: Backend, op: Op, inner: Kernel) -> Kernel:
         seen = set()

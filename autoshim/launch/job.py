@@ -7,7 +7,7 @@ import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +17,9 @@ _STARTUP = Path(__file__).parent / "startup"
 
 @dataclass(frozen=True)
 class Job:
-    policy: tuple[str, ...] = ()  #: Absolute, since a program may change its folder.
+    policy: Sequence[str] = ()  #: Absolute, since a program may change its folder.
     builtin: bool = True
-    devices: tuple[str, ...] = ()
+    devices: Sequence[str] = ()
     strict: bool = False
     observe: bool = False
     verify: float = 0.0
@@ -40,6 +40,5 @@ class Job:
     @classmethod
     def current(cls) -> Job:
         """The job that this process is part of. It has no folder if there is no command, or none any longer."""
-        fields = json.loads(os.environ.get(_VARIABLE) or "{}")
-        job = cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+        job = cls(**json.loads(os.environ.get(_VARIABLE) or "{}"))
         return job if os.path.isdir(job.folder) else dataclasses.replace(job, folder="", record=False)

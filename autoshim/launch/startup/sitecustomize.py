@@ -8,6 +8,10 @@ import importlib.util
 import os
 import sys
 
+TYPE_CHECKING = False  # `typing` would add to the start of every process.
+if TYPE_CHECKING:
+    from typing import Any
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
@@ -21,11 +25,11 @@ class _TorchWatcher:
     def __init__(self) -> None:
         self._importing = []  # type: list[str]
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if not (name.startswith("autoshim.") or ("torch" in name and "." not in name)):
             return None
         others = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)  # type: ignore
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         execute = getattr(spec and spec.loader, "exec_module", None)
         if spec is None or execute is None or not hasattr(spec.loader, "path"):  # Only a file's loader is its own.
             return spec
@@ -38,32 +42,32 @@ class _TorchWatcher:
                 self._importing.remove(name)
             self._enable_if_ready()
 
-        spec.loader.exec_module = exec_module  # type: ignore
+        spec.loader.exec_module = exec_module
         return spec
 
     def _enable_if_ready(self) -> None:
         unfinished = {name.partition(".")[0] for name in self._importing}
         if self not in sys.meta_path or "torch" not in sys.modules or unfinished & {"torch", "autoshim"}:
             return
-        sys.meta_path.remove(self)  # type: ignore
+        sys.meta_path.remove(self)
         try:
             _import_autoshim()
             from autoshim import api, backends
         except (ImportError, SyntaxError, TypeError) as error:  # The last two come from an older Python.
-            print("autoshim: {} runs without the shim: {}".format(sys.executable, error), file=sys.stderr)  # noqa: UP032
+            print(f"autoshim: {sys.executable} runs without the shim: {error}", file=sys.stderr)
             return
         if unfinished.isdisjoint(backends.MODULES):
             api.enable()
         else:
-            sys.meta_path.insert(0, self)  # type: ignore
+            sys.meta_path.insert(0, self)
 
 
 def _import_autoshim() -> None:
     """Where this interpreter has no autoshim of its own, lend it the command's."""
     if "autoshim" not in sys.modules and importlib.util.find_spec("autoshim") is None:
-        spec = importlib.util.spec_from_file_location("autoshim", os.path.join(_PACKAGE, "__init__.py"))
-        module = sys.modules["autoshim"] = importlib.util.module_from_spec(spec)  # type: ignore
-        spec.loader.exec_module(module)  # type: ignore
+        spec: Any = importlib.util.spec_from_file_location("autoshim", os.path.join(_PACKAGE, "__init__.py"))
+        module = sys.modules["autoshim"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
 
 
 def _give_way() -> None:
@@ -78,5 +82,5 @@ def _give_way() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _TorchWatcher())  # type: ignore
+    sys.meta_path.insert(0, _TorchWatcher())
     _give_way()
