@@ -95,9 +95,10 @@ class Shims:
         if router is None:
             return None
         installation = Installation(router)
-        for name in installation.policy.enabled_patches():
-            if "." in name:  # A backend's own patches are layers around kernels. The others change PyTorch itself.
-                importlib.import_module(patches.names()[name]).install(installation)
+        with installation.undo:  # The layers stay, and whatever a patch does to PyTorch itself goes.
+            for name in installation.policy.enabled_patches():
+                if "." in name:  # A backend's own patch, which mends its kernels.
+                    importlib.import_module(patches.names()[name]).install(installation)
         installation.add_router()
         keeper = Keeper(installation, self, hooked=False)
         births.add_layers(installation, keeper)
