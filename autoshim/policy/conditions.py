@@ -33,8 +33,17 @@ def _mixed_dtypes(call: Call) -> bool:
 
 
 def _scalar_first(call: Call) -> bool:
-    first = next(iter(call.arguments.values()), None)
-    return first.is_cpu if isinstance(first, Tensor) else isinstance(first, int | float | complex)
+    return any(
+        _is_host_scalar(call.arguments[name]) for name in call.operand_names[:1] if name == call.op.positional[0]
+    )
+
+
+def _scalar_operand(call: Call) -> bool:
+    return any(_is_host_scalar(call.arguments[name]) for name in call.operand_names)
+
+
+def _is_host_scalar(value: Any) -> bool:
+    return value.is_cpu if isinstance(value, Tensor) else isinstance(value, int | float | complex)
 
 
 def _other_out_dtype(call: Call) -> bool:
@@ -58,11 +67,20 @@ def _partial_index(call: Call) -> bool:
     return len(set(others)) > 1 or (isinstance(source, Tensor) and source.shape != index.shape)
 
 
-def _uneven_windows(call: Call) -> bool:
-    """An adaptive pool's output size does not divide its input size."""
-    arguments = call.arguments
-    size = arguments.get("output_size") or arguments["grad_output"].shape[-2:]
-    return any(n == 0 or m % n for m, n in zip(arguments["self"].shape[-len(size) :], size, strict=True))
+def _uneven_scale(call: Call) -> bool:
+    """An adaptive pool does not shrink by a whole factor, or a resize does not enlarge by one."""
+    arguments, family = call.arguments, call.op.family
+    if "adaptive" not in family and "upsample" not in family:
+        return False
+    new = arguments.get("output_size") or arguments["grad_output"].shape[-2:]
+    old = (arguments.get("input_size") or arguments["self"].shape)[-len(new) :]
+    pairs = zip(old, new, strict=True) if "adaptive" in family else zip(new, old, strict=True)
+    factors = [value for name, value in arguments.items() if name.startswith("scales") and value]
+    return any(small == 0 or large % small for large, small in pairs) or any(factor % 1 for factor in factors)
+
+
+def _one_channel(call: Call) -> bool:
+    return any(tensor.shape[1:2] == (1,) for tensor in call.inputs[:1])
 
 
 def _numbers(value: Any) -> list[float]:
@@ -73,7 +91,7 @@ def _numbers(value: Any) -> list[float]:
 FLAGS = {
     "mixed_dtypes": Condition(_mixed_dtypes, True),
     "scalar_first": Condition(_scalar_first, True),
-    "scalar_operand": Condition(lambda call: bool(call.numbers) or any(t.is_cpu for t in call.operands), True),
+    "scalar_operand": Condition(_scalar_operand, True),
     "zero_dim": Condition(lambda call: any(t.dim() == 0 and not t.is_cpu for t in call.inputs), True),
     "empty": Condition(lambda call: any(t.numel() == 0 for t in call.inputs), True),
     "contiguous": Condition(lambda call: all(t.is_contiguous() for t in call.inputs), True),
@@ -83,7 +101,8 @@ FLAGS = {
     "broadcast": Condition(_broadcast, False),
     "negative_dim": Condition(_negative_dim, False),
     "partial_index": Condition(lambda call: {"index", "dim"} <= call.arguments.keys() and _partial_index(call), False),
-    "uneven_windows": Condition(lambda call: "adaptive" in call.op.family and _uneven_windows(call), False),
+    "uneven_scale": Condition(_uneven_scale, False),
+    "one_channel": Condition(_one_channel, False),
 }
 
 

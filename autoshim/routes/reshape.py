@@ -28,6 +28,10 @@ def _variants(call: Call, rule: Rule) -> Iterator[Variant]:
     # A rule without conditions does not say which change would help, so it gets them all.
     if rule.conditions:
         yield call, _unchanged
+    if call.op.is_pointwise:
+        call = _with_scalars_lifted(call)
+        if rule.conditions:
+            yield call, _unchanged
     call = _with_inputs(call, Tensor.contiguous)
     if rule.conditions:
         yield call, _unchanged
@@ -78,7 +82,6 @@ def _merged(shape: Sequence[int], roles: Sequence[Any]) -> list[tuple[int, Any]]
 
 
 def _pointwise(call: Call) -> Iterator[Variant]:
-    call = _with_promotion_done(call)
     tensors = [tensor for tensor in call.inputs if not tensor.is_cpu]
     shape = broadcast_shape(tensors) or ()
     padded = {id(tensor): (1,) * (len(shape) - tensor.dim()) + tensor.shape for tensor in tensors}
@@ -93,19 +96,21 @@ def _pointwise(call: Call) -> Iterator[Variant]:
     yield _with_inputs(call, lambda tensor: _spread(folded(tensor), sizes)), restore
 
 
-def _with_promotion_done(call: Call) -> Call:
-    """A 0-dim operand has less say in the result's dtype than it would once lifted, so settle the dtype first."""
+def _with_scalars_lifted(call: Call) -> Call:
+    """Put scalar operands on the device, in the promoted dtype: once lifted they would have more say in it."""
     if not call.operands:
         return call
     dtype, device = call.common_dtype, call.device
     changes = {}
-    for position, name in enumerate(call.operand_names):
+    for name in call.operand_names:
         value = call.arguments[name]
         if isinstance(value, Tensor) and not value.is_cpu:
             changes[name] = value.to(dtype) if value.dim() == 0 else value
-        elif position == 0 and name == call.op.positional[0]:
-            # A kernel can take a host scalar as a parameter, but not as the tensor that it works on.
-            changes[name] = torch.full((), value, dtype=dtype, device=device)
+        elif value is not None and (dtype.itemsize >= 4 or name == call.op.positional[0]):
+            # A narrow dtype would overflow where the kernel, given the number itself, does not: `half * 70000.0`.
+            changes[name] = torch.full(
+                (), value.item() if isinstance(value, Tensor) else value, dtype=dtype, device=device
+            )
     return call.replace(**changes)
 
 
