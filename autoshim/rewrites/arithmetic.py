@@ -215,3 +215,15 @@ def logit_backward(grad: Tensor, tensor: Tensor, eps: float | None) -> Tensor:
     grad, p = promoted(grad, tensor)
     low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
     return either((p < low) | (p > 1 - low), outside, grad / (p * complement(p)))
+
+
+@rewrite("signbit")
+def signbit(tensor: Tensor) -> Tensor:
+    """The reciprocal tells the two zeros apart. The sign of a NaN cannot be read by arithmetic."""
+    return (tensor < 0) | (tensor.reciprocal() < 0) if tensor.is_floating_point() else tensor < 0
+
+
+@rewrite("copysign.Tensor")
+def copysign(magnitude: Operand, sign: Operand) -> Tensor:
+    magnitude, sign = promoted(magnitude, sign, floating=True)
+    return torch.where(signbit(sign), -magnitude.abs(), magnitude.abs())

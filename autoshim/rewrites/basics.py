@@ -126,3 +126,10 @@ def complement(tensor: Tensor) -> Tensor:
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
     return either(mask, torch.full((), 1, dtype=dtype, device=mask.device), 0)
+
+
+def nan_greatest(tensor: Tensor) -> Tensor:
+    """Keys that order as PyTorch orders the values, with NaN above infinity. A GPU's comparisons pass over NaN."""
+    if not tensor.is_floating_point():
+        return tensor
+    return either(tensor.isnan(), math.inf, at_most(tensor, torch.finfo(tensor.dtype).max))

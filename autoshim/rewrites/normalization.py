@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import around, wide
+from autoshim.rewrites.basics import around, axis, either, wide
 from autoshim.rewrites.registry import rewrite
 
 
@@ -72,3 +73,10 @@ def weight_norm_backward(
     return of_direction.view(direction.shape).to(direction.dtype), of_magnitude.view(magnitude.shape).to(
         magnitude.dtype
     )
+
+
+@rewrite("renorm")
+def renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    rows = around(wide(tensor), axis(dim, tensor))
+    norms = torch.linalg.vector_norm(rows, p, (0, 2), keepdim=True)
+    return (rows * either(norms > maxnorm, (norms + 1e-7).reciprocal() * maxnorm, 1)).view(tensor.shape)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import at_most, either, per_axis, positions, resized, wide
+from autoshim.rewrites.basics import nan_greatest, per_axis, positions, resized, wide
+from autoshim.rewrites.indexing import overwritten
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, window_count, windows
 
@@ -79,8 +80,7 @@ def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
     for dim, taps in reversed(list(enumerate(tables, image.dim() - len(tables)))):
         shape = resized(image.shape, dim, len(taps.index))
         candidates = taps.gather(image, dim, -math.inf)
-        ranks = either(candidates.isnan(), math.inf, at_most(candidates, torch.finfo(image.dtype).max))  # NaN wins.
-        winner = ranks.argmax(2, keepdim=True)
+        winner = nan_greatest(candidates).argmax(2, keepdim=True)
         image = candidates.gather(2, winner).view(shape)
         places = taps.gather(places, dim).gather(2, winner).view(shape)
     return image, places.long()
@@ -128,6 +128,13 @@ def _register(rank: int) -> None:
     @rewrite(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
     def max_pool_backward(grad: Tensor, image: Tensor, *settings_then_places: Any) -> Tensor:
         return _to_places(grad, settings_then_places[-1], image.shape, rank)
+
+    @rewrite(f"max_unpool{rank}d")
+    def max_unpool(values: Tensor, places: Tensor, output_size: list[int], *settings: Any) -> Tensor:
+        planes = math.prod(values.shape[:-rank])
+        blank = values.new_zeros((planes, math.prod(output_size), 1))
+        unpooled = overwritten(blank, places.reshape(planes, -1, 1), values.reshape(planes, -1, 1))
+        return unpooled.view(*values.shape[:-rank], *output_size)
 
 
 _register(2)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import require_real, wide
+from autoshim.rewrites.basics import axis, require_real, wide
 from autoshim.rewrites.registry import rewrite
 
 
@@ -34,3 +35,10 @@ def vdot(first: Tensor, second: Tensor) -> Tensor:
 @rewrite("trace")
 def trace(matrix: Tensor) -> Tensor:
     return matrix.diagonal().sum()
+
+
+@rewrite("linalg_cross")
+def cross(first: Tensor, second: Tensor, dim: int) -> Tensor:
+    dim = axis(dim, first)
+    (a, b, c), (x, y, z) = wide(first).split(1, dim), wide(second).split(1, dim)
+    return torch.cat([b * z - c * y, c * x - a * z, a * y - b * x], dim)

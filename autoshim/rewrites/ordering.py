@@ -1,0 +1,107 @@
+"""What follows from a sort, a search or a running total."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+from autoshim.rewrites.basics import (
+    EXACT_IN_FLOAT32,
+    Operand,
+    around,
+    at_most,
+    axis,
+    fresh,
+    nan_greatest,
+    promoted,
+    require_real,
+    resized,
+    wide,
+)
+from autoshim.rewrites.registry import rewrite
+
+
+@rewrite("argsort.stable")
+def argsort(tensor: Tensor, stable: bool, dim: int, descending: bool) -> Tensor:
+    return tensor.sort(stable=stable, dim=axis(dim, tensor), descending=descending).indices
+
+
+@rewrite("kthvalue")
+def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dim = axis(dim, tensor)
+    rows = around(tensor, dim)
+    if not 1 <= k <= rows.shape[1]:
+        raise Unservable("k is out of range")
+    places = nan_greatest(rows).sort(stable=True, dim=1).indices[:, k - 1 : k]
+    return _picked(tensor, dim, keepdim, places)
+
+
+@rewrite("median.dim")
+def median_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dim = axis(dim, tensor)
+    rows = around(tensor, dim)
+    order, middle = nan_greatest(rows).sort(stable=True, dim=1).indices, (rows.shape[1] - 1) // 2
+    last = order[:, -1:]
+    return _picked(tensor, dim, keepdim, torch.where(rows.gather(1, last).isnan(), last, order[:, middle : middle + 1]))
+
+
+@rewrite("median")
+def median(tensor: Tensor) -> Tensor:
+    return median_along(tensor.reshape(-1), 0, False)[0]
+
+
+def _picked(tensor: Tensor, dim: int, keepdim: bool, places: Tensor) -> tuple[Tensor, Tensor]:
+    shape = resized(tensor.shape, dim, 1) if keepdim and tensor.dim() else tensor.shape[:dim] + tensor.shape[dim + 1 :]
+    return around(tensor, dim).gather(1, places).view(shape), fresh(places).view(shape)
+
+
+@rewrite("searchsorted.Tensor", "searchsorted.Scalar")
+def searchsorted(
+    sequence: Tensor, values: Operand, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
+) -> Tensor:
+    """A binary search, which settles one bit of every answer at each step."""
+    length, shape = sequence.shape[-1] if sequence.dim() else 0, getattr(values, "shape", ())
+    if not 0 < length <= EXACT_IN_FLOAT32 or side not in (None, "right", "right" if right else "left"):
+        raise Unservable("the sequence or the side does not suit a search")
+    if sequence.dim() > 1 and sequence.shape[:-1] != shape[:-1]:
+        raise Unservable("the values do not match the sequences")
+    rows, wanted = promoted(sequence if sorter is None else sequence.gather(sequence.dim() - 1, sorter), values)
+    rows = rows.reshape(-1, length)
+    wanted = wanted.reshape(len(rows), -1)
+    passed = wanted.new_zeros(wanted.shape, dtype=torch.float32)
+    for bit in reversed(range(length.bit_length())):
+        further = at_most(passed + 2**bit, length)
+        last = rows.gather(1, (further - 1).long())
+        passed = torch.where(last > wanted if right or side == "right" else last >= wanted, passed, further)
+    return passed.to(torch.int32 if out_int32 else torch.int64).view(shape)
+
+
+@rewrite("bucketize.Tensor", "bucketize.Scalar")
+def bucketize(values: Operand, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+    if boundaries.dim() != 1:
+        raise Unservable("the boundaries are not a vector")
+    return searchsorted(boundaries, values, out_int32, right, None, None)
+
+
+def _running(step: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, dim: int) -> Tensor:
+    """An inclusive scan, in strides that double."""
+    rows = around(wide(tensor), axis(dim, tensor))
+    length = rows.shape[1]
+    for stride in (2**power for power in range((length - 1).bit_length())):
+        rows = torch.cat([rows[:, :stride], step(rows[:, : length - stride], rows[:, stride:])], 1)
+    return (rows if length > 1 else fresh(rows)).view(tensor.shape)
+
+
+@rewrite("cumprod")
+def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    is_whole = not tensor.is_floating_point() and not tensor.is_complex()
+    return _running(torch.mul, tensor.to(dtype or (torch.int64 if is_whole else tensor.dtype)), dim)
+
+
+@rewrite("_logcumsumexp")
+def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
+    require_real(tensor)
+    return _running(torch.logaddexp, tensor, dim).to(tensor.dtype)

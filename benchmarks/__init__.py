@@ -1,0 +1,1 @@
+"""Measurements of autoshim's speed. docs/benchmarks.md gives the commands and the results."""

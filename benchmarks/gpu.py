@@ -1,0 +1,119 @@
+"""What a missing kernel costs on a real GPU: `python -m benchmarks.gpu`.
+
+A policy takes from CUDA some ops that DirectML lacks, and sends them to the CPU or to their rewrites. The three ways
+take turns in one process, and each must give the native results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.nn import functional
+
+import autoshim
+from benchmarks.table import print_table
+
+Step = Callable[[], Tensor]
+
+ROUNDS = 9
+SECONDS_PER_TURN = 0.25
+
+
+def _training(model: nn.Module, batch: Tensor) -> Step:
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, foreach=False)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        output = model(batch)
+        (output - 1).square().mean().backward()
+        optimizer.step()
+        return output.detach()
+
+    return step
+
+
+def resnet() -> Step:
+    return _training(torchvision.models.resnet18().cuda(), torch.randn(32, 3, 224, 224, device="cuda"))
+
+
+def group_norm_net() -> Step:
+    blocks = (nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), nn.GroupNorm(32, 128), nn.SiLU()) for _ in range(8))
+    return _training(nn.Sequential(*blocks).cuda(), torch.randn(16, 128, 64, 64, device="cuda"))
+
+
+def swin() -> Step:
+    model, batch = torchvision.models.swin_t().cuda().eval(), torch.randn(32, 3, 224, 224, device="cuda")
+    return torch.no_grad()(lambda: model(batch))
+
+
+def warp() -> Step:
+    frame = torch.rand(1, 3, 1080, 1920, device="cuda")
+    grid = functional.affine_grid(torch.eye(2, 3, device="cuda")[None], list(frame.shape), align_corners=True)
+    grid += torch.randn_like(grid) * 0.01
+    return lambda: functional.grid_sample(frame, grid, align_corners=True)
+
+
+WORK = {
+    "ResNet-18 with Adam, batch 32": (resnet, ["lerp"]),
+    "8 x (conv, GroupNorm, SiLU) with Adam": (group_norm_net, ["lerp", "native_group_norm_backward", "silu_backward"]),
+    "Swin-T inference, batch 32": (swin, ["roll"]),
+    "grid_sample, 1080p": (warp, ["grid_sampler_2d"]),
+}
+
+
+@contextlib.contextmanager
+def routed(ops: list[str], route: str) -> Iterator[None]:
+    """Send the ops by a route, and make sure afterwards that they all went that way."""
+    if route == "native":
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        policy = Path(folder, "policy.toml")
+        policy.write_text(f'format = 1\n[[rule]]\nop = {ops}\nroute = "{route}"\nreason = "Forced."\n', "utf-8")
+        with autoshim.enable(policy, builtin=False, devices=["cuda"], report=False), autoshim.profile() as region:
+            yield
+    assert [row.route for row in region.report.rows] == [route] * len(ops), region.report
+
+
+def milliseconds(step: Step) -> float:
+    step()
+    torch.cuda.synchronize()
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < SECONDS_PER_TURN:
+        step()
+        count += 1
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count * 1e3
+
+
+def measure(build: Callable[[], Step], ops: list[str]) -> list[str]:
+    steps, results = {}, {}
+    for route in ("native", "cpu", "rewrite"):
+        torch.manual_seed(0)
+        steps[route] = build()
+        with routed(ops, route):
+            results[route] = [steps[route]() for _ in range(3)][-1]
+    error = max(float((each - results["native"]).norm() / results["native"].norm()) for each in results.values())
+    assert error < 1e-2, f"the results differ by {error}"
+
+    times: dict[str, list[float]] = {route: [] for route in steps}
+    for turn in range(ROUNDS):
+        for route in ("native", "rewrite", "cpu") if turn < 3 else ("native", "rewrite"):
+            with routed(ops, route):
+                times[route].append(milliseconds(steps[route]))
+    native, cpu, rewrite = (statistics.median(times[route]) for route in steps)
+    return [*(f"{value:.2f}" for value in (native, cpu, rewrite, rewrite / native, cpu / rewrite)), f"{error:.0e}"]
+
+
+if __name__ == "__main__":
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median ms per step")
+    header = ["Work", "Native", "Via the CPU", "Rewritten", "Rewritten / native", "CPU / rewritten", "Error"]
+    print_table(header, ([name, *measure(*work)] for name, work in WORK.items()))
