@@ -33,6 +33,9 @@ def _positive(kind: Callable[[str], Any], limit: float = float("inf")) -> Callab
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     summary = "run PyTorch's operator samples on a device against the CPU, and write the rules that mend it"
     parser: argparse.ArgumentParser = subparsers.add_parser("probe", help=summary, description=summary)
+    parser.add_argument(
+        "--out", metavar="F", type=Path, help="add the rules that mend the failures to this policy file"
+    )
     add = parser.add_argument_group("what is on trial").add_argument
     add("--device", metavar="D", help="a device or a backend's name (default: the backend that is installed)")
     add("--policy", metavar="F", action="append", default=[], help="a policy file that comes before the shipped ones")
@@ -80,23 +83,51 @@ def _columns(args: argparse.Namespace) -> list[str]:
 def _probe(args: argparse.Namespace, console: Console) -> int:
     import torch
 
-    from autoshim.diagnosis.probe import measure, summary
+    from autoshim.diagnosis.probe import summary
+    from autoshim.diagnosis.probe.measure import Benches, Selection, Survey
+    from autoshim.diagnosis.probe.mend import Mender
+    from autoshim.diagnosis.probe.output import Output
     from autoshim.diagnosis.probe.results import Results
-    from autoshim.diagnosis.trial import Target
+    from autoshim.diagnosis.trial import Target, backend_of
+    from autoshim.policy import load
 
-    target = Target(args.device, not args.bare, tuple(args.policy), not args.no_builtin)
-    cap = args.samples or (_QUICK_SAMPLES if args.quick else None)
-    selection = measure.Selection(args.ops, _columns(args), cap, args.slice, args.seed)
-    settings = {"torch": torch.__version__, "device": args.device, "seed": args.seed}
-    known = Results(args.results, {**settings, "shim": target.shim, "builtin": target.builtin})
-    with contextlib.closing(measure.Benches(target, args.seed, args.jobs, args.timeout)) as benches:
-        pairs = measure.plan(benches, selection)
-        batches = measure.measure(benches, pairs, cap, known, args.retry)
-        results = [result for batch in _progress(batches, "Measuring", len(pairs)) for result in batch]
+    if args.bare and (args.out or args.policy):
+        raise AutoshimError("--bare runs no shim, so it can neither use rules nor check them. Use --no-builtin.")
+    if args.retry and not args.results:
+        raise AutoshimError("--retry needs the --results file of an earlier run")
+    selection = Selection(
+        args.ops, _columns(args), args.samples or (_QUICK_SAMPLES if args.quick else None), args.slice
+    )
+    output = Output(args.out) if args.out else None
+    load(args.policy, builtin=False)  # A mistake in a policy should not have to wait for the workers.
+    policy = (*args.policy, *(output.as_policy if output else ()))
+    target = Target(args.device, not args.bare, policy, not args.no_builtin)
+    with contextlib.closing(Benches(target, args.seed, args.jobs, args.timeout, _progress)) as benches:
+        backend = benches.first.device.call(backend_of, target)
+        survey = Survey(benches, selection)
+        trial = {"backend": f"{backend} {backend.version}", "torch": str(torch.__version__), "seed": args.seed}
+        known = Results(args.results, **trial, shim=target.shim, builtin=target.builtin)
+        if output:
+            output.require_for(backend)
+            mender = Mender(survey, target)
+            for _ in mender.rounds(known):
+                output.write(backend, mender.entries)
+            results = mender.results
+        else:
+            results = survey.run(target, known, lambda result: args.retry and result.shows_fault)
     if not results:
         raise AutoshimError("these ops have no samples in these columns")
     for line in summary.failures(results):
         console.print(line, soft_wrap=True)
+    console.print(f"\n{trial['backend']} on torch {trial['torch']}, {_setting(args)}:")
     console.print(summary.score(results))
+    if output:
+        console.print(f"\nWrote {len(mender.entries)} new entries to {args.out}.", soft_wrap=True)
     right = 100 * sum(not result.failed for result in results) / len(results)
     return int(right < (args.fail_under or 0))
+
+
+def _setting(args: argparse.Namespace) -> str:
+    if args.bare:
+        return "bare"
+    return ("with no shipped policy" if args.no_builtin else "shimmed") + (", with the new rules" if args.out else "")

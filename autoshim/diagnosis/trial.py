@@ -1,85 +1,184 @@
-"""Runs cases on the device, inside a worker."""
+"""Running a case on the device, in a worker, and naming the kernel at fault if it fails."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import pickle
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 
-import autoshim
-from autoshim import backends
+from autoshim import backends, ops
+from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
+from autoshim.diagnosis import recorder, spec
 from autoshim.diagnosis.case import Case
+from autoshim.diagnosis.compare import Difference
+from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.verify import Mismatch, Verifier
 from autoshim.diagnosis.worker import Died, Worker, WorkerError
+from autoshim.errors import AutoshimError, Unservable
+from autoshim.hooks import Level
+from autoshim.installation import Installation
+from autoshim.policy import reader, sources
+from autoshim.reporting.profile import Profile
+from autoshim.router import RETRIED
+from autoshim.session import Settings, session
 
 Status = Literal["right", "wrong", "raised", "aborted", "hung", "untried"]
+DEATHS = ("aborted", "hung")
+
+
+class Triable(Protocol):
+    def run(self, device: torch.device) -> Any: ...
+
+    def judge(self, actual: Any, device: torch.device) -> Difference | None: ...
 
 
 @dataclass(frozen=True)
 class Target:
-    """What is on trial: a device, and the shim's settings."""
+    """What is on trial: a device, and the shim's settings. One worker can serve several targets in turn."""
 
     device: str | None = None
     shim: bool = True
     policy: tuple[str, ...] = ()
     builtin: bool = True
+    draft: str = ""  #: Entries in TOML, which come after the user's files and before the shipped ones.
+    retry: bool = True  #: False lets a kernel's error through, where the router would hide it and remember it.
 
-    def worker(self, seconds: float = 60, preload: Sequence[str] = ()) -> Worker:
-        return Worker(functools.partial(open_device, self), seconds=seconds, preload=preload)
+    def worker(self, seconds: float = 60) -> Worker:
+        return Worker(functools.partial(open_device, self), seconds=seconds)
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: Status
     reason: str = ""
-    on_device: bool | None = None  # only the shim can tell
-    routes: list[str] = field(default_factory=list)  # "aten::lerp.Scalar rewrite"
-    retried: list[str] = field(default_factory=list)  # errors that no rule foresaw, which the CPU then made good
+    on_device: bool | None = None  #: Only the shim can tell.
+    routes: list[str] = field(default_factory=list)  #: Such as `aten::lerp.Scalar rewrite`.
+    retried: list[str] = field(default_factory=list)  #: Errors that no rule foresaw, which the CPU then made good.
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A kernel call that failed."""
+
+    call: CallSpec
+    status: Status
+    reason: str
 
 
 def attempt(worker: Worker, target: Target, packed: bytes) -> Outcome:
-    """Run a packed case in one of the target's workers, and leave that worker fit for the next."""
+    """Run a pickled `Triable`, and leave the worker fit for the next."""
     try:
         outcome = worker.call(_attempt, target, packed)
     except Died as death:
-        return Outcome("hung" if death.hung else "aborted", str(death))
+        return _obituary(death)
     if outcome.status == "raised":
-        with contextlib.suppress(Died):
-            if not worker.call(_responds, target):
-                worker.restart()
+        _revive(worker, target)
     return outcome
 
 
-@functools.cache
+def trace(worker: Worker, target: Target, packed: bytes) -> Fault | None:
+    """Run a pickled `Triable` with every kernel call recorded and verified, and return the first that failed."""
+    target = dataclasses.replace(target, retry=False)
+    with tempfile.TemporaryDirectory(prefix="autoshim-", ignore_cleanup_errors=True) as folder:
+        try:
+            found = spec.loads(worker.call(_trace, target, packed, folder))
+        except Died as death:
+            busy = [recording.open for recording in recorder.read(folder) if recording.open]
+            return Fault(recorder.culprit(busy[-1]).call, _obituary(death).status, str(death)) if busy else None
+    _revive(worker, target)
+    return Fault(*found[0]) if found else None
+
+
+def is_fatal(dtype: torch.dtype, worker: Worker, target: Target) -> str | None:
+    """The process's last words, if merely moving a tensor of this dtype to the device kills it."""
+    ones = torch.ones(2).to(dtype)
+    outcome = attempt(worker, target, Case(torch.detach, (ones,), {}, expected=ones).pack())
+    return outcome.reason if outcome.status in DEATHS else None
+
+
+def _obituary(death: Died) -> Outcome:
+    return Outcome("hung" if death.hung else "aborted", str(death))
+
+
+def _revive(worker: Worker, target: Target) -> None:
+    """An error can leave a device lost, after which every call would fail through no fault of its own."""
+    with contextlib.suppress(Died):
+        if not worker.call(_responds, target):
+            worker.restart()
+
+
+# What follows runs in the worker.
+
+
+@functools.lru_cache(maxsize=1)
 def open_device(target: Target) -> torch.device:
-    """Load the backend, and turn the shim on for the rest of this process."""
+    """Load the backend, and set the shim as the target says."""
     try:
         device = backends.load(target.device).device()
         if index := (target.device or "").partition(":")[2]:
             device = torch.device(f"{device.type}:{index}")
-        if target.shim:
-            autoshim.enable(policy=list(target.policy), builtin=target.builtin, devices=[device.type], report=False)
-    except Exception as error:
+        policies = sources.load(target.policy, builtin=False)
+        policies += [reader.parse(target.draft, "the new rules"), *(sources.shipped() if target.builtin else ())]
+        instruments = () if target.retry else (_expose_errors,)
+        settings = Settings(tuple(policies), (device.type,), report=False, instruments=instruments)
+        session.apply(settings if target.shim else None)
+    except RuntimeError as error:
         raise WorkerError(str(error)) from error
     return device
 
 
+def backend_of(target: Target) -> Backend:
+    """The backend's identity, in a form that the parent can take in without loading it."""
+    backend = backends.load(target.device)
+    identity = Backend(backend.name, backend.device_type, backend.key)
+    identity.version = backend.version
+    return identity
+
+
+class _KernelError(AutoshimError):
+    """The router retries none of autoshim's own errors."""
+
+    def __init__(self, call: CallSpec, error: Exception) -> None:
+        super().__init__(_first_line(error))
+        self.call = call
+
+
+def _expose_errors(installation: Installation) -> None:
+    def wrap(op: ops.Op, inner: Kernel) -> Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return inner(*args, **kwargs)
+            except (AutoshimError, Unservable):
+                raise
+            except Exception as error:
+                raise _KernelError(CallSpec.of(op, args, kwargs), error) from error
+
+        return kernel
+
+    for op in installation.table.own:
+        if not op.is_plumbing:
+            installation.hook(op, wrap, Level.NATIVE)
+
+
 def _attempt(target: Target, packed: bytes) -> Outcome:
-    case: Case = pickle.loads(packed)
+    case: Triable = pickle.loads(packed)
     device = open_device(target)
-    region: Any = autoshim.profile() if target.shim else contextlib.nullcontext()
     status: Status
     try:
-        with region as profile:
+        with Profile(session.books, None, None) as profile:
             actual = case.run(device)
         difference = case.judge(actual, device)
         status, reason = ("wrong", str(difference)) if difference else ("right", "")
     except Exception as error:
-        status, reason = "raised", first_line(error)
+        status, reason = "raised", _first_line(error)
     if not target.shim:
         return Outcome(status, reason)
     report = profile.report
@@ -88,16 +187,37 @@ def _attempt(target: Target, packed: bytes) -> Outcome:
         reason,
         on_device=not (report.cpu_calls or report.bytes_to_host),
         routes=sorted({f"{row.op} {row.route}" for row in report.rows}),
-        retried=sorted({f"{row.op}: {row.reason}" for row in report.rows if row.rule == "learned from an error"}),
+        retried=sorted({f"{row.op}: {row.reason}" for row in report.rows if row.rule == RETRIED}),
     )
 
 
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+def _trace(target: Target, packed: bytes, folder: str) -> str:
+    case: Triable = pickle.loads(packed)
+    device = open_device(target)
+    found: list[tuple[CallSpec, Status, str]] = []
+
+    def note(mismatch: Mismatch) -> None:
+        found.append((mismatch.call, "wrong", str(mismatch.difference)))
+
+    # The inner verifier reports first, so a kernel is blamed before the rewrite that called it.
+    verifiers: list[Callable[[Installation], None]] = [
+        Verifier(note, level=level).install for level in (Level.NATIVE, Level.ROUTER)
+    ]
+    with session.instrumented(*verifiers, recorder.Recorder(folder).install):
+        try:
+            case.run(device)
+        except Exception as error:
+            if isinstance(error, _KernelError):
+                found.append((error.call, "raised", str(error)))
+    return spec.dumps(found)
+
+
+def _first_line(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0][:200]
+    return text if isinstance(error, _KernelError) else f"{type(error).__name__}: {text}"
 
 
 def _responds(target: Target) -> bool:
-    """An error can leave a device lost, after which every call would fail through no fault of its own."""
     try:
         ones = torch.ones(2).to(open_device(target))
         return (ones + ones).cpu().tolist() == [2, 2]

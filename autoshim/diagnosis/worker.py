@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from autoshim._torch import opinfo
 from autoshim.errors import AutoshimError
 
 T = TypeVar("T")
 
 _START_SECONDS = 300
+_PRELOAD = [opinfo.MODULE]
+_PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # faulthandler's, after the backend's words.
 
 
 class Died(Exception):
@@ -42,9 +46,11 @@ def start_method() -> str:
 
 
 class _Process:
-    def __init__(self, setup: Callable[[], object] | None, preload: Sequence[str]) -> None:
+    def __init__(self, setup: Callable[[], object] | None) -> None:
         context: Any = multiprocessing.get_context(start_method())
-        context.set_forkserver_preload([__name__, *preload])
+        context.set_forkserver_preload(
+            ["autoshim.diagnosis.trial", *_PRELOAD * ("autoshim.diagnosis.probe" in sys.modules)]
+        )
         handle, name = tempfile.mkstemp(prefix="autoshim-", suffix=".log")
         os.close(handle)
         self.log = Path(name)
@@ -70,7 +76,8 @@ class _Process:
         self.process.join(10)
         status = self.process.exitcode or 0
         ending = signal.Signals(-status).name if status < 0 else f"exit status {status:#x}"
-        lines = self.log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        log = self.log.read_text(encoding="utf-8", errors="replace")
+        lines = _PYTHON_STACK.split(log)[0].strip().splitlines()
         # A C++ log line opens with a time stamp in brackets, which would make equal deaths look different.
         return f"{ending}: {lines[-1].split('] ', 1)[-1].strip()}" if lines else ending
 
@@ -83,12 +90,10 @@ class _Process:
 
 
 class Worker:
-    """Calls functions in another process. `setup` runs first in each new process; `preload` names slow imports."""
+    """Calls functions in another process. `setup` runs first in each new process."""
 
-    def __init__(
-        self, setup: Callable[[], object] | None = None, *, seconds: float = 60, preload: Sequence[str] = ()
-    ) -> None:
-        self._start = lambda: _Process(setup, preload)
+    def __init__(self, setup: Callable[[], object] | None = None, *, seconds: float = 60) -> None:
+        self._start = lambda: _Process(setup)
         self._seconds = seconds
         self._processes = [self._start()]
 

@@ -1,34 +1,33 @@
-"""Runs the chosen samples, each on the CPU in one worker and on the device in another."""
+"""Running the chosen samples, each on the CPU in one worker and on the device in another."""
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import fnmatch
 import queue
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from autoshim._torch import opinfo
-from autoshim.diagnosis.case import Case
 from autoshim.diagnosis.probe import oracle
 from autoshim.diagnosis.probe.columns import COLUMNS
-from autoshim.diagnosis.probe.results import Result, Results
-from autoshim.diagnosis.trial import Outcome, Target, attempt
+from autoshim.diagnosis.probe.results import Key, Result, Results
+from autoshim.diagnosis.trial import Outcome, Target, attempt, is_fatal
 from autoshim.diagnosis.worker import Died, Worker
 from autoshim.errors import AutoshimError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_DEATHS = ("aborted", "hung")
-_PATIENCE = 8  # an op that opens a column with this many deaths is not tried further there
-_PRELOAD = (opinfo.MODULE, __name__)
+#: Passes items through while it shows how far the work is. It gets them, a label and their number.
+Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
+
+_PATIENCE = 5  # An op that opens a column with this many deaths is not tried further there.
 
 
 @dataclass(frozen=True)
@@ -37,39 +36,41 @@ class Selection:
 
     ops: Sequence[str] = ()
     columns: Sequence[str] = tuple(COLUMNS)
-    samples: int | None = None  # at most so many per op and column
-    share: float = 1  # of the pairs of op and column
-    seed: int = 0
+    samples: int | None = None  #: At most so many for each op and column.
+    share: float = 1  #: Of the pairs of op and column.
 
 
 class Bench:
     """A CPU worker and a device worker."""
 
     def __init__(self, target: Target, seed: int, seconds: float) -> None:
-        self.target, self.seed = target, seed
-        self.cpu = Worker(oracle.catalogue, seconds=seconds, preload=_PRELOAD)
-        self.device = target.worker(seconds, _PRELOAD)
+        self.seed = seed
+        self.cpu = Worker(oracle.catalogue, seconds=seconds)
+        self.device = target.worker(seconds)
+
+    def order(self, op: str, column: str) -> list[int]:
+        """The samples' numbers, shuffled so that the first few are a fair choice."""
+        count = self.cpu.call(oracle.count, op, column, self.seed)
+        return random.Random(f"{self.seed} {op} {column}").sample(range(count), count)
 
     def solve(self, op: str, column: str, index: int) -> tuple[str, bytes] | None:
         try:
             return self.cpu.call(oracle.solve, op, column, self.seed, index)
-        except Died:  # the CPU has no answer either
+        except Died:  # The CPU has no answer either.
             return None
-
-    def close(self) -> None:
-        self.cpu.close()
-        self.device.close()
 
 
 class Benches:
     """Shares work among several benches."""
 
-    def __init__(self, target: Target, seed: int, jobs: int, seconds: float) -> None:
-        self.all = [Bench(target, seed, seconds) for _ in range(jobs)]
+    def __init__(self, target: Target, seed: int, jobs: int, seconds: float, progress: Progress) -> None:
+        self._all = [Bench(target, seed, seconds) for _ in range(jobs)]
+        self._progress = progress
+        self.first = self._all[0]
 
-    def map(self, function: Callable[[Bench, T], R], items: Sequence[T]) -> Iterator[R]:
+    def map(self, function: Callable[[Bench, T], R], items: Sequence[T], label: str) -> list[R]:
         idle: queue.SimpleQueue[Bench] = queue.SimpleQueue()
-        for bench in self.all:
+        for bench in self._all:
             idle.put(bench)
 
         def serve(item: T) -> R:
@@ -79,27 +80,81 @@ class Benches:
             finally:
                 idle.put(bench)
 
-        threads = ThreadPoolExecutor(len(self.all))
+        threads = ThreadPoolExecutor(len(self._all))
         try:
-            yield from threads.map(serve, items)
+            return list(self._progress(threads.map(serve, items), label, len(items)))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def close(self) -> None:
-        for bench in self.all:
-            bench.close()
+        for bench in self._all:
+            bench.cpu.close()
+            bench.device.close()
 
 
-def plan(benches: Benches, selection: Selection) -> list[tuple[str, str]]:
-    """The pairs of op and column to run."""
-    catalogue = benches.all[0].cpu.call(oracle.catalogue)
-    ops = [op for pattern in selection.ops for op in _matching(pattern, catalogue)] or catalogue
-    return [
-        (op, column)
-        for op in dict.fromkeys(ops)
-        for column in selection.columns
-        if random.Random(f"{selection.seed} {op} {column}").random() < selection.share
-    ]
+class Survey:
+    """A selection of samples, which can be run with one target after another."""
+
+    def __init__(self, benches: Benches, selection: Selection) -> None:
+        self.benches = benches
+        self._cap = selection.samples
+        self._fatal: dict[tuple[torch.dtype, Target], str | None] = {}
+        catalogue = benches.first.cpu.call(oracle.catalogue)
+        ops = [op for pattern in selection.ops for op in _matching(pattern, catalogue)] or catalogue
+        self._pairs = [
+            (op, column)
+            for op in dict.fromkeys(ops)
+            for column in selection.columns
+            if random.Random(f"{benches.first.seed} {op} {column}").random() < selection.share
+        ]
+
+    def fatal_dtypes(self, target: Target) -> dict[torch.dtype, str]:
+        """The selection's dtypes of which no sample is worth a process, each with that process's last words."""
+        dtypes = dict.fromkeys(COLUMNS[column].dtype for _, column in self._pairs)
+        for dtype in dtypes:
+            if (dtype, target) not in self._fatal:
+                self._fatal[dtype, target] = is_fatal(dtype, self.benches.first.device, target)
+        return {dtype: words for dtype in dtypes if (words := self._fatal[dtype, target])}
+
+    def run(
+        self,
+        target: Target,
+        known: Results,
+        redo: Callable[[Result], bool] = lambda result: False,
+        deaths_per_op: float = float("inf"),
+    ) -> list[Result]:
+        """Every sample's result. A known one is reused, unless `redo` picks it or it was never tried."""
+        fatal = self.fatal_dtypes(target)
+        deaths: Counter[str] = Counter()
+
+        def excuse(op: str, column: str, found: list[Result]) -> str | None:
+            if (dtype := COLUMNS[column].dtype) in fatal:
+                return f"any {dtype} tensor kills the process ({fatal[dtype]})"
+            if len(found) >= _PATIENCE and all(result.died for result in found[:_PATIENCE]):
+                return f"the first {_PATIENCE} samples all killed the process"
+            return "put off after other samples killed the process" if deaths[op] >= deaths_per_op else None
+
+        def run_pair(bench: Bench, pair: tuple[str, str]) -> list[Result]:
+            found: list[Result] = []
+            for index in bench.order(*pair):
+                key: Key = (*pair, index)
+                result = known.get(key)
+                if result is None or result.outcome.status == "untried" or redo(result):
+                    if not (solved := bench.solve(*key)):
+                        continue
+                    inputs, case = solved
+                    why = excuse(*pair, found)
+                    result = Result(
+                        *key, inputs, Outcome("untried", why) if why else attempt(bench.device, target, case)
+                    )
+                    deaths[result.op] += result.died
+                    known.add(result)
+                found.append(result)
+                if len(found) == self._cap:
+                    break
+            return found
+
+        return [result for batch in self.benches.map(run_pair, self._pairs, "Measuring") for result in batch]
 
 
 def _matching(pattern: str, catalogue: dict[str, str]) -> list[str]:
@@ -111,47 +166,3 @@ def _matching(pattern: str, catalogue: dict[str, str]) -> list[str]:
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
         raise AutoshimError(f"PyTorch has no samples for an op named {pattern!r}.{hint}")
     return found
-
-
-def measure(
-    benches: Benches, pairs: Sequence[tuple[str, str]], cap: int | None, results: Results, retry: bool = False
-) -> Iterator[list[Result]]:
-    """The results for each pair in turn. Known ones are reused, except, with `retry`, those that failed."""
-    dtypes = {COLUMNS[column].dtype for _, column in pairs}
-    fatal = {dtype: reason for dtype in dtypes if (reason := _fatal(benches.all[0], dtype))}
-
-    def run(bench: Bench, pair: tuple[str, str]) -> list[Result]:
-        op, column = pair
-        hopeless = fatal.get(COLUMNS[column].dtype)
-        found: list[Result] = []
-        for index in _order(bench, op, column):
-            result = results.known.get((op, column, index))
-            if result is None or (retry and (result.failed or result.outcome.retried)):
-                if not (solved := bench.solve(op, column, index)):
-                    continue
-                inputs, case = solved
-                outcome = Outcome("untried", hopeless) if hopeless else attempt(bench.device, bench.target, case)
-                results.add(result := Result(op, column, index, inputs, outcome))
-            found.append(result)
-            if len(found) == cap:
-                break
-            if len(found) == _PATIENCE and all(result.outcome.status in _DEATHS for result in found):
-                hopeless = f"the first {_PATIENCE} samples all killed the process"
-        return found
-
-    return benches.map(run, pairs)
-
-
-def _order(bench: Bench, op: str, column: str) -> list[int]:
-    """Shuffled, so that the first few are a fair choice."""
-    with contextlib.suppress(Died):
-        count = bench.cpu.call(oracle.count, op, column, bench.seed)
-        return random.Random(f"{bench.seed} {op} {column}").sample(range(count), count)
-    return []
-
-
-def _fatal(bench: Bench, dtype: torch.dtype) -> str | None:
-    """Why no sample of this dtype is worth a process, if merely moving a tensor to the device kills it."""
-    ones = torch.ones(2, dtype=dtype)
-    outcome = attempt(bench.device, bench.target, Case(torch.detach, (ones,), {}, expected=ones).pack())
-    return f"any {dtype} tensor kills the process ({outcome.reason})" if outcome.status in _DEATHS else None

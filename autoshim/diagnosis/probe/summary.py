@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -49,32 +48,20 @@ def failures(results: Sequence[Result]) -> Iterator[Text]:
     totals = Counter(result.op for result in results)
     by_op: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        if result.outcome.status not in ("right", "untried") or result.outcome.retried:
+        if result.shows_fault:
             by_op[result.op].append(result)
     for op, group in sorted(by_op.items(), key=lambda item: -sum(result.failed for result in item[1])):
         yield Text.assemble((op, "bold"), f": {sum(result.failed for result in group)} of {totals[op]} fail")
         kinds: dict[str, list[Result]] = defaultdict(list)
         for result in group:
-            kinds[_kind(result)].append(result)
+            kinds[result.kind].append(result)
         for alike in sorted(kinds.values(), key=len, reverse=True):
             columns = ", ".join(f"{column} {n}" for column, n in Counter(result.column for result in alike).items())
             example = min(alike, key=lambda result: (result.column != alike[0].column, len(result.inputs)))
-            yield Text(f"  {_symptom(example)}", style="red" if example.failed else "yellow")
+            yield Text(f"  {example.symptom}", style="red" if example.failed else "yellow")
             yield Text(f"    in {columns}; such as ({example.inputs})")
             if example.outcome.routes:
                 yield Text(f"    routed {', '.join(example.outcome.routes)}".replace("aten::", ""), style="dim")
-
-
-def _symptom(result: Result) -> str:
-    outcome = result.outcome
-    if not result.failed:
-        return f"retried on the CPU: {outcome.retried[0]}"
-    return outcome.reason if outcome.status == "wrong" else f"{outcome.status}: {outcome.reason}"
-
-
-def _kind(result: Result) -> str:
-    symptom = _symptom(result)
-    return symptom.partition(":")[0] if result.outcome.status == "wrong" else re.sub(r"\[.*?\]|-?\d+", "", symptom)[:90]
 
 
 def _percent(part: int, whole: int) -> str:
