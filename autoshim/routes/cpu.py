@@ -41,7 +41,7 @@ def serve(call: Call, rule: Rule, detour: Detour) -> Any:
         on_host["generator"] = call.backend.host_generator(on_host["generator"])
     result = run_on_host(call.replace(**on_host))
 
-    for tensor in {id(tensor): tensor for tensor in call.tensors(_written(call))}.values():
+    for tensor in {id(tensor): tensor for tensor in call.tensors(written(call))}.values():
         if not tensor.is_cpu:
             detour.write(tensor, copies[id(tensor)])
 
@@ -61,7 +61,7 @@ def require_leave(call: Call, rule: Rule, detour: Detour) -> None:
         raise StrictError(f"{call} would run on the CPU, which strict forbids. {rule.reason}")
 
 
-def _written(call: Call) -> frozenset[str]:
+def written(call: Call) -> frozenset[str]:
     if call.arguments.get("training") is False and "running_mean" in call.arguments:
         return frozenset(call.op.outs)
     return call.op.written
@@ -82,6 +82,6 @@ def run_on_host(call: Call) -> Any:
 def book_fallback(call: Call, result: Any, detour: Detour) -> None:
     """Count what the backend's own fallback moved: every tensor argument one way, and every result the other."""
     arguments = tensors_in(call.arguments.values())
-    results = {id(tensor): tensor for tensor in call.tensors(_written(call)) + tensors_in([result])}
+    results = {id(tensor): tensor for tensor in call.tensors(written(call)) + tensors_in([result])}
     detour.bytes_to_host += sum(tensor.nbytes for tensor in arguments if not tensor.is_cpu)
     detour.bytes_to_device += sum(tensor.nbytes for tensor in results.values() if not tensor.is_cpu)

@@ -106,7 +106,7 @@ def _with_scalars_lifted(call: Call) -> Call:
         value = call.arguments[name]
         if isinstance(value, Tensor) and not value.is_cpu:
             changes[name] = value.to(dtype) if value.dim() == 0 else value
-        elif value is not None and (dtype.itemsize >= 4 or name == call.op.positional[0]):
+        elif value is not None and (dtype.itemsize >= 4 or dtype == torch.bool or name == call.op.positional[0]):
             # A narrow dtype would overflow where the kernel, given the number itself, does not: `half * 70000.0`.
             changes[name] = torch.full(
                 (), value.item() if isinstance(value, Tensor) else value, dtype=dtype, device=device
