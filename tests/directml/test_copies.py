@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import pytest
@@ -33,7 +32,7 @@ def random_layout(rng, shape):
     return base, lambda tensor: tensor[index].permute([order.index(axis) for axis in range(len(shape))])
 
 
-def check_random_copy(seed, device, dtype):
+def check_random_copy(seed, device, dtype, from_dtype=None):
     rng = random.Random(seed)
     rank = seed % 10
     shape = [rng.choice([2, 3] if rank < 4 else [1, 2, 2, 2]) for _ in range(rank)]
@@ -44,7 +43,7 @@ def check_random_copy(seed, device, dtype):
         random_layout(rng, s) for s in (shape, rng.choice([shape, broadcast]))
     )
     to_place, from_place = rng.choice([(device, device), (device, device), (device, "cpu"), ("cpu", device)])
-    want, source = full_width(to_base, dtype), full_width(from_base, dtype, seed=1)
+    want, source = full_width(to_base, dtype), full_width(from_base, from_dtype or dtype, seed=1)
     got = want.to(to_place, copy=True)
     destination = to_view(got)
 
@@ -61,13 +60,20 @@ def test_copies_are_exact_for_any_strides_rank_and_direction(device, dtype):
         check_random_copy(seed, device, dtype)
 
 
-def test_conversions_are_those_of_the_cpu(device):
+def test_a_copy_converts_between_any_layouts(device):
+    for seed in range(10):
+        check_random_copy(seed, device, torch.int64, from_dtype=torch.bool)
+
+
+@pytest.mark.parametrize("source", DTYPES, ids=str)
+def test_conversions_are_those_of_the_cpu_and_stay_on_the_device(device, source):
     integers = torch.tensor([0, 1, -1, 128, -129, 2051, 70000, 2**24 + 1, 2**31 + 5, 2**32, 2**53 + 1])
-    fractions = torch.tensor([0, 0.5, 1.7, 100.9, 1 + 3 * 2**-11, 1 + 2**-24 + 2**-30, 1e-50], dtype=torch.float64)
-    pairs = [(torch.int64, to) for to in DTYPES] + [(torch.float64, to) for to in DTYPES]
-    for source, target in [*pairs, (torch.int32, torch.int8), *itertools.product(DTYPES, [torch.int64])]:
-        values = (fractions if source.is_floating_point else integers).to(source)
-        torch.testing.assert_close(values.to(device).to(target).cpu(), values.to(target), **EXACT)
+    fractions = [0, -0.0, 0.5, 1.7, 100.9, 127, 1 + 3 * 2**-11, 1 + 2**-24 + 2**-30, 1e-50, 2, 3]
+    values = (torch.tensor(fractions, dtype=torch.float64) if source.is_floating_point else integers).to(source)
+    with device_traffic() as spent:
+        converted = [values.to(device).to(target) for target in DTYPES]
+    assert spent["device_to_host_copies"] == 0
+    torch.testing.assert_close([x.cpu() for x in converted], [values.to(target) for target in DTYPES], **EXACT)
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(torch.int64, 2**55 + 1), (torch.float64, 0.1), (torch.bool, True)])

@@ -42,7 +42,7 @@ class Anchor:
 
     def new_parent(self) -> Tensor:
         parent = native.shallow_copy(self.element)
-        parent.anchor = self  # type: ignore[attr-defined]
+        parent.anchor = self
         return parent
 
     def add(self, follower: Follower) -> None:

@@ -8,15 +8,8 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backends.directml import aliasing, native
+from autoshim.backends.directml import aliasing, converting, native
 from autoshim.backends.directml.records import is_window, locate
-
-#: Conversions that the plugin gets right only by way of a third dtype.
-_DETOURS = {
-    (torch.float64, torch.float16): torch.float32,  # Directly it gives garbage.
-    # Directly these saturate, where PyTorch wraps.
-    **{(wide, torch.int8): torch.uint8 for wide in (torch.int16, torch.int32, torch.int64)},
-}
 
 
 def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -117,8 +110,9 @@ def _rewrite_buffer(destination: Tensor, host: Tensor) -> None:
 
 def _transfer(destination: Tensor, source: Tensor) -> None:
     """Copy within the device, broadcasting and converting."""
-    if detour := _DETOURS.get((source.dtype, destination.dtype)):
-        source = packed(source, detour)
+    if not converting.is_native(source.dtype, destination.dtype):
+        vector = _flat(source if source.is_contiguous() else packed(source, source.dtype))
+        source = native.view(converting.convert(vector, destination.dtype), source.shape)
     if source.shape != destination.shape or source.dim() > native.MAX_RANK or not destination.is_contiguous():
         destination, source = _aligned(destination, source)
 
@@ -192,5 +186,7 @@ def _positions(tensor: Tensor, first: int) -> Tensor:
     (length, step), *inner = axes or [(1, 1)]
     positions = native.sequence(first, step, length, tensor.device)
     for length, step in inner:
-        positions = native.outer_sum(positions, native.sequence(0, step, length, tensor.device))
+        columns, size = native.sequence(0, step, length, tensor.device), (len(positions), length)
+        rows = native.alias(positions, size, (positions.stride(0), 0))
+        positions = native.view(native.add(rows, native.alias(columns, size, (0, columns.stride(0)))), (-1,))
     return positions

@@ -35,6 +35,9 @@ _restride = _kernel("as_strided_")
 _copy = _kernel("_copy_from")
 _or = _kernel("bitwise_or.Tensor_out")
 _xor = _kernel("bitwise_xor.Tensor_out")
+_and = _kernel("bitwise_and.Tensor_out")
+_differs = _kernel("ne.Tensor_out")
+_where = _kernel("where.self_out")
 _add = _kernel("add.out")
 _arange = _kernel("arange.start_out")
 _gather = _kernel("gather.out")
@@ -43,6 +46,7 @@ _scatter = _kernel("scatter.src_out")
 #: A second tensor with the same record.
 shallow_copy = _kernel("detach")
 view = _kernel("_unsafe_view")
+concatenate = _kernel("cat.out")
 #: `alias(tensor, size, stride)` is a new tensor over the start of the same buffer.
 alias = _kernel("_reshape_alias")
 #: `empty.memory_format`. The plugin registers it for sparse tensors as well, where no hook hides it.
@@ -97,18 +101,33 @@ def clear(tensor: Tensor) -> None:
     _xor(tensor, tensor, out=tensor)
 
 
+def scalar(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a dtype of 4 or 8 bytes, the plugin makes it with no upload."""
+    return copy(empty((), dtype, device), torch.tensor(value, dtype=dtype, device="cpu"))
+
+
 def sequence(start: int, step: int, count: int, device: torch.device) -> Tensor:
-    result = empty((count,), torch.int64, device)
     if count == 1 or not step:
-        return copy(result, torch.tensor(start, device="cpu"))
-    return _arange(start, start + step * count, step, out=result)
+        return alias(scalar(start, torch.int64, device), (count,), (0,))
+    return _arange(start, start + step * count, step, out=empty((count,), torch.int64, device))
 
 
-def outer_sum(rows: Tensor, columns: Tensor) -> Tensor:
-    """Every sum of an element of one vector and one of the other, as a vector."""
-    size = (len(rows), len(columns))
-    result = empty(size, rows.dtype, rows.device)
-    return view(_add(alias(rows, size, (1, 0)), alias(columns, size, (0, 1)), out=result), (-1,))
+def add(first: Tensor, second: Tensor) -> Tensor:
+    return _add(first, second, out=empty(first.shape, first.dtype, first.device))
+
+
+def bitwise_and(tensor: Tensor, mask: Tensor) -> Tensor:
+    return _and(tensor, mask, out=empty(tensor.shape, tensor.dtype, tensor.device))
+
+
+def is_nonzero(tensor: Tensor) -> Tensor:
+    zero = empty((), tensor.dtype, tensor.device)
+    clear(zero)
+    return _differs(tensor, zero, out=empty(tensor.shape, torch.bool, tensor.device))
+
+
+def where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return _where(mask, chosen, other, out=empty(mask.shape, chosen.dtype, mask.device))
 
 
 def gather(vector: Tensor, positions: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backends.directml import aliasing, copying, native
+from autoshim.backends.directml import aliasing, converting, copying, native
 from autoshim.backends.directml.records import locate
 
 # A mirror starts this far into its buffer. That makes its views windows, whose anchor tells when the last has gone.
@@ -49,23 +49,7 @@ class _Link:
             fresh, stale = stale, fresh
         self._is_copying = True
         try:
-            copying.scatter(stale, _bits_as(fresh, stale.dtype))
+            copying.scatter(stale, converting.reinterpret(fresh, stale.dtype))
             aliasing.announce_write(stale)
         finally:
             self._is_copying = False
-
-
-def _bits_as(vector: Tensor, dtype: torch.dtype) -> Tensor:
-    """A vector's bytes as a new vector of another dtype.
-
-    A window reads plain bytes from its parent. So make one of the new dtype, and then exchange the parent's buffer.
-    """
-    length = vector.nbytes // dtype.itemsize
-    parent = native.empty((length + 8,), dtype, vector.device)
-    window = native.window(parent, (length,), (1,), 1)
-    staged = native.empty((len(vector) + 8,), vector.dtype, vector.device)
-    copying.scatter(native.window(staged, vector.shape, (1,), 1), vector)
-    aliasing.rebind(parent, staged)
-    result = native.empty((length,), dtype, vector.device)
-    native.copy_bits(result, window)
-    return result

@@ -37,6 +37,7 @@ def _through_a_new_tensor(backend: Backend, op: Op, /, *args: Any, **kwargs: Any
     if call.arguments.get("dtype", ...) is None and torch.can_cast(call.inputs[0].dtype, outs[0].dtype):
         call = call.replace(dtype=outs[0].dtype)  # A reduction accumulates in its destination's dtype.
     functional = call.as_functional()
+    assert functional is not None  # Each of the plugin's `out=` kernels has such a form.
     with dispatch.no_torch_function():
         results = functional.run()
         results = results if len(outs) > 1 else (results,)
