@@ -15,8 +15,6 @@ from autoshim._torch.dispatch import Overload
 
 T = TypeVar("T", bound=Tensor)
 
-#: The attribute by which an instance of any subclass counts as an `nn.Parameter`.
-PARAMETER_MARK = "_is_param"
 #: The op by which `a.data = b` asks whether it may copy the one's metadata into the other.
 SHALLOW_COPY_QUERY = "_has_compatible_shallow_copy_type"
 #: What a wrapper is asked when C++ cannot tell its layout from its dispatch keys.

@@ -9,10 +9,3 @@ from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.shims import Shims
 
 __all__ = ["ShimTensor", "Shims"]
-
-_shims = Shims(lambda device: __import__("autoshim.session").session.session.router(device))
-install = _shims.install
-
-
-def wrap(tensor_or_module, router_for):  # type: ignore[no-untyped-def]
-    return _shims.wrap(tensor_or_module)

@@ -123,12 +123,17 @@ def _screen(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
                 return True
         return (kwargs.get("dtype") or (is_factory and default_dtype())) in suspects
 
+    def is_foreign_scalar(value: Any) -> bool:
+        # Every kernel takes a float64 scalar, since that is what a Python number is.
+        return type(value) is Tensor and value.is_cpu and value.dtype in suspects and value.dtype != torch.float64
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if always or is_suspect(args, kwargs):
             call = Call(keeper.backend, op, args, kwargs)
             if triage.needs_stand_in(keeper, call):
                 with subclass.full_dispatch(), dispatch.no_torch_function():
                     return triage.serve(keeper, call)
+            args = tuple(value.to(call.common_dtype) if is_foreign_scalar(value) else value for value in args)
         return inner(*args, **kwargs)
 
     return kernel

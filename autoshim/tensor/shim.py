@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch, memory, subclass
+from autoshim._torch import dispatch, identity, memory, subclass
 from autoshim.call import tensors_in
 from autoshim.tensor.storage import Storage
 
@@ -130,32 +130,27 @@ class ShimTensor(Tensor):
             raise RuntimeError(
                 "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol at the moment"
             )
-        result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        result = memo[id(self)] = self._twin(self.detach().clone())
         if not isinstance(self, torch.nn.Parameter):
             result.grad = copy.deepcopy(self.grad, memo)
-        vars(result).update(copy.deepcopy(_attributes(self), memo))
+        vars(result).update(copy.deepcopy(identity.attributes(self), memo))
         return result
 
     def __copy__(self) -> Tensor:
-        result = self.detach().requires_grad_(self.requires_grad)
-        vars(result).update(_attributes(self))
-        return result
+        return self._twin(self.detach())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle as a plain CPU tensor: without autoshim, the device could not take it back."""
-        plain, attributes = on_cpu(self).requires_grad_(self.requires_grad), _attributes(self)
-        if attributes.pop(subclass.PARAMETER_MARK, False):
-            plain = torch.nn.Parameter(plain, self.requires_grad)
-        vars(plain).update(attributes)
-        return plain.__reduce_ex__(protocol)
+        return self._twin(on_cpu(self)).__reduce_ex__(protocol)
+
+    def _twin(self, values: Tensor) -> Tensor:
+        """A leaf of these values, with this one's attributes, and a Parameter if this is one."""
+        twin = torch.nn.Parameter(values, requires_grad=False) if isinstance(self, torch.nn.Parameter) else values
+        vars(twin).update(identity.attributes(self))
+        return twin.requires_grad_(self.requires_grad)
 
 
 _OWN_METHODS = frozenset(name for name, value in vars(ShimTensor).items() if callable(value))
-
-
-def _attributes(tensor: ShimTensor) -> dict[str, Any]:
-    """Those that the program has set."""
-    return {name: value for name, value in vars(tensor).items() if name != "_shim"}
 
 
 def content(tensor: ShimTensor) -> Content:

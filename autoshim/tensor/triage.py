@@ -40,13 +40,13 @@ def serve(keeper: Keeper, call: Call) -> Any:
         return copies.resolve_neg(keeper, tensors[0])
     if not is_sparse:
         if op.name == "aten::copy_":
-            return copies.copy_(keeper, call, min(stand_ins, key=lambda each: each.store is not None))
+            return copies.copy_(keeper, call, stand_ins[0])
         # `to`, `zeros_like` and the like allocate and then write, and a list may hold tensors of several dtypes.
         if composite and ("device" in call.arguments or op.family.startswith("_foreach")):
             return _in_parts(call, composite)
     if needed := _needing_the_host(keeper, call, tensors):
         return host.serve(keeper, call, needed)
-    return device.serve(keeper, call, min(stand_ins, key=lambda each: each.store is not None))
+    return device.serve(keeper, call, stand_ins[0])
 
 
 def needs_stand_in(keeper: Keeper, call: Call) -> bool:
@@ -82,27 +82,28 @@ def born(keeper: Keeper, call: Call) -> StandIn | None:
 
 
 def _stand_ins(keeper: Keeper, call: Call, tensors: list[Tensor]) -> list[StandIn]:
-    """Each one that has a part in the call."""
-    place = call.device
+    """Each one that has a part in the call, those on the host first."""
+    storages = [shim.content(tensor).storage for tensor in tensors if isinstance(tensor, ShimTensor)]
+    found = [storage.stand_in for storage in storages if storage] + _by_dtype(keeper, call, tensors)
+    return sorted(found, key=lambda stand_in: stand_in.store is not None)
+
+
+def _by_dtype(keeper: Keeper, call: Call, tensors: list[Tensor]) -> list[StandIn]:
+    """Those that the dtypes and layouts of the operands and results need."""
     found = [born(keeper, call)]
     for tensor in tensors:
-        if isinstance(tensor, ShimTensor) and (storage := shim.content(tensor).storage):
-            found.append(storage.stand_in)
-        elif tensor.is_cpu:
-            found.append(keeper.stand_in(tensor.dtype, place, tensor.layout != torch.strided))
+        place = call.device if tensor.is_cpu else tensor.device
+        stand_in = keeper.stand_in(tensor.dtype, place, tensor.layout != torch.strided)
+        if stand_in is not None and tensor.is_cpu and not stand_in.sparse:
+            # It never reaches the device as it is, so it counts only if it decides the dtype of the result.
+            stand_in = None if call.op.is_plumbing else keeper.stand_in(call.common_dtype, place)
+        found.append(stand_in)
     return [stand_in for stand_in in found if stand_in is not None]
 
 
 def _needing_the_host(keeper: Keeper, call: Call, tensors: list[Tensor]) -> StandIn | None:
     """A stand-in whose values cannot go to the device for this call."""
-    found = [born(keeper, call)]
-    for tensor in tensors:
-        place = call.device if tensor.is_cpu else tensor.device
-        found.append(keeper.stand_in(tensor.dtype, place, tensor.layout != torch.strided))
-    for stand_in in found:
-        if stand_in is not None and stand_in.store is None:
-            return stand_in
-    for tensor in call.tensors(call.op.written):
-        if isinstance(tensor, ShimTensor) and shim.is_on_host(tensor) and (storage := shim.content(tensor).storage):
-            return storage.stand_in
-    return None
+    written = [shim.content(tensor) for tensor in call.tensors(call.op.written) if isinstance(tensor, ShimTensor)]
+    on_host = [stand_in for stand_in in _by_dtype(keeper, call, tensors) if stand_in.store is None]
+    on_host += [inside.storage.stand_in for inside in written if inside.storage and inside.inner.is_cpu]
+    return next(iter(on_host), None)

@@ -5,8 +5,9 @@ import contextlib
 import numpy
 import pytest
 import torch
-from support import assert_same_as_cpu, rand
+from support import assert_same_as_cpu, rand, routes
 
+import autoshim
 from autoshim import ShimTensor
 
 pytestmark = pytest.mark.usefixtures("stand_ins")
@@ -85,6 +86,15 @@ def test_a_scalar_of_such_a_dtype_can_stay_on_the_cpu(device):
         return x * scale, x.clone().add_(scale), x > scale, x.masked_fill(x > 0, scale), x == 1j
 
     assert_same_as_cpu(device, compute, rand(5))
+
+
+def test_a_float64_scalar_on_the_cpu_does_not_take_an_op_to_the_host(device):
+    scale = torch.tensor(0.3, dtype=torch.float64)
+    x = rand(5).to(device)
+    with autoshim.profile() as profile:
+        results = x * scale, x.bfloat16() * scale
+    assert "host" not in routes(profile).values()
+    torch.testing.assert_close([each.cpu() for each in results], [rand(5) * scale, rand(5).bfloat16() * scale])
 
 
 @contextlib.contextmanager
