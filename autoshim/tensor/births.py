@@ -17,10 +17,12 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
-from autoshim.call import Call
+from autoshim.call import Call, map_tensors
+from autoshim.errors import Unservable
 from autoshim.hooks import Level
 from autoshim.installation import Installation
 from autoshim.ops import Op
+from autoshim.routes.outline import outline
 from autoshim.tensor import families, host, triage
 from autoshim.tensor.keeper import Keeper
 from autoshim.tensor.shim import ShimTensor
@@ -41,6 +43,8 @@ def add_layers(installation: Installation, keeper: Keeper) -> None:
         for op in {*table.own, *installation.hooks.layers}:
             if op.family not in ("empty", "empty_strided") and _may_need_a_stand_in(op):
                 hook(op, _screen)
+            if op.is_pointwise and op.functional is op:
+                hook(op, _promote)
         for name in ("view.dtype", "view_as_complex"):
             hook(name, _screen)
         hook("empty.memory_format", _allocate)
@@ -109,6 +113,33 @@ def _copy(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
         return inner(destination, source, *rest)
 
     return kernel
+
+
+def _promote(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
+    """`sin` and the like make integers into the default dtype. If that needs a stand-in, convert them beforehand."""
+    suspects, default_dtype = keeper.dtypes, torch.get_default_dtype
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = default_dtype()
+        if dtype in suspects:
+            call = Call(keeper.backend, op, args, kwargs)
+            if keeper.stand_in(dtype, call.device) and _makes_floats_of_integers(call):
+                converted = {
+                    name: map_tensors(lambda x: x.to(dtype), call.arguments[name]) for name in call.operand_names
+                }
+                return call.replace(**converted).run()
+        return inner(*args, **kwargs)
+
+    return kernel
+
+
+def _makes_floats_of_integers(call: Call) -> bool:
+    if not call.operands or any(tensor.is_floating_point() or tensor.is_complex() for tensor in call.operands):
+        return False
+    try:
+        return any(dtype is not None and dtype.is_floating_point for dtype in outline(call))
+    except Unservable:
+        return False
 
 
 def _screen(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:

@@ -31,7 +31,9 @@ def copy_(keeper: Keeper, call: Call, stand_in: StandIn) -> Tensor:
         if on_host:
             cpu.require_leave(call, rule, detour)
         if shim.is_on_host(destination):
-            ferry.to_host(destination).copy_(ferry.to_host(source))
+            target, values = ferry.to_host(destination), ferry.to_host(source)
+            # C++ cannot tell that two ShimTensors are aliases, so `matmul(out=)` copies its result onto itself.
+            target.copy_(values.clone() if values.data_ptr() == target.data_ptr() else values)
             ferry.settle(destination)
         else:
             target = shim.unwrapped(destination)

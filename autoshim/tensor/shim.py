@@ -63,7 +63,7 @@ class ShimTensor(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is subclass.LAYOUT_QUERY:
             return content(args[0]).inner.layout
         if func.overloadpacket.__name__ == subclass.SHALLOW_COPY_QUERY:
@@ -73,7 +73,7 @@ class ShimTensor(Tensor):
 
     # These are methods, and not cases of `__torch_function__`, which is off in hooks and in nested calls.
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return subclass.untracked_alias(self)
 
@@ -114,7 +114,7 @@ class ShimTensor(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(on_cpu(self), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         text, *suffixes = re.split(r",\s+(?=(?:size|nnz|dtype|layout)=)", repr(on_cpu(self)).removesuffix(")"))
         if not self.is_cpu:
             suffixes.insert(0, f"device='{self.device}'")

@@ -68,7 +68,7 @@ class _Crossing(torch.autograd.Function):
         return alias(tensor, server, wrapped)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Crossing.apply(gradient, ctx.server, not ctx.wrapped), None, None
 
 
