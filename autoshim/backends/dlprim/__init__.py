@@ -1,0 +1,1 @@
+"""pytorch_dlprim, the OpenCL backend. Its policy names the patches here."""
