@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 
@@ -21,17 +22,17 @@ _SLOWEST_BYTES_PER_SECOND = 1e9
 class Detour:
     """The ops that a route calls may be rerouted in turn. They share its detour, so a call and a byte count once."""
 
-    __slots__ = ("backend", "bytes_to_device", "bytes_to_host", "may_leave", "note", "serving", "strict", "waited")
+    may_leave = True  #: False while an on-device route runs, which counts only if all of it stays there.
+    native_family = ""  #: The op whose own kernel a rewrite is calling.
+    note = ""  #: Why the first choice of route did not serve.
+    bytes_to_host = 0
+    bytes_to_device = 0
+    waited: float | None = None
 
     def __init__(self, backend: Backend, strict: bool) -> None:
         self.backend = backend
         self.strict = strict
-        self.may_leave = True  #: False while an on-device route runs, which counts only if all of it stays there.
         self.serving: dict[Any, str] = {}  #: The route at work for each rule and family, which stops a loop.
-        self.note = ""  #: Why the first choice of route did not serve.
-        self.bytes_to_host = 0
-        self.bytes_to_device = 0
-        self.waited: float | None = None
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if _is_recorded(tensor):
@@ -86,3 +87,15 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a table that a rewrite has built on the CPU, so that its bytes are counted."""
     detour = this_thread.detour
     return detour.to_device(tensor, device) if detour and device.type != "cpu" else tensor.to(device)
+
+
+def natively(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op past the rules that would rewrite it, for a rewrite that only corrects the backend's own kernel."""
+    op, detour = ops.get(name), this_thread.detour
+    if detour is None:
+        return op(*args, **kwargs)
+    outer, detour.native_family = detour.native_family, op.family
+    try:
+        return op(*args, **kwargs)
+    finally:
+        detour.native_family = outer

@@ -14,6 +14,7 @@ from typing import Any
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
+from autoshim.errors import Unservable
 from autoshim.kernels import KernelTable
 from autoshim.ops import Op
 
@@ -127,4 +128,4 @@ def raw(op: Op, kernel: Kernel, takes_numbers: bool = True) -> Kernel:
 
 
 def _unreachable(*args: Any, **kwargs: Any) -> Any:
-    raise AssertionError("a layer that needs no inner kernel called it")
+    raise Unservable("it needs the backend's own kernel, which is missing or is hidden by a rule without conditions")

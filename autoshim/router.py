@@ -61,7 +61,7 @@ class Router:
             if rules:
                 call = Call(backend, op, args, kwargs)
                 for rule in rules:
-                    if rule.still_matches(call):
+                    if rule.still_matches(call) and not _is_passed_over(rule, op):
                         if rule.route != "native" and not _has_done_its_part(rule, op):
                             return self.reroute(call, rule)
                         if op in self.rulebook.table(op).absent:
@@ -175,6 +175,12 @@ def _on_device_routes(rule: Rule, after: str | None) -> tuple[str, ...]:
     first = _ON_DEVICE.index(after) + 1 if after else _ON_DEVICE.index(rule.route)
     # No other shape or dtype would escape a rule without conditions.
     return _ON_DEVICE[first:] if rule.conditions else () if after else (rule.route,)
+
+
+def _is_passed_over(rule: Rule, op: Op) -> bool:
+    """Whether a rewrite has asked for the backend's own kernel."""
+    detour = this_thread.detour
+    return detour is not None and detour.native_family == op.family and rule.route == "rewrite"
 
 
 def _has_done_its_part(rule: Rule, op: Op) -> bool:

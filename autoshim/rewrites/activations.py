@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import around, axis, complement, either, promoted, resized, wide
+from autoshim.rewrites.basics import around, at_least, axis, complement, constant, either, promoted, resized, wide
 from autoshim.rewrites.registry import rewrite
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.default
@@ -127,3 +127,32 @@ def softshrink(x: Tensor, lambd: float) -> Tensor:
 def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
     grad, x = promoted(grad, x)
     return either(x.abs() <= lambd, 0, grad)
+
+
+@rewrite("softplus")
+def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    x = wide(x)
+    scaled = x * beta
+    return torch.where(scaled > threshold, x, scaled.exp().log1p() / beta)
+
+
+@rewrite("softplus_backward")
+def softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    scaled = wide(x) * beta
+    return wide(grad) * either(scaled > threshold, 1, scaled.sigmoid())
+
+
+@rewrite("threshold")
+def threshold(x: Tensor, threshold: float, value: float) -> Tensor:
+    return either(x <= constant(threshold, x), value, x)
+
+
+@rewrite("relu")
+def relu(x: Tensor) -> Tensor:
+    return at_least(x, 0)
+
+
+@rewrite("native_dropout_backward")
+def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+    grad = wide(grad)
+    return grad * (either(mask, constant(scale, grad), 0) if mask.dtype == torch.bool else mask * scale)

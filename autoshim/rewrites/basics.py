@@ -108,9 +108,17 @@ def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
+def reduced_shape(tensor: Tensor, axes: Sequence[int], keepdim: bool) -> list[int]:
+    return [1 if dim in axes else size for dim, size in enumerate(tensor.shape) if keepdim or dim not in axes]
+
+
 def per_axis(values: Sequence[int], count: int) -> list[int]:
     """A size, stride or padding, of which one value may stand for all."""
     return list(values) * (count // len(values))
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 def require_real(tensor: Tensor) -> None:

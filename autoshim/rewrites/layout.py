@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import around, axis, fresh, per_axis, resized
+from autoshim.rewrites.basics import around, axis, either, fresh, per_axis, positions, resized
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, unrolled, window_count
 
@@ -87,3 +88,50 @@ def col2im(patches: Tensor, output_size: list[int], *geometry: list[int]) -> Ten
     tables, (rows, columns), (height, width) = _patches(output_size, *geometry)
     laid_out = patches.reshape(-1, height, width, rows, columns).permute(0, 3, 1, 4, 2)
     return backward_along_last_axes(laid_out.reshape(*patches.shape[:-2], -1, rows * height, columns * width), tables)
+
+
+def _above_diagonal(matrices: Tensor, diagonal: int) -> Tensor:
+    rows, columns = (positions(size, matrices, torch.float32) for size in matrices.shape[-2:])
+    return columns - rows.view(-1, 1) > diagonal
+
+
+@rewrite("tril")
+def tril(tensor: Tensor, diagonal: int) -> Tensor:
+    """By selection: a product with a mask would turn an infinity into NaN."""
+    return either(_above_diagonal(tensor, diagonal), 0, tensor.reshape(-1, *tensor.shape[-2:])).view(tensor.shape)
+
+
+@rewrite("triu")
+def triu(tensor: Tensor, diagonal: int) -> Tensor:
+    return either(_above_diagonal(tensor, diagonal - 1), tensor.reshape(-1, *tensor.shape[-2:]), 0).view(tensor.shape)
+
+
+def _with_part(tensor: Tensor, source: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
+    whole = fresh(tensor)
+    part = part_of(whole)
+    if part.shape != source.shape:
+        raise Unservable("the source does not have the part's shape")
+    part.copy_(source)
+    return whole
+
+
+@rewrite("slice_scatter")
+def slice_scatter(tensor: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+    return _with_part(tensor, source, lambda whole: torch.ops.aten.slice(whole, dim, start, end, step))
+
+
+@rewrite("select_scatter")
+def select_scatter(tensor: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    return _with_part(tensor, source, lambda whole: whole.select(dim, index))
+
+
+@rewrite("diagonal_scatter")
+def diagonal_scatter(tensor: Tensor, source: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    return _with_part(tensor, source, lambda whole: whole.diagonal(offset, dim1, dim2))
+
+
+@rewrite("as_strided_scatter")
+def as_strided_scatter(tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None) -> Tensor:
+    if not tensor.is_contiguous() or tensor.storage_offset():
+        raise Unservable("the strides refer to a storage that the tensor does not fill")
+    return _with_part(tensor, source, lambda whole: whole.as_strided(size, stride, offset))

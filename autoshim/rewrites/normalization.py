@@ -1,10 +1,15 @@
-"""Group and weight normalization."""
+"""Normalization."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoshim.detour import natively
 from autoshim.rewrites.basics import around, axis, either, wide
 from autoshim.rewrites.registry import rewrite
 
@@ -80,3 +85,58 @@ def renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     rows = around(wide(tensor), axis(dim, tensor))
     norms = torch.linalg.vector_norm(rows, p, (0, 2), keepdim=True)
     return (rows * either(norms > maxnorm, (norms + 1e-7).reciprocal() * maxnorm, 1)).view(tensor.shape)
+
+
+@rewrite("native_layer_norm")
+def layer_norm(
+    x: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    width = math.prod(normalized_shape)
+    affine = (None if each is None else each.reshape(width) for each in (weight, bias))
+    result, mean, rstd = natively("native_layer_norm", x.reshape(-1, width), [width], *affine, eps)
+    shape = (*x.shape[: -len(normalized_shape)], *[1] * len(normalized_shape))
+    return result.view(x.shape), mean.view(shape), rstd.view(shape)
+
+
+@rewrite("native_layer_norm_backward")
+def layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    normalized_shape: list[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: list[bool],
+) -> tuple[Tensor | None, ...]:
+    """The one case that every kernel has: a matrix, with a weight, a bias and all three gradients."""
+    width = math.prod(normalized_shape)
+    grads = natively(
+        "native_layer_norm_backward",
+        grad.reshape(-1, width),
+        x.reshape(-1, width),
+        [width],
+        mean.reshape(-1, 1),
+        rstd.reshape(-1, 1),
+        x.new_ones(width) if weight is None else weight.reshape(width),
+        x.new_zeros(width) if bias is None else bias.reshape(width),
+        [True] * 3,
+    )
+    return _wanted(grads, (x.shape, normalized_shape, normalized_shape), output_mask)
+
+
+def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list[bool]) -> tuple[Tensor | None, ...]:
+    return tuple(grad.view(tuple(shape)) if want else None for grad, shape, want in zip(grads, shapes, mask, strict=True))
+
+
+@rewrite("native_batch_norm")
+def batch_norm(x: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Restores the axes that a kernel squeezes away when there is one channel."""
+    result, mean, rstd = natively("native_batch_norm", x, *settings)
+    return result.view(x.shape), mean.view(mean.numel()), rstd.view(rstd.numel())
+
+
+@rewrite("native_batch_norm_backward")
+def batch_norm_backward(grad: Tensor, x: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
+    grads = natively("native_batch_norm_backward", grad, x, *settings)
+    return _wanted(grads, (x.shape, x.shape[1:2], x.shape[1:2]), settings[-1])

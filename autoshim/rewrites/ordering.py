@@ -15,12 +15,14 @@ from autoshim.rewrites.basics import (
     at_most,
     axis,
     fresh,
+    is_integer,
     nan_greatest,
     promoted,
+    reduced_shape,
     require_real,
-    resized,
     wide,
 )
+from autoshim.rewrites.reductions import picked
 from autoshim.rewrites.registry import rewrite
 
 
@@ -36,7 +38,7 @@ def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, T
     if not 1 <= k <= rows.shape[1]:
         raise Unservable("k is out of range")
     places = nan_greatest(rows).sort(stable=True, dim=1).indices[:, k - 1 : k]
-    return _picked(tensor, dim, keepdim, places)
+    return picked(tensor, dim, fresh(places).view(reduced_shape(tensor, [dim], keepdim)))
 
 
 @rewrite("median.dim")
@@ -45,17 +47,13 @@ def median_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tenso
     rows = around(tensor, dim)
     order, middle = nan_greatest(rows).sort(stable=True, dim=1).indices, (rows.shape[1] - 1) // 2
     last = order[:, -1:]
-    return _picked(tensor, dim, keepdim, torch.where(rows.gather(1, last).isnan(), last, order[:, middle : middle + 1]))
+    places = torch.where(rows.gather(1, last).isnan(), last, order[:, middle : middle + 1])
+    return picked(tensor, dim, places.view(reduced_shape(tensor, [dim], keepdim)))
 
 
 @rewrite("median")
 def median(tensor: Tensor) -> Tensor:
     return median_along(tensor.reshape(-1), 0, False)[0]
-
-
-def _picked(tensor: Tensor, dim: int, keepdim: bool, places: Tensor) -> tuple[Tensor, Tensor]:
-    shape = resized(tensor.shape, dim, 1) if keepdim and tensor.dim() else tensor.shape[:dim] + tensor.shape[dim + 1 :]
-    return around(tensor, dim).gather(1, places).view(shape), fresh(places).view(shape)
 
 
 @rewrite("searchsorted.Tensor", "searchsorted.Scalar")
@@ -97,7 +95,7 @@ def _running(step: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, dim: int)
 
 @rewrite("cumprod")
 def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    is_whole = not tensor.is_floating_point() and not tensor.is_complex()
+    is_whole = is_integer(tensor) or tensor.dtype == torch.bool
     return _running(torch.mul, tensor.to(dtype or (torch.int64 if is_whole else tensor.dtype)), dim)
 
 
@@ -105,3 +103,12 @@ def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
     require_real(tensor)
     return _running(torch.logaddexp, tensor, dim).to(tensor.dtype)
+
+
+@rewrite("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
+def isin(elements: Operand, tests: Operand, assume_unique: bool, invert: bool) -> Tensor:
+    elements, tests = promoted(elements, tests)
+    if elements.dtype == torch.bool or elements.numel() * tests.numel() > EXACT_IN_FLOAT32:
+        raise Unservable("it compares every element with every test")
+    found = (elements.reshape(-1, 1) == tests.reshape(1, -1)).any(1).view(elements.shape)
+    return ~found if invert else found

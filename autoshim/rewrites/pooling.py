@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoshim.detour import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import nan_greatest, per_axis, positions, resized, wide
+from autoshim.rewrites.basics import constant, nan_greatest, per_axis, positions, resized, wide
 from autoshim.rewrites.indexing import overwritten
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, window_count, windows
@@ -91,10 +93,18 @@ def adaptive_max_pool(image: Tensor, output_size: list[int]) -> tuple[Tensor, Te
     return _maxima(image, _adaptive_tables(image, output_size))
 
 
-def _to_places(values: Tensor, places: Tensor, shape: torch.Size, rank: int) -> Tensor:
-    """The sum of the values that each place of an image gave."""
-    planes, area = math.prod(shape[:-rank]), math.prod(shape[-rank:])
-    return accumulate(wide(values).reshape(planes, -1, 1), places.reshape(planes, -1, 1), area).view(shape)
+def _suits_the_kernel(
+    image: Tensor, rank: int, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil: bool
+) -> bool:
+    """The plain max pool of most convolutional nets, which is worth the speed of the backend's own kernel."""
+    return rank == 2 and image.dim() == 4 and image.is_floating_point() and not ceil and set(dilation) == {1}
+
+
+def _within_the_plane(places: Tensor, area: int) -> Tensor:
+    """A kernel may count places from the start of the whole tensor. This needs no division, which may be inexact."""
+    starts = positions(math.prod(places.shape[:2]), places).view(*places.shape[:2], 1, 1) * constant(-area, places)
+    shifted = places + starts
+    return torch.where(shifted < constant(0, places), places, shifted)
 
 
 def _register(rank: int) -> None:
@@ -123,11 +133,24 @@ def _register(rank: int) -> None:
 
     @rewrite(f"max_pool{rank}d_with_indices")
     def max_pool(image: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+        if _suits_the_kernel(image, rank, *settings):
+            with contextlib.suppress(Unservable):
+                maxima, places = natively("max_pool2d_with_indices", image, *settings)
+                return maxima, _within_the_plane(places, math.prod(image.shape[2:]))
         return _maxima(image, [_without_padding(*axis) for axis in _geometry(image, rank, *settings)])
 
-    @rewrite(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
+    @rewrite(f"max_pool{rank}d_with_indices_backward")
     def max_pool_backward(grad: Tensor, image: Tensor, *settings_then_places: Any) -> Tensor:
-        return _to_places(grad, settings_then_places[-1], image.shape, rank)
+        *settings, places = settings_then_places
+        if _suits_the_kernel(image, rank, *settings):
+            with contextlib.suppress(Unservable):
+                return natively("max_pool2d_with_indices_backward", grad, image, *settings, places)
+        return to_places(grad, image, places)
+
+    @rewrite(f"adaptive_max_pool{rank}d_backward")
+    def to_places(grad: Tensor, image: Tensor, places: Tensor) -> Tensor:
+        planes, area = math.prod(image.shape[:-rank]), math.prod(image.shape[-rank:])
+        return accumulate(wide(grad).reshape(planes, -1, 1), places.reshape(planes, -1, 1), area).view(image.shape)
 
     @rewrite(f"max_unpool{rank}d")
     def max_unpool(values: Tensor, places: Tensor, output_size: list[int], *settings: Any) -> Tensor:

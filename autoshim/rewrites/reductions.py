@@ -8,8 +8,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autoshim.detour import natively
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, axis, either, fresh, indicator, require_real, wide
+from autoshim.rewrites.basics import (
+    EXACT_IN_FLOAT32,
+    around,
+    axis,
+    either,
+    fresh,
+    indicator,
+    nan_greatest,
+    reduced_shape,
+    require_real,
+    wide,
+)
 from autoshim.rewrites.registry import rewrite
 
 Dims = Sequence[int] | int | None
@@ -76,23 +88,75 @@ def count_nonzero(tensor: Tensor, dim: Dims) -> Tensor:
     return _true_count(tensor if tensor.dtype == torch.bool else tensor != 0, dim, False).long()
 
 
-@rewrite("amin")
-def amin(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    axes = _axes(tensor, dim)
-    if tensor.dtype == torch.bool:
-        return all_(tensor, axes, keepdim)
-    if not tensor.is_floating_point():
-        return ~(~tensor).amax(axes, keepdim)  # This reverses the order as negation does, and cannot overflow.
-    return either(any_(tensor.isnan(), axes, keepdim), math.nan, -(-tensor).amax(axes, keepdim))
-
-
-@rewrite("aminmax")
-def aminmax(tensor: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    least, most = amin(tensor, dim, keepdim), tensor.amax(_axes(tensor, dim), keepdim)
-    return least, torch.where(least.isnan(), least, most) if tensor.is_floating_point() else most
-
-
 @rewrite("nansum")
 def nansum(tensor: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
     numbers = either(tensor.isnan(), 0, tensor) if tensor.is_floating_point() else tensor
     return numbers.sum(_axes(tensor, dim), keepdim, dtype=dtype)
+
+
+def _reversed(tensor: Tensor) -> Tensor:
+    """Values in the opposite order. Inverting an integer's bits cannot overflow, as negating it can."""
+    return -tensor if tensor.is_floating_point() else ~tensor
+
+
+@rewrite("amax", "max")
+def amax(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """A GPU's maximum passes over NaN. The sum of the magnitudes is NaN exactly where one is."""
+    axes = _axes(tensor, dim)
+    if tensor.dtype == torch.bool:
+        return any_(tensor, axes, keepdim)
+    greatest = natively("amax", tensor, axes, keepdim)
+    if not tensor.is_floating_point():
+        return greatest
+    total = torch.linalg.vector_norm(tensor, 1, axes or None, keepdim)
+    return torch.where(total.isnan(), total, greatest)
+
+
+@rewrite("amin", "min")
+def amin(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reversed(amax(_reversed(tensor), dim, keepdim))
+
+
+@rewrite("aminmax")
+def aminmax(tensor: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return amin(tensor, dim, keepdim), amax(tensor, dim, keepdim)
+
+
+@rewrite("argmax")
+def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    rows = tensor.reshape(1, -1, 1) if dim is None else around(tensor, axis(dim, tensor))
+    keys = indicator(rows) if rows.dtype == torch.bool else nan_greatest(rows)
+    return natively("argmax", keys, 1).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
+
+
+@rewrite("argmin")
+def argmin(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    return argmax(_reversed(tensor), dim, keepdim)
+
+
+def picked(tensor: Tensor, dim: int, places: Tensor) -> tuple[Tensor, Tensor]:
+    """One element of each row along a dim, and its place."""
+    rows = around(tensor, axis(dim, tensor))
+    return rows.gather(1, places.view(len(rows), 1, -1)).view(places.shape), places
+
+
+@rewrite("max.dim")
+def max_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return picked(tensor, dim, argmax(tensor, dim, keepdim))
+
+
+@rewrite("min.dim")
+def min_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return picked(tensor, dim, argmin(tensor, dim, keepdim))
+
+
+@rewrite("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
+def vector_norm(tensor: Tensor, ord: float | None, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
+    require_real(tensor)
+    sizes, axes = wide(tensor.to(dtype or tensor.dtype)).abs(), _axes(tensor, dim)
+    ord = 2 if ord is None else ord
+    if math.isinf(ord):
+        return amax(sizes, axes, keepdim) if ord > 0 else amin(sizes, axes, keepdim)
+    if ord in (0, 1):
+        return (sizes if ord else indicator(sizes != 0, sizes.dtype)).sum(axes, keepdim)
+    return sizes.pow(ord).sum(axes, keepdim).pow(1 / ord)

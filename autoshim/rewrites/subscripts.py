@@ -11,7 +11,7 @@ from torch import Tensor
 from autoshim.detour import upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate as summed
-from autoshim.rewrites.basics import number, wide
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, at_least, indicator, number, wide
 from autoshim.rewrites.indexing import from_the_front, overwritten
 from autoshim.rewrites.registry import rewrite
 
@@ -90,3 +90,12 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
     )
     moved = table.view([tensor.shape[dim] for dim in order])
     return moved.permute([order.index(dim) for dim in range(tensor.dim())]).contiguous()
+
+
+@rewrite("masked_scatter")
+def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if mask.dtype != torch.bool or source.dtype != tensor.dtype or tensor.numel() > min(source.numel(), EXACT_IN_FLOAT32):
+        raise Unservable("only the host can tell whether the source is long enough")
+    mask = mask.expand(tensor.shape).reshape(-1)
+    turns = at_least(indicator(mask).cumsum(0) - 1, 0).long()
+    return torch.where(mask, source.reshape(-1).index_select(0, turns), tensor.reshape(-1)).view(tensor.shape)

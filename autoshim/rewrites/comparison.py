@@ -1,0 +1,101 @@
+"""Bounds, signs, and tests for special values. A GPU's own minimum and maximum drop NaN, so these select."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from autoshim.rewrites.basics import Operand, at_least, at_most, either, fresh, indicator, promoted, require_real, wide
+from autoshim.rewrites.registry import rewrite
+
+
+def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: Operand) -> Tensor:
+    may_be_nan = isinstance(bound, Tensor) or math.isnan(bound)
+    tensor, bound = promoted(tensor, bound)
+    result = limit(tensor, bound)
+    return torch.where(bound.isnan(), bound, result) if may_be_nan and bound.is_floating_point() else result
+
+
+@rewrite("clamp_min", "clamp_min.Tensor", "maximum")
+def maximum(tensor: Operand, bound: Operand) -> Tensor:
+    return _bounded(at_least, tensor, bound)
+
+
+@rewrite("clamp_max", "clamp_max.Tensor", "minimum")
+def minimum(tensor: Operand, bound: Operand) -> Tensor:
+    return _bounded(at_most, tensor, bound)
+
+
+@rewrite("clamp", "clamp.Tensor")
+def clamp(tensor: Tensor, min: Operand | None, max: Operand | None) -> Tensor:
+    raised = tensor if min is None else maximum(tensor, min)
+    return raised if max is None else minimum(raised, max)
+
+
+@rewrite("fmax")
+def fmax(first: Operand, second: Operand) -> Tensor:
+    first, second = promoted(first, second)
+    return torch.where((first > second) | (second != second), first, second)
+
+
+@rewrite("fmin")
+def fmin(first: Operand, second: Operand) -> Tensor:
+    first, second = promoted(first, second)
+    return torch.where((first < second) | (second != second), first, second)
+
+
+@rewrite("nan_to_num")
+def nan_to_num(tensor: Tensor, nan: float | None, posinf: float | None, neginf: float | None) -> Tensor:
+    require_real(tensor)
+    if not tensor.is_floating_point():
+        return fresh(tensor)
+    limits, tensor = torch.finfo(tensor.dtype), wide(tensor)
+    result = either(tensor.isnan(), nan or 0, tensor)
+    result = either(tensor == math.inf, limits.max if posinf is None else posinf, result)
+    return either(tensor == -math.inf, limits.min if neginf is None else neginf, result)
+
+
+@rewrite("isposinf")
+def isposinf(tensor: Tensor) -> Tensor:
+    return promoted(tensor, floating=True)[0] == math.inf
+
+
+@rewrite("isneginf")
+def isneginf(tensor: Tensor) -> Tensor:
+    return promoted(tensor, floating=True)[0] == -math.inf
+
+
+@rewrite("heaviside")
+def heaviside(tensor: Tensor, values: Tensor) -> Tensor:
+    tensor, values = promoted(tensor, values)
+    return torch.where(tensor == 0, values, indicator(tensor > 0, tensor.dtype))
+
+
+@rewrite("signbit")
+def signbit(tensor: Tensor) -> Tensor:
+    """The reciprocal tells the two zeros apart. The sign of a NaN cannot be read by arithmetic."""
+    return (tensor < 0) | (tensor.reciprocal() < 0) if tensor.is_floating_point() else tensor < 0
+
+
+@rewrite("copysign.Tensor")
+def copysign(magnitude: Operand, sign: Operand) -> Tensor:
+    magnitude, sign = promoted(magnitude, sign, floating=True)
+    return torch.where(signbit(sign), -magnitude.abs(), magnitude.abs())
+
+
+@rewrite("isnan")
+def isnan(tensor: Tensor) -> Tensor:
+    return tensor != tensor if tensor.is_floating_point() else _never(tensor)
+
+
+@rewrite("isinf")
+def isinf(tensor: Tensor) -> Tensor:
+    return tensor.abs() == math.inf if tensor.is_floating_point() else _never(tensor)
+
+
+def _never(tensor: Tensor) -> Tensor:
+    require_real(tensor)
+    return tensor.new_zeros(tensor.shape, dtype=torch.bool)

@@ -1,0 +1,89 @@
+"""Logarithms, exponentials and roots, in forms that neither overflow nor cancel."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+from autoshim.rewrites.basics import Operand, at_most, complement, either, promoted, require_real
+from autoshim.rewrites.registry import rewrite
+
+
+@rewrite("hypot")
+def hypot(first: Operand, second: Operand) -> Tensor:
+    """By the ratio of the sides, whose squares could overflow."""
+    a, b = (side.abs() for side in promoted(first, second))
+    longer, shorter = torch.where(a > b, a, b), torch.where(a > b, b, a)
+    ratio = either(shorter == 0, 0, shorter / longer)
+    return either(a.isinf() | b.isinf(), math.inf, longer * (ratio * ratio + 1).sqrt())
+
+
+@rewrite("xlogy.Tensor")
+def xlogy(x: Operand, y: Operand) -> Tensor:
+    x, y = promoted(x, y, floating=True)
+    return either((x == 0) & (y == y), 0, x * y.log())
+
+
+@rewrite("logaddexp")
+def logaddexp(first: Operand, second: Operand, unit: float = 1) -> Tensor:
+    a, b = promoted(first, second)
+    require_real(a)
+    gap = either(a == b, 0, (a - b).abs())  # Equal infinities have no difference.
+    return torch.where(a > b, a, b).add((gap * -unit).exp().log1p(), alpha=1 / unit)
+
+
+@rewrite("logaddexp2")
+def logaddexp2(first: Operand, second: Operand) -> Tensor:
+    return logaddexp(first, second, math.log(2))
+
+
+@rewrite("logit")
+def logit(tensor: Tensor, eps: float | None) -> Tensor:
+    (p,) = promoted(tensor, floating=True)
+    if eps is not None and eps >= 0:
+        p = either(p < eps, eps, at_most(p, 1 - eps))
+    return (p / complement(p)).log()
+
+
+@rewrite("logit_backward")
+def logit_backward(grad: Tensor, tensor: Tensor, eps: float | None) -> Tensor:
+    grad, p = promoted(grad, tensor)
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return either((p < low) | (p > 1 - low), outside, grad / (p * complement(p)))
+
+
+@rewrite("exp2")
+def exp2(tensor: Tensor) -> Tensor:
+    return (promoted(tensor, floating=True)[0] * math.log(2)).exp()
+
+
+def _single(tensor: Tensor) -> Tensor:
+    (x,) = promoted(tensor, floating=True)
+    if x.dtype != torch.float32:
+        raise Unservable("its series is as exact as float32 only")
+    return x
+
+
+@rewrite("expm1")
+def expm1(tensor: Tensor) -> Tensor:
+    x = _single(tensor)
+    return torch.where(x.abs() < 0.03, x * (x * (x / 6 + 0.5) + 1), x.exp() - 1)
+
+
+@rewrite("log1p")
+def log1p(tensor: Tensor) -> Tensor:
+    """Near 0 by the series of 2 atanh(x / (2 + x))."""
+    x = _single(tensor)
+    ratio = x / (x + 2)
+    return torch.where(x.abs() < 0.06, ratio * (ratio * ratio * (2 / 3) + 2), (x + 1).log())
+
+
+@rewrite("asinh")
+def asinh(tensor: Tensor) -> Tensor:
+    x = _single(tensor)
+    size, square = x.abs(), x * x
+    result = torch.where(size > 1e4, size.log() + math.log(2), log1p(size + square / ((square + 1).sqrt() + 1)))
+    return torch.where(x < 0, -result, result)
