@@ -13,8 +13,6 @@ import numpy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-MODULE = "torch.testing._internal.common_methods_invocations"
-
 
 @functools.cache
 def _catalogue() -> dict[str, Any]:
@@ -91,10 +89,3 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         return self.around(func, args, kwargs or {})
-
-
-def bind(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An overload's arguments by name, with defaults filled in."""
-    arguments = op._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in arguments}
-    return {**defaults, **{argument.name: value for argument, value in zip(arguments, args, strict=False)}, **kwargs}

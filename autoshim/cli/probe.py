@@ -53,7 +53,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--timeout", metavar="S", type=_positive(float), default=60, help="seconds before a sample counts as hung")
     add("--results", metavar="F", type=Path, help="keep each result in this JSON-lines file, and resume from it")
     add("--retry", action="store_true", help="with --results, run its failed samples again")
-    add("--fail-under", metavar="PERCENT", type=_positive(float, 100), help="exit with 1 if fewer samples are right")
+    add("--fail-under", metavar="P", type=_positive(float, 100), help="exit 1 if under P%% are right, or any aborts")
     return parser
 
 
@@ -123,8 +123,10 @@ def _probe(args: argparse.Namespace, console: Console) -> int:
     console.print(summary.score(results))
     if output:
         console.print(f"\nWrote {len(mender.entries)} new entries to {args.out}.", soft_wrap=True)
-    right = 100 * sum(not result.failed for result in results) / len(results)
-    return int(right < (args.fail_under or 0))
+    if args.fail_under and (shortfall := summary.shortfall(results, args.fail_under)):
+        print(f"autoshim: {shortfall}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _setting(args: argparse.Namespace) -> str:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from autoshim._torch.opinfo import Watch
-from autoshim.diagnosis.compare import Difference, Tolerance, compare, is_random, leaves, tensors_in
+from autoshim.call import tensors_in
+from autoshim.diagnosis.compare import Difference, Tolerance, compare, is_random
 from autoshim.diagnosis.ties import Ties, ties_of
 
 Layout = Literal["plain", "strided", "offset", "transposed", "expanded"]
@@ -51,7 +52,7 @@ class Case:
             kwargs["out"] = self._destination(args, kwargs, device)
         result = self.function(*args, **kwargs)
         if self.form == "backward":
-            return self._gradients(result, tensors_in((args, kwargs)), device)
+            return self._gradients(result, all_tensors((args, kwargs)), device)
         if self.form == "arguments":
             originals = leaves((self.args, self.kwargs))
             return [new for old, new in zip(originals, leaves((args, kwargs)), strict=False) if torch.is_tensor(old)]
@@ -70,7 +71,7 @@ class Case:
             steady = case.judge(case.run(CPU), CPU) is None
         except Exception:
             return None
-        return case if steady and all(tensor.layout == torch.strided for tensor in tensors_in(case.expected)) else None
+        return case if steady and all(tensor.layout == torch.strided for tensor in all_tensors(case.expected)) else None
 
     def judge(self, actual: Any, device: torch.device) -> Difference | None:
         return compare(actual, self.expected, self.tolerance, values=not self.random, ties=self.ties, device=device)
@@ -112,7 +113,7 @@ class Case:
         return map_leaves(blank, self.function(*args, **kwargs) if self.expected is None else self.expected[0])
 
     def _gradients(self, result: Any, inputs: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-        outputs = [output for output in tensors_in(result) if output.requires_grad]
+        outputs = [output for output in all_tensors(result) if output.requires_grad]
         inputs = [tensor for tensor in inputs if tensor.requires_grad]
         if not self.cotangents:
             self.cotangents = [torch.randn(output.shape, dtype=output.dtype) for output in outputs]
@@ -124,6 +125,19 @@ class Case:
             torch.zeros(tensor.shape, dtype=tensor.dtype).to(device) if gradient is None else gradient
             for tensor, gradient in zip(inputs, gradients, strict=True)
         ]
+
+
+def leaves(nest: Any) -> Iterator[Any]:
+    """Everything inside nested lists, tuples and dicts."""
+    if isinstance(nest, (list, tuple, dict)):
+        for item in nest.values() if isinstance(nest, dict) else nest:
+            yield from leaves(item)
+    else:
+        yield nest
+
+
+def all_tensors(nest: Any) -> list[torch.Tensor]:
+    return tensors_in(leaves(nest))
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:

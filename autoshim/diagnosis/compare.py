@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from autoshim._torch.opinfo import bind
-from autoshim.diagnosis.ties import Ties, ties_of
+from autoshim.call import tensors_in
+from autoshim.diagnosis.ties import Ties, bind, ties_of
 
 
 class Tolerance(NamedTuple):
@@ -51,19 +51,6 @@ _UNINITIALISED = ("empty", "new_empty", "resize", "_resize_output")
 def tolerance_for(dtype: torch.dtype) -> Tolerance:
     """How far a result computed in `dtype` may stray. Integers and bools are always compared exactly."""
     return _TOLERANCES.get(dtype, Tolerance(1e-3, 1e-4))
-
-
-def leaves(nest: Any) -> Iterator[Any]:
-    """Everything inside nested lists, tuples and dicts."""
-    if isinstance(nest, (list, tuple, dict)):
-        for item in nest.values() if isinstance(nest, dict) else nest:
-            yield from leaves(item)
-    else:
-        yield nest
-
-
-def tensors_in(nest: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 
 def compare(
@@ -125,7 +112,7 @@ def compare_call(op: Any, args: tuple, kwargs: dict[str, Any], actual: Any, expe
         asked = bind(op, args, kwargs).get("output_mask") or [True] * len(expected)
         wanted = [i for i, flag in enumerate(asked) if flag and expected[i] is not None]
         actual, expected = [actual[i] for i in wanted], [expected[i] for i in wanted]
-    inputs = [tensor for tensor in tensors_in((args, kwargs)) if _inexact(tensor)]
+    inputs = [tensor for tensor in tensors_in([args, *kwargs.values()]) if _inexact(tensor)]
     return compare(
         actual,
         expected,
@@ -174,10 +161,8 @@ def _compare_values(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tol
     if not wrong.any():
         return None
     where = tuple(wrong.nonzero()[0].tolist())
-    got, wanted = actual[where].item(), expected[where].item()
-    if isinstance(wanted, (float, complex)):
-        digits = 12 if tolerance.rtol < 1e-6 else 6
-        got, wanted = f"{got:.{digits}g}", f"{wanted:.{digits}g}"
+    style = "" if not _inexact(expected) else ".12g" if tolerance.rtol < 1e-6 else ".6g"
+    got, wanted = (format(tensor[where].item(), style) for tensor in (actual, expected))
     extent = f" at {list(where)}, {int(wrong.sum())} of {wrong.numel()} differ" if where else ""
     return Difference("value", f"{got} for {wanted}{extent}")
 

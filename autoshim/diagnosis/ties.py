@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autoshim._torch.opinfo import bind
+from autoshim import ops
 
 _ALONG_AN_AXIS = {"argmax", "argmin", "max", "min", "median", "nanmedian", "mode", "kthvalue", "cummax", "cummin"}
 _ORDERING = {"sort", "argsort", "topk"}
@@ -56,3 +56,9 @@ def ties_of(op: Any, args: tuple, kwargs: dict[str, Any]) -> Ties | None:
     if named["dim"] is None:
         return Ties(source.flatten(), 0)
     return Ties(source, named["dim"], distinct=name in _ORDERING, ordered=named.get("sorted", True))
+
+
+def bind(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A `torch.ops` overload's arguments by name, with the defaults filled in."""
+    known = ops.get(op.name())
+    return known.defaults | dict(zip(known.positional, args, strict=False)) | kwargs

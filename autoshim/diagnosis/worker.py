@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -17,13 +18,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from autoshim._torch import opinfo
 from autoshim.errors import AutoshimError
 
 T = TypeVar("T")
 
 _START_SECONDS = 300
-_PRELOAD = [opinfo.MODULE]
 _PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # faulthandler's, after the backend's words.
 
 
@@ -39,18 +38,9 @@ class WorkerError(AutoshimError):
     """A worker could not start, or a function raised in it."""
 
 
-def start_method() -> str:
-    """A fork server restarts a worker ten times faster, but needs Linux, and a GPU runtime does not survive a fork."""
-    forks = sys.platform == "linux" and not torch.cuda.is_available() and not torch.xpu.is_available()
-    return "forkserver" if forks else "spawn"
-
-
 class _Process:
     def __init__(self, setup: Callable[[], object] | None) -> None:
-        context: Any = multiprocessing.get_context(start_method())
-        context.set_forkserver_preload(
-            ["autoshim.diagnosis.trial", *_PRELOAD * ("autoshim.diagnosis.probe" in sys.modules)]
-        )
+        context = multiprocessing.get_context("spawn")  # Windows has no other way, and no GPU runtime survives a fork.
         handle, name = tempfile.mkstemp(prefix="autoshim-", suffix=".log")
         os.close(handle)
         self.log = Path(name)
@@ -90,18 +80,17 @@ class _Process:
 
 
 class Worker:
-    """Calls functions in another process. `setup` runs first in each new process."""
+    """Calls functions in another process. `setup` runs first in each new process. Any thread may close it."""
 
     def __init__(self, setup: Callable[[], object] | None = None, *, seconds: float = 60) -> None:
-        self._start = lambda: _Process(setup)
+        self._setup = setup
         self._seconds = seconds
-        self._processes = [self._start()]
+        self._lock = threading.Lock()
+        self._processes = [_Process(setup)]
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """The result of `function(*args)`. Raises `Died` if that kills the process; the next call gets a new one."""
-        if not self._processes:
-            raise WorkerError("the worker is closed")
-        process = self._processes[0]
+        process = self._current()
         if not process.ready:
             try:
                 process.receive(_START_SECONDS)
@@ -109,23 +98,31 @@ class Worker:
                 raise WorkerError(f"a worker died while starting ({death})") from None
             process.ready = True
         try:
-            with contextlib.suppress(OSError):  # if it has died since its last answer, `receive` says how
+            with contextlib.suppress(OSError):  # If it has died since its last answer, `receive` says how.
                 process.pipe.send((function, args))
             return process.receive(self._seconds)
         except Died:
-            self.restart()
+            self.restart()  # This raises if `close` was the killer, for which the call must not be blamed.
             raise
 
     def restart(self) -> None:
         """Replace the process. One death promises more, so from now on a spare warms up in the background."""
-        if self._processes:
-            self._processes.pop(0).stop()
-            self._processes += [self._start() for _ in range(2 - len(self._processes))]
+        with self._lock:
+            self._current().stop()
+            self._processes = self._processes[1:] or [_Process(self._setup)]
+            self._processes.append(_Process(self._setup))
 
     def close(self) -> None:
-        processes, self._processes = self._processes, []
+        with self._lock:
+            processes, self._processes = self._processes, []
         for process in processes:
             process.stop()
+
+    def _current(self) -> _Process:
+        try:
+            return self._processes[0]
+        except IndexError:
+            raise WorkerError("the worker is closed") from None
 
     def __enter__(self) -> Worker:
         return self
@@ -136,6 +133,10 @@ class Worker:
 
 def _serve(pipe: Any, log: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)  # A crash would wait for someone to close its dialog.
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)

@@ -4,13 +4,10 @@ import time
 
 import pytest
 
-from autoshim.diagnosis import worker
 from autoshim.diagnosis.worker import Died, Worker, WorkerError
 
 
-@pytest.mark.parametrize("method", sorted({worker.start_method(), "spawn"}))
-def test_a_worker_reports_its_last_words_and_is_replaced(method, monkeypatch):
-    monkeypatch.setattr(worker, "start_method", lambda: method)
+def test_a_worker_reports_its_last_words_and_is_replaced():
     with Worker() as process:
         first = process.call(os.getpid)
         with pytest.raises(Died, match="Check failed: rank") as death:

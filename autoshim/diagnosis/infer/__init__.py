@@ -42,8 +42,8 @@ def by_op(faults: Iterable[Fault]) -> dict[str, list[Fault]]:
     """The faults that a rule could mend, by the name that such a rule would give their op."""
     groups = defaultdict(list)
     for fault in faults:
-        op = ops.get(fault.call.op)
-        if not op.is_plumbing or op.family in _ROUTABLE_PLUMBING:
+        op = ops.find(fault.call.op) if fault.call.op.startswith("aten::") else None  # Workers load no other library.
+        if op and (not op.is_plumbing or op.family in _ROUTABLE_PLUMBING):
             groups[op.label].append(fault)
     return groups
 

@@ -11,7 +11,7 @@ import torch
 from autoshim import backends, ops
 from autoshim.call import Call, tensors_in
 from autoshim.diagnosis import spec
-from autoshim.diagnosis.case import CPU
+from autoshim.diagnosis.case import CPU, all_tensors
 from autoshim.diagnosis.compare import Difference, compare, compare_call
 from autoshim.diagnosis.infer.variants import shaped
 from autoshim.diagnosis.spec import CallSpec
@@ -38,6 +38,9 @@ class Replay:
         op = ops.get(self.call.op)
         return compare_call(op.overload, *self.call.build(CPU, self.seed), actual, run_on_host(self.on_host()))
 
+    def tensors(self, device: torch.device) -> list[torch.Tensor]:
+        return all_tensors(self.call.build(device, self.seed))
+
     def on_host(self) -> Call:
         return Call(backends.Backend("cpu", "cpu", "CPU"), ops.get(self.call.op), *self.call.build(CPU, self.seed))
 
@@ -58,8 +61,7 @@ def fair_trial(target: Target, replay: Replay) -> Replay | None:
         # Some CPU kernels take arguments that make no sense, and return whatever was in memory.
         if replay.judge(run_on_host(replay.on_host()), CPU):
             return None
-        there, here = (replay.call.build(place, replay.seed) for place in (device, CPU))
-        arrived = compare(*(tensors_in([*args, *kwargs.values()]) for args, kwargs in (there, here))) is None
+        arrived = compare(replay.tensors(device), replay.tensors(CPU)) is None
     except Exception:
         return None
     return replay if arrived else None

@@ -47,9 +47,10 @@ def _retyped(tensor: TensorSpec, dtype: torch.dtype, random: Random) -> TensorSp
         bounds = tensor.bounds if tensor.dtype.is_floating_point and tensor.bounds else (-9, 9)
     elif dtype == torch.bool:
         bounds = (0, 1)
-    else:  # Large values, above all close ones, show a kernel that computes in floats.
-        large = min(torch.iinfo(dtype).max, 2**40 + 9)
-        bounds = random.choice(((-9 * dtype.is_signed, 9), (-large * dtype.is_signed, large), (large - 9, large)))
+    else:  # Large values show a kernel that computes in 32 bits, and close ones a kernel that compares as floats.
+        large = min(torch.iinfo(dtype).max, 2**33)
+        ranges = ((-large * dtype.is_signed, large), (large - 9, large), (-9 * dtype.is_signed, 9))
+        bounds = random.choices(ranges, (6, 1, 1))[0]
     return replace(tensor, dtype=dtype, bounds=bounds)
 
 

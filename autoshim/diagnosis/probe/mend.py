@@ -37,7 +37,8 @@ class Mender:
         self.results = self.survey.run(self._target, known, deaths_per_op=1)
         fatal = self.survey.fatal_dtypes(self._target).items()
         self._stand_ins = list(dict.fromkeys(infer.stand_in_for(dtype, why, "probed") for dtype, why in fatal))
-        known, checked = known.copy(), []
+        known = known.copy()
+        checked: list[str] = []  # The entries with which every sample was last run.
         for number in range(1, _MOST_ROUNDS + 1):
             suspects = self._suspects()
             if not suspects and self.entries == checked and number > 1:

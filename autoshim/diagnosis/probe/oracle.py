@@ -8,8 +8,7 @@ import re
 import torch
 
 from autoshim._torch import opinfo
-from autoshim.diagnosis.case import Case, OnHost
-from autoshim.diagnosis.compare import tensors_in
+from autoshim.diagnosis.case import Case, OnHost, all_tensors
 from autoshim.diagnosis.probe.columns import COLUMNS
 
 # Their results are uninitialised, or depend on storage that a transfer does not keep, or need CUDA or sparse tensors.
@@ -27,8 +26,9 @@ def count(op: str, column: str, seed: int) -> int:
 
 def solve(op: str, column: str, seed: int, index: int) -> tuple[str, bytes] | None:
     """A description of one case, and the case packed with its answer; None if the CPU refuses it."""
+    unsolved = _cases(op, column, seed)[index]
     torch.manual_seed(seed + index)
-    case = _cases(op, column, seed)[index].solved()
+    case = unsolved.solved()
     return (case.describe(), case.pack()) if case else None
 
 
@@ -43,7 +43,7 @@ def _cases(op: str, name: str, seed: int) -> list[Case]:
         return []
     cases = []
     for number, sample in enumerate(entry.samples(column.dtype, backward, seed)):
-        tensors = tensors_in(sample)
+        tensors = all_tensors(sample)
         if any(tensor.layout != torch.strided for tensor in tensors):
             continue
         if not tensors and (column.variation or "device" not in sample[1]):

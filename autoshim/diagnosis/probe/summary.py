@@ -64,6 +64,15 @@ def failures(results: Sequence[Result]) -> Iterator[Text]:
                 yield Text(f"    routed {', '.join(example.outcome.routes)}".replace("aten::", ""), style="dim")
 
 
+def shortfall(results: Sequence[Result], percent: float) -> str | None:
+    """Why the results miss a target, if they do. No share makes up for a dead process."""
+    right = sum(not result.failed for result in results)
+    if 100 * right < percent * len(results):
+        return f"{_percent(right, len(results))} of the samples are right, and the target is {percent:g}%"
+    deaths = sum(result.died or result.outcome.status == "untried" for result in results)
+    return f"{deaths} of the samples kill or hang the process" if deaths else None
+
+
 def _percent(part: int, whole: int) -> str:
     """Rounded down, so that 100% means all."""
     return f"{math.floor(10000 * part / whole) / 100:.2f}%"

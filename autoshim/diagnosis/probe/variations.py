@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from autoshim._torch.opinfo import Entry, names_axes
-from autoshim.diagnosis.case import OnHost, map_leaves
-from autoshim.diagnosis.compare import tensors_in
+from autoshim.diagnosis.case import OnHost, all_tensors, map_leaves
 
 Arguments = tuple[tuple, dict[str, Any]]
 # Takes the op, a sample, and the sample's number, by which successive samples are varied in different ways.
@@ -54,7 +53,7 @@ def _convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def mixed_dtypes(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """The first float operand in one dtype and the others in another."""
-    floats = [tensor for tensor in tensors_in(sample) if tensor.is_floating_point()]
+    floats = [tensor for tensor in all_tensors(sample) if tensor.is_floating_point()]
     if len(floats) > 1:
         for first, rest in _MIXTURES[number % 3 :: 3]:
             converted = {id(tensor): _convert(tensor, rest if i else first) for i, tensor in enumerate(floats)}
@@ -64,14 +63,14 @@ def mixed_dtypes(entry: Entry, sample: Arguments, number: int) -> Iterator[Argum
 def host_scalars(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """One operand of a pointwise op as a 0-dim CPU tensor, which PyTorch lets mix with any device."""
     (*operands,), kwargs = sample
-    if entry.binary and len(tensors_in(operands)) == len(operands) == 2:
+    if entry.binary and len(all_tensors(operands)) == len(operands) == 2:
         for position, operand in enumerate(operands):
             if operand.numel():
                 yield (*operands[:position], OnHost(operand.flatten()[0]), *operands[position + 1 :]), kwargs
 
 
 def negative_dims(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
-    rank = max(tensors_in(sample)[0].dim(), 1)
+    rank = max(all_tensors(sample)[0].dim(), 1)
     axes: list[int] = []
 
     def from_the_end(axis: int) -> int:
@@ -85,7 +84,7 @@ def negative_dims(entry: Entry, sample: Arguments, number: int) -> Iterator[Argu
 
 def zero_dim(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """Every tensor cut to its first element, and then only the first tensor."""
-    tensors = tensors_in(sample)
+    tensors = all_tensors(sample)
     if all(tensor.numel() for tensor in tensors):
         sample = _map_axes(lambda axis: -(axis < 0), entry, sample)
         yield _map_tensors(lambda tensor: tensor.flatten()[0], sample)
@@ -94,14 +93,14 @@ def zero_dim(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments
 
 def empty(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """The first tensor's first or last size made 0, wherever that size occurs."""
-    if shape := tensors_in(sample)[0].shape:
+    if shape := all_tensors(sample)[0].shape:
         size = shape[-(number % 2)]
         yield _map_tensors(lambda tensor: tensor[tuple(slice(0 if n == size else n) for n in tensor.shape)], sample)
 
 
 def high_rank(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """Leading axes added to the tensors of the first one's rank, up to rank 5 to 9."""
-    first = tensors_in(sample)[0]
+    first = all_tensors(sample)[0]
     for rank in (5 + number % 5, 5 + (number + 2) % 5):
         added = rank - first.dim()
         if added > 0 and 0 < first.numel() <= 2000:
