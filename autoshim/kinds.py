@@ -74,5 +74,3 @@ DEVICE_ONLY = names("""
     aten::_thnn_fused_lstm_cell aten::_thnn_fused_lstm_cell_backward_impl
     aten::_thnn_fused_gru_cell aten::_thnn_fused_gru_cell_backward
 """)
-
-_names = names

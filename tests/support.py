@@ -69,8 +69,8 @@ def device_traffic():
 
 
 def python(*arguments, env=None, timeout=600, **options):
-    """Run this Python, with the checkout importable."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    """Run this Python, with the checkout and these helpers importable."""
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, **(env or {})},

@@ -153,8 +153,8 @@ def _reduction(call: Call) -> Variant:
 
 def _along_a_dim(call: Call) -> Variant:
     dim = call.arguments["dim"]
-    if call.op.family == "cat":  # It ignores tensors of shape (0,), whatever the others' rank.
-        call = call.replace(tensors=[tensor for tensor in call.inputs if tensor.shape != (0,)] or call.inputs)
+    if call.op.family == "cat":  # Empty tensors add nothing, and those of shape (0,) may have another rank.
+        call = call.replace(tensors=[tensor for tensor in call.inputs if tensor.numel()] or call.inputs)
     shape = call.inputs[0].shape
     before, after = shape[:dim], shape[dim + 1 :]
     listed = call.arguments["index"] if call.op.family.startswith("index_") else None

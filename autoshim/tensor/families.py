@@ -2,7 +2,7 @@
 
 import torch
 
-from autoshim.kinds import _names as names
+from autoshim.kinds import names
 
 #: They return complex tensors for real ones.
 MAKING_COMPLEX = names("complex view_as_complex polar _fft_r2c linalg_eig _linalg_eigvals")

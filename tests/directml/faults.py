@@ -1,0 +1,94 @@
+"""Calls that go wrong on bare torch-directml: they die, raise, differ from the CPU, or quietly copy to the host."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from support import rand, with_gradients
+
+aten = torch.ops.aten
+BIG = torch.tensor([2**40 + 1, -(2**35) - 3, 2**24 + 1])
+INDEX = torch.tensor([[0, 2, 2], [1, 1, 0]])
+RANK_5, RANK_6 = (2, 1, 2, 3, 2), (2, 2, 1, 2, 3, 2)
+
+
+def leaf(*shape, seed=0):
+    return rand(*shape, seed=seed).requires_grad_()
+
+
+def trained(function, *inputs):
+    return with_gradients(function), *inputs
+
+
+#: By name, a function and its inputs on the CPU.
+FAULTS = {
+    "cat with an empty tensor": (lambda x, y: torch.cat([x, y], 1), rand(2, 0), rand(2, 3)),
+    "product over an empty axis": (torch.mm, rand(2, 0), rand(0, 3)),
+    "float64 exp": (torch.exp, rand(5, dtype=torch.float64)),
+    "flip along a negative dim": (lambda x: x.flip(-1), rand(2, 3)),
+    "gather along a negative dim": (lambda x, i: x.gather(-1, i), rand(2, 3), INDEX),
+    "sort of a 0-dim tensor": (torch.sort, rand()),
+    "sum at rank 6": (lambda x: x.sum((1, 4)), rand(*RANK_6)),
+    "broadcast at rank 6": (torch.mul, rand(*RANK_6), rand(2, 1, 2, 1, 1, 2)),
+    "mse_loss at rank 6": (F.mse_loss, rand(*RANK_6), rand(*RANK_6, seed=1)),
+    "masked_fill at rank 5": (lambda x, m: x.masked_fill(m, 2.0), rand(*RANK_5), rand(*RANK_5, dtype=torch.bool)),
+    "layer_norm at rank 5": trained(lambda x: F.layer_norm(x, [3, 2]), leaf(*RANK_5)),
+    "repeat at rank 5": (lambda x: x.repeat(1, 2, 1, 2, 1), rand(*RANK_5)),
+    "prelu at rank 4": trained(F.prelu, leaf(2, 3, 2, 2), leaf(3)),
+    "scatter with a small index": (lambda x, i: x.scatter(1, i, 1.0), rand(3, 4), INDEX[:, :2]),
+    "unbatched avg_pool3d": (lambda x: F.avg_pool3d(x, 2), rand(2, 4, 4, 4)),
+    "unbatched nll_loss": trained(F.nll_loss, leaf(4), torch.tensor(2)),
+    "batch_norm of one channel": trained(
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), leaf(3, 1, 4), leaf(1), leaf(1, seed=1)
+    ),
+    "norm that keeps every dim": (lambda x: torch.linalg.vector_norm(x, keepdim=True), rand(2, 3)),
+    "conv3d": trained(F.conv3d, leaf(1, 2, 3, 3, 3), leaf(2, 2, 2, 2, 2)),
+    "gelu of a transposed input": trained(lambda x: F.gelu(x.t()), leaf(3, 4)),
+    "logical_and of floats": (torch.logical_and, rand(4), rand(4).relu()),
+    "float times bool": (torch.mul, rand(4), rand(4, dtype=torch.bool, seed=1)),
+    "a host scalar first": (lambda x: torch.tensor(2.0) / x, rand(4)),
+    "a number minus int64": (lambda x: 1 - x, BIG),
+    "sin of integers": (torch.sin, rand(4, dtype=torch.int64)),
+    "float16 floor_divide": (torch.floor_divide, torch.tensor([1000.0, 6.996]).half(), torch.tensor([0.9766, 0.7]).half()),
+    "uint8 that wraps": (lambda x: x * x * x - 200, rand(6, dtype=torch.uint8)),
+    "amax of bools": (lambda x: x.amax(0), rand(2, 3, dtype=torch.bool)),
+    "sum of uint8": (torch.sum, rand(6, dtype=torch.uint8)),
+    "neg of int64": (torch.neg, BIG),
+    "floor_divide of int64": (torch.floor_divide, BIG, torch.tensor([3, 7, -1])),
+    "add of int64 with alpha": (lambda x: x.add(x, alpha=3), BIG),
+    "int64 plus a number": (lambda x: x + 1, BIG),
+    "bools and a host scalar": (lambda x: (x & True, x | False, x ^ True), rand(6, dtype=torch.bool)),
+    "arange past 2**24": (lambda x: torch.arange(2**40, 2**40 + 3, device=x.device), rand(1)),
+    "transposed convolution": trained(
+        lambda x, w: F.conv_transpose2d(x, w, stride=2, padding=1, output_padding=1, groups=2, dilation=2),
+        leaf(1, 4, 3, 3),
+        leaf(4, 2, 2, 3),
+    ),
+    "bilinear interpolate": trained(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), leaf(1, 1, 3, 4)),
+    "uneven adaptive pool": trained(lambda x: F.adaptive_avg_pool2d(x, 3), leaf(1, 2, 5, 7)),
+    "avg_pool2d with ceil_mode": trained(lambda x: F.avg_pool2d(x, 3, 2, ceil_mode=True), leaf(1, 1, 6, 6)),
+    "avg_pool2d with a divisor": trained(lambda x: F.avg_pool2d(x, 2, divisor_override=3), leaf(1, 1, 4, 4)),
+    "indices of max_pool2d": (lambda x: F.max_pool2d(x, 2, return_indices=True), rand(2, 2, 4, 4)),
+    "reflect padding": trained(lambda x: F.pad(x, (2, 2, 0, 0), "reflect"), leaf(1, 1, 4, 4)),
+    "constant padding that crops": (lambda x: F.pad(x, (-1, 2)), rand(2, 4)),
+    "replicate padding that crops": (lambda x: F.pad(x, (-1, 2), "replicate"), rand(1, 2, 4)),
+    "var": (torch.var, rand(3)),
+    "cross_entropy per row": trained(lambda x, t: F.cross_entropy(x, t, reduction="none"), leaf(3, 4), INDEX[0]),
+    "nll_loss with ignore_index": trained(lambda x, t: F.nll_loss(x, t, ignore_index=2), leaf(3, 4), INDEX[0]),
+    "scatter_add with collisions": (lambda x, i: x.scatter_add(1, i, x), rand(2, 3), INDEX),
+    "slice_scatter": (lambda x, y: x.slice_scatter(y, 1, 1, 3), rand(2, 4), rand(2, 2, seed=1)),
+    "triu of infinities": (lambda x: x.triu(1), torch.full((3, 3), -math.inf)),
+    "layer_norm with no weight": trained(lambda x: F.layer_norm(x, [4]), leaf(3, 4)),
+    "baddbmm that ignores its addend": (
+        lambda a, x: torch.baddbmm(a, x, x, beta=0),
+        torch.full((1, 2, 2), math.nan),
+        rand(1, 2, 2),
+    ),
+    "dropout's backward": (lambda g, m: aten.native_dropout_backward(g, m, 2.0), rand(6), rand(6, dtype=torch.bool)),
+    "softplus with a threshold": trained(lambda x: F.softplus(x, threshold=0.2), leaf(6)),
+    "norm of order 3": (lambda x: torch.linalg.vector_norm(x, 3), rand(6)),
+    "cdist": (lambda x, y: torch.cdist(x, y, p=3), rand(2, 3, 2), rand(2, 4, 2, seed=1)),
+    "index": (lambda x, i: x[i], rand(3, 2), INDEX),
+    "embedding's backward": trained(F.embedding, INDEX, leaf(3, 2)),
+    "unique with counts": (lambda x: x.unique(return_counts=True), INDEX),
+}
