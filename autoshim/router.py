@@ -207,6 +207,6 @@ def _rule_like(call: Call, error: Exception) -> dict[str, Any]:
         "op": call.op.label,
         "when": {**when, "min_rank": call.rank, "max_rank": call.rank},
         "route": "cpu",
-        "reason": f"The backend raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}",
+        "reason": f"The backend raised {advice.summary(error, call.backend)}",
         "evidence": "learned",
     }
