@@ -124,8 +124,8 @@ def power_of_a_number(base: float, exponent: Tensor) -> Tensor:
     return torch.ones_like(exponent) if base == 1 else (exponent * math.log2(base)).exp2()
 
 
-@rewrite("ceil", "floor", "round")
-def round_integers(tensor: Tensor) -> Tensor:
+@rewrite("ceil")
+def ceil_of_integers(tensor: Tensor) -> Tensor:
     if not is_integer(tensor):
         raise Unservable("it is for integers, which are whole already")
     return fresh(tensor)

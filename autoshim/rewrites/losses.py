@@ -36,7 +36,8 @@ def nll_loss(
     scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
     rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
-    picked = wide(rows.gather(1, classes))
+    # Selected and not gathered: the backends whose own loss needs mending may have no gather.
+    picked = either(classes == positions(rows.shape[1], classes).view(-1, 1), wide(rows), 0).sum(1, keepdim=True)
     weights = weights.to(picked.dtype)
     losses = either(counted, -picked * weights, 0)
     if reduction == _NONE and scores.dim() > 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 from autoshim.detour import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import constant, nan_greatest, per_axis, positions, resized, wide
+from autoshim.rewrites.basics import constant, fresh, nan_greatest, per_axis, positions, resized, wide
 from autoshim.rewrites.indexing import overwritten
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, window_count, windows
@@ -34,11 +34,15 @@ def _adaptive_tables(image: Tensor, output_size: list[int]) -> list[Taps]:
 
 @rewrite("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
+    if list(image.shape[-len(output_size) :]) == output_size:  # As in VGG and AlexNet at their usual size.
+        return fresh(image)
     return along_last_axes(image, _adaptive_tables(image, output_size))
 
 
 @rewrite("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_avg_pool_backward(grad: Tensor, image: Tensor) -> Tensor:
+    if grad.shape == image.shape:
+        return fresh(grad)
     # The third axis from the end is the depth or else the channels, which pool to themselves.
     sizes = list(grad.shape[-2:] if grad.shape[-3] == image.shape[-3] else grad.shape[-3:])
     return backward_along_last_axes(grad, _adaptive_tables(image, sizes))

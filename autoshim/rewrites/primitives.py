@@ -1,0 +1,87 @@
+"""The ops that other rewrites are made of, for a backend that has little but arithmetic, comparisons and bits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from autoshim.rewrites.basics import Operand, either, fresh, is_integer, number, promoted, require_real, wide
+from autoshim.rewrites.registry import rewrite
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@rewrite("where.self")
+def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
+    """By masking bits. Multiplying by 0 and 1 would let an infinity or a NaN of the other side through."""
+    chosen, otherwise = (side.to(condition.device) for side in promoted(chosen, otherwise))
+    require_real(chosen)
+    bits = _BITS[chosen.element_size()]
+    first, second = chosen.view(bits), otherwise.view(bits)
+    return (second ^ ((first ^ second) & -condition.bool().to(bits))).view(chosen.dtype)
+
+
+@rewrite("masked_fill.Scalar", "masked_fill.Tensor")
+def masked_fill(tensor: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    is_on_the_device = isinstance(value, Tensor) and not value.is_cpu
+    return either(mask, value.to(tensor.dtype) if is_on_the_device else number(value), tensor)  # type: ignore[union-attr]
+
+
+@rewrite("logical_not")
+def logical_not(tensor: Tensor) -> Tensor:
+    return ~tensor.bool()
+
+
+@rewrite("logical_and")
+def logical_and(first: Tensor, second: Tensor) -> Tensor:
+    return first.bool() & second.bool()
+
+
+@rewrite("logical_or")
+def logical_or(first: Tensor, second: Tensor) -> Tensor:
+    return first.bool() | second.bool()
+
+
+@rewrite("logical_xor")
+def logical_xor(first: Tensor, second: Tensor) -> Tensor:
+    return first.bool() ^ second.bool()
+
+
+@rewrite("sign")
+def sign(tensor: Tensor) -> Tensor:
+    return fresh(tensor) if tensor.dtype == torch.bool else (tensor > 0).int() - (tensor < 0).int()
+
+
+@rewrite("floor")
+def floor(tensor: Tensor) -> Tensor:
+    return fresh(tensor) if is_integer(tensor) else tensor.neg().ceil().neg()
+
+
+@rewrite("round")
+def round_to_even(tensor: Tensor) -> Tensor:
+    """Adding the least number that has no fraction bits makes the hardware round, and it rounds halves to even."""
+    if is_integer(tensor):
+        return fresh(tensor)
+    tensor = wide(tensor)
+    size, whole = tensor.abs(), 1 / torch.finfo(tensor.dtype).eps
+    return torch.where(size < whole, (size + whole - whole) * tensor.sgn(), tensor)
+
+
+@rewrite("rsqrt")
+def rsqrt(tensor: Tensor) -> Tensor:
+    return promoted(tensor, floating=True)[0].sqrt().reciprocal()
+
+
+@rewrite("hardswish")
+def hardswish(tensor: Tensor) -> Tensor:
+    return wide(tensor) * torch.nn.functional.hardsigmoid(wide(tensor))
+
+
+@rewrite("hardtanh_backward")
+def hardtanh_backward(grad: Tensor, tensor: Tensor, low: float, high: float) -> Tensor:
+    return either((tensor <= low) | (tensor >= high), 0, grad)
+
+
+@rewrite("prod")
+def prod(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.reshape(-1).prod(0, dtype=dtype)
