@@ -1,0 +1,68 @@
+"""Batch norm with the arguments and the results that PyTorch gives it.
+
+The backend's kernels hand the batch's variance from forward to backward, where PyTorch's hand over its inverse square
+root. A rule that sent only one of the two elsewhere would therefore train wrongly, so both are adapted in place.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from autoshim._torch.dispatch import Kernel
+from autoshim.ops import Op
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+
+def install(installation: Installation) -> None:
+    installation.hook("native_batch_norm", _forward)
+    installation.hook("native_batch_norm_backward", _backward)
+
+
+def _per_channel(tensor: Tensor | None, default: float, images: Tensor) -> Tensor:
+    return images.new_full(images.shape[1:2], default) if tensor is None else tensor.contiguous()
+
+
+def _forward(op: Op, inner: Kernel) -> Kernel:
+    def kernel(
+        images: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        given = zip((weight, bias, running_mean, running_var), (1, 0, 0, 1), strict=True)
+        state = [_per_channel(tensor, default, images) for tensor, default in given]
+        result, mean, variance = inner(images, *state, training, momentum, eps)
+        if not training:
+            return result, images.new_empty(0), images.new_empty(0)
+        return result, mean, (variance + eps).sqrt().reciprocal()
+
+    return kernel
+
+
+def _backward(op: Op, inner: Kernel) -> Kernel:
+    def kernel(
+        grad: Tensor,
+        images: Tensor,
+        weight: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        mean: Tensor,
+        inverse_std: Tensor,
+        training: bool,
+        eps: float,
+        wanted: list[bool],
+    ) -> tuple[Tensor | None, ...]:
+        mean, variance = (mean, inverse_std.pow(-2) - eps) if training else (running_mean, running_var)  # type: ignore[assignment]
+        statistics = mean.contiguous(), variance.contiguous()
+        weight = _per_channel(weight, 1, images)
+        return inner(grad.contiguous(), images.contiguous(), weight, *statistics, *statistics, training, eps, wanted)
+
+    return kernel
