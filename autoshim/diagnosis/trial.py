@@ -52,7 +52,7 @@ class Target:
     retry: bool = True  #: False lets a kernel's error through, where the router would hide it and remember it.
 
     def worker(self, seconds: float = 60) -> Worker:
-        return Worker(functools.partial(open_device, self), seconds=seconds)
+        return Worker(functools.partial(_start, self), seconds=seconds)
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,11 @@ def open_device(target: Target) -> torch.device:
     except RuntimeError as error:
         raise WorkerError(str(error)) from error
     return device
+
+
+def _start(target: Target) -> None:
+    """Returns nothing: the parent has not loaded the backend, and so could not read its device's name."""
+    open_device(target)
 
 
 def backend_of(target: Target) -> Backend:
