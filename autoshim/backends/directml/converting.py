@@ -16,8 +16,8 @@ def is_native(source: torch.dtype, target: torch.dtype) -> bool:
         return True
     if source in _ON_THE_HOST or target in _ON_THE_HOST:
         return False
-    # To int8 it saturates where PyTorch wraps, and from float64 to float16 it gives garbage.
-    return target != torch.int8 and (source, target) != (torch.float64, torch.float16)
+    # To these it saturates, at least on some devices, where PyTorch wraps. From float64 to float16 it gives garbage.
+    return target not in (torch.int8, torch.int16) and (source, target) != (torch.float64, torch.float16)
 
 
 def convert(vector: Tensor, dtype: torch.dtype) -> Tensor:
@@ -34,8 +34,8 @@ def convert(vector: Tensor, dtype: torch.dtype) -> Tensor:
     if vector.dtype == torch.uint8:
         signed = _cast(reinterpret(vector, torch.int8), torch.int32)
         return convert(native.bitwise_and(signed, native.scalar(255, torch.int32, vector.device)), dtype)
-    if dtype.itemsize == 1:  # The low byte of each word.
-        return native.alias(reinterpret(_cast(vector, torch.int32), dtype), vector.shape, (4,))
+    if not dtype.is_floating_point:  # The low end of each word.
+        return native.alias(reinterpret(_cast(vector, torch.int32), dtype), vector.shape, (4 // dtype.itemsize,))
     return _cast(_cast(vector, torch.float32), dtype)
 
 
