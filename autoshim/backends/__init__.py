@@ -63,8 +63,8 @@ def load(device: str | None = None) -> Backend:
     if name in OPT_IN:
         return opted_in(name)
     if loaded() is None:
-        for module in [_ALIASES.get(name, name)] if name else MODULES:
-            if importlib.util.find_spec(module):
+        for module in [_ALIASES.get(name, name), *MODULES]:
+            if module.isidentifier() and importlib.util.find_spec(module):
                 importlib.import_module(module)
                 break
     backend = loaded()
