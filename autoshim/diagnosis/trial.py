@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import pickle
 import tempfile
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from autoshim.diagnosis.case import Case
 from autoshim.diagnosis.compare import Difference
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify import Mismatch, Verifier
-from autoshim.diagnosis.worker import Died, Worker, WorkerError
+from autoshim.diagnosis.worker import Died, Worker
 from autoshim.errors import AutoshimError, Unservable
 from autoshim.hooks import Level
 from autoshim.installation import Installation
@@ -52,7 +53,7 @@ class Target:
     retry: bool = True  #: False lets a kernel's error through, where the router would hide it and remember it.
 
     def worker(self, seconds: float = 60) -> Worker:
-        return Worker(functools.partial(_start, self), seconds=seconds)
+        return Worker(functools.partial(open_device, self), seconds=seconds)
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,10 @@ def trace(worker: Worker, target: Target, packed: bytes) -> Fault | None:
     return Fault(*found[0]) if found else None
 
 
-def is_fatal(dtype: torch.dtype, worker: Worker, target: Target) -> str | None:
-    """The process's last words, if merely moving a tensor of this dtype to the device kills it."""
-    ones = torch.ones(2).to(dtype)
-    outcome = attempt(worker, target, Case(torch.detach, (ones,), {}, expected=ones).pack())
-    return outcome.reason if outcome.status in DEATHS else None
+def round_trip(dtype: torch.dtype, worker: Worker, target: Target) -> Outcome:
+    """What becomes of merely moving a tensor of this dtype to the device and back."""
+    values = torch.arange(4).to(dtype)
+    return attempt(worker, target, Case(torch.detach, (values,), {}, expected=values).pack())
 
 
 def _obituary(death: Died) -> Outcome:
@@ -121,23 +121,27 @@ def _revive(worker: Worker, target: Target) -> None:
 @functools.lru_cache(maxsize=1)
 def open_device(target: Target) -> torch.device:
     """Load the backend, and set the shim as the target says."""
-    try:
-        device = backends.load(target.device).device()
-        if index := (target.device or "").partition(":")[2]:
-            device = torch.device(f"{device.type}:{index}")
-        policies = sources.load(target.policy, builtin=False)
-        policies += [reader.parse(target.draft, "the new rules"), *(sources.shipped() if target.builtin else ())]
-        instruments = () if target.retry else (_expose_errors,)
-        settings = Settings(tuple(policies), (device.type,), report=False, instruments=instruments)
-        session.apply(settings if target.shim else None)
-    except RuntimeError as error:
-        raise WorkerError(str(error)) from error
+    device = _working_device(target.device)
+    policies = sources.load(target.policy, builtin=False)
+    policies += [reader.parse(target.draft, "the new rules"), *(sources.shipped() if target.builtin else ())]
+    instruments = () if target.retry else (_expose_errors,)
+    settings = Settings(tuple(policies), (device.type,), report=False, instruments=instruments)
+    session.apply(settings if target.shim else None)
     return device
 
 
-def _start(target: Target) -> None:
-    """Returns nothing: the parent has not loaded the backend, and so could not read its device's name."""
-    open_device(target)
+@functools.cache
+def _working_device(name: str | None) -> torch.device:
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # A convolution that rounds to 10 bits on purpose is no fault.
+    backend = backends.load(name)
+    try:
+        device = backend.device()
+        if index := (name or "").partition(":")[2]:
+            device = torch.device(f"{device.type}:{index}")
+        torch.ones(1).to(device).cpu()
+    except Exception as error:
+        raise AutoshimError(f"the device {name or backend} cannot be used: {_first_line(error)}") from None
+    return device
 
 
 def backend_of(target: Target) -> Backend:

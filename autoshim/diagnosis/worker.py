@@ -48,7 +48,7 @@ class _Process:
         self.process = context.Process(target=_serve, args=(theirs, name), daemon=True)
         self.process.start()
         theirs.close()
-        self.pipe.send((setup or int, ()))
+        self.pipe.send((_set_up, (setup,)))
         self.ready = False
 
     def receive(self, seconds: float) -> Any:
@@ -131,6 +131,12 @@ class Worker:
         self.close()
 
 
+def _set_up(setup: Callable[[], object] | None) -> None:
+    """Its result stays here: it may name a device that the parent does not know."""
+    if setup:
+        setup()
+
+
 def _serve(pipe: Any, log: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     if sys.platform == "win32":
@@ -150,7 +156,7 @@ def _serve(pipe: Any, log: str) -> None:
         os.ftruncate(output, 0)
         try:
             pipe.send((True, function(*args)))
-        except WorkerError as error:
+        except AutoshimError as error:
             pipe.send((False, str(error)))
         except Exception:
             pipe.send((False, traceback.format_exc()))

@@ -13,13 +13,13 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from autoshim import ops
-from autoshim.diagnosis.infer.remedy import rules_for, stand_in_for
+from autoshim.diagnosis.infer.remedy import rules_for, stand_ins_for
 from autoshim.diagnosis.infer.study import Study
-from autoshim.diagnosis.infer.variants import ORDINARY_DTYPES
-from autoshim.diagnosis.trial import DEATHS, Fault, Target, is_fatal
+from autoshim.diagnosis.trial import Fault, Target, round_trip
 
-__all__ = ["Fault", "Study", "by_op", "learn", "rules_for", "stand_in_for"]
+__all__ = ["Fault", "Study", "by_op", "learn", "rules_for", "stand_ins_for"]
 
+_HELD_BY_ANY_DEVICE = {torch.float32, torch.int64, torch.bool}
 # Of the plumbing, a route can serve only those that make a new tensor from one other.
 _ROUTABLE_PLUMBING = ("clone", "_to_copy")
 
@@ -28,10 +28,10 @@ def learn(faults: Sequence[Fault], target: Target) -> list[str]:
     """Policy entries, as TOML and in order, that were seen to mend these faults. Empty if nothing does."""
     target = dataclasses.replace(target, retry=False)
     with target.worker() as worker:
-        deadly = {dtype for fault in faults if fault.status in DEATHS for dtype in _dtypes(fault)}
-        fatal = {d: why for d in sorted(deadly - set(ORDINARY_DTYPES), key=str) if (why := is_fatal(d, worker, target))}
-        entries = [stand_in_for(dtype, why, "learned") for dtype, why in fatal.items()]
-        for label, group in by_op(fault for fault in faults if fatal.keys().isdisjoint(_dtypes(fault))).items():
+        unusual = {dtype for fault in faults for dtype in _dtypes(fault)} - _HELD_BY_ANY_DEVICE
+        unheld = stand_ins_for({d: round_trip(d, worker, target) for d in sorted(unusual, key=str)}, "learned")
+        entries = list(unheld.values())
+        for label, group in by_op(fault for fault in faults if unheld.keys().isdisjoint(_dtypes(fault))).items():
             study = Study(label, thorough=False)
             study.add(group, worker, target)
             entries += rules_for(study, worker, target, "learned")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from autoshim.call import dtype_name
 from autoshim.diagnosis.infer.clues import as_when, dtypes_of
 from autoshim.diagnosis.infer.fit import Cause
 from autoshim.diagnosis.infer.study import Specimen, Study, matches
-from autoshim.diagnosis.trial import Target
+from autoshim.diagnosis.trial import Outcome, Target
 from autoshim.diagnosis.worker import Worker
 from autoshim.policy import to_toml
 from autoshim.policy.values import listed
@@ -67,11 +68,20 @@ def rules_for(study: Study, worker: Worker, target: Target, evidence: str) -> li
     return [to_toml(table) for table in _with_dtypes_merged([*on_cpu.values(), *exceptions, *on_device])]
 
 
-def stand_in_for(dtype: torch.dtype, reason: str, evidence: str) -> str:
-    """The entry for a dtype that the device cannot hold at all."""
-    store = "float32" if dtype.is_floating_point and dtype.itemsize < 4 else "host"
-    reason = f"Any such tensor kills the process: {reason.rstrip('.')}."
-    return to_toml({"dtype": dtype_name(dtype), "store": store, "reason": reason, "evidence": evidence}, "stand_in")
+def stand_ins_for(round_trips: Mapping[torch.dtype, Outcome], evidence: str) -> dict[torch.dtype, str]:
+    """An entry for each dtype that did not survive the way to the device and back."""
+    entries = {}
+    for dtype, outcome in round_trips.items():
+        if outcome.status != "right":
+            store = "float32" if dtype.is_floating_point and dtype.itemsize < 4 else "host"
+            reason = f"The device cannot hold it. {_symptom(outcome)}"
+            table = {"dtype": dtype_name(dtype), "store": store, "reason": reason, "evidence": evidence}
+            entries[dtype] = to_toml(table, "stand_in")
+    return entries
+
+
+def _symptom(outcome: Outcome) -> str:
+    return f"{_OPENINGS[outcome.status]}{outcome.reason.rstrip('.')}."
 
 
 def _placed(table: Table, others: list[Table]) -> list[Table]:

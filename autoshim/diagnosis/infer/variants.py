@@ -13,7 +13,7 @@ import torch
 from autoshim import kinds, ops
 from autoshim.diagnosis.spec import CallSpec, TensorSpec
 
-ORDINARY_DTYPES = (
+_DTYPES = (
     *(torch.float32, torch.float16, torch.float64),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
@@ -146,7 +146,7 @@ class _Draft:
                 self.arguments[name] = splice(value, axis, added)
 
     def change_dtype(self, dtype: torch.dtype | None = None) -> None:
-        chosen = dtype or self.random.choice(ORDINARY_DTYPES)
+        chosen = dtype or self.random.choice(_DTYPES)
         self.map(lambda tensor: _retyped(tensor, chosen, self.random), self.operands)
         if self.arguments.get("dtype") is not None:
             self.arguments["dtype"] = chosen
@@ -154,7 +154,7 @@ class _Draft:
             self.map(lambda tensor: replace(tensor, dtype=chosen), self.op.outs)
 
     def change_one_dtype(self) -> None:
-        dtype = self.random.choice(ORDINARY_DTYPES)
+        dtype = self.random.choice(_DTYPES)
         self.change_one(lambda tensor: _retyped(tensor, dtype, self.random), self.operands)
 
     def change_axes(self) -> None:

@@ -17,7 +17,7 @@ import torch
 from autoshim.diagnosis.probe import oracle
 from autoshim.diagnosis.probe.columns import COLUMNS
 from autoshim.diagnosis.probe.results import Key, Result, Results
-from autoshim.diagnosis.trial import Outcome, Target, attempt, is_fatal
+from autoshim.diagnosis.trial import DEATHS, Outcome, Target, attempt, round_trip
 from autoshim.diagnosis.worker import Died, Worker
 from autoshim.errors import AutoshimError
 
@@ -98,7 +98,7 @@ class Survey:
     def __init__(self, benches: Benches, selection: Selection) -> None:
         self.benches = benches
         self._cap = selection.samples
-        self._fatal: dict[tuple[torch.dtype, Target], str | None] = {}
+        self._round_trips: dict[Target, dict[torch.dtype, Outcome]] = {}
         catalogue = benches.first.cpu.call(oracle.catalogue)
         ops = [op for pattern in selection.ops for op in _matching(pattern, catalogue)] or catalogue
         self._pairs = [
@@ -108,13 +108,12 @@ class Survey:
             if random.Random(f"{benches.first.seed} {op} {column}").random() < selection.share
         ]
 
-    def fatal_dtypes(self, target: Target) -> dict[torch.dtype, str]:
-        """The selection's dtypes of which no sample is worth a process, each with that process's last words."""
-        dtypes = dict.fromkeys(COLUMNS[column].dtype for _, column in self._pairs)
-        for dtype in dtypes:
-            if (dtype, target) not in self._fatal:
-                self._fatal[dtype, target] = is_fatal(dtype, self.benches.first.device, target)
-        return {dtype: words for dtype in dtypes if (words := self._fatal[dtype, target])}
+    def round_trips(self, target: Target) -> dict[torch.dtype, Outcome]:
+        """For each dtype of the selection, what becomes of merely moving such a tensor to the device and back."""
+        if target not in self._round_trips:
+            dtypes = dict.fromkeys(COLUMNS[column].dtype for _, column in self._pairs)
+            self._round_trips[target] = {d: round_trip(d, self.benches.first.device, target) for d in dtypes}
+        return self._round_trips[target]
 
     def run(
         self,
@@ -124,7 +123,7 @@ class Survey:
         deaths_per_op: float = float("inf"),
     ) -> list[Result]:
         """Every sample's result. A known one is reused, unless `redo` picks it or it was never tried."""
-        fatal = self.fatal_dtypes(target)
+        fatal = {dtype: trip.reason for dtype, trip in self.round_trips(target).items() if trip.status in DEATHS}
         deaths: Counter[str] = Counter()
 
         def excuse(op: str, column: str, found: list[Result]) -> str | None:

@@ -35,8 +35,7 @@ class Mender:
         """Do the work, and pause each time that `entries` may have changed."""
         # A death costs seconds and one rule prevents most, so an op is put off after its first few.
         self.results = self.survey.run(self._target, known, deaths_per_op=1)
-        fatal = self.survey.fatal_dtypes(self._target).items()
-        self._stand_ins = list(dict.fromkeys(infer.stand_in_for(dtype, why, "probed") for dtype, why in fatal))
+        self._stand_ins = list(infer.stand_ins_for(self.survey.round_trips(self._target), "probed").values())
         known = known.copy()
         checked: list[str] = []  # The entries with which every sample was last run.
         for number in range(1, _MOST_ROUNDS + 1):
