@@ -25,6 +25,7 @@ from autoshim.backends.directml import native
 from autoshim.errors import AutoshimError
 
 _word_at = c_size_t.from_address
+_WITNESSES = 12
 
 
 class Place(NamedTuple):
@@ -71,37 +72,41 @@ def locate(tensor: Tensor) -> Place:
 
 @functools.cache
 def _fields(device: torch.device) -> _Fields:
-    first, second = (native.empty((32,), torch.float32, device) for _ in range(2))
-    # Two pairs that share a record, two pairs that share a buffer, and two views with an offset.
-    shared = [first, native.shallow_copy(first), second, native.shallow_copy(second)]
-    aliased = [first, native.alias(first, (2,), (1,)), second, native.alias(second, (2,), (1,))]
-    windows = [native.window(first, (2,), (1,), 11), native.window(second, (2,), (1,), 13)]
-
-    def in_pairs(words: list[int]) -> bool:
-        return all(words) and words[0] == words[1] != words[2] == words[3]
-
-    def follow(addresses: Sequence[int], field: int) -> list[int]:
-        return [_word_at(address + field).value for address in addresses]
-
-    def find(addresses: Sequence[int], matches: Callable[[list[int]], bool]) -> int:
-        # The search stops at the field, so it never reads past the object's end.
-        for field in range(0, 512, sizeof(c_size_t)):
-            if matches(follow(addresses, field)):
-                return field
-        raise AutoshimError("this build of torch-directml lays its tensors out in a way that autoshim does not know")
-
-    def addresses(tensors: list[Tensor]) -> list[int]:
-        return [memory.address_of(tensor) for tensor in tensors]
-
-    record = find(addresses(shared), in_pairs)
-    plain, linked = follow(addresses(aliased), record), follow(addresses(windows), record)
-    link = find(linked + plain, lambda words: all(words[:2]) and words[0] != words[1] and not any(words[2:]))
-    links = follow(linked, link)
-    return _Fields(
-        vtable=_word_at(memory.address_of(first)).value,
-        record=record,
-        buffer=find(plain, in_pairs),
-        link=link,
-        parent=find(links, lambda words: words == addresses([first, second])),
-        offset=find(links, lambda words: words == [11, 13]),
+    # Padding holds whatever the heap had there, which can match a pattern in two tensors but not in a dozen.
+    tensors = [native.empty((32,), torch.float32, device) for _ in range(_WITNESSES)]
+    offsets = list(range(11, 11 + _WITNESSES))
+    shared = [native.shallow_copy(tensor) for tensor in tensors]  # These have the same records,
+    aliased = [native.alias(tensor, (2,), (1,)) for tensor in tensors]  # and these the same buffers.
+    windows = [native.window(tensor, (2,), (1,), offset) for tensor, offset in zip(tensors, offsets, strict=True)]
+    own, of_shared, of_aliased, of_windows = (
+        [memory.address_of(tensor) for tensor in group] for group in (tensors, shared, aliased, windows)
     )
+
+    record = _find(lambda at: _are_distinct(words := _follow(own, at)) and words == _follow(of_shared, at))
+    plain, of_aliased, linked = (_follow(group, record) for group in (own, of_aliased, of_windows))
+    link = _find(lambda at: _are_distinct(_follow(linked, at)) and not any(_follow(plain + of_aliased, at)))
+    links = _follow(linked, link)
+    return _Fields(
+        vtable=_word_at(own[0]).value,
+        record=record,
+        buffer=_find(lambda at: _are_distinct(words := _follow(plain, at)) and words == _follow(of_aliased, at)),
+        link=link,
+        parent=_find(lambda at: _follow(links, at) == own),
+        offset=_find(lambda at: _follow(links, at) == offsets),
+    )
+
+
+def _find(matches: Callable[[int], bool]) -> int:
+    """The first field that matches. The search stops there, so it never reads past the object's end."""
+    for field in range(0, 512, sizeof(c_size_t)):
+        if matches(field):
+            return field
+    raise AutoshimError("this build of torch-directml lays its tensors out in a way that autoshim does not know")
+
+
+def _follow(addresses: Sequence[int], field: int) -> list[int]:
+    return [_word_at(address + field).value for address in addresses]
+
+
+def _are_distinct(pointers: list[int]) -> bool:
+    return all(pointers) and len(set(pointers)) == len(pointers)
