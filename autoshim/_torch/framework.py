@@ -19,11 +19,14 @@ SAVERS = [(torch.serialization, "_save"), (torch.serialization, "_legacy_save")]
 ZIP_LOADER = (torch.serialization, "_load")
 LEGACY_LOADER = (torch.serialization, "_legacy_load")
 METADATA_SETTER = (torch._utils, "set_tensor_metadata")
+SPARSE_VALIDATOR = (torch._utils, "_validate_loaded_sparse_tensors")
 TYPED_STORAGE = (Tensor, "_typed_storage")
 FAST_PATH_DEVICE = (backend_registration, "_privateuse1_backend_name")
 
 location_restorer = torch.serialization._get_restore_location
 state_of = torch._utils._get_obj_state
+#: The sparse tensors that `torch.load` has built and is yet to check.
+unchecked_sparse_tensors = torch._utils._sparse_tensors_to_validate
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

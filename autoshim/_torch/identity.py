@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +31,28 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
         if displaced.requires_grad and displaced._use_count() > 1:
             displaced.grad = None
             displaced.register_post_accumulate_grad_hook(lambda old: _pass_gradient_on(old, tensor))
+
+
+def can_become(tensor: Tensor) -> bool:
+    """False while C++ holds a weak reference to the tensor, as the profiler does."""
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def passing_for_parameters(tensors: Iterable[Tensor | None]) -> Iterator[None]:
+    """`Module.to` replaces nothing but Parameters, and a loaded TorchScript module has plain tensors for them."""
+    plain = [tensor for tensor in tensors if tensor is not None and not isinstance(tensor, nn.Parameter)]
+    for tensor in plain:
+        vars(tensor)["_is_param"] = True
+    try:
+        yield
+    finally:
+        for tensor in plain:
+            vars(tensor).pop("_is_param", None)
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class _Load:
         #: From a storage and the device that it was saved from, gives the storage where the caller wants it.
         self._restore: Callable[[UntypedStorage, str], UntypedStorage] = framework.location_restorer(map_location)
         self.destinations: dict[UntypedStorage, torch.device] = {}
-        self._reads_data_last = reads_data_last
+        self.reads_data_last = reads_data_last
         self._wholes: dict[tuple[UntypedStorage, torch.dtype], tuple[Tensor, Tensor]] = {}
 
     def place(self, tensor: Tensor) -> None:
@@ -40,7 +40,7 @@ class _Load:
         key, device = (storage, tensor.dtype), self.destinations[storage]
         if key not in self._wholes:
             source = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
-            whole = torch.empty_like(source, device=device) if self._reads_data_last else source.to(device)
+            whole = torch.empty_like(source, device=device) if self.reads_data_last else source.to(device)
             self._wholes[key] = (source, whole)
         become(tensor, self._wholes[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
 
@@ -104,6 +104,18 @@ def install(installation: Installation) -> None:
             with during(current.get() or _Load(None)) as load:  # Plain `pickle` has no `torch.load` around it.
                 load.send_back(tensor, notes[0].removeprefix(DEVICE_NOTE))
 
+    def validate_sparse(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        load, unchecked = current.get(), framework.unchecked_sparse_tensors
+        if load and load.reads_data_last and any(tensor.device.type == device_type for tensor in unchecked):
+            unchecked.clear()
+            raise RuntimeError(
+                f"A sparse tensor in the file format from before PyTorch 1.6 cannot be loaded onto {device_type}. "
+                'Load it with map_location="cpu", then move it.'
+            )
+        unchecked[:] = [tensor.cpu() if tensor.device.type == device_type else tensor for tensor in unchecked]
+        return wrapped(*args, **kwargs)
+
+    installation.patch(*framework.SPARSE_VALIDATOR, validate_sparse)
     installation.patch(*framework.ZIP_LOADER, load_zip)
     installation.patch(*framework.LEGACY_LOADER, load_legacy)
     installation.patch(*framework.METADATA_SETTER, set_metadata)

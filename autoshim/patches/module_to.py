@@ -6,17 +6,24 @@ was made earlier goes on updating the old ones.
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from autoshim._torch import framework
-from autoshim._torch.identity import become
+from autoshim._torch.identity import become, can_become, passing_for_parameters
 from autoshim.patches._attributes import replace
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
+
+_REPLACED = (
+    "autoshim: while the profiler records a Parameter, moving its module replaces it. "
+    "Make the optimizer after the move."
+)
 
 
 def install(installation: Installation) -> None:
@@ -26,19 +33,32 @@ def install(installation: Installation) -> None:
         # A move to or from `meta` replaces the Parameter on every device, and loaders count on it.
         return {old.device.type, new.device.type} - {"cpu"} == {device_type}
 
+    replacements = WeakIdKeyDictionary()
+
+    def successor(old: Tensor, new: Tensor) -> Tensor:
+        """The old Parameter with the new values. If it cannot change, one new Parameter for all who shared it."""
+        if can_become(old):
+            become(old, new, new.grad)
+            return old
+        warnings.warn(_REPLACED, stacklevel=1)
+        earlier = replacements.get(old)
+        if earlier is None or (earlier.device, earlier.dtype) != (new.device, new.dtype):
+            replacements[old] = new
+        return replacements[old]
+
     def apply(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         parameters = framework.own_parameters(module)
-        before = dict(parameters)
+        before = dict(parameters.items())  # A TorchScript module's table is no dict.
         try:
-            return wrapped(*args, **kwargs)
+            with passing_for_parameters(before.values()):
+                return wrapped(*args, **kwargs)
         finally:  # Also after running out of memory, so that the move can be undone.
-            for name, old in before.items():
-                new = parameters.get(name)
+            for name, new in list(parameters.items()):
+                old = before.get(name)
                 if old is None or new is None or new is old or not is_ours(old, new):
                     continue
                 if not torch.__future__.get_overwrite_module_params_on_conversion():
-                    become(old, new, new.grad)
-                    parameters[name] = old
+                    parameters[name] = successor(old, new)
 
     installation.patch(*framework.MODULE_APPLY, apply)
 

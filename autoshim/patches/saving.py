@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from autoshim._torch import dispatch, framework, identity
+from autoshim.call import map_tensors
 from autoshim.tensor.shim import ShimTensor
 
 if TYPE_CHECKING:
@@ -54,10 +55,12 @@ def install(installation: Installation) -> None:
             downloads.reset(token)
 
     def reduce(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
-        if tensor.device.type != device_type or not _is_dense(tensor):
+        if tensor.device.type != device_type or not (isinstance(tensor, ShimTensor) or _is_dense(tensor)):
             return wrapped(*args, **kwargs)
         if isinstance(tensor, ShimTensor) and isinstance(tensor, nn.Parameter):
             return framework.reduce_parameter(tensor)
+        if tensor.layout != torch.strided:  # It is rebuilt from its indices and values, wherever those are.
+            return map_tensors(lambda part: part.to(tensor.device), wrapped(*args, **kwargs))
         with dispatch.no_torch_function():
             plain = (downloads.get() or _Copies(host)).of(tensor).requires_grad_(tensor.requires_grad)
         reduced = framework.reduce_plain(plain, args[0], {f"{DEVICE_NOTE}{tensor.device}": True})

@@ -105,7 +105,7 @@ def _copy(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
 
     def kernel(destination: Tensor, source: Tensor, *rest: Any) -> Tensor:
         # `torch.tensor(data, device=...)` copies with subclasses off, so a ShimTensor can get this far.
-        if type(destination) is ShimTensor or type(source) is ShimTensor:
+        if isinstance(destination, ShimTensor) or isinstance(source, ShimTensor):
             with subclass.full_dispatch(), dispatch.no_torch_function():
                 return keeper.server.serve(op.overload, (destination, source), {})
         if isinstance(source, Tensor) and source.dtype in suspects and source.is_cpu:

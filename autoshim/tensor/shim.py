@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -67,7 +68,7 @@ class ShimTensor(Tensor):
         if func is subclass.LAYOUT_QUERY:
             return content(args[0]).inner.layout
         if func.overloadpacket.__name__ == subclass.SHALLOW_COPY_QUERY:
-            return all(isinstance(tensor, cls) for tensor in args)
+            return all(isinstance(tensor, ShimTensor) for tensor in args)
         kwargs = kwargs or {}
         return content(shims_in(args, kwargs)[0]).server.serve(func, args, kwargs)
 
@@ -75,7 +76,7 @@ class ShimTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return subclass.untracked_alias(self)
+        return self.detach() if self.is_inference() else subclass.untracked_alias(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -84,6 +85,12 @@ class ShimTensor(Tensor):
         alias, old = value.detach(), self._shim
         new = content(alias) if isinstance(alias, ShimTensor) else Content(alias, old.server)
         refill(self, new._replace(wrapped=new.wrapped or old.wrapped), value.dtype, value.device)
+
+    def as_subclass(self, cls: Any) -> Any:
+        with dispatch.no_torch_function():
+            alias = self.view_as(self) if self.requires_grad else self.detach()
+        alias.__class__ = _blend(cls)
+        return alias
 
     def data_ptr(self) -> int:
         return self._shim.inner.data_ptr()
@@ -151,6 +158,19 @@ class ShimTensor(Tensor):
 
 
 _OWN_METHODS = frozenset(name for name, value in vars(ShimTensor).items() if callable(value))
+
+
+@functools.cache
+def _blend(kind: type[Tensor]) -> type[Tensor]:
+    """The class of a ShimTensor that the program wants as another subclass, such as torchvision's `Image`."""
+    if kind is Tensor or issubclass(kind, ShimTensor):
+        return ShimTensor if kind is Tensor else kind
+
+    def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The subclass is shown only its own kind, so that it turns plain results into that and not into this.
+        return kind.__torch_function__(func, (kind,), args, kwargs or {})
+
+    return type(kind.__name__, (kind, ShimTensor), {"__torch_function__": classmethod(torch_function)})
 
 
 def content(tensor: ShimTensor) -> Content:

@@ -49,7 +49,11 @@ FAULTS = {
     "a host scalar first": (lambda x: torch.tensor(2.0) / x, rand(4)),
     "a number minus int64": (lambda x: 1 - x, BIG),
     "sin of integers": (torch.sin, rand(4, dtype=torch.int64)),
-    "float16 floor_divide": (torch.floor_divide, torch.tensor([1000.0, 6.996]).half(), torch.tensor([0.9766, 0.7]).half()),
+    "float16 floor_divide": (
+        torch.floor_divide,
+        torch.tensor([1000.0, 6.996]).half(),
+        torch.tensor([0.9766, 0.7]).half(),
+    ),
     "uint8 that wraps": (lambda x: x * x * x - 200, rand(6, dtype=torch.uint8)),
     "amax of bools": (lambda x: x.amax(0), rand(2, 3, dtype=torch.bool)),
     "sum of uint8": (torch.sum, rand(6, dtype=torch.uint8)),

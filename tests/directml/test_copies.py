@@ -181,3 +181,9 @@ class TestWithNoPatch:
         assert torch.equal(copy, values)
         assert crossed == spent["device_to_host_bytes"]
         assert torch.equal(got.cpu(), want)
+
+
+def test_a_tensor_names_its_adapter_even_if_the_program_did_not(device):
+    x = rand(3).to(device)
+    made = x.new(2), torch.ones(2, device=device.type), torch.eye(2, device=device.type), x.bfloat16().new(2)
+    assert {tensor.device for tensor in made} == {device}

@@ -190,3 +190,35 @@ def test_safetensors_reads_slices_onto_the_device(device, tmp_path):
         rows = file.get_slice("x")[1:3]
     assert rows.device == device
     torch.testing.assert_close(rows.cpu(), rand(4, 3)[1:3])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_tensor_comes_back_on_the_device(device, layout):
+    want = rand(3, 4).relu().to_sparse(layout=layout)
+    for file, map_location in [(saved(want.to(device)), None), (saved(want), device)]:
+        got = torch.load(file, map_location, weights_only=True)
+        assert got.device == device
+        torch.testing.assert_close(got.cpu(), want)
+    with pytest.raises(RuntimeError, match='map_location="cpu"'):
+        torch.load(saved(want, zipped=False), device, weights_only=False)
+
+
+def test_torchscript_is_saved_from_the_device_and_loaded_onto_it(device):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * constant + 1
+
+    constant, file = rand(2), io.BytesIO()
+    reference = Scaled(3, 2)
+    want = reference(rand(4, 3))
+    on_device = torch.jit.trace(nn.Sequential(reference), rand(4, 3)).to(device)
+    torch.jit.save(on_device, file)
+    assert all(parameter.device == device for parameter in on_device.parameters())
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()), device)
+    torch.testing.assert_close(loaded(rand(4, 3).to(device)).cpu(), want)
+
+
+def test_sharing_memory_does_nothing_as_on_cuda(device):
+    layer = nn.Linear(2, 2).to(device)
+    assert layer.share_memory().weight.device == device

@@ -116,3 +116,27 @@ def test_integer_data_is_still_refused_for_a_parameter(device):
     with pytest.raises(RuntimeError, match="floating point"):
         parameter.data = torch.arange(2).to(device)
     torch.testing.assert_close(parameter.detach(), rand(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_moves_and_trains(device):
+    def run(place):
+        torch.manual_seed(0)
+        model = torch.jit.script(nn.Linear(3, 2)).to(place)
+        return train(model, torch.optim.SGD(model.parameters(), lr=0.1), place)
+
+    torch.testing.assert_close(run(device), run("cpu"))
+
+
+@pytest.mark.directml
+def test_ties_survive_a_move_under_the_profiler(device):
+    with torch.profiler.profile(record_shapes=True), pytest.warns(UserWarning, match="after the move"):
+        model = tied().to(device)
+    assert model[0].weight is model[2].weight
+    torch.testing.assert_close(model(rand(4, 3).to(device)).cpu(), tied()(rand(4, 3)))
+
+
+def test_a_module_can_be_made_and_converted_in_inference_mode(device):
+    with torch.inference_mode():
+        model = tied().to(device, torch.bfloat16).cpu().to(device, torch.float32)
+        torch.testing.assert_close(model(rand(4, 3).to(device)).cpu(), tied().bfloat16().float()(rand(4, 3)))

@@ -182,3 +182,17 @@ def test_it_outlives_the_policy_that_made_it(tensor, values, enable, change):
     change()
     result = torch.cat([tensor * 2, torch.zeros_like(tensor)])
     assert result.cpu().equal(torch.cat([values * 2, torch.zeros_like(values)]))
+
+
+def test_it_can_become_another_subclass(tensor, values):
+    class Tagged(torch.Tensor):
+        def halved(self):
+            return self / 2
+
+    tagged = tensor.requires_grad_().as_subclass(Tagged)
+    results = tagged.halved()[1:], tagged.abs().float(), tagged.abs().float().to(values.dtype)
+    assert all(isinstance(result, Tagged) for result in results)
+    want = values[1:] / 2, values.abs().float(), values.abs().float().to(values.dtype)
+    torch.testing.assert_close([result.as_subclass(torch.Tensor).detach().cpu() for result in results], list(want))
+    results[0].sum().real.backward()
+    assert tensor.grad[1].tolist() == [0.5] * 4

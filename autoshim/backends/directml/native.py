@@ -49,13 +49,20 @@ view = _kernel("_unsafe_view")
 concatenate = _kernel("cat.out")
 #: `alias(tensor, size, stride)` is a new tensor over the start of the same buffer.
 alias = _kernel("_reshape_alias")
-#: `empty.memory_format`. The plugin registers it for sparse tensors as well, where no hook hides it.
-allocate = memory.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
+# The plugin registers this kernel for sparse tensors as well, where no hook hides it.
+_allocate = memory.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
 
 
 @functools.cache
 def has_float64(device: torch.device) -> bool:
     return sys.modules["torch_directml"].has_float64_support(device.index or 0)
+
+
+def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Tensor:
+    """`empty.memory_format`. The plugin would leave a device without its index, and so unequal to the same with it."""
+    if device.index is None:  # As from `tensor.new(...)`. PyTorch's `to` fills in the current device.
+        device = torch.empty(0, device="cpu", dtype=torch.float32).to(device).device
+    return _allocate(size, device=device, **options)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

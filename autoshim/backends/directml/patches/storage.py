@@ -60,6 +60,7 @@ def install(installation: Installation) -> None:
         installation.patch(owner, "data_ptr", _data_ptr)
     installation.patch(*framework.TYPED_STORAGE, _typed_storage)
     installation.patch(Tensor, "is_shared", _is_shared)
+    installation.patch(Tensor, "share_memory_", _share_memory)
 
 
 def _untyped_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
@@ -86,3 +87,8 @@ def _typed_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
 
 def _is_shared(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> bool:
     return not records.is_native(unwrapped(tensor)) and wrapped(*args, **kwargs)
+
+
+def _share_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
+    """It does nothing, as for a CUDA tensor."""
+    return tensor if records.is_native(unwrapped(tensor)) else wrapped(*args, **kwargs)

@@ -1,0 +1,48 @@
+"""Saving and loading TorchScript modules, whose C++ code needs a storage: both happen on the CPU."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import jit
+
+if TYPE_CHECKING:
+    from autoshim.installation import Installation
+
+
+def install(installation: Installation) -> None:
+    device_type = installation.backend.device_type
+
+    def load(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
+        device = given.get("map_location")
+        if str(device).partition(":")[0] != device_type:
+            return wrapped(*args, **kwargs)
+        module = wrapped(**given | {"map_location": "cpu"}).to(device)
+        _move_the_rest(module, torch.device(str(device)))
+        return module
+
+    def save(wrapped: Any, module: jit.ScriptModule, args: Any, kwargs: Any) -> Any:
+        devices = {tensor.device for tensor in (*module.parameters(), *module.buffers())}
+        if [device.type for device in devices] != [device_type]:
+            return wrapped(*args, **kwargs)
+        try:
+            module.cpu()
+            return wrapped(*args, **kwargs)
+        finally:
+            module.to(*devices)
+
+    installation.patch(jit, "load", load)
+    for owner in (jit.ScriptModule, jit.RecursiveScriptModule):
+        installation.patch(owner, "save", save)
+        installation.patch(owner, "save_to_buffer", save)
+
+
+def _move_the_rest(module: jit.ScriptModule, device: torch.device) -> None:
+    """`map_location` also moves the tensors that tracing made constants, which `Module.to` does not."""
+    for part in module.modules():
+        for node in part.graph.findAllNodes("prim::Constant") if hasattr(part, "graph") else ():
+            if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").dim():
+                node.t_("value", node.t("value").to(device))
