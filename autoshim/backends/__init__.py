@@ -13,7 +13,7 @@ from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError
 
 #: Out-of-tree backends by the module that loads them, with the subpackage of any that needs code.
-MODULES = {"torch_directml": "directml", "pytorch_ocl": None, "torchvulkan": None}
+MODULES = {"torch_directml": "directml", "pytorch_ocl": "dlprim", "torchvulkan": None}
 
 _ALIASES = {
     "privateuseone": "torch_directml",

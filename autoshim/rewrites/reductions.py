@@ -14,6 +14,7 @@ from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     around,
     axis,
+    constant,
     either,
     fresh,
     indicator,
@@ -126,7 +127,9 @@ def aminmax(tensor: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Ten
 def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     rows = tensor.reshape(1, -1, 1) if dim is None else around(tensor, axis(dim, tensor))
     keys = indicator(rows) if rows.dtype == torch.bool else nan_greatest(rows)
-    return natively("argmax", keys, 1).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
+    places = natively("argmax", keys, 1)
+    # A kernel may find no greatest in a row of minus infinity.
+    return either(places < constant(0, places), 0, places).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
 
 
 @rewrite("argmin")

@@ -1,4 +1,4 @@
-"""What PyTorch expects of an accelerator besides kernels: `torch.ocl`'s queries, generators and pinned memory."""
+"""What PyTorch expects of an accelerator besides kernels: `torch.ocl`'s queries, random state and pinned memory."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim import DEVICE_TYPE, device_count
 from autoshim.ops import Op
 from autoshim.patches._attributes import replace
 
@@ -16,23 +17,43 @@ if TYPE_CHECKING:
 
 
 def install(installation: Installation) -> None:
-    device_type = installation.backend.device_type
-    module = getattr(torch, device_type)
-    for name, answer in {"is_available": True, "current_device": 0}.items():
-        if not hasattr(module, name):
-            replace(installation, module, name, lambda answer=answer: answer)
-
-    def generator(wrapped: Any, _: Any, args: Any, kwargs: Any) -> torch.Generator:
-        """A CPU generator serves, since a draw that is given one is made on the CPU."""
-        device = args[0] if args else kwargs.get("device")
-        return wrapped() if str(device).partition(":")[0] == device_type else wrapped(*args, **kwargs)
-
-    def pin_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
-        return tensor.clone() if tensor.is_cpu and not args and not kwargs else wrapped(*args, **kwargs)
-
-    installation.patch(torch, "Generator", generator)
-    installation.patch(Tensor, "pin_memory", pin_memory)
+    module = getattr(torch, DEVICE_TYPE)
+    for function in (is_available, device_count, current_device, get_rng_state, set_rng_state):
+        if not hasattr(module, function.__name__):
+            replace(installation, module, function.__name__, function)
+    installation.patch(torch, "Generator", _generator)
+    installation.patch(Tensor, "pin_memory", _pin_memory)
     installation.hook("_to_copy", _blocking)
+
+
+def is_available() -> bool:
+    return True
+
+
+def current_device() -> int:
+    return torch.empty(0, device=DEVICE_TYPE).device.index
+
+
+def get_rng_state(device: int | str | torch.device = DEVICE_TYPE) -> Tensor:
+    """The stream cannot be read, only seeded. So it starts afresh here, from a seed that it draws itself."""
+    place = torch.device(DEVICE_TYPE, device) if isinstance(device, int) else device
+    state = torch.rand(2, dtype=torch.float32, device=place).cpu().view(torch.uint8)
+    set_rng_state(state)
+    return state
+
+
+def set_rng_state(state: Tensor, device: int | str | torch.device = DEVICE_TYPE) -> None:
+    getattr(torch, DEVICE_TYPE).manual_seed_all(int.from_bytes(bytes(state.tolist()), "little"))
+
+
+def _generator(wrapped: Any, _: Any, args: Any, kwargs: Any) -> torch.Generator:
+    """A CPU generator serves, since a draw that is given one is made on the CPU."""
+    device = args[0] if args else kwargs.get("device")
+    return wrapped() if str(device).partition(":")[0] == DEVICE_TYPE else wrapped(*args, **kwargs)
+
+
+def _pin_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
+    return tensor.clone() if tensor.is_cpu and not args and not kwargs else wrapped(*args, **kwargs)
 
 
 def _blocking(op: Op, inner: Kernel) -> Kernel:

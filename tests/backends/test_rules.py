@@ -1,0 +1,50 @@
+"""Each rule of a backend's shipped policy mends a call that goes wrong without it, so a needless rule shows up."""
+
+import pytest
+import torch
+from backends import cuda, dlprim, vulkan
+from support import assert_same_as_cpu
+
+import autoshim
+from autoshim.policy import Policy, load
+from autoshim.router import RETRIED
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # The bare backends warn of their own fallbacks.
+
+TABLES = {"cuda": cuda.FAULTS, "dlprim": dlprim.FAULTS, "vulkan": vulkan.FAULTS}
+FAULTS = [
+    pytest.param(fault, id=f"{backend}: {name}", marks=getattr(pytest.mark, backend))
+    for backend, table in TABLES.items()
+    for name, fault in table.items()
+]
+
+
+def rows_of(device, function, *inputs):
+    with autoshim.profile() as profile:
+        assert_same_as_cpu(device, function, *inputs)
+    return profile.report.rows
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_goes_wrong_on_the_bare_backend(fault, device):
+    function, *inputs = fault
+    assert_same_as_cpu(torch.device("cpu"), function, *inputs)
+    with pytest.raises((AssertionError, RuntimeError)):
+        assert_same_as_cpu(device, function, *inputs)
+
+
+class TestShimmed:
+    @pytest.fixture(scope="class", autouse=True)
+    def _enabled(self, backend):
+        with autoshim.enable(devices=[backend.device_type], report=False):
+            yield
+
+    @pytest.mark.parametrize("fault", FAULTS)
+    def test_a_fault_is_mended_by_what_the_policy_foresaw(self, fault, device):
+        assert [row for row in rows_of(device, *fault) if row.rule == RETRIED] == []
+
+    @pytest.mark.parametrize("name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in TABLES])
+    def test_every_rule_has_a_fault_and_evidence(self, name, backend, device):
+        rules = Policy.merge(load(ambient=False), backend).rules
+        used = {row.rule for fault in TABLES[name].values() for row in rows_of(device, *fault)}
+        assert [rule.table for rule in rules if rule.source not in used or not rule.evidence] == []
