@@ -83,6 +83,19 @@ def _one_channel(call: Call) -> bool:
     return any(tensor.shape[1:2] == (1,) for tensor in call.inputs[:1])
 
 
+def _kernel_spans_input(call: Call) -> bool:
+    """A convolution's weight is as high and as wide as its input."""
+    image, weight = call.arguments.get("input"), call.arguments.get("weight")
+    return image is not None and weight is not None and image.shape[2:] == weight.shape[2:]
+
+
+def _inexact_number(call: Call) -> bool:
+    """A number is too large for float32 to count to, or has a fraction although the tensors are integers."""
+    numbers = _numbers(list(call.arguments.values()))
+    integers = not any(tensor.is_floating_point() for tensor in tensors_in(call.arguments.values()))
+    return any(abs(number) >= 2**24 or (integers and number % 1) for number in numbers)
+
+
 def _numbers(value: Any) -> list[float]:
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, int | float)]
 
@@ -103,6 +116,8 @@ FLAGS = {
     "partial_index": Condition(lambda call: {"index", "dim"} <= call.arguments.keys() and _partial_index(call), False),
     "uneven_scale": Condition(_uneven_scale, False),
     "one_channel": Condition(_one_channel, False),
+    "kernel_spans_input": Condition(_kernel_spans_input, False),
+    "inexact_number": Condition(_inexact_number, False),
 }
 
 

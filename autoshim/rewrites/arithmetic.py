@@ -12,6 +12,7 @@ from autoshim.errors import Unservable
 from autoshim.rewrites import integers
 from autoshim.rewrites.basics import (
     Operand,
+    either,
     fresh,
     is_integer,
     number,
@@ -112,7 +113,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     bases, exponents = promoted(base, exponent)
     if is_integer(bases):
         return integers.power(bases, exponents if isinstance(exponent, Tensor) else int(exponent))
-    return natively("pow.Tensor_Tensor", bases, exponents)
+    return either(exponents == 0, 1, natively("pow.Tensor_Tensor", bases, exponents))  # exp(0 * log(0)) is NaN.
 
 
 @rewrite("pow.Scalar")

@@ -88,6 +88,9 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Tensor:
+    if image.dim() == 4 and not transposed and any(padding):
+        padded = pad(image, [padding[1], padding[1], padding[0], padding[0]])
+        return conv2d(padded, weight, bias, stride, 0, dilation, groups)
     plain = _plain(image, transposed, stride, padding, dilation, groups=groups)
     if not transposed:
         return plain.forward(image, weight, bias)
