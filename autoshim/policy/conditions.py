@@ -42,6 +42,10 @@ def _scalar_operand(call: Call) -> bool:
     return any(_is_host_scalar(call.arguments[name]) for name in call.operand_names)
 
 
+def _cpu_operand(call: Call) -> bool:
+    return any(tensor.is_cpu for tensor in call.operands)
+
+
 def _is_host_scalar(value: Any) -> bool:
     return value.is_cpu if isinstance(value, Tensor) else isinstance(value, int | float | complex)
 
@@ -105,6 +109,8 @@ FLAGS = {
     "mixed_dtypes": Condition(_mixed_dtypes, True),
     "scalar_first": Condition(_scalar_first, True),
     "scalar_operand": Condition(_scalar_operand, True),
+    "cpu_operand": Condition(_cpu_operand, True),
+    "bool_number": Condition(lambda call: any(type(number) is bool for number in call.numbers), True),
     "zero_dim": Condition(lambda call: any(t.dim() == 0 and not t.is_cpu for t in call.inputs), True),
     "empty": Condition(lambda call: any(t.numel() == 0 for t in call.inputs), True),
     "contiguous": Condition(lambda call: all(t.is_contiguous() for t in call.inputs), True),

@@ -58,6 +58,9 @@ def _in(call: Call, dtype: torch.dtype) -> Variant:
         return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
     changes = {name: map_tensors(cast, call.arguments[name]) for name in call.operand_names}
+    if not call.op.takes_numbers:  # Such a number would be boxed in the widest dtype, and be mixed again.
+        numbers = {name: value for name, value in changes.items() if isinstance(value, int | float)}
+        changes |= {name: torch.tensor(value, dtype=dtype, device="cpu") for name, value in numbers.items()}
     asked = call.arguments.get("dtype")
     if asked is not None or not call.operands:
         changes["dtype"] = dtype

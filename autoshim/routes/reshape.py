@@ -106,11 +106,11 @@ def _with_scalars_lifted(call: Call) -> Call:
         value = call.arguments[name]
         if isinstance(value, Tensor) and not value.is_cpu:
             changes[name] = value.to(dtype) if value.dim() == 0 else value
-        elif value is not None and (dtype.itemsize >= 4 or dtype == torch.bool or name == call.op.positional[0]):
-            # A narrow dtype would overflow where the kernel, given the number itself, does not: `half * 70000.0`.
-            changes[name] = torch.full(
-                (), value.item() if isinstance(value, Tensor) else value, dtype=dtype, device=device
-            )
+        elif value is not None:
+            number = value.item() if isinstance(value, Tensor) else value
+            # float16 would overflow where the kernel, given the number itself, does not: `half * 70000.0`.
+            stays = dtype == torch.float16 and call.op.takes_numbers and name != call.op.positional[0]
+            changes[name] = float(number) if stays else torch.full((), number, dtype=dtype, device=device)
     return call.replace(**changes)
 
 
