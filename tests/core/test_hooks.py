@@ -175,8 +175,8 @@ def test_a_steady_nadam_step_copies_nothing_to_the_host(enable, device):
 def test_a_missing_kernel_is_served_with_no_policy(enable, device):
     enable(builtin=False)
     with autoshim.profile() as profile:
-        assert_same_as_cpu(device, lambda x: tuple(x.kthvalue(2)), rand(3, 5))
-    assert routes(profile) == {"kthvalue": "cpu"}
+        assert_same_as_cpu(device, lambda x: x.digamma(), rand(3, 5))
+    assert routes(profile) == {"digamma": "cpu"}
 
 
 @pytest.mark.directml

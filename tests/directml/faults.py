@@ -51,11 +51,17 @@ FAULTS = {
     "float times bool": (torch.mul, rand(4), rand(4, dtype=torch.bool, seed=1)),
     "float times True": (lambda x: x * True, rand(4)),
     "float16 and a CPU tensor": (
-        lambda x: (x * torch.tensor(70000.0), x - torch.tensor(0.5), x < torch.tensor(0.1)),
+        lambda x: (x * torch.tensor(70000.0), x - torch.tensor(0.5).half(), x < torch.tensor(0.1)),
         rand(6, dtype=torch.float16) / 2,
     ),
     "where with a CPU tensor": (lambda x: torch.where(x > 0, x, torch.tensor(2.0)), rand(6)),
-    "masked_fill with a tensor": (lambda x, value: x.masked_fill(x > 0, value), rand(6), rand()),
+    "masked_fill with a tensor": (lambda x: x.masked_fill(x > 0, torch.tensor(2.0)), rand(6)),
+    "batch_norm under autocast": trained(
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+        rand(4, 2, dtype=torch.float16).requires_grad_(),
+        leaf(2),
+        leaf(2, seed=1),
+    ),
     "a host scalar first": (lambda x: torch.tensor(2.0) / x, rand(4)),
     "a number minus int64": (lambda x: 1 - x, BIG),
     "log2 of integers": (torch.log2, torch.tensor([1, 2, 5])),
@@ -97,6 +103,7 @@ FAULTS = {
     "scatter_add with collisions": (lambda x, i: x.scatter_add(1, i, x), rand(2, 3), INDEX),
     "slice_scatter": (lambda x, y: x.slice_scatter(y, 1, 1, 3), rand(2, 4), rand(2, 2, seed=1)),
     "kaiser_window": (lambda x: torch.kaiser_window(5, device=x.device), rand(1)),
+    "fftfreq": (lambda x: torch.fft.fftfreq(4, device=x.device), rand(1)),
     "triu of infinities": (lambda x: x.triu(1), torch.full((3, 3), -math.inf)),
     "layer_norm with no weight": trained(lambda x: F.layer_norm(x, [4]), leaf(3, 4)),
     "baddbmm that ignores its addend": (
