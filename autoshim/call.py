@@ -13,6 +13,7 @@ from autoshim import kinds
 from autoshim.backends.base import Backend
 from autoshim.ops import Op
 
+_NAMED_BY_TYPE = frozenset({bool, int, float, type(None)})
 _NAMED_BY_VALUE = (torch.dtype, torch.device)
 _PROMOTING_SCALARS = ("self", "other", "exponent", "min", "max")
 
@@ -24,9 +25,8 @@ class Call:
         self.backend = backend
         self.op = op
         # The dispatcher leaves out arguments that have their default value.
-        self.arguments = arguments = op.defaults.copy()
-        arguments.update(zip(op.positional, args, strict=False))
-        arguments.update(kwargs)
+        self.arguments = arguments = op.defaults | kwargs
+        arguments.update(zip(op.positional, args))  # noqa: B905  # Naming `strict` makes `zip` twice as slow.
 
     def __str__(self) -> str:
         shown = (f"{name}={describe(value)}" for name, value in self.arguments.items() if name not in self.op.outs)
@@ -106,8 +106,9 @@ class Call:
     def require_one_device(self) -> None:
         """Raise as PyTorch does when a program mixes devices: a route must not hide that mistake."""
         device = None
-        for name, value in self.arguments.items():
-            for tensor in (value,) if isinstance(value, Tensor) else tensors_in(value) if type(value) is list else ():
+        for name in self.op.tensor_inputs + self.op.outs:
+            value = self.arguments[name]
+            for tensor in (value,) if isinstance(value, Tensor) else tensors_in([value]):
                 here = tensor.device
                 if here == device or (tensor.is_cpu and self._may_be_on_the_cpu(name, tensor)):
                     continue
@@ -125,18 +126,18 @@ class Call:
 
 def signature(values: Iterable[Any]) -> tuple[Any, ...]:
     """What most conditions look at: types, ranks and devices, but no size or value. An op meets only a few."""
-    return tuple(
-        [
-            (value.dtype, value.ndim, value.get_device(), value.is_contiguous(), not value.numel())
-            if isinstance(value, Tensor)
-            else value
-            if type(value) in _NAMED_BY_VALUE
-            else frozenset(signature(value))
-            if type(value) is list
-            else type(value)
-            for value in values
-        ]
-    )
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _NAMED_BY_TYPE:
+            parts.append(kind)
+        elif kind is list:
+            parts.append(frozenset(signature(value)))
+        elif isinstance(value, Tensor):
+            parts.append((value.dtype, value.ndim, value.get_device(), value.is_contiguous(), not value.numel()))
+        else:
+            parts.append(value if kind in _NAMED_BY_VALUE else kind)
+    return tuple(parts)
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -75,22 +75,37 @@ class Hooks:
         table, key = self._table, self._table.key
         keys = [key, f"Autograd{key}"] if table.is_above_autograd(op) else [key]
         composite = table.composite(op)
-
         stack = functools.partial(self.stack, op)
+
+        def around(inner: Kernel) -> Kernel:
+            # Most of the ops that a backend lacks are never called, and `enable()` must be quick.
+            return stack(inner) if op in table.own else _made_at_first_call(lambda: stack(inner))
+
         if op.name in self._backend.reserved:
             return [(dispatch.BACKEND_SELECT, _selecting_hook(op, key, stack))]
         if not all(layer.needs_inner for layer in layers):
-            return [(at, stack(_unreachable)) for at in keys]
+            return [(at, around(_unreachable)) for at in keys]
         if dispatch.CAN_SAVE_KERNELS:
-            return [(at, stack(raw(op, dispatch.saved_kernel(op.name, at), takes_numbers=False))) for at in keys]
+            return [(at, around(raw(op, dispatch.saved_kernel(op.name, at), takes_numbers=False))) for at in keys]
         if op.name in self._twins:
             return [(key, stack(self._twins[op.name]))]
         if composite and (op not in table.own or table.selects_backend(op)):
-            return [(at, stack(raw(op, dispatch.kernel_at(op.overload, composite)))) for at in keys]
+            return [(at, around(raw(op, dispatch.kernel_at(op.overload, composite)))) for at in keys]
         if table.selects_backend(op):
             log.debug("%s cannot be hooked on this torch", op)
             return []
         return [(dispatch.BACKEND_SELECT, _selecting_hook(op, key, stack))]
+
+
+def _made_at_first_call(make: Callable[[], Kernel]) -> Kernel:
+    kernel = None
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        nonlocal kernel
+        kernel = kernel or make()
+        return kernel(*args, **kwargs)
+
+    return hook
 
 
 def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kernel:
@@ -119,10 +134,11 @@ def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kern
 def raw(op: Op, kernel: Kernel, takes_numbers: bool = True) -> Kernel:
     """Call a kernel without `__torch_function__`, which would dispatch the op again from the top."""
     no_torch_function = dispatch.no_torch_function
+    refuses_numbers = not (takes_numbers and op.takes_numbers)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with no_torch_function():
-            return kernel(*(args if takes_numbers and op.takes_numbers else op.box_numbers(args)), **kwargs)
+            return kernel(*(op.box_numbers(args) if refuses_numbers else args), **kwargs)
 
     return call
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +13,7 @@ from autoshim import kinds
 from autoshim._torch import dispatch
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     name: str
     type: str
     default: Any
@@ -104,12 +102,16 @@ class Op:
         return self.has_tag(torch.Tag.nondeterministic_seeded)
 
     def has_tag(self, tag: torch.Tag) -> bool:
-        return any(tag in form.overload.tags for form in self.forms)
+        return tag in self._tags
+
+    @cached_property
+    def _tags(self) -> frozenset[torch.Tag]:
+        return frozenset(tag for form in self.forms for tag in dispatch.tags(form.name))
 
     @cached_property
     def forms(self) -> tuple[Op, ...]:
         """The functional, in-place and `out=` overloads that compute the same thing, this one among them."""
-        return tuple(op for op in family(self.family) if op._input_types == self._input_types)
+        return tuple([op for op in family(self.family) if op is self or op._input_types == self._input_types])
 
     @cached_property
     def functional(self) -> Op | None:
@@ -124,8 +126,8 @@ class Op:
         return (self.functional or self).name
 
     @cached_property
-    def _input_types(self) -> tuple[str, ...]:
-        return tuple(str(a.type) for a in self.schema.arguments if not a.is_out)
+    def _input_types(self) -> list[Any]:
+        return [a.type for a in self.schema.arguments if not a.is_out]
 
     @cached_property
     def takes_numbers(self) -> bool:
@@ -171,9 +173,9 @@ def family_of(name: str) -> str:
 
 @functools.cache
 def _families(namespace: str) -> dict[str, list[str]]:
-    names = defaultdict(list)
-    for name in dispatch.op_names():
-        if name.startswith(namespace + "::"):
+    names, prefix = defaultdict(list), namespace + "::"
+    for name in sorted(dispatch.op_names()):
+        if name.startswith(prefix):
             names[family_of(name)].append(name)
     return dict(names)
 
@@ -188,7 +190,7 @@ def family(name: str) -> tuple[Op, ...]:
     namespace = name.rpartition("::")[0]
     # A library may register its ops at any time, so only PyTorch's own are cached.
     names = _families.__wrapped__(namespace) if namespace else _families("aten")
-    return tuple(op for op in map(find, sorted(names.get(name, ()))) if op is not None)
+    return tuple(filter(None, map(find, names.get(name, ()))))
 
 
 _ops: dict[str, Op] = {}

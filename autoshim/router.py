@@ -54,7 +54,7 @@ class Router:
         backend, books = self.backend, self.books
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            key = signature((*args, *kwargs.values()))
+            key = signature((*args, *kwargs.values()) if kwargs else args)
             rules = candidates.get(key)
             if rules is None:
                 rules = candidates[key] = self.rulebook.candidates(Call(backend, op, args, kwargs))

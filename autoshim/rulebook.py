@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autoshim import rewrites
 from autoshim.backends.base import Backend
 from autoshim.call import Call
 from autoshim.kernels import KernelTable
@@ -41,9 +40,7 @@ class Rulebook:
 
     def is_missing(self, op: Op) -> bool:
         table = self.table(op)
-        if self.observe:
-            return op in table.absent and not op.is_plumbing
-        return op in self._missing and (not op.is_plumbing or (op.is_view and rewrites.find(op) is not None))
+        return op in (table.absent if self.observe else self._missing) and not op.is_plumbing
 
     def _rule_for_missing(self, op: Op) -> Rule:
         route = "native" if self.observe else "rewrite"

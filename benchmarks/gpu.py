@@ -23,7 +23,7 @@ from benchmarks.table import print_table
 
 Step = Callable[[], Tensor]
 
-ROUNDS = 9
+ROUNDS = 15
 SECONDS_PER_TURN = 0.25
 
 
@@ -56,9 +56,9 @@ def swin() -> Step:
 
 def warp() -> Step:
     frame = torch.rand(1, 3, 1080, 1920, device="cuda")
-    grid = functional.affine_grid(torch.eye(2, 3, device="cuda")[None], list(frame.shape), align_corners=True)
+    grid = functional.affine_grid(torch.eye(2, 3, device="cuda")[None], list(frame.shape), align_corners=False)
     grid += torch.randn_like(grid) * 0.01
-    return lambda: functional.grid_sample(frame, grid, align_corners=True)
+    return lambda: functional.grid_sample(frame, grid, align_corners=False)
 
 
 WORK = {
@@ -71,16 +71,14 @@ WORK = {
 
 @contextlib.contextmanager
 def routed(ops: list[str], route: str) -> Iterator[None]:
-    """Send the ops by a route, and make sure afterwards that they all went that way."""
     if route == "native":
         yield
         return
     with tempfile.TemporaryDirectory() as folder:
         policy = Path(folder, "policy.toml")
         policy.write_text(f'format = 1\n[[rule]]\nop = {ops}\nroute = "{route}"\nreason = "Forced."\n', "utf-8")
-        with autoshim.enable(policy, builtin=False, devices=["cuda"], report=False), autoshim.profile() as region:
+        with autoshim.enable(policy, builtin=False, devices=["cuda"], report=False):
             yield
-    assert [row.route for row in region.report.rows] == [route] * len(ops), region.report
 
 
 def milliseconds(step: Step) -> float:
@@ -99,8 +97,10 @@ def measure(build: Callable[[], Step], ops: list[str]) -> list[str]:
     for route in ("native", "cpu", "rewrite"):
         torch.manual_seed(0)
         steps[route] = build()
-        with routed(ops, route):
+        with routed(ops, route), autoshim.profile() as region:
             results[route] = [steps[route]() for _ in range(3)][-1]
+        taken = [row.route for row in region.report.rows]
+        assert taken == ([] if route == "native" else [route] * len(ops)), region.report
     error = max(float((each - results["native"]).norm() / results["native"].norm()) for each in results.values())
     assert error < 1e-2, f"the results differ by {error}"
 

@@ -62,6 +62,12 @@ def overload(name: str) -> Overload:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload_name or "default")
 
 
+def tags(name: str) -> list[torch.Tag]:
+    """An overload's tags, without the cost of making its `torch.ops` object."""
+    qualified, _, overload_name = name.partition(".")
+    return _C._get_operation_overload(qualified, overload_name)[2]  # type: ignore[index]
+
+
 def written_arguments(op_schema: Schema) -> frozenset[str]:
     """The arguments that an op may write, including those that its schema hides (batch norm's statistics)."""
     info = _C._SchemaInfo(op_schema)
@@ -75,8 +81,8 @@ def kernel_at(op: Overload, key: str) -> Kernel:
 
 def saved_kernel(name: str, key: str) -> Kernel:
     """The kernel that serves `key` now, which stays reachable after a hook takes its place."""
-    kernel = torch.library.get_kernel(overload(name), key)
-    return functools.partial(kernel.call_boxed, _C.DispatchKeySet(_C._parse_dispatch_key(key)))
+    parsed = _C._parse_dispatch_key(key)
+    return functools.partial(torch.library.get_kernel(name, parsed).call_boxed, _C.DispatchKeySet(parsed))
 
 
 def redispatch(op: Overload, keyset: Any) -> Kernel:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -34,7 +35,14 @@ class Rule:
     table: dict[str, Any] = field(default_factory=dict)  #: As it is written.
 
     def selects(self, op: Op) -> bool:
+        if op.family not in self._families and None not in self._families:
+            return False
         return any(s.selects(op) for s in self.ops) and not any(s.selects(op) for s in self.excepted)
+
+    @cached_property
+    def _families(self) -> frozenset[str | None]:
+        """None stands for a class of ops. `enable()` asks about every op, so most must be turned away quickly."""
+        return frozenset(selector.family for selector in self.ops)
 
     def matches(self, call: Call) -> bool:
         """Whether the conditions hold for a call of a selected op."""

@@ -46,7 +46,11 @@ def lerp_by_tensor(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 @rewrite("add.Tensor", "add.Scalar")
 def add(first: Operand, second: Operand, alpha: float) -> Tensor:
     first, second = promoted(first, second)
-    return first + integers.scaled(second, alpha) if is_integer(first) else natively("add.Tensor", first, second, alpha=alpha)
+    return (
+        first + integers.scaled(second, alpha)
+        if is_integer(first)
+        else natively("add.Tensor", first, second, alpha=alpha)
+    )
 
 
 @rewrite("sub.Tensor", "sub.Scalar")
@@ -83,7 +87,11 @@ def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -
     dividend, divisor = _division(dividend, divisor) if rounding_mode else promoted(dividend, divisor, floating=True)
     if is_integer(dividend):
         return integers.divide(dividend, divisor, floor=rounding_mode == "floor")[0]
-    return natively("div.Tensor_mode", dividend, divisor, rounding_mode=rounding_mode) if rounding_mode else natively("div.Tensor", dividend, divisor)
+    return (
+        natively("div.Tensor_mode", dividend, divisor, rounding_mode=rounding_mode)
+        if rounding_mode
+        else natively("div.Tensor", dividend, divisor)
+    )
 
 
 @rewrite("floor_divide")
@@ -148,5 +156,3 @@ def round_decimals(tensor: Tensor, decimals: int) -> Tensor:
         raise Unservable("only floats are rounded to decimals")
     tensor, unit = promoted(tensor, 10.0 ** abs(decimals))
     return (tensor * unit).round() / unit if decimals >= 0 else (tensor / unit).round() * unit
-
-

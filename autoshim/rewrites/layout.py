@@ -131,7 +131,9 @@ def diagonal_scatter(tensor: Tensor, source: Tensor, offset: int, dim1: int, dim
 
 
 @rewrite("as_strided_scatter")
-def as_strided_scatter(tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None) -> Tensor:
+def as_strided_scatter(
+    tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
+) -> Tensor:
     if not tensor.is_contiguous() or tensor.storage_offset():
         raise Unservable("the strides refer to a storage that the tensor does not fill")
     return _with_part(tensor, source, lambda whole: whole.as_strided(size, stride, offset))

@@ -126,7 +126,9 @@ def layer_norm_backward(
 
 
 def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list[bool]) -> tuple[Tensor | None, ...]:
-    return tuple(grad.view(tuple(shape)) if want else None for grad, shape, want in zip(grads, shapes, mask, strict=True))
+    return tuple(
+        grad.view(tuple(shape)) if want else None for grad, shape, want in zip(grads, shapes, mask, strict=True)
+    )
 
 
 @rewrite("native_batch_norm")

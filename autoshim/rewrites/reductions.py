@@ -154,7 +154,9 @@ def min_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
 
 
 @rewrite("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
-def vector_norm(tensor: Tensor, ord: float | None, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
+def vector_norm(
+    tensor: Tensor, ord: float | None, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None
+) -> Tensor:
     require_real(tensor)
     sizes, axes = wide(tensor.to(dtype or tensor.dtype)).abs(), _axes(tensor, dim)
     ord = 2 if ord is None else ord

@@ -94,7 +94,11 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
 
 @rewrite("masked_scatter")
 def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    if mask.dtype != torch.bool or source.dtype != tensor.dtype or tensor.numel() > min(source.numel(), EXACT_IN_FLOAT32):
+    if (
+        mask.dtype != torch.bool
+        or source.dtype != tensor.dtype
+        or tensor.numel() > min(source.numel(), EXACT_IN_FLOAT32)
+    ):
         raise Unservable("only the host can tell whether the source is long enough")
     mask = mask.expand(tensor.shape).reshape(-1)
     turns = at_least(indicator(mask).cumsum(0) - 1, 0).long()

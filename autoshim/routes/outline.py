@@ -12,6 +12,8 @@ from autoshim.errors import Unservable
 
 Dtypes = tuple[torch.dtype | None, ...]
 
+# A learning rate changes at every step, and would fill the memory.
+_VALUE_DECIDES_NOTHING = frozenset({float, complex, torch.Generator, type(None)})
 _MAX_REMEMBERED = 2048
 _remembered: dict[Any, Dtypes] = {}
 
@@ -28,12 +30,12 @@ def outline(call: Call) -> Dtypes:
 
 
 def _shape_of(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape
-    if isinstance(value, list | tuple):
+    kind = type(value)
+    if kind in _VALUE_DECIDES_NOTHING:
+        return kind
+    if kind is list or kind is tuple:
         return tuple(map(_shape_of, value))
-    # A learning rate changes at every step and decides nothing.
-    return type(value) if isinstance(value, float | complex | torch.Generator) else (type(value), value)
+    return (value.dtype, value.shape) if isinstance(value, Tensor) else (kind, value)
 
 
 def _work_out(call: Call) -> Dtypes:
@@ -45,9 +47,8 @@ def _work_out(call: Call) -> Dtypes:
         if shape is None or (op.is_in_place and shape != call.inputs[0].shape):
             raise Unservable("the shapes do not broadcast")
     # The CPU itself is the better judge where sizes do not matter: meta kernels are lax about dtypes, and slow to load.
-    sizes_matter = not (op.is_pointwise or op.is_reduction or op.family == "flip") or {"k", "correction"} & {
-        *op.defaults
-    }
+    is_simple = op.is_pointwise or op.is_reduction or op.family == "flip"
+    sizes_matter = not is_simple or "k" in op.defaults or "correction" in op.defaults
     dummy = _without_data if sizes_matter or op.is_random else _miniature
     changes = {name: map_tensors(dummy, call.arguments[name]) for name in op.tensor_inputs}
     if "device" in call.arguments:

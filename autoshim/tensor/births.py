@@ -40,11 +40,9 @@ def add_layers(installation: Installation, keeper: Keeper) -> None:
 
     table = installation.table
     if keeper.dtypes:
-        for op in {*table.own, *installation.hooks.layers}:
-            if op.family not in ("empty", "empty_strided") and _may_need_a_stand_in(op):
-                hook(op, _screen)
-            if op.is_pointwise and op.functional is op:
-                hook(op, _promote)
+        # Which layers an op needs is slow to work out. For one that has a hook anyway, that waits for its first call.
+        for op in [*installation.hooks.layers, *filter(_layers_of, table.own - installation.hooks.layers.keys())]:
+            hook(op, _with_layers)
         for name in ("view.dtype", "view_as_complex"):
             hook(name, _screen)
         hook("empty.memory_format", _allocate)
@@ -75,6 +73,17 @@ def _make_sparse(keeper: Keeper, op: Op, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{call}: {keeper.backend} has no such tensors, and the policy no stand-in for them")
     with subclass.full_dispatch():
         return host.serve(keeper, call, stand_in)
+
+
+def _layers_of(op: Op) -> list[Callable[[Keeper, Op, Kernel], Kernel]]:
+    screened = op.family not in ("empty", "empty_strided") and _may_need_a_stand_in(op)
+    return [_screen] * screened + [_promote] * (op.is_pointwise and op.functional is op)
+
+
+def _with_layers(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
+    for layer in _layers_of(op):
+        inner = layer(keeper, op, inner)
+    return inner
 
 
 def _may_need_a_stand_in(op: Op) -> bool:

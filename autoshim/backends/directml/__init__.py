@@ -20,7 +20,8 @@ _ALWAYS_HELD = frozenset(
 
 class DirectML(Backend):
     reserved = frozenset(native.reserved)
-    uncallable = outputs.UNCALLABLE
+    # Only the CPU's own `mse_loss_backward` calls that form, and it need not pay for a hook.
+    uncallable = outputs.UNCALLABLE | {"aten::mse_loss_backward.grad_input"}
 
     def device(self) -> torch.device:
         return sys.modules[self.name].device()
@@ -37,6 +38,9 @@ class DirectML(Backend):
             "aten::empty.memory_format": native.allocate,
             "aten::empty_strided": native.empty_strided,
             "aten::copy_": copying.copy_,
+            # These two spare CPU tensors a hook that most training steps would pass.
+            "aten::ones_like": native.ones_like,
+            "aten::mse_loss_backward": native.mse_loss_backward,
         }
 
     def adapt(self, op: Op, kernel: Kernel) -> Kernel:

@@ -42,6 +42,8 @@ _add = _kernel("add.out")
 _arange = _kernel("arange.start_out")
 _gather = _kernel("gather.out")
 _scatter = _kernel("scatter.src_out")
+_full = _kernel("full.out")
+_mse_backward = _kernel("mse_loss_backward.grad_input")
 
 #: A second tensor with the same record.
 shallow_copy = _kernel("detach")
@@ -71,6 +73,17 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
     return alias(allocate((span(size, stride),), **options), size, stride)
+
+
+def ones_like(tensor: Tensor, **options: Any) -> Tensor:
+    # Every backward pass starts from one of these.
+    if not tensor.dim() and tensor.dtype == torch.float32 and options.keys().isdisjoint(("dtype", "device")):
+        return _full((), 1, out=empty((), tensor.dtype, tensor.device))
+    return ops.get("empty_like")(tensor, **options).fill_(1)
+
+
+def mse_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _mse_backward(grad, value, target, reduction, grad_input=empty(value.shape, value.dtype, value.device))
 
 
 def span(size: Sequence[int], stride: Sequence[int]) -> int:
