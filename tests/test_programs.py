@@ -12,11 +12,13 @@ WORKS = [pytest.param(name, marks=[pytest.mark.without_float64] * ("_core_" in n
 
 @pytest.mark.without_float64
 @pytest.mark.parametrize("name", CASES)
-def test_a_reported_failure_gives_the_cpus_answer(name, device, enable):
+def test_a_reported_failure_gives_the_cpus_answer(name, backend, device, enable):
     def results(place):
         result = getattr(reports, name)(place)
         return result if isinstance(result, tuple) else (result,)
 
+    if backend.name == "pytorch_ocl":
+        enable()  # Its import alone breaks optimizers and pinned loaders, on the CPU too.
     want = results(CPU)
     enable()
     tolerance = 2e-2 if name.removeprefix("case_") in reports.LOW_PRECISION else 1e-4

@@ -41,6 +41,7 @@ FAULTS = {
     "float16 igamma": (torch.igamma, rand(4, dtype=torch.float16) + 2, rand(4, dtype=torch.float16, seed=1) + 2),
     "float16 cdist": (widened(torch.cdist), rand(3, 4, dtype=torch.float16), rand(2, 4, dtype=torch.float16, seed=1)),
     "float16 singular values": (widened(lambda x: torch.linalg.svd(x).S), rand(3, 3, dtype=torch.float16)),
+    "bfloat16 histc": (lambda x: x.histc(50), rand(99, dtype=torch.bfloat16)),
     "bool scatter_reduce": (lambda x, i: x.scatter_reduce(0, i, ~x, "amax"), rand(2, 3, dtype=torch.bool), IDS),
     "lstsq by SVD": (lambda a, b: torch.linalg.lstsq(a, b, driver="gelsd").solution, rand(4, 2), rand(4, 1, seed=1)),
     "Hermitian ldl_solve": (solve_hermitian, *FACTORS, rand(2, 1, dtype=torch.complex64)),
