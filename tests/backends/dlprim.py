@@ -25,6 +25,15 @@ def fill_the_tail(x):
     return x
 
 
+def transposed(x, weight):
+    return F.conv_transpose2d(x, weight, stride=2, padding=1, output_padding=3, dilation=4)
+
+
+def draw_into_the_head(x):
+    x[:2].uniform_().zero_()
+    return x
+
+
 def draws_repeat(x):
     first, second = (x.clone().normal_(generator=torch.Generator().manual_seed(3)) for _ in range(2))
     return first == second
@@ -44,14 +53,15 @@ FAULTS = {
     "unreduced mse_loss of 0-dim tensors": (lambda x, y: F.mse_loss(x, y, reduction="none"), rand(), rand(seed=1)),
     "softmax along dim -2": trained(lambda x: x.softmax(-2), leaf(2, 3, 4)),
     "softmax down a matrix": trained(lambda x: x.softmax(0), leaf(2, 3)),
-    "sum that keeps 5 axes": (lambda x: x.sum((1, 3, 5)), rand(2, 2, 2, 2, 2, 2, 2, 2)),
+    "sum at rank 9": (lambda x: x.neg().sum(1), rand(2, 2, 1, 1, 2, 1, 1, 2, 2)),
     "conv2d with a transposed weight": (lambda x, w: F.conv2d(x, w.mT), rand(1, 2, 4, 4), rand(3, 2, 2, 3)),
     "unbatched avg_pool2d": (lambda x: F.avg_pool2d(x, 2), rand(3, 4, 4)),
     "int times 0.5": (lambda x: x * 0.5, torch.arange(4)),
-    "exp into a float32 out": (lambda x, out: torch.neg(x, out=out), torch.arange(3), rand(3)),
+    "integer sum into a float32 out": (lambda x, out: torch.add(x, 1, out=out), torch.arange(3), rand(3)),
     "true division of integers": (torch.div, torch.arange(4), torch.arange(4) + 2),
     "sum of bools": (lambda x: (x + x).int(), MASK),
     "int64 mm": (torch.mm, BIG.view(1, 3), torch.arange(6).view(3, 2)),
+    "int64 relu": (torch.relu, torch.arange(-2, 2)),
     "host scalar over a tensor": (lambda x: torch.tensor(2.0) / x, rand(3) + 2),
     "int64 plus a large number": (lambda x: x + (2**24 + 1), BIG),
     "logit": (torch.logit, rand(4) * 0.4 + 0.5),
@@ -60,6 +70,7 @@ FAULTS = {
     "argmax of a masked row": (lambda x: x.argmax(1), torch.tensor([[-math.inf, -math.inf], [0, 1]])),
     "relu6 at its bounds": trained(F.relu6, torch.tensor([0.0, 3, 6], requires_grad=True)),
     "cross_entropy with padding": trained(F.cross_entropy, leaf(3, 4), torch.tensor([1, -100, 3])),
+    "dilated conv_transpose2d": trained(transposed, leaf(1, 2, 3, 3), leaf(2, 2, 2, 2, seed=1)),
     "seeded generator": (draws_repeat, rand(8)),
     "weighted BCE": trained(lambda x, y, w: F.binary_cross_entropy(x.sigmoid(), y, w), leaf(4), rand(4).abs(), rand(4)),
     "dropout backward by a bool mask": (lambda x, m: aten.native_dropout_backward(x, m, 2.0), rand(2, 3), MASK),
@@ -75,6 +86,7 @@ FAULTS = {
     "sparse mm": (torch.sparse.mm, MASK.float().to_sparse(), rand(3, 2)),
     # Patches
     "writes at an offset": (fill_the_tail, rand(4)),
+    "a draw into part of a tensor": (draw_into_the_head, rand(8)),
     "conversion to bool": (lambda x: x.bool().float(), torch.tensor([0, 0.5, 256, -2])),
     "second derivative of linear and relu": (second_derivative, leaf(2, 3), leaf(4, 3, seed=1)),
     "dilated max_pool2d": trained(lambda x: F.max_pool2d(x, 2, dilation=2), leaf(1, 2, 5, 5)),

@@ -59,3 +59,7 @@ def test_the_random_state_follows_from_the_seed_and_restores_the_stream(device):
 def test_a_generator_for_the_device_is_still_a_generator(device):
     assert isinstance(torch.Generator(device), torch.Generator)
     assert isinstance(torch.default_generator, torch.Generator)
+
+
+def test_the_device_without_an_index_is_the_first(device):
+    assert torch.rand(2, device=device.type).device == torch.ones(2).to(device.type).device == device

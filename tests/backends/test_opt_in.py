@@ -19,7 +19,7 @@ def test_asking_for_an_absent_device_changes_nothing(name):
     bare = outcome()
     with autoshim.enable(devices=[name], report=False), autoshim.profile() as profile:
         assert outcome() == bare
-    assert profile.report.rows == []
+    assert not profile.report.rows
 
 
 @pytest.mark.cuda
@@ -36,4 +36,4 @@ def test_float_products_keep_their_own_kernel(device, enable):
     enable()
     with autoshim.profile() as profile:
         assert torch.equal(matrix @ matrix, bare)
-    assert profile.report.rows == []
+    assert not profile.report.rows

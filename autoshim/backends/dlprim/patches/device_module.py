@@ -21,6 +21,7 @@ def install(installation: Installation) -> None:
     for function in (is_available, device_count, current_device, get_rng_state, set_rng_state):
         if not hasattr(module, function.__name__):
             replace(installation, module, function.__name__, function)
+    replace(installation, module, "_initialized", True)  # Or gradient checkpointing would not save the random state.
     installation.patch(torch, "Generator", _generator)
     installation.patch(Tensor, "pin_memory", _pin_memory)
     installation.hook("_to_copy", _blocking)

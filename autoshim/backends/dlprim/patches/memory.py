@@ -13,51 +13,60 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
 from autoshim.call import Call
 from autoshim.ops import Op
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
 
+_MAX_RANK = 8
+
 
 def install(installation: Installation) -> None:
     for op in installation.table.own:
         if op.written and not op.is_plumbing:
-            installation.hook(op, _through_a_copy)
+            installation.hook(op, lambda op, inner: _through_a_copy(installation.backend, op, inner))
     installation.hook("_copy_from", _copy)
-    installation.hook("empty_strided", _allocate)
-    installation.hook("_local_scalar_dense", lambda op, inner: lambda tensor: tensor.cpu().item(), needs_inner=False)
+    installation.hook("empty.memory_format", _with_an_index)
+    installation.hook("empty_strided", lambda op, inner: _empty_strided, needs_inner=False)
+    installation.hook("_local_scalar_dense", lambda op, inner: _item, needs_inner=False)
     installation.hook("set_.source_Tensor", lambda op, inner: _set, needs_inner=False)
 
 
-def _is_whole(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.storage_offset()
+def _through_a_copy(backend: Backend, op: Op, inner: Kernel) -> Kernel:
+    def is_safe(tensor: Tensor) -> bool:
+        # Random numbers are stored four at a time, also past the end of a view.
+        has_neighbours = op.is_random and tensor.untyped_storage().nbytes() > tensor.nbytes
+        return tensor.is_contiguous() and not tensor.storage_offset() and not has_neighbours
 
-
-def _through_a_copy(op: Op, inner: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        call = Call(None, op, args, kwargs)  # type: ignore[arg-type]
+        call = Call(backend, op, args, kwargs)
         written = ((name, call.arguments[name]) for name in op.written)
-        views = {name: tensor for name, tensor in written if tensor is not None and not _is_whole(tensor)}
+        views = {name: tensor for name, tensor in written if tensor is not None and not is_safe(tensor)}
         if not views:
             return inner(*args, **kwargs)
         wholes = {name: view.clone(memory_format=torch.contiguous_format) for name, view in views.items()}
         result = call.replace(**wholes).apply(inner)
         for name, view in views.items():
-            view.resize_(wholes[name].shape) if view.shape != wholes[name].shape else None
+            if view.shape != wholes[name].shape:
+                view.resize_(wholes[name].shape)
             view.copy_(wholes[name])
         results = result if len(op.returned) > 1 else (result,)
-        returned = tuple(views.get(owner, value) for owner, value in zip(op.returned, results, strict=True))
+        returned = tuple(views.get(owner or "", value) for owner, value in zip(op.returned, results, strict=True))
         return returned if len(returned) > 1 else returned[0]
 
     return kernel
 
 
 def _copy(op: Op, inner: Kernel) -> Kernel:
-    """The backend's copy neither broadcasts nor knows that a bool is 0 or 1."""
+    """The backend's copy does not broadcast, does not know that a bool is 0 or 1, and has a limit on rank."""
 
     def kernel(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
-        if destination.numel():
+        if destination.dim() > _MAX_RANK:
+            for parts in zip(source.expand(destination.shape).unbind(), destination.unbind(), strict=True):
+                kernel(*parts)
+        elif destination.numel():
             if destination.dtype == torch.bool != source.dtype:
                 source = source != 0
             inner(source.resolve_neg().expand(destination.shape), destination, non_blocking)
@@ -66,14 +75,25 @@ def _copy(op: Op, inner: Kernel) -> Kernel:
     return kernel
 
 
-def _allocate(op: Op, inner: Kernel) -> Kernel:
-    """The backend leaves no room for the gaps between strided elements."""
+def _with_an_index(op: Op, inner: Kernel) -> Kernel:
+    """A tensor on plain "ocl" would keep the index -1: another device than "ocl:0", and one without random numbers."""
 
-    def kernel(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
-        outline = torch.empty_strided(size, stride, dtype=torch.uint8, device="meta")
-        return inner((outline.untyped_storage().nbytes(),), (1,), **options).as_strided_(size, stride)
+    def kernel(size: Sequence[int], *, device: torch.device, **options: Any) -> Tensor:
+        return inner(size, device=torch.device(device.type, device.index or 0), **options)
 
     return kernel
+
+
+def _empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
+    """The backend leaves no room for the gaps between strided elements."""
+    span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True)) if all(size) else 0
+    device = options.pop("device")
+    return torch.empty(span, device=torch.device(device.type, device.index or 0), **options).as_strided_(size, stride)
+
+
+def _item(tensor: Tensor) -> Any:
+    """The backend returns a bool as an int, and refuses 16-bit floats."""
+    return tensor.cpu().item()
 
 
 def _set(tensor: Tensor, source: Tensor) -> Tensor:
