@@ -43,6 +43,9 @@ FAULTS = {
     ),
     "norm that keeps every dim": (lambda x: torch.linalg.vector_norm(x, keepdim=True), rand(2, 3)),
     "conv3d": trained(F.conv3d, leaf(1, 2, 3, 3, 3), leaf(2, 2, 2, 2, 2)),
+    "hardswish under a transposed gradient": trained(lambda x: F.hardswish(x * 4).t(), leaf(3, 4)),
+    "hardsigmoid under a transposed gradient": trained(lambda x: F.hardsigmoid(x * 4).t(), leaf(3, 4)),
+    "gradient of a float16 tanh": (aten.tanh_backward, rand(4).half(), rand(4, seed=1).half()),
     "gelu of a transposed input": trained(lambda x: F.gelu(x.t()), leaf(3, 4)),
     "nll_loss with a strided weight": trained(
         lambda x, t, w: F.nll_loss(x, t, w[::2], reduction="none"), leaf(3, 4), INDEX[0], rand(8)
