@@ -177,10 +177,10 @@ class Session:
         if os.getpid() != self._pid:  # A forked child would repeat what its parent reports.
             return
         findings = self._diagnostics and self._diagnostics.finish()
-        if findings and not (self.job.verify or self.job.record) and (destination or findings.mismatches):
-            print(findings.verdict(), file=sys.stderr)
         if destination is False:
             return
+        if findings and not (self.job.verify or self.job.record):  # Otherwise the command gives the verdict.
+            print(findings.verdict(), file=sys.stderr)
         report = self.books.report()
         if report.rows and not self.job.folder:  # The command prints one table for all of a job's processes.
             report.print(file=sys.stderr)

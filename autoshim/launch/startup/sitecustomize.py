@@ -53,7 +53,7 @@ class _TorchWatcher:
         try:
             _import_autoshim()
             from autoshim import api, backends
-        except (ImportError, SyntaxError, TypeError) as error:  # The last two come from an older Python.
+        except Exception as error:  # This Python or its torch is too old, or it lacks a dependency.
             print(f"autoshim: {sys.executable} runs without the shim: {error}", file=sys.stderr)
             return
         if unfinished.isdisjoint(backends.MODULES):

@@ -1,0 +1,95 @@
+"""`verify` names the ops that differ from the CPU, and no others."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import rand
+
+import autoshim
+from autoshim.diagnosis.verify import Verifier
+from autoshim.session import session
+
+
+@pytest.fixture
+def verify(enable):
+    """Returns the verifier, and the list that its mismatches go to."""
+
+    def start(share=1.0, **options):
+        enable(**options)
+        found = []
+        verifier = Verifier(found.append, share)
+        session.instrumented(verifier.install)
+        return verifier, found
+
+    return start
+
+
+def chancy(device):
+    torch.manual_seed(0)
+    x = rand(40, 8).to(device)
+    draws = [torch.randn(5, device=device), F.dropout(x, 0.5), torch.rand_like(x), x.clone().normal_()]
+    draws += [torch.randperm(9, device=device), torch.bernoulli(x.abs()), torch.randn(3)]
+    return [draw.cpu() for draw in draws] + [torch.tensor(random.Random(0).random())]
+
+
+def test_random_ops_raise_no_alarm_and_draw_what_they_would_have(verify, enable, device):
+    enable()
+    expected, state = chancy(device), random.getstate()
+    _, found = verify(share=0.5)
+    torch.testing.assert_close(chancy(device), expected, rtol=0, atol=0)
+    assert not found and random.getstate() == state
+
+
+def test_ties_rounding_and_uninitialised_memory_raise_no_alarm(verify, device):
+    verifier, found = verify()
+    tied = torch.tensor([[1.0, 3, 3, 1], [2, 2, 2, 2]]).to(device)
+    tied.argmax(1), tied.max(1), tied.topk(2), tied.sort(1), F.max_pool2d(tied[None], 2, return_indices=True)
+    values = rand(5000).to(device) * 1000
+    (values - values.mean()).sum(), values.half().softmax(0), (values / 0).sum(), torch.empty_like(values)
+    assert not found and verifier.checked >= 12
+
+
+def test_a_training_step_is_checked_both_ways_with_no_alarm(verify, device):
+    verifier, found = verify()
+    layers = torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.LayerNorm(2), torch.nn.LogSigmoid()
+    model = torch.nn.Sequential(*layers).to(device)
+    loss = F.cross_entropy(model(rand(3, 2, 4, 4).to(device)).flatten(1), torch.tensor([0, 5, 2]).to(device))
+    forward = verifier.checked
+    loss.backward()
+    assert not found and verifier.checked > forward > 0
+
+
+def test_verifying_adds_nothing_to_the_report(verify, device):
+    verify()
+    with autoshim.profile() as region:
+        torch.ones(3).to(device).neg()
+    assert region.report.bytes_to_host == 0
+
+
+@pytest.mark.directml
+def test_sampling_checks_few_calls_but_each_new_kind(verify, device):
+    verifier, found = verify(share=0.05, builtin=False)
+    x = torch.tensor([1.0, 2, 3]).to(device)
+    for _ in range(400):
+        x + x
+    assert 5 < verifier.checked < 60
+    x.var()
+    assert [mismatch.call.label for mismatch in found] == ["aten::var.correction"]
+
+
+@pytest.mark.directml
+def test_enable_warns_once_at_the_users_line_and_goes_on_with_the_devices_answer(enable, device):
+    enable(builtin=False, verify=True)
+    x = torch.tensor([1.0, 2, 3]).to(device)
+    with pytest.warns(RuntimeWarning, match=r"(?s)aten::var.*0.666667 for 1") as caught:
+        answers = [x.var().item() for _ in range(3)]
+    assert [warning.filename for warning in caught] == [__file__]
+    assert answers == pytest.approx([2 / 3] * 3)
+
+
+@pytest.mark.parametrize("share", [-0.1, 2, float("nan"), "yes"])
+def test_a_share_out_of_range_is_refused(share):
+    with pytest.raises(autoshim.AutoshimError, match="between 0 and 1"):
+        autoshim.enable(verify=share)
