@@ -6,82 +6,42 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from autoshim import files, ops
 from autoshim.call import dtype_name
-from autoshim.diagnosis.spec import CallSpec
-from autoshim.diagnosis.trial import Target, open_device
-from autoshim.diagnosis.worker import Died
+from autoshim.diagnosis import infer
+from autoshim.diagnosis.trial import Fault, Target
 from autoshim.errors import PolicyError
 from autoshim.policy import reader, to_toml
 from autoshim.policy.model import FORMAT
 
-_HELD_BY_ANY_DEVICE = (torch.float32, torch.int64, torch.bool)
+
+class Learner:
+    """Proposes the narrowest entries for a fault, and if that comes back all the same, the bluntest."""
+
+    def __init__(self) -> None:
+        self._studied: set[str] = set()
+
+    def entries(self, faults: Sequence[Fault], target: Target) -> list[str]:
+        """Policy entries as TOML, in order."""
+        new = [fault for fault in faults if str(fault.call) not in self._studied]
+        self._studied.update(str(fault.call) for fault in new)
+        narrowest = infer.learn(new, target) if new else []
+        # An error may be the program's own mistake, so it gets no rule that has not been seen to help.
+        stubborn = [fault for fault in faults if fault.status != "raised" and not (narrowest and fault in new)]
+        return narrowest + list(filter(None, map(_bluntest, stubborn)))
 
 
-def narrowest(calls: Sequence[CallSpec], target: Target) -> list[str]:
-    """Entries as TOML, for the calls whose failure can be brought about again with made-up data."""
-    unheld = _unheld({dtype for call in calls for dtype in _dtypes(call)}, target)
-    others = [call for call in calls if _dtypes(call).isdisjoint(unheld)]
-    return [*map(_stand_in, unheld), *_inferred(others, target)]
-
-
-def _inferred(calls, target):
-    return []
-
-
-def bluntest(call: CallSpec, problem: str) -> str | None:
+def _bluntest(fault: Fault) -> str | None:
     """For a failure that depends on more than the call shows: the CPU, for this op at these dtypes and this rank."""
-    op = ops.get(call.op)
+    call, op = fault.call, ops.get(fault.call.op)
     if op.is_view or op.family.startswith("empty"):  # No route can replace these.
         return None
     inputs = dataclasses.replace(call, arguments={name: call.arguments[name] for name in op.tensor_inputs}).tensors
     rank = max((len(tensor.shape) for tensor in inputs or call.tensors), default=0)
     dtypes = sorted({dtype_name(tensor.dtype) for tensor in inputs if tensor.on_device})
     when = {"min_rank": rank, "max_rank": rank} | ({"dtype": dtypes} if dtypes else {})
-    return to_toml({"op": op.label, "when": when, "route": "cpu", "reason": problem, "evidence": "learned"})
-
-
-def _dtypes(call: CallSpec) -> set[torch.dtype]:
-    named = {value for value in call.arguments.values() if isinstance(value, torch.dtype)}
-    return named | {tensor.dtype for tensor in call.tensors}
-
-
-def _unheld(dtypes: set[torch.dtype], target: Target) -> list[torch.dtype]:
-    """The dtypes of which the device, under the target's policies, cannot make a tensor."""
-    suspects = sorted(dtypes.difference(_HELD_BY_ANY_DEVICE), key=str)
-    if not suspects:
-        return []
-    unheld = []
-    with target.worker() as worker:
-        for dtype in suspects:
-            try:
-                if not worker.call(_can_hold, target, dtype):
-                    unheld.append(dtype)
-            except Died:
-                unheld.append(dtype)
-    return unheld
-
-
-def _can_hold(target: Target, dtype: torch.dtype) -> bool:
-    device = open_device(target)
-    try:
-        torch.empty(1, dtype=dtype, device=device)
-    except Exception:
-        return False
-    return True
-
-
-def _stand_in(dtype: torch.dtype) -> str:
-    fits_float32 = dtype.is_floating_point and dtype.itemsize < 4
-    table = {
-        "dtype": dtype_name(dtype),
-        "store": "float32" if fits_float32 else "host",
-        "reason": f"The device cannot hold {dtype_name(dtype)}.",
-        "evidence": "learned",
-    }
-    return to_toml(table, "stand_in")
+    reason = f"{'Differs from the CPU' if fault.status == 'wrong' else 'Aborts'}: {fault.reason}"
+    return to_toml({"op": op.label, "when": when, "route": "cpu", "reason": reason, "evidence": "learned"})
 
 
 def add_to_file(path: Path, entries: Sequence[str]) -> list[str]:

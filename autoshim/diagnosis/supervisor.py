@@ -11,8 +11,7 @@ from pathlib import Path
 from autoshim.diagnosis import findings, learning, obituary, postmortem, reproducer
 from autoshim.diagnosis.findings import Findings
 from autoshim.diagnosis.postmortem import Death
-from autoshim.diagnosis.spec import CallSpec
-from autoshim.diagnosis.trial import Target
+from autoshim.diagnosis.trial import Fault, Target
 from autoshim.launch import journal, process
 from autoshim.launch.job import Job
 from autoshim.launch.process import Ending
@@ -44,12 +43,17 @@ class Attempt:
         return Target(self.backend or None, policy=tuple(self.job.policy), builtin=self.job.builtin)
 
     @property
-    def fatal_call(self) -> tuple[CallSpec, str] | None:
-        """The call to blame for a death, with the reason that a rule for it should give."""
+    def fatal(self) -> Fault | None:
+        """The call to blame for a death."""
         death = self.death
         if death is None or not death.calls or death.was_killed:
             return None
-        return death.culprit.call, f"The process dies: {death.last_words or death.cause}"
+        return Fault(death.culprit.call, "aborted", death.last_words or death.cause)
+
+    @property
+    def faults(self) -> list[Fault]:
+        survived = [Fault(f.call, "raised" if f.raised else "wrong", f.problem) for f in self.findings.items]
+        return survived + [self.fatal] if self.fatal else survived
 
 
 def supervise(arguments: Sequence[str], job: Job, learn: str | None, max_runs: int) -> Attempt:
@@ -78,12 +82,11 @@ def _watch(arguments: Sequence[str], job: Job, stdin: int | None = None) -> Atte
 
 def advise(attempt: Attempt, offer_rule: bool) -> str | None:
     """Offer a rule and a script for the call that killed the program. Returns the script."""
-    if attempt.fatal_call is None:
+    if attempt.fatal is None:
         return None
-    call, _ = attempt.fatal_call
-    if offer_rule and (entries := _entries(attempt, set())):
+    if offer_rule and (entries := learning.Learner().entries([attempt.fatal], attempt.target)):
         _say("To mend it, put this in autoshim.toml, or run again with --learn autoshim.toml:", *entries)
-    source = reproducer.script(call, attempt.backend)
+    source = reproducer.script(attempt.fatal.call, attempt.backend)
     if reproducer.status_of(source) in (0, 1, None):
         note = "makes the same call. It survives here, so the data or an earlier op must matter"
     else:
@@ -94,19 +97,19 @@ def advise(attempt: Attempt, offer_rule: bool) -> str | None:
 
 def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Attempt:
     """Run the program and add rules to the file, until it is right, nothing helps, or it has run too often."""
-    tried: set[str] = set()
-    replay = Replay()
+    learner, replay = learning.Learner(), Replay()
     for run in range(1, max_runs + 1):
         policy = dict.fromkeys([*([str(path)] if path.exists() else []), *job.policy])
         with replay.stdin() as stdin:
             attempt = _watch(arguments, dataclasses.replace(job, policy=tuple(policy), record=True), stdin)
         if attempt.ending.interrupted:
             break
-        added = learning.add_to_file(path, _entries(attempt, tried))
+        added = learning.add_to_file(path, learner.entries(attempt.faults, attempt.target))
         if added:
             _say(f"autoshim: added to {path}:", *added)
         if not attempt.status:
-            _say(f"autoshim: the program finished on run {run}." + ("" if tried else " There was nothing to learn."))
+            outcome = f" on run {run}" if added or run > 1 else ", and there was nothing to learn"
+            _say(f"autoshim: the program finished{outcome}.")
             break
         if not added:
             _say("autoshim: stopping, with no progress: there is no new rule to learn from this run.")
@@ -118,18 +121,6 @@ def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Att
         else:
             _say(f"autoshim: rerunning the program from the start (run {run + 1} of at most {max_runs}).")
     return attempt
-
-
-def _entries(attempt: Attempt, tried: set[str]) -> list[str]:
-    """The narrowest entries for the calls that are new. One that none of them mended gets the bluntest."""
-    wrong = [(each.call, each.problem.capitalize()) for each in attempt.findings.items if not each.raised]
-    wrong += filter(None, [attempt.fatal_call])
-    # An error may be the program's own mistake, which only trying the call on the CPU can tell.
-    calls = [call for call, _ in wrong] + [each.call for each in attempt.findings.items if each.raised]
-    again = [(call, problem) for call, problem in wrong if str(call) in tried]
-    entries = learning.narrowest([call for call in calls if str(call) not in tried], attempt.target)
-    tried.update(map(str, calls))
-    return entries + list(filter(None, (learning.bluntest(*pair) for pair in (again if entries else wrong))))
 
 
 def _say(*paragraphs: str) -> None:

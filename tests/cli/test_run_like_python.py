@@ -40,7 +40,13 @@ def test_a_script_sees_the_same_arguments_path_and_input(tmp_path, program, argu
 
 @pytest.mark.parametrize(
     ("source", "status"),
-    [("raise SystemExit(7)", 7), ("raise SystemExit('why')", 1), ("1 / 0", 1), ("def (", 1), ("import os; os._exit(9)", 9)],
+    [
+        ("raise SystemExit(7)", 7),
+        ("raise SystemExit('why')", 1),
+        ("1 / 0", 1),
+        ("def (", 1),
+        ("import os; os._exit(9)", 9),
+    ],
 )
 def test_the_status_and_traceback_are_pythons(tmp_path, source, status):
     assert assert_same_as_python(script(tmp_path, source))[0] == status

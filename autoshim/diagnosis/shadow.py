@@ -1,0 +1,133 @@
+"""One device call, made on the CPU as well."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.backends.base import Backend
+from autoshim.call import Call, map_tensors, tensors_in
+from autoshim.diagnosis.compare import Difference, compare_call, is_random
+from autoshim.diagnosis.spec import CallSpec, TensorSpec
+from autoshim.routes.cpu import run_on_host
+
+_CPU = torch.device("cpu")
+
+# An answer is also right if it is as near the CPU's as those for inputs that are off by a few roundings. A long sum
+# makes many, but 16-bit floats are summed in 32 bits.
+_ROUNDINGS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 128, torch.float64: 128}
+_JITTERED_RUNS = 4
+
+
+class Shadow:
+    """It is made before the device has had the chance to change the call's inputs."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._outline = CallSpec.of(call.op, (), call.arguments)
+        inputs = {id(tensor): tensor for tensor in call.inputs}
+        self._copies = {key: _on_host(call.backend, tensor) for key, tensor in inputs.items()}
+        for out in call.tensors(call.op.outs):
+            self._copies.setdefault(id(out), torch.zeros(out.shape, dtype=out.dtype, device=_CPU))
+        self._before = self._with(self._copies)
+        self._expected = self._answers(self._copies)
+
+    @classmethod
+    def of(cls, call: Call) -> Shadow | None:
+        """None if the CPU has no answer to compare with, or could only give one by drawing the program's numbers."""
+        if not all(map(_is_ordinary, tensors_in(call.arguments.values()))):
+            return None
+        if "generator" not in call.arguments and is_random(call.op.overload, (), call.arguments):
+            return None
+        try:
+            return cls(call)
+        except Exception:
+            return None
+
+    def difference(self, result: Any) -> Difference | None:
+        """How the device's result differs from the CPU's, or else what it wrote."""
+        if not all(map(_is_ordinary, tensors_in([result]))):
+            return None
+        actual = map_tensors(lambda tensor: _on_host(self._call.backend, tensor), _outcome(self._call, result))
+        found = self._compare(actual)
+        # A pointwise op has no sums to cancel, and may have steps, which a nudge would cross.
+        if found is not None and found.kind == "value" and not self._call.op.is_pointwise:
+            return self._compare(self._without_rounding(actual))
+        return found
+
+    def spec(self) -> CallSpec:
+        """The call, with the range of each input's values."""
+
+        def bounded(outline: Any, value: Any) -> Any:
+            if isinstance(outline, list):
+                return list(map(bounded, outline, value))
+            if not isinstance(outline, TensorSpec) or not value.numel() or value.is_complex():
+                return outline
+            low, high = value.double().aminmax()
+            bounds = low.item(), high.item()
+            return dataclasses.replace(outline, bounds=bounds) if all(map(math.isfinite, bounds)) else outline
+
+        outlines = self._outline.arguments
+        return CallSpec(self._outline.op, {n: bounded(outlines[n], v) for n, v in self._before.arguments.items()})
+
+    def _with(self, copies: dict[int, Tensor]) -> Call:
+        arguments = {name: map_tensors(lambda t: copies[id(t)], value) for name, value in self._call.arguments.items()}
+        if "device" in arguments:
+            arguments["device"] = _CPU
+        if "generator" in arguments:
+            arguments["generator"] = torch.Generator()
+        return self._call.replace(**arguments)
+
+    def _answers(self, copies: dict[int, Tensor]) -> list[Any]:
+        written = self._call.tensors(self._call.op.written)
+        call = self._with(copies | {id(tensor): copies[id(tensor)].clone() for tensor in written})
+        return _outcome(call, run_on_host(call))
+
+    def _compare(self, actual: list[Any]) -> Difference | None:
+        args, kwargs = self._before.apply(lambda *args, **kwargs: (args, kwargs))
+        pairs = zip(actual, self._expected, strict=True)
+        return next(filter(None, (compare_call(self._call.op.overload, args, kwargs, *pair) for pair in pairs)), None)
+
+    def _without_rounding(self, actual: list[Any]) -> list[Any]:
+        """`actual`, with the CPU's value wherever the problem is so ill-conditioned that rounding explains the gap."""
+        generator = torch.Generator().manual_seed(0)
+        runs = [
+            tensors_in(self._answers({key: _jittered(tensor, generator) for key, tensor in self._copies.items()}))
+            for _ in range(_JITTERED_RUNS)
+        ]
+        excused = {}
+        for got, wanted, *others in zip(tensors_in(actual), tensors_in(self._expected), *runs, strict=False):
+            if got.dtype in _ROUNDINGS and all(each.shape == got.shape for each in (wanted, *others)):
+                spread = (torch.stack(others) - wanted).abs().amax(0).nan_to_num(0, 0)
+                excused[id(got)] = torch.where((got - wanted).abs() <= 4 * spread, wanted.to(got.dtype), got)
+        return map_tensors(lambda tensor: excused.get(id(tensor), tensor), actual)
+
+
+def _outcome(call: Call, result: Any) -> list[Any]:
+    """What a call gave, and then whatever else it wrote. PyTorch takes an `out=` for the result, whatever is returned."""
+    op = call.op
+    results = zip(op.returned, result if len(op.returned) > 1 else [result], strict=False)
+    given = tuple(call.arguments[name] if name else value for name, value in results)
+    others = ([call.arguments[name]] for name in sorted(op.written) if name not in op.returned)
+    return [given[0] if len(given) == 1 else given, *others]
+
+
+def _jittered(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    if tensor.dtype not in _ROUNDINGS:
+        return tensor
+    noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device=_CPU) * 2 - 1
+    return (tensor * (1 + noise * _ROUNDINGS[tensor.dtype] * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _on_host(backend: Backend, tensor: Tensor) -> Tensor:
+    if not tensor.numel():  # Reading nothing is an error on some backends.
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+    return tensor if tensor.is_cpu else backend.to_host(tensor)[0]
