@@ -8,13 +8,13 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from autoshim.diagnosis import spec
 from autoshim.diagnosis.origins import Origin
 from autoshim.diagnosis.spec import CallSpec
 
-_SUFFIX = ".findings"
+_FILE = "findings"
 _KEPT_PER_OP = 4
 
 
@@ -25,7 +25,8 @@ class Finding:
     call: CallSpec
     problem: str
     origin: Origin
-    raised: bool = False
+    #: A wrong answer, an error, or a write to a view that did not reach its base.
+    kind: Literal["wrong", "raised", "lost"] = "wrong"
 
     def __str__(self) -> str:
         return f"{self.call}\n  {self.problem}\n  {self.origin}"
@@ -41,7 +42,7 @@ class Findings:
         """The first wrong answer of each op."""
         first: dict[str, Finding] = {}
         for finding in self.items:
-            if not finding.raised:
+            if finding.kind != "raised":
                 first.setdefault(finding.call.label, finding)
         return list(first.values())
 
@@ -52,7 +53,8 @@ class Findings:
         if not wrong:
             return f"autoshim: verify found no difference from the CPU in {self.checked:,} calls."
         count = "1 op that differs" if len(wrong) == 1 else f"{len(wrong)} ops that differ"
-        return "\n\n".join([f"autoshim: verify found {count} from the CPU, first to last:", *map(str, wrong)])
+        order = ", first to last" * (len(wrong) > 1)
+        return "\n\n".join([f"autoshim: verify found {count} from the CPU{order}:", *map(str, wrong)])
 
 
 class Log:
@@ -68,17 +70,17 @@ class Log:
     def add(self, finding: Finding) -> None:
         """Keep a few calls of each op that differ in dtype or rank: a loop would repeat one without end."""
         call = finding.call
-        subject = call.label, finding.raised
-        kind = subject, *((tensor.dtype, len(tensor.shape)) for tensor in call.tensors)
+        subject = call.label, finding.kind
+        outline = subject, *((tensor.dtype, len(tensor.shape)) for tensor in call.tensors)
         with self._lock:
-            if kind in self._seen or self._kept[subject] == _KEPT_PER_OP:
+            if outline in self._seen or self._kept[subject] == _KEPT_PER_OP:
                 return
-            self._seen.add(kind)
+            self._seen.add(outline)
             self._kept[subject] += 1
             is_first = self._kept[subject] == 1
             self.findings.items.append(finding)
-            self._write([call, finding.problem, finding.origin, finding.raised])
-        if is_first and not finding.raised:
+            self._write([call, finding.problem, finding.origin, finding.kind])
+        if is_first and finding.kind != "raised":
             file, line = finding.origin.site or ("<unknown>", 0)
             warnings.warn_explicit(f"autoshim: differs from the CPU: {finding}", RuntimeWarning, file, line)
 
@@ -89,14 +91,14 @@ class Log:
     def _write(self, item: Any) -> None:
         if os.path.isdir(self._folder):
             # One file for all keeps the order, and the system does not interleave short appends.
-            with open(Path(self._folder, f"all{_SUFFIX}"), "ab", buffering=0) as file:
+            with open(Path(self._folder, _FILE), "ab", buffering=0) as file:
                 file.write(spec.dumps(item).encode("ascii") + b"\n")
 
 
 def read(folder: Path) -> Findings:
     """The findings of all of a job's processes."""
-    findings = Findings()
-    for line in (line for path in folder.glob(f"*{_SUFFIX}") for line in path.read_text("ascii").splitlines()):
+    findings, path = Findings(), folder / _FILE
+    for line in path.read_text("ascii").splitlines() if path.exists() else ():
         try:
             item = spec.loads(line)
         except ValueError:  # Its writer was killed in the middle of it.

@@ -39,8 +39,9 @@ class Instruments:
 
     def install(self, installation: Installation, verify: float) -> None:
         if verify:
-            self._verifiers.append(Verifier(self._on_mismatch, verify))
-            self._verifiers[-1].install(installation)
+            verifier = Verifier(self._on_mismatch, verify, on_lost_write=self._on_lost_write)
+            verifier.install(installation)
+            self._verifiers.append(verifier)
         if self._recorder is not None:
             noting = functools.partial(self._noting_errors, installation.backend)
             for op in installation.table.own & installation.hooks.layers.keys():
@@ -61,6 +62,11 @@ class Instruments:
     def _on_mismatch(self, mismatch: Mismatch) -> None:
         self._log.add(Finding(mismatch.call, str(mismatch.difference), mismatch.origin))
 
+    def _on_lost_write(self, call: CallSpec, origin: Origin) -> None:
+        self._log.add(
+            Finding(call, "lost write: the view changed, and the tensor that it views did not", origin, "lost")
+        )
+
     def _noting_errors(self, backend: Backend, op: Op, inner: Kernel) -> Kernel:
         """The router will retry the call or raise. Either way, a rule can be learned from it."""
 
@@ -73,7 +79,7 @@ class Instruments:
                 if not advice.is_fatal(error, backend):
                     with dispatch.no_torch_function():
                         call = CallSpec.of(op, args, kwargs)
-                    self._log.add(Finding(call, advice.summary(error, backend), Origin(None), raised=True))
+                    self._log.add(Finding(call, advice.summary(error, backend), Origin(None), "raised"))
                 raise
 
         return kernel

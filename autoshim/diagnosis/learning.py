@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from autoshim import files, ops
 from autoshim.call import dtype_name
 from autoshim.diagnosis import infer
 from autoshim.diagnosis.trial import Fault, Target
+from autoshim.diagnosis.worker import Died, WorkerError
 from autoshim.errors import PolicyError
 from autoshim.policy import reader, to_toml
 from autoshim.policy.model import FORMAT
@@ -25,7 +27,9 @@ class Learner:
         """Policy entries as TOML, in order."""
         new = [fault for fault in faults if str(fault.call) not in self._studied]
         self._studied.update(str(fault.call) for fault in new)
-        narrowest = infer.learn(new, target) if new else []
+        narrowest = []
+        with contextlib.suppress(Died, WorkerError):  # A call can be too much even for the CPU's side of a study.
+            narrowest = infer.learn(new, target) if new else []
         # An error may be the program's own mistake, so it gets no rule that has not been seen to help.
         stubborn = [fault for fault in faults if fault.status != "raised" and not (narrowest and fault in new)]
         return narrowest + list(filter(None, map(_bluntest, stubborn)))

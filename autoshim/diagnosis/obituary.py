@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +49,18 @@ def _culprit(death: Death) -> Iterator[tuple[str, list[str]]]:
     telling = {name: value for name, value in call.arguments.items() if call.is_telling(name)}
     yield "Op", [call.op]
     yield "Arguments", [line for name, value in telling.items() for line in _argument(name, value)]
-    callers = death.calls[: death.calls.index(death.culprit)]
-    yield "Called by", list({entry.call.label: str(entry.call) for entry in reversed(callers)}.values())
+    position = death.calls.index(death.culprit)
+    yield "Called by", _distinct(death.calls[:position][::-1])
+    yield "It called", _distinct([entry for entry in death.calls[position:] if entry.call.label != call.label])
     yield "Line", _with_source(origin.site)
     if origin.node:
         yield "Backward of", [origin.node]
         yield "Forward", _with_source(origin.forward_site)
+
+
+def _distinct(entries: Sequence[Entry]) -> list[str]:
+    """A call passes through several forms of its op, which read alike."""
+    return list(dict.fromkeys(str(entry.call) for entry in entries))
 
 
 def _argument(name: str, value: Any) -> list[str]:

@@ -53,7 +53,8 @@ def examine(folder: Path, ending: Ending) -> Death | None:
         return None
     # On Windows, a virtual environment's python.exe is not the process that runs the script.
     pid = dead[0] if dead else ending.pid if ending.pid in dumps else next(iter(dumps), ending.pid)
-    dump = dumps.get(pid, "")
+    # A program that sets up faulthandler for itself, as pytest does, sends the dump to stderr.
+    dump = dumps.get(pid) or (ending.stderr if ending.crash and _DYING_THREAD.search(ending.stderr) else "")
     threads = [recording for recording in recordings if recording.pid == pid]
     dying = _dying_thread(threads, dump)
     finished = [each.finished for each in threads if each.finished and each is not dying]

@@ -6,7 +6,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,13 +32,18 @@ _MAX_DEPTH = 12
 _HISTORY = 8
 _SLOT_BYTES = 1 << 13
 _HEADER = struct.Struct("<QQQQd")  # Process, thread, open calls, finished calls, time of the last call.
-_LENGTH = struct.Struct("<I")
+_SLOT_HEAD = struct.Struct("<?I")  # Whether the backend's own kernel got the call, and the length of its text.
 
 
 @dataclass(frozen=True)
 class Entry:
     call: CallSpec
     origin: Origin
+    is_native: bool = False  #: Whether it reached the backend's own kernel, as opposed to a route or a composite.
+
+    @property
+    def op(self) -> Op:
+        return ops.get(self.call.op)
 
 
 @dataclass(frozen=True)
@@ -53,18 +58,26 @@ class Recording:
 
 
 def culprit(calls: Sequence[Entry]) -> Entry:
-    """Of a dying thread's open calls, the one to blame, in the form that was called: `sum`, not its `sum.out`."""
-    innermost_first = [ops.get(entry.call.op) for entry in reversed(calls)]
-    # A view or a copy is only a step of the kernel that makes it, but an allocation dies of its own dtype.
-    blamed = next((op for op in innermost_first if not op.is_plumbing or op.family.startswith("empty")), None)
-    return next(entry for entry in calls if entry.call.label == (blamed or innermost_first[0]).label)
+    """Of a dying thread's open calls, the one to blame."""
+    # A view or a copy is only a step of the call that makes it, but an allocation dies of its own dtype.
+    working = [i for i, entry in enumerate(calls) if not entry.op.is_plumbing or _allocates(entry.op)]
+    blamed = working[-1] if working else len(calls) - 1
+    if not calls[blamed].op.is_plumbing:
+        # A kernel answers for the calls that it makes. They may be nonsense, which a rule would only hide.
+        blamed = next((i for i in working if calls[i].is_native), blamed)
+    entry, caller = calls[blamed], calls[max(blamed - 1, 0)]
+    return caller if entry.op.outs and not caller.op.outs and caller.op.label == entry.op.label else entry
+
+
+def _allocates(op: Op) -> bool:
+    return op.family.startswith("empty")
 
 
 class _Tape:
     """A header, a slot for each open call, and a ring of slots. A slot is counted only once it is whole."""
 
     def __init__(self, folder: StrPath) -> None:
-        self._memory = mapped.create(folder, _SUFFIX, _HEADER.size + (_MAX_DEPTH + _HISTORY + 1) * _SLOT_BYTES)
+        self._memory = mapped.create(folder, _SUFFIX, _start_of(_MAX_DEPTH + _HISTORY + 1))
         self._owner = os.getpid(), threading.get_ident()
         self._depth = self._finished = 0
 
@@ -72,6 +85,9 @@ class _Tape:
         self._write(min(self._depth, _MAX_DEPTH - 1), text)
         self._depth += 1
         self._publish()
+
+    def mark_native(self) -> None:
+        self._memory[_start_of(min(self._depth, _MAX_DEPTH) - 1)] = True
 
     def leave(self, text: bytes, is_notable: bool) -> None:
         self._depth -= 1
@@ -81,11 +97,15 @@ class _Tape:
         self._publish()
 
     def _write(self, slot: int, text: bytes) -> None:
-        start = _HEADER.size + slot * _SLOT_BYTES
-        self._memory[start : start + _LENGTH.size + len(text)] = _LENGTH.pack(len(text)) + text
+        start = _start_of(slot)
+        self._memory[start : start + _SLOT_HEAD.size + len(text)] = _SLOT_HEAD.pack(False, len(text)) + text
 
     def _publish(self) -> None:
         self._memory[: _HEADER.size] = _HEADER.pack(*self._owner, self._depth, self._finished, time.time())
+
+
+def _start_of(slot: int) -> int:
+    return _HEADER.size + slot * _SLOT_BYTES
 
 
 def _ring_slot(count: int) -> int:
@@ -113,9 +133,11 @@ class Recorder:
         for op in kernels | allocating | factories:
             if op.family not in _UNHOOKABLE or op in installation.hooks.layers:
                 installation.hook(op, self._recorded, Level.PROGRAM)
+            if op in table.own and not op.is_plumbing:
+                installation.hook(op, self._marked, Level.NATIVE)
 
     def _recorded(self, op: Op, inner: Kernel) -> Kernel:
-        is_notable = not (op.is_view or op.family.startswith("empty") or op.family == "_unsafe_view")
+        is_notable = not (op.is_view or _allocates(op) or op.family == "_unsafe_view")
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             thread = threading.get_ident()
@@ -130,12 +152,19 @@ class Recorder:
 
         return kernel
 
+    def _marked(self, op: Op, inner: Kernel) -> Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            self._tapes[threading.get_ident()].mark_native()
+            return inner(*args, **kwargs)
+
+        return kernel
+
 
 def _serialized(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> bytes:
     """JSON that fits a slot. Only long lists can be too much, as in a `cat` of thousands, so they are cut short."""
     keep = 64
     with dispatch.no_torch_function():
-        while len(text := spec.dumps([[op.name, args, kwargs], origin])) > _SLOT_BYTES - _LENGTH.size:
+        while len(text := spec.dumps([[op.name, args, kwargs], origin])) > _SLOT_BYTES - _SLOT_HEAD.size:
             args = tuple(value[:keep] if isinstance(value, list | str) else value for value in args)
             if not keep:
                 args, kwargs, origin = (), {}, Origin(None)
@@ -154,16 +183,17 @@ def _recording(tape: bytes) -> Recording | None:
         return None
     pid, thread, depth, finished, when = _HEADER.unpack_from(tape)
 
-    def entries(slots: Any) -> tuple[Entry, ...]:
+    def entries(slots: Iterable[int]) -> tuple[Entry, ...]:
         found = []
-        for start in (_HEADER.size + slot * _SLOT_BYTES + _LENGTH.size for slot in slots):
-            (length,) = _LENGTH.unpack_from(tape, start - _LENGTH.size)
+        for slot in slots:
+            is_native, length = _SLOT_HEAD.unpack_from(tape, _start_of(slot))
+            start = _start_of(slot) + _SLOT_HEAD.size
             try:
                 call, origin = spec.loads(tape[start : start + length].decode("ascii"))
             except ValueError:  # The thread is still running, and was writing this slot.
                 continue
             if ops.find(call[0]):
-                found.append(Entry(CallSpec.from_list(call), Origin.from_list(origin)))
+                found.append(Entry(CallSpec.from_list(call), Origin.from_list(origin), is_native))
         return tuple(found)
 
     ring = map(_ring_slot, range(max(finished - _HISTORY, 0), finished))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import observing
 from autoshim.backends.base import Backend
 from autoshim.call import Call, map_tensors, tensors_in
 from autoshim.diagnosis.compare import Difference, compare_call, is_random
@@ -24,7 +25,7 @@ _JITTERED_RUNS = 4
 
 
 class Shadow:
-    """It is made before the device has had the chance to change the call's inputs."""
+    """The CPU's answer to a call. Make it first, before the device has had the chance to change the inputs."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -35,18 +36,21 @@ class Shadow:
             self._copies.setdefault(id(out), torch.zeros(out.shape, dtype=out.dtype, device=_CPU))
         self._before = self._with(self._copies)
         self._expected = self._answers(self._copies)
+        views = (tensor for tensor in call.tensors(call.op.written) if id(tensor) in inputs and not tensor.is_cpu)
+        self._viewed = [
+            (view, base, _on_host(call.backend, base))
+            for view in views
+            if (base := observing.base_of(view)) is not None
+        ]
 
     @classmethod
     def of(cls, call: Call) -> Shadow | None:
-        """None if the CPU has no answer to compare with, or could only give one by drawing the program's numbers."""
+        """None for tensors with no plain copy, or if the CPU could only answer by drawing the program's numbers."""
         if not all(map(_is_ordinary, tensors_in(call.arguments.values()))):
             return None
         if "generator" not in call.arguments and is_random(call.op.overload, (), call.arguments):
             return None
-        try:
-            return cls(call)
-        except Exception:
-            return None
+        return cls(call)
 
     def difference(self, result: Any) -> Difference | None:
         """How the device's result differs from the CPU's, or else what it wrote."""
@@ -58,6 +62,17 @@ class Shadow:
         if found is not None and found.kind == "value" and not self._call.op.is_pointwise:
             return self._compare(self._without_rounding(actual))
         return found
+
+    def lost_its_write(self) -> bool:
+        """Whether the call changed a view and left all of its base as it was. A backend may not tell the offset."""
+
+        def is_still(tensor: Tensor, before: Tensor) -> bool:
+            now = _on_host(self._call.backend, tensor)
+            return now.shape != before.shape or bool(((now == before) | (now.isnan() & before.isnan())).all())
+
+        return any(
+            not is_still(view, self._copies[id(view)]) and is_still(base, before) for view, base, before in self._viewed
+        )
 
     def spec(self) -> CallSpec:
         """The call, with the range of each input's values."""
@@ -108,7 +123,7 @@ class Shadow:
 
 
 def _outcome(call: Call, result: Any) -> list[Any]:
-    """What a call gave, and then whatever else it wrote. PyTorch takes an `out=` for the result, whatever is returned."""
+    """What a call gave, and then whatever else it wrote. An `out=` is the result, whatever a kernel returns."""
     op = call.op
     results = zip(op.returned, result if len(op.returned) > 1 else [result], strict=False)
     given = tuple(call.arguments[name] if name else value for name, value in results)

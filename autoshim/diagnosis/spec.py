@@ -14,6 +14,9 @@ from autoshim import kinds, ops
 from autoshim.call import dtype_name
 from autoshim.ops import Op
 
+# PyTorch fills these in where the program gave nothing.
+_IMPLIED = {"layout": [torch.strided], "pin_memory": [False], "memory_format": [torch.preserve_format]}
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -75,7 +78,7 @@ class CallSpec:
     def is_telling(self, name: str) -> bool:
         """Whether an argument says anything: it is no `out=`, and differs from its default."""
         op = ops.get(self.op)
-        return name not in op.outs and self.arguments[name] != op.defaults[name]
+        return name not in op.outs and self.arguments[name] not in (op.defaults[name], *_IMPLIED.get(name, ()))
 
     @property
     def tensors(self) -> list[TensorSpec]:

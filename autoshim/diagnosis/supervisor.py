@@ -18,6 +18,8 @@ from autoshim.launch.process import Ending
 from autoshim.launch.replay import Replay
 from autoshim.reporting.report import Report
 
+_STUDYING = "autoshim: trying similar calls, to find the narrowest rule..."
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -52,8 +54,9 @@ class Attempt:
 
     @property
     def faults(self) -> list[Fault]:
-        survived = [Fault(f.call, "raised" if f.raised else "wrong", f.problem) for f in self.findings.items]
-        return survived + [self.fatal] if self.fatal else survived
+        """What a rule might mend. A write is lost where its view is made, which no route changes."""
+        survived = [Fault(each.call, each.kind, each.problem) for each in self.findings.items if each.kind != "lost"]
+        return [*survived, self.fatal] if self.fatal else survived
 
 
 def supervise(arguments: Sequence[str], job: Job, learn: str | None, max_runs: int) -> Attempt:
@@ -61,7 +64,7 @@ def supervise(arguments: Sequence[str], job: Job, learn: str | None, max_runs: i
     if learn is not None:
         return _learn(arguments, job, Path(learn).expanduser().resolve(), max_runs)
     attempt = _watch(arguments, job)
-    if attempt.findings.mismatches:
+    if any(fault.status == "wrong" for fault in attempt.faults):
         _say("To have the rules written that mend this, add --learn autoshim.toml.\n")
     return attempt
 
@@ -84,8 +87,10 @@ def advise(attempt: Attempt, offer_rule: bool) -> str | None:
     """Offer a rule and a script for the call that killed the program. Returns the script."""
     if attempt.fatal is None:
         return None
-    if offer_rule and (entries := learning.Learner().entries([attempt.fatal], attempt.target)):
-        _say("To mend it, put this in autoshim.toml, or run again with --learn autoshim.toml:", *entries)
+    if offer_rule:
+        _say(_STUDYING)
+        if entries := learning.Learner().entries([attempt.fatal], attempt.target):
+            _say("To mend it, put this in autoshim.toml, or run again with --learn autoshim.toml:", *entries)
     source = reproducer.script(attempt.fatal.call, attempt.backend)
     if reproducer.status_of(source) in (0, 1, None):
         note = "makes the same call. It survives here, so the data or an earlier op must matter"
@@ -104,6 +109,8 @@ def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Att
             attempt = _watch(arguments, dataclasses.replace(job, policy=tuple(policy), record=True), stdin)
         if attempt.ending.interrupted:
             break
+        if attempt.faults:
+            _say(_STUDYING)
         added = learning.add_to_file(path, learner.entries(attempt.faults, attempt.target))
         if added:
             _say(f"autoshim: added to {path}:", *added)
@@ -112,12 +119,13 @@ def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Att
             _say(f"autoshim: the program finished{outcome}.")
             break
         if not added:
-            _say("autoshim: stopping, with no progress: there is no new rule to learn from this run.")
+            hint = (
+                "" if job.builtin else " The shipped policy, which --no-builtin leaves out, also mends what is no op."
+            )
+            _say(f"autoshim: stopping, with no progress: there is no new rule to learn from this run.{hint}")
             break
         if run == max_runs:
-            _say(
-                f"autoshim: stopping at the limit of {max_runs} runs (--max-runs). The same command goes on from here."
-            )
+            _say(f"autoshim: stopping at the limit of --max-runs {max_runs}. The same command goes on from here.")
         else:
             _say(f"autoshim: rerunning the program from the start (run {run + 1} of at most {max_runs}).")
     return attempt

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -48,9 +48,16 @@ class Verifier:
     At the router's level it sits just outside the router, and so checks what is rerouted too.
     """
 
-    def __init__(self, found: Callable[[Mismatch], object], share: float = 1.0, level: Level = Level.ROUTER) -> None:
+    def __init__(
+        self,
+        found: Callable[[Mismatch], object],
+        share: float = 1.0,
+        level: Level = Level.ROUTER,
+        on_lost_write: Callable[[CallSpec, Origin], object] | None = None,
+    ) -> None:
         self.checked = 0
         self._found = found
+        self._on_lost_write = on_lost_write
         self._share = share
         self._level = level
         self._lot = random.Random(0)  # Its own, to leave the program's random numbers alone.
@@ -84,16 +91,26 @@ class Verifier:
         return kernel
 
     def _check(self, call: Call, run: Callable[[], Any]) -> Any:
-        with dispatch.no_torch_function(), observing.no_autocast(), torch.no_grad():
+        shadow = None
+        with _unnoticed():
             shadow = Shadow.of(call)
         result = run()
-        if shadow is not None:
-            mismatch = None
-            # Reading a result back may fail, and the program might never have tried to.
-            with dispatch.no_torch_function(), observing.no_autocast(), torch.no_grad(), contextlib.suppress(Exception):
-                if difference := shadow.difference(result):
-                    mismatch = Mismatch(shadow.spec(), difference, self._origins.current())
-                self.checked += 1
-            if mismatch is not None:
-                self._found(mismatch)
+        if shadow is None:
+            return result
+        difference, is_lost = None, False
+        with _unnoticed():
+            difference = shadow.difference(result)
+            is_lost = shadow.lost_its_write()
+            self.checked += 1
+        if difference is not None:
+            self._found(Mismatch(shadow.spec(), difference, self._origins.current()))
+        elif is_lost and self._on_lost_write is not None:
+            self._on_lost_write(shadow.spec(), self._origins.current())
         return result
+
+
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    """A check must not change the program, even by failing: the CPU may refuse a call, or a tensor be unreadable."""
+    with dispatch.no_torch_function(), observing.no_autocast(), torch.no_grad(), contextlib.suppress(Exception):
+        yield

@@ -13,7 +13,7 @@ from autoshim import mapped
 from autoshim.reporting.report import Report, Row, Site, Storage
 
 _SUFFIX = ".costs"
-_PAGE_BYTES = 1 << 16
+_FIRST_PAGE_BYTES = 1 << 12  # A DataLoader may start thousands of processes, each with a row or two.
 #: An entry is the length of its key, five amounts, and the key as JSON, padded to keep the amounts aligned.
 _HEAD = struct.Struct("q5d")
 
@@ -35,7 +35,8 @@ class Journal:
         text += b" " * (-len(text) % 8)
         size = _HEAD.size + len(text)
         if self._page is None or self._page.tell() + size > len(self._page):
-            self._page = mapped.create(self._folder, _SUFFIX, max(size, _PAGE_BYTES))
+            grown = _FIRST_PAGE_BYTES if self._page is None else 2 * len(self._page)
+            self._page = mapped.create(self._folder, _SUFFIX, max(size, grown))
         start = self._page.tell()
         self._page.write(bytes(_HEAD.size) + text)
         _HEAD.pack_into(self._page, start, len(text), 0, 0, 0, 0, 0)  # Last, so that half an entry is no entry.

@@ -62,7 +62,7 @@ def test_another_sitecustomize_still_runs(tmp_path):
 
 def test_a_child_whose_python_cannot_load_autoshim_still_runs(tmp_path):
     python("-m", "venv", "--without-pip", tmp_path / "other")
-    other = next(tmp_path.glob("other/*/python*"))
+    other = tmp_path / "other" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     script(tmp_path, "", "torch.py")
     child = script(tmp_path, "import torch; print('ran')", "child.py")
     program = script(tmp_path, f"import subprocess; subprocess.run([{str(other)!r}, {str(child)!r}], check=True)")
