@@ -19,7 +19,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def main(args: argparse.Namespace) -> int:
     arguments = program.arguments(args)
-    destination = files.require_writable(args.repro) if args.repro is not None else None
+    destination = program.output(args.repro, args)
     job = program.job(args, record=True)
 
     from autoshim.diagnosis import supervisor

@@ -59,6 +59,17 @@ def arguments(args: argparse.Namespace) -> list[str]:
     return program
 
 
+def output(path: str | None, args: argparse.Namespace) -> Path | None:
+    """Where an option says to write. It is refused now if it cannot be written, or is one of the inputs."""
+    if path is None:
+        return None
+    destination = files.require_writable(path)
+    inputs = files.policy_paths([arguments(args)[0], *args.policy, *filter(None, [args.learn])])
+    if destination in inputs:
+        raise AutoshimError(f"{path}: that would overwrite an input")
+    return destination
+
+
 def job(args: argparse.Namespace, **options: Any) -> Job:
     """The job that the options describe. A mistake in them is refused now, and not once the program has begun."""
     paths = files.policy_paths(args.policy)

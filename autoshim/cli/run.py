@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from autoshim import files
 from autoshim.cli import program
 from autoshim.errors import AutoshimError
 from autoshim.launch import journal, process
@@ -28,10 +27,8 @@ def main(args: argparse.Namespace) -> int:
     arguments = program.arguments(args)
     if args.observe and args.learn:
         raise AutoshimError("--learn cannot be combined with --observe, under which no rule takes effect")
-    destination = files.require_writable(args.report) if args.report is not None else None
+    destination = program.output(args.report, args)
     job = program.job(args, strict=args.strict, observe=args.observe)
-    if destination is not None and str(destination) in (*job.policy, str(Path(arguments[0]).resolve())):
-        raise AutoshimError(f"{args.report}: the report would overwrite this input")
 
     if args.learn or job.verify:
         from autoshim.diagnosis import supervisor  # It imports torch, which a plain run has no need to wait for.

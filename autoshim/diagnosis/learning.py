@@ -21,12 +21,12 @@ class Learner:
     """Proposes the narrowest entries for a fault, and if that comes back all the same, the bluntest."""
 
     def __init__(self) -> None:
-        self._studied: set[str] = set()
+        self.studied: set[str] = set()  #: The calls that have had their narrowest entries.
 
     def entries(self, faults: Sequence[Fault], target: Target) -> list[str]:
         """Policy entries as TOML, in order."""
-        new = [fault for fault in faults if str(fault.call) not in self._studied]
-        self._studied.update(str(fault.call) for fault in new)
+        new = [fault for fault in faults if str(fault.call) not in self.studied]
+        self.studied.update(str(fault.call) for fault in new)
         narrowest = []
         with contextlib.suppress(Died, WorkerError):  # A call can be too much even for the CPU's side of a study.
             narrowest = infer.learn(new, target) if new else []

@@ -33,7 +33,8 @@ class Shadow:
         inputs = {id(tensor): tensor for tensor in call.inputs}
         self._copies = {key: _on_host(call.backend, tensor) for key, tensor in inputs.items()}
         for out in call.tensors(call.op.outs):
-            self._copies.setdefault(id(out), torch.zeros(out.shape, dtype=out.dtype, device=_CPU))
+            # Some CPU kernels resize their output on the way, and warn unless it was empty.
+            self._copies.setdefault(id(out), torch.empty(0, dtype=out.dtype, device=_CPU))
         self._before = self._with(self._copies)
         self._expected = self._answers(self._copies)
         views = (tensor for tensor in call.tensors(call.op.written) if id(tensor) in inputs and not tensor.is_cpu)

@@ -42,7 +42,7 @@ class Ending:
     def crash(self) -> str | None:
         """What killed the process, if it neither exited nor was asked to stop."""
         if self.status in _WINDOWS_CRASHES:
-            return f"{_WINDOWS_CRASHES[self.status]} ({self.status:#X})".replace("0X", "0x")
+            return f"{_WINDOWS_CRASHES[self.status]}, 0x{self.status:X}"
         return next((name for name in _CRASHES if getattr(signal, name, None) == -self.status), None)
 
 

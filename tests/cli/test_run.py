@@ -1,6 +1,7 @@
 """`autoshim run` shims every process of an unedited program, and makes one report of them."""
 
 import json
+import os
 import signal
 import sys
 
@@ -39,6 +40,7 @@ def run(tmp_path, backend, device):
 
 CHILDREN = """
     import multiprocessing, os, subprocess, sys
+    from concurrent.futures import ThreadPoolExecutor
 
     class Data(torch.utils.data.Dataset):
         def __len__(self):
@@ -49,11 +51,12 @@ CHILDREN = """
             return index
 
     if sys.argv[1:]:
-        trip(1000)
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(trip, [125] * 8))
     elif __name__ == "__main__":
-        list(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="spawn"))
-        with multiprocessing.get_context("spawn").Pool(1) as pool:  # Leaving the block kills the worker.
+        with multiprocessing.Pool(1) as pool:  # It forks where that is the default. Leaving the block kills it.
             pool.apply(trip, [100])
+        list(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="spawn"))
         subprocess.run([sys.executable, __file__, "launched"], check=True)
         trip(1)
         if hasattr(os, "fork"):
@@ -63,7 +66,8 @@ CHILDREN = """
 """
 
 
-def test_workers_and_launched_scripts_are_in_one_report_and_nothing_counts_twice(run):
+@pytest.mark.directml
+def test_workers_threads_and_launched_scripts_are_in_one_report_and_nothing_counts_twice(run):
     finished, rows = run(CHILDREN)
     assert finished.returncode == 0, finished.stderr
     row = rows["aten::tan"]
@@ -71,35 +75,21 @@ def test_workers_and_launched_scripts_are_in_one_report_and_nothing_counts_twice
     assert finished.stderr.count("rerouted calls left the device") == 1
 
 
-@pytest.mark.directml
-def test_a_forked_worker_adds_its_own_costs(run):
-    source = """
-    import multiprocessing
-    worker = multiprocessing.get_context(multiprocessing.get_all_start_methods()[0]).Process(target=trip, args=[10])
-    if __name__ == "__main__":
-        worker.start()
-        worker.join()
-        trip(1)
-    """
-    assert run(source)[1]["aten::tan"]["calls"] == 11
-
-
-def test_a_script_may_set_the_environment_and_change_folder_before_it_imports_torch(run):
-    first = "import os; os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '1'; os.chdir('..')"
-    finished, rows = run("    trip(2); print(torch.get_num_threads()); 1 / 0", first=first)
-    assert (finished.returncode, finished.stdout, rows["aten::tan"]["calls"]) == (1, "1\n", 2)
-    assert "ZeroDivisionError" in finished.stderr
-
-
-def test_a_scripts_own_enable_keeps_the_command_lines_options(run):
-    finished, _ = run("    trip(1)", "--strict", first="import autoshim; autoshim.enable()")
-    assert finished.returncode == 1 and "StrictError: aten::tan" in finished.stderr
-
-
-def test_the_report_survives_ctrl_c(run):
-    finished, rows = run("    import signal; trip(3); signal.raise_signal(signal.SIGINT)")
-    assert rows["aten::tan"]["calls"] == 3 and "KeyboardInterrupt" in finished.stderr
+def test_a_script_may_set_the_environment_and_change_folder_and_its_report_survives_ctrl_c(run):
+    first = "import os, signal; os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '2'; os.chdir('..')"
+    finished, rows = run("    trip(3); print(torch.get_num_threads()); signal.raise_signal(signal.SIGINT)", first=first)
+    assert (finished.stdout, rows["aten::tan"]["calls"]) == (f"{min(os.cpu_count(), 2)}\n", 3)
+    assert "KeyboardInterrupt" in finished.stderr
     assert finished.returncode == -signal.SIGINT or sys.platform == "win32"
+
+
+@pytest.mark.directml
+def test_a_scripts_own_enable_keeps_the_commands_options_and_both_reports_survive_an_exception(run, tmp_path):
+    source = '    x = torch.ones(2).to("privateuseone"); x.lerp(x, 0.5); trip(1)'
+    finished, rows = run(source, "--strict", first="import autoshim; autoshim.enable(report='own.json')")
+    assert finished.returncode == 1 and "StrictError: aten::tan" in finished.stderr
+    own = json.loads((tmp_path / "own.json").read_text(encoding="utf-8"))["rows"]
+    assert list(rows) == [row["op"] for row in own] == ["aten::lerp.Scalar"]
 
 
 @pytest.mark.directml

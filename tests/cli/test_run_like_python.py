@@ -10,6 +10,8 @@ from support import ROOT, python, script
 
 from autoshim.cli import main
 
+pytestmark = pytest.mark.directml  # No backend is involved, so one environment is enough.
+
 posix_only = [] if sys.platform == "win32" else ["SIGINT", "SIGTERM"]
 
 SHOW_ALL = """

@@ -1,10 +1,12 @@
 """`verify` names the ops that differ from the CPU, and no others."""
 
 import random
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+import zoo
 from support import rand
 
 import autoshim
@@ -19,7 +21,7 @@ def verify(enable):
     def start(share=1.0, **options):
         enable(**options)
         found = []
-        verifier = Verifier(found.append, share)
+        verifier = Verifier(found.append, share, on_lost_write=lambda *lost: found.append(lost))
         session.instrumented(verifier.install)
         return verifier, found
 
@@ -31,7 +33,7 @@ def chancy(device):
     x = rand(40, 8).to(device)
     draws = [torch.randn(5, device=device), F.dropout(x, 0.5), torch.rand_like(x), x.clone().normal_()]
     draws += [torch.randperm(9, device=device), torch.bernoulli(x.abs()), torch.randn(3)]
-    return [draw.cpu() for draw in draws] + [torch.tensor(random.Random(0).random())]
+    return [draw.cpu() for draw in draws]
 
 
 def test_random_ops_raise_no_alarm_and_draw_what_they_would_have(verify, enable, device):
@@ -61,6 +63,14 @@ def test_a_training_step_is_checked_both_ways_with_no_alarm(verify, device):
     assert not found and verifier.checked > forward > 0
 
 
+@pytest.mark.directml
+@pytest.mark.parametrize("name", [name for name in zoo.names() if "_core_" in name or "checkpoint_resume" in name])
+def test_the_shipped_policy_raises_no_alarm_on_real_programs(verify, device, name):
+    verifier, found = verify()
+    getattr(zoo, name)(device)
+    assert not found and verifier.checked
+
+
 def test_verifying_adds_nothing_to_the_report(verify, device):
     verify()
     with autoshim.profile() as region:
@@ -87,6 +97,20 @@ def test_enable_warns_once_at_the_users_line_and_goes_on_with_the_devices_answer
         answers = [x.var().item() for _ in range(3)]
     assert [warning.filename for warning in caught] == [__file__]
     assert answers == pytest.approx([2 / 3] * 3)
+
+
+@pytest.mark.directml
+def test_a_write_that_does_not_reach_the_base_is_named(enable, device):
+    enable(builtin=False, verify=True)
+    grid = torch.zeros(2, 3).to(device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        grid[1] = 2.0
+        grid[1, 0] = 2.0  # It changes nothing, so nothing is lost.
+        assert not caught
+        grid[1, 0] = 5.0
+    (warning,) = caught
+    assert "lost write" in str(warning.message) and warning.filename == __file__
 
 
 @pytest.mark.parametrize("share", [-0.1, 2, float("nan"), "yes"])
