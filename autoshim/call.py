@@ -29,7 +29,8 @@ class Call:
         arguments.update(zip(op.positional, args))  # noqa: B905  # Naming `strict` makes `zip` twice as slow.
 
     def __str__(self) -> str:
-        shown = (f"{name}={describe(value)}" for name, value in self.arguments.items() if name not in self.op.outs)
+        given = {name: value for name, value in self.arguments.items() if value is not None}
+        shown = (f"{name}={describe(value)}" for name, value in given.items() if name not in self.op.outs)
         return f"{self.op.label}({', '.join(shown)})"
 
     def replace(self, /, **changes: Any) -> Call:
@@ -178,4 +179,4 @@ def describe(value: Any) -> str:
         return f"{dtype_name(value.dtype)}{list(value.shape)}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(describe, value[:8]))}{', ...' if len(value) > 8 else ''}]"
-    return repr(value)
+    return repr(value) if isinstance(value, str) else str(value).removeprefix("torch.")
