@@ -44,15 +44,15 @@ def _examine(args: argparse.Namespace) -> bool:
             is_well, lines = worker.call(checkup.answer, question, args.device, *arguments)
         except Died as death:
             is_well, lines = False, [f"the process {'hung' if death.hung else 'crashed'} ({death})"]
-        _show(label, lines if is_well else f"FAILED: {lines[0]}".splitlines())
-        return is_well
+        return _show_answer(label, is_well, lines)
 
     _show("Installed", [f"{module} {_version(module)}" for module in checkup.installed()] or ["no known backend"])
     with Worker(seconds=120) as worker:
-        has_backend = ask("Backend", checkup.backend)
-        has_device = has_backend and ask("Adapters", checkup.adapters)
-        has_policies = ask("Policies", checkup.policies, args.policy, not args.no_builtin, has_backend)
-        if not (has_device and has_policies):
+        if not ask("Backend", checkup.backend):
+            _show_answer("Policies", *checkup.answer(checkup.all_policies, args.policy, not args.no_builtin))
+            return False
+        has_device = ask("Adapters", checkup.adapters)
+        if not (ask("Policies", checkup.policies, args.policy, not args.no_builtin) and has_device):
             return False
         ask("Bare", checkup.smoke_test, None)  # Its failure is what the shim is for.
         return ask("Shimmed", checkup.smoke_test, args.policy, not args.no_builtin)
@@ -63,6 +63,11 @@ def _version(distribution: str) -> str:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return "(not installed as a package)"
+
+
+def _show_answer(label: str, is_well: bool, lines: list[str]) -> bool:
+    _show(label, lines if is_well else f"FAILED: {lines[0]}".splitlines())
+    return is_well
 
 
 def _show(label: str, lines: list[str]) -> None:

@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
         ending, report = _run(arguments, job)
         status = ending.status
 
-    if report is not None:
+    if report is not None and (report.rows or not status):  # After a failure, "no call needed help" would mislead.
         report.print(file=sys.stderr)
     if ending.crash and not args.learn:
         print(f"autoshim: the program died ({ending.crash}). To find out where:\n  {_debug(args)}", file=sys.stderr)

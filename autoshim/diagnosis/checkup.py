@@ -45,11 +45,18 @@ def adapters(device: str | None) -> list[str]:
     return lines
 
 
-def policies(device: str | None, paths: list[str], builtin: bool, has_backend: bool) -> list[str]:
-    """The policies that apply, in order of precedence. Without a backend, all of them."""
-    found = load(paths, builtin)
-    if has_backend:
-        found = [policy for policy in found if Policy.merge([policy], backends.load(device)).files]
+def policies(device: str | None, paths: list[str], builtin: bool) -> list[str]:
+    """The policies that apply to the backend, in order of precedence."""
+    found = backends.load(device)
+    return _listed([policy for policy in load(paths, builtin) if Policy.merge([policy], found).files])
+
+
+def all_policies(paths: list[str], builtin: bool) -> list[str]:
+    """For want of a backend. This one is safe outside a worker."""
+    return _listed(load(paths, builtin))
+
+
+def _listed(found: list[Policy]) -> list[str]:
     counts = "{} (rules: {}, stand-ins: {}, patches: {})"
     return [counts.format(p.files[0], len(p.rules), len(p.stand_ins), len(p.patches)) for p in found] or ["none"]
 

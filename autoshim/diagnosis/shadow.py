@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,16 +14,12 @@ from torch import Tensor
 from autoshim._torch import observing
 from autoshim.backends.base import Backend
 from autoshim.call import Call, map_tensors, tensors_in
+from autoshim.diagnosis import leeway
 from autoshim.diagnosis.compare import Difference, compare_call, is_random
 from autoshim.diagnosis.spec import CallSpec, TensorSpec
 from autoshim.routes.cpu import run_on_host
 
 _CPU = torch.device("cpu")
-
-# An answer is also right if it is as near the CPU's as those for inputs that are off by a few roundings. A long sum
-# makes many, but 16-bit floats are summed in 32 bits.
-_ROUNDINGS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 128, torch.float64: 128}
-_JITTERED_RUNS = 4
 
 
 class Shadow:
@@ -59,9 +57,9 @@ class Shadow:
             return None
         actual = map_tensors(lambda tensor: _on_host(self._call.backend, tensor), _outcome(self._call, result))
         found = self._compare(actual)
-        # A pointwise op has no sums to cancel, and may have steps, which a nudge would cross.
-        if found is not None and found.kind == "value" and not self._call.op.is_pointwise:
-            return self._compare(self._without_rounding(actual))
+        if found is not None and found.kind == "value":
+            with contextlib.suppress(RuntimeError):  # With other inputs, the CPU may refuse the call.
+                return self._compare(self._excused(actual))
         return found
 
     def lost_its_write(self) -> bool:
@@ -108,19 +106,12 @@ class Shadow:
         pairs = zip(actual, self._expected, strict=True)
         return next(filter(None, (compare_call(self._call.op.overload, args, kwargs, *pair) for pair in pairs)), None)
 
-    def _without_rounding(self, actual: list[Any]) -> list[Any]:
-        """`actual`, with the CPU's value wherever the problem is so ill-conditioned that rounding explains the gap."""
-        generator = torch.Generator().manual_seed(0)
-        runs = [
-            tensors_in(self._answers({key: _jittered(tensor, generator) for key, tensor in self._copies.items()}))
-            for _ in range(_JITTERED_RUNS)
-        ]
-        excused = {}
-        for got, wanted, *others in zip(tensors_in(actual), tensors_in(self._expected), *runs, strict=False):
-            if got.dtype in _ROUNDINGS and all(each.shape == got.shape for each in (wanted, *others)):
-                spread = (torch.stack(others) - wanted).abs().amax(0).nan_to_num(0, 0)
-                excused[id(got)] = torch.where((got - wanted).abs() <= 4 * spread, wanted.to(got.dtype), got)
-        return map_tensors(lambda tensor: excused.get(id(tensor), tensor), actual)
+    def _excused(self, actual: list[Any]) -> list[Any]:
+        def rerun(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            return tensors_in(self._answers({key: change(tensor) for key, tensor in self._copies.items()}))
+
+        excused = iter(leeway.excused(self._before, tensors_in(actual), tensors_in(self._expected), rerun))
+        return map_tensors(lambda _: next(excused), actual)
 
 
 def _outcome(call: Call, result: Any) -> list[Any]:
@@ -130,13 +121,6 @@ def _outcome(call: Call, result: Any) -> list[Any]:
     given = tuple(call.arguments[name] if name else value for name, value in results)
     others = ([call.arguments[name]] for name in sorted(op.written) if name not in op.returned)
     return [given[0] if len(given) == 1 else given, *others]
-
-
-def _jittered(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    if tensor.dtype not in _ROUNDINGS:
-        return tensor
-    noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device=_CPU) * 2 - 1
-    return (tensor * (1 + noise * _ROUNDINGS[tensor.dtype] * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """`verify` names the ops that differ from the CPU, and no others."""
 
+import math
 import random
 import warnings
 
@@ -10,6 +11,9 @@ import zoo
 from support import rand
 
 import autoshim
+from autoshim import ops
+from autoshim.call import Call
+from autoshim.diagnosis.shadow import Shadow
 from autoshim.diagnosis.verify import Verifier
 from autoshim.session import session
 
@@ -51,6 +55,30 @@ def test_ties_rounding_and_uninitialised_memory_raise_no_alarm(verify, device):
     values = rand(5000).to(device) * 1000
     (values - values.mean()).sum(), values.half().softmax(0), (values / 0).sum(), torch.empty_like(values)
     assert not found and verifier.checked >= 12
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "kwargs", "answer", "is_right"),
+    [
+        ("remainder.Scalar", ([0.3], 0.1), {}, [0.1], True),
+        ("remainder.Scalar", ([0.35], 0.1), {}, [0.0], False),
+        ("remainder.Scalar", ([6.0], 3), {}, [3.0], False),
+        ("round", ([2.5],), {}, [3.0], False),
+        ("exp", ([88.72283],), {}, [math.inf], True),
+        ("exp", ([80.1],), {}, [math.inf], False),
+        ("exp", ([99.1],), {}, [torch.finfo().max], False),
+        ("_to_copy", ([math.inf, math.nan, 1e30],), {"dtype": torch.int64}, [1, 2, 3], True),
+        ("_to_copy", ([math.inf, 2.5],), {"dtype": torch.int64}, [1, 3], False),
+        ("mm", ([[1e6, 1e6]], [[1.0], [-1.0]]), {}, [[0.5]], True),
+        ("mm", ([[10.0, 10.0]], [[1.0], [-1.0]]), {}, [[0.5]], False),
+    ],
+)
+def test_only_what_rounding_or_an_undefined_conversion_explains_is_excused(
+    backend, name, args, kwargs, answer, is_right
+):
+    args = [torch.tensor(value) if isinstance(value, list) else value for value in args]
+    shadow = Shadow(Call(backend, ops.get(name), args, kwargs))
+    assert (shadow.difference(torch.tensor(answer)) is None) == is_right
 
 
 def test_a_training_step_is_checked_both_ways_with_no_alarm(verify, device):
