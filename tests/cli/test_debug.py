@@ -125,7 +125,9 @@ def test_a_death_outside_any_op_blames_none_and_teaches_nothing(debug, tmp_path)
 
 @pytest.mark.parametrize("name", ["SIGKILL"] * (sys.platform != "win32"))
 def test_a_kill_is_told_from_a_crash(debug, name):
-    status, said = debug(PRELUDE + f"    torch.ones(2).to(device).neg(); os.kill(os.getpid(), {getattr(signal, name):d})")
+    status, said = debug(
+        PRELUDE + f"    torch.ones(2).to(device).neg(); os.kill(os.getpid(), {getattr(signal, name):d})"
+    )
     assert status == 137 and f"killed by {name} outside any device op" in said
     assert "aten::neg" in sections(said)["Last ops"] and "[[rule]]" not in said
 
