@@ -25,7 +25,7 @@ def test_a_rule_is_added_once_and_the_files_own_text_stays(tmp_path, encoding):
 def test_a_file_that_cannot_take_a_rule_is_left_as_it_was(tmp_path):
     path, own = tmp_path / "rules.toml", 'rule = [{ op = "sin", route = "cpu" }]\n'
     path.write_text(own, encoding="utf-8")
-    with pytest.raises(PolicyError, match='(?s)Add this by hand.*op = "tan"'):
+    with pytest.raises(PolicyError, match=r'(?s)Add this by hand.*op = "tan"'):
         learning.add_to_file(path, [RULE])
     assert path.read_text(encoding="utf-8") == own
 
