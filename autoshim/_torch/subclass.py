@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import _C, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoshim._torch.dispatch import Overload
 
@@ -21,6 +21,7 @@ SHALLOW_COPY_QUERY = "_has_compatible_shallow_copy_type"
 LAYOUT_QUERY = torch.ops.prim.layout.default
 
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
+no_torch_dispatch = _C._DisableTorchDispatch
 add_suffixes = torch._tensor_str._add_suffixes
 
 _Key: Any = _C.DispatchKey
@@ -69,8 +70,9 @@ def full_dispatch() -> Any:
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
-def has_forward_pre_hook(module: torch.nn.Module, kind: type) -> bool:
-    return any(isinstance(hook, kind) for hook in module._forward_pre_hooks.values())
+def nested_tensors(value: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def map_nested_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from autoshim import hooks, ops
 from autoshim._torch import dispatch, memory, subclass
 from autoshim._torch.dispatch import Kernel
-from autoshim.call import tensors_in
+from autoshim.call import Call, tensors_in
 from autoshim.hooks import Hooks
 from autoshim.installation import Installation
 from autoshim.ops import Op
@@ -51,14 +52,35 @@ class Scope:
 
     def _kernel(self, op: Op) -> Kernel | None:
         """The op's layers around its kernel, or None if the op has neither."""
+        uncallable = self._backend.uncallable
+        if op.name in uncallable:
+            return lambda *args, **kwargs: through_new_tensors(Call(self._backend, op, args, kwargs))
         namespace = op.name.partition("::")[0]
         table = self._router.rulebook.table(namespace)
         if namespace not in self._hooks:
             self._hooks[namespace] = Hooks(self._backend, table)
             for hooked, layer in self._router.layers(namespace):
                 self._hooks[namespace].add(hooked, layer)
-        key = table.key if op in table.own else table.composite(op)
+        composite = table.composite(op)
+        key = table.key if op in table.own and not (composite and table.selects_backend(op)) else composite
         if key is None and op not in self._hooks[namespace].layers:
             return None
         inner = dispatch.kernel_at(op.overload, key) if key else memory.backend_kernel(op.overload, table.key)
+        if any(form.name in uncallable for form in op.forms):
+            inner = functools.partial(_unwatched, inner)
         return self._hooks[namespace].stack(op, hooks.raw(op, inner, takes_numbers=key is not None))
+
+
+def through_new_tensors(call: Call) -> Any:
+    """Serve an `out=` call, whose kernel only C++ can call, by the form that returns new tensors."""
+    functional, outs = call.as_functional(), call.tensors(call.op.outs)
+    assert functional is not None
+    for out, result in zip(outs, tensors_in([functional.run()]), strict=True):
+        out.resize_(result.shape).copy_(result)
+    return tuple(outs) if len(outs) > 1 else outs[0]
+
+
+def _unwatched(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a kernel whose call of its `out=` form must not pass through Python."""
+    with subclass.no_torch_dispatch():
+        return kernel(*args, **kwargs)

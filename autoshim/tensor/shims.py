@@ -47,9 +47,9 @@ class Shims:
             return wrapping.wrap_module(tensor_or_module, self)
         raise TypeError(f"autoshim.wrap takes a tensor or a module, not {type(tensor_or_module).__name__}")
 
-    def scope(self, tensor: ShimTensor) -> AbstractContextManager[Any]:
+    def scope(self, tensor: Tensor) -> AbstractContextManager[Any]:
         """A context in which the tensor's policy applies to plain tensors too."""
-        keeper = self._keeper(tensor.device, [tensor])
+        keeper = self._keeper(tensor.device, shim.shims_in([tensor], {}))
         return nullcontext() if keeper is None else keeper.scope()
 
     def serve(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from autoshim import hooks
 from autoshim._torch import dispatch
 from autoshim.call import Call, tensors_in
 from autoshim.policy.model import StandIn
-from autoshim.tensor import copies, device, families, host, shim, views
+from autoshim.tensor import copies, device, families, host, scope, shim, views
 from autoshim.tensor.keeper import Keeper
 from autoshim.tensor.shim import ShimTensor
 
@@ -24,6 +24,8 @@ def serve(keeper: Keeper, call: Call) -> Any:
     # Autograd takes an implicit op apart before it gets here, but inference mode has no autograd.
     if composite == dispatch.IMPLICIT:
         return _in_parts(call, composite)
+    if op.name in keeper.backend.uncallable:
+        return scope.through_new_tensors(call)
     if views.is_view(call):
         return views.view(keeper, call)
     if op.family == "set":

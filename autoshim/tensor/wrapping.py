@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import itertools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,8 +31,9 @@ def wrap_tensor(tensor: Tensor, server: Server) -> Tensor:
 def wrap_module(module: nn.Module, server: Server) -> nn.Module:
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         _wrap_in_place(tensor, server)
-    if not subclass.has_forward_pre_hook(module, _WrapInputs):
-        module.register_forward_pre_hook(_WrapInputs(server), with_kwargs=True)
+    for part in module.modules():  # Methods such as `generate` and `decode` call the parts directly.
+        if not isinstance(part, torch.jit.ScriptModule) and not isinstance(part.forward, _Forward):
+            part.forward = _Forward(part.forward, server)
     return module
 
 
@@ -72,22 +77,30 @@ class _Crossing(torch.autograd.Function):
         return _Crossing.apply(gradient, ctx.server, not ctx.wrapped), None, None
 
 
-class _WrapInputs:
-    """A module's hook, for the ops that its inputs meet before they meet a parameter."""
+class _Forward:
+    """A module's `forward` with the policy in force, also for the tensors that it makes from nothing, such as masks."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, forward: Callable[..., Any], server: Server) -> None:
+        functools.update_wrapper(self, forward, updated=())  # Libraries read its signature.
+        self._forward, self._server = forward, server
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def wrapped(tensor: Tensor) -> Tensor:
-            # Lengths and the like stay on the CPU, where PyTorch reads their memory directly.
-            return tensor if tensor.is_cpu else _wrap_input(tensor, self._server)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(self._wrapped, args))
+        kwargs = {name: self._wrapped(value) for name, value in kwargs.items()}
+        tensors = (tensor for tensor in subclass.nested_tensors((args, kwargs)) if not tensor.is_cpu)
+        first = next(tensors, None)
+        with contextlib.nullcontext() if first is None else self._server.scope(first):
+            return self._forward(*args, **kwargs)
 
-        return subclass.map_nested_tensors(wrapped, (args, kwargs))
+    def _wrapped(self, value: Any) -> Any:
+        # Lengths and the like stay on the CPU, where PyTorch reads their memory directly.
+        if all(tensor.is_cpu or is_wrapped(tensor) for tensor in subclass.nested_tensors(value)):
+            return value  # The very object, as a module may fill a list or a dict that it is given.
+        return subclass.map_nested_tensors(lambda x: x if x.is_cpu else _wrap_input(x, self._server), value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _WrapInputs:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
+        return _Forward(copy.deepcopy(self._forward, memo), self._server)
 
     def __reduce__(self) -> Any:
-        # A saved module must load without autoshim, so this is saved as a stock function that ignores its arguments.
-        return getattr, (contextlib.nullcontext, "__exit__")
+        """A saved module must load without autoshim, so this is saved as the function inside."""
+        return operator.getitem, ((self._forward,), 0)

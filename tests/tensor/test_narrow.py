@@ -160,3 +160,10 @@ def test_float64_in_float32_is_a_choice_that_the_report_states(device, enable):
     assert result.tolist() == [1, 1]
     assert all("float32, which loses precision" in row.reason for row in profile.report.rows)
     assert routes(profile)["add"] == "cast"
+
+
+def test_several_results_can_go_to_out_arguments(device):
+    def compute(x):
+        return tuple(torch.max(x, 1, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64))))
+
+    assert_same_as_cpu(device, compute, rand(3, 4, dtype=BF16), **EXACT)

@@ -1,5 +1,7 @@
 """`wrap()` routes the calls on its tensors, with no `enable()`."""
 
+import copy
+import inspect
 import io
 
 import pytest
@@ -104,6 +106,30 @@ def test_wrapping_a_module_keeps_its_parameters_and_their_optimizer(device):
 
 def test_a_module_without_parameters_is_routed_by_its_inputs(device):
     assert isinstance(autoshim.wrap(nn.Tanh())(rand(2).to(device)), ShimTensor)
+
+
+class Masked(nn.Module):
+    def forward(self, x, notes):
+        positions = torch.arange(x.size(1), device=x.device)
+        mask = torch.full((x.size(1),), 0.5, device=x.device) * (positions.flip(-1) > 1)  # None of this meets `x`.
+        notes.append("seen")
+        return x + mask
+
+
+def test_what_a_module_makes_from_nothing_is_routed_too(device):
+    net, notes = autoshim.wrap(nn.ModuleList([Masked()])), []
+    for part in (net[0], copy.deepcopy(net)[0]):
+        torch.testing.assert_close(part(rand(2, 4).to(device), notes).cpu(), Masked()(rand(2, 4), []))
+    assert notes == ["seen"] * 2
+    assert list(inspect.signature(net[0].forward).parameters) == ["x", "notes"]
+
+
+def test_ops_with_several_results_work(device):
+    def compute(x):
+        out = torch.topk(x.detach(), 2, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)))
+        return F.cross_entropy(x, x.argmax(1)) + x.max(1).values + x.sort().values[:, 0] + out[0][:, 0]
+
+    assert_same_as_cpu(device, with_gradients(wrapped(compute)), rand(3, 4).requires_grad_())
 
 
 def test_a_wrapped_module_is_saved_without_a_trace(device):
