@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from autoshim.errors import AutoshimError
 
 
 @functools.cache
 def _catalogue() -> dict[str, Any]:
-    from torch.testing._internal.common_methods_invocations import op_db
-
+    try:
+        from torch.testing._internal.common_methods_invocations import op_db
+    except ModuleNotFoundError as error:
+        raise AutoshimError(f"PyTorch's operator samples need a missing package: pip install {error.name}") from None
     return {".".join(filter(None, (info.name, info.variant_test_name))): info for info in op_db}
 
 
@@ -65,6 +68,8 @@ class Entry:
 
     def samples(self, dtype: torch.dtype, requires_grad: bool, seed: int) -> Iterator[tuple[tuple, dict[str, Any]]]:
         """The arguments of each sample, on the CPU; none if the CPU lacks the dtype."""
+        import numpy  # The catalogue has loaded it, or has said that it is missing.
+
         if dtype not in self._info.supported_dtypes("cpu"):
             return
         torch.manual_seed(seed)

@@ -6,14 +6,18 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
+from autoshim import files
 from autoshim.errors import AutoshimError
+
+if TYPE_CHECKING:
+    from autoshim.diagnosis.probe.results import Result
 
 T = TypeVar("T")
 
@@ -30,12 +34,16 @@ def _positive(kind: Callable[[str], Any], limit: float = float("inf")) -> Callab
     return number
 
 
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to {2**32 - 1}, not {text}")
+    return int(text)
+
+
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     summary = "run PyTorch's operator samples on a device against the CPU, and write the rules that mend it"
     parser: argparse.ArgumentParser = subparsers.add_parser("probe", help=summary, description=summary)
-    parser.add_argument(
-        "--out", metavar="F", type=Path, help="add the rules that mend the failures to this policy file"
-    )
+    parser.add_argument("--out", metavar="F", type=Path, help="add the rules that mend the failures to this policy")
     add = parser.add_argument_group("what is on trial").add_argument
     add("--device", metavar="D", help="a device or a backend's name (default: the backend that is installed)")
     add("--policy", metavar="F", action="append", default=[], help="a policy file that comes before the shipped ones")
@@ -46,7 +54,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--columns", metavar="C", nargs="+", help="columns, or `measure` for the conformance measure (default: all)")
     add("--samples", metavar="N", type=_positive(int), help="at most N samples per op and column")
     add("--slice", metavar="SHARE", type=_positive(float, 1), default=1, help="this share of the op-column pairs")
-    add("--seed", metavar="N", type=int, default=0, help="seeds the data and the choice of samples")
+    add("--seed", metavar="N", type=_seed, default=0, help="seeds the data and the choice of samples")
     add("--quick", action="store_true", help=f"short for --columns measure --samples {_QUICK_SAMPLES}")
     add = parser.add_argument_group("how").add_argument
     add("--jobs", metavar="N", type=_positive(int), default=min(os.cpu_count() or 1, 4), help="device workers")
@@ -59,7 +67,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 def main(args: argparse.Namespace) -> int:
     try:
-        return _probe(args, Console(markup=False, highlight=False, emoji=False))
+        return _probe(args)
     except KeyboardInterrupt:
         print("Interrupted." + (" The same command resumes." if args.results else ""), file=sys.stderr)
         return 130
@@ -80,50 +88,65 @@ def _columns(args: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(column for name in names for column in groups[name]))
 
 
-def _probe(args: argparse.Namespace, console: Console) -> int:
+def _check(args: argparse.Namespace) -> None:
+    """Refuse at once what would otherwise fail after the workers have started."""
+    from autoshim.policy import load
+
+    if args.bare and (args.out or args.policy):
+        raise AutoshimError("--bare runs no shim, so it can neither use rules nor check them. Use --no-builtin.")
+    if args.retry and not (args.results and args.results.exists()):
+        raise AutoshimError("--retry needs the --results file of an earlier run")
+    if args.results and files.require_writable(args.results) == (args.out and args.out.resolve()):
+        raise AutoshimError("--results and --out name the same file")
+    load(args.policy, builtin=False)
+
+
+def _probe(args: argparse.Namespace) -> int:
     import torch
 
-    from autoshim.diagnosis.probe import summary
     from autoshim.diagnosis.probe.measure import Benches, Selection, Survey
     from autoshim.diagnosis.probe.mend import Mender
     from autoshim.diagnosis.probe.output import Output
     from autoshim.diagnosis.probe.results import Results
     from autoshim.diagnosis.trial import Target, backend_of
-    from autoshim.policy import load
 
-    if args.bare and (args.out or args.policy):
-        raise AutoshimError("--bare runs no shim, so it can neither use rules nor check them. Use --no-builtin.")
-    if args.retry and not args.results:
-        raise AutoshimError("--retry needs the --results file of an earlier run")
-    selection = Selection(
-        args.ops, _columns(args), args.samples or (_QUICK_SAMPLES if args.quick else None), args.slice
-    )
+    _check(args)
+    samples = args.samples or (_QUICK_SAMPLES if args.quick else None)
+    selection = Selection(args.ops, _columns(args), samples, args.slice)
     output = Output(args.out) if args.out else None
-    load(args.policy, builtin=False)  # A mistake in a policy should not have to wait for the workers.
-    policy = (*args.policy, *(output.as_policy if output else ()))
-    target = Target(args.device, not args.bare, policy, not args.no_builtin)
+    target = Target(
+        args.device, not args.bare, (*args.policy, *(output.as_policy if output else ())), not args.no_builtin
+    )
     with contextlib.closing(Benches(target, args.seed, args.jobs, args.timeout, _progress)) as benches:
         backend = benches.first.device.call(backend_of, target)
         survey = Survey(benches, selection)
         trial = {"backend": f"{backend} {backend.version}", "torch": str(torch.__version__), "seed": args.seed}
-        known = Results(args.results, **trial, shim=target.shim, builtin=target.builtin)
+        known = Results(args.results, **trial, shim=target.shim, builtin=target.builtin, policy=args.policy or None)
+        if known.damaged:
+            print(f"{args.results}: skipped damaged lines: {known.damaged}.", file=sys.stderr)
         if output:
             output.require_for(backend)
             mender = Mender(survey, target)
-            for _ in mender.rounds(known):
+            try:
+                results = mender.run(known)
+            finally:  # Not sooner, as the workers read this file.
                 output.write(backend, mender.entries)
-            results = mender.results
+                print(f"New entries in {args.out}: {len(mender.entries)}.")
         else:
             results = survey.run(target, known, lambda result: args.retry and result.shows_fault)
+    return _conclude(results, f"{trial['backend']} on torch {trial['torch']}, {_setting(args)}:", args.fail_under)
+
+
+def _conclude(results: Sequence[Result], title: str, fail_under: float | None) -> int:
+    from autoshim.diagnosis.probe import summary
+
     if not results:
-        raise AutoshimError("these ops have no samples in these columns")
-    for line in summary.failures(results):
+        raise AutoshimError("no sample was selected: these ops have none in these columns, or the slice is too thin")
+    console = Console(markup=False, highlight=False, emoji=False)
+    for line in (*summary.failures(results), "", title):
         console.print(line, soft_wrap=True)
-    console.print(f"\n{trial['backend']} on torch {trial['torch']}, {_setting(args)}:")
     console.print(summary.score(results))
-    if output:
-        console.print(f"\nWrote {len(mender.entries)} new entries to {args.out}.", soft_wrap=True)
-    if args.fail_under and (shortfall := summary.shortfall(results, args.fail_under)):
+    if fail_under and (shortfall := summary.shortfall(results, fail_under)):
         print(f"autoshim: {shortfall}", file=sys.stderr)
         return 1
     return 0
@@ -132,4 +155,6 @@ def _probe(args: argparse.Namespace, console: Console) -> int:
 def _setting(args: argparse.Namespace) -> str:
     if args.bare:
         return "bare"
-    return ("with no shipped policy" if args.no_builtin else "shimmed") + (", with the new rules" if args.out else "")
+    return ("without the shipped policy" if args.no_builtin else "shimmed") + (
+        ", with the new rules" if args.out else ""
+    )

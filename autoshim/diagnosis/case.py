@@ -171,7 +171,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"{_describe(value.dtype)}[{','.join(map(str, value.shape))}]"
     if isinstance(value, (list, tuple)):
-        return f"({', '.join(map(_describe, value))})"
+        return f"[{', '.join(map(_describe, value))}]"
     return f"{value:.4g}" + "." * value.is_integer() if isinstance(value, float) else repr(value).removeprefix("torch.")
 
 

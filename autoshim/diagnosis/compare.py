@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from autoshim.call import tensors_in
+from autoshim.call import dtype_name, tensors_in
 from autoshim.diagnosis.ties import Ties, bind, ties_of
 
 
@@ -45,6 +45,8 @@ _SCRATCH_AFTER_FIRST = (
     "log_sigmoid_forward", "multilabel_margin_loss_forward", "_embedding_bag", "_embedding_bag_forward_only",
     "_ctc_loss",
 )  # fmt: skip
+# Singular vectors and eigenvectors have no one sign, so of these only the values are judged.
+_SPECTRA = {"_linalg_svd": 1, "_linalg_eigh": 0}
 _UNINITIALISED = ("empty", "new_empty", "resize", "_resize_output")
 
 
@@ -69,32 +71,32 @@ def compare(
     """
     if isinstance(expected, (list, tuple)):
         if not isinstance(actual, (list, tuple)) or len(actual) != len(expected):
-            return Difference("structure", f"{_outline(actual)} for {_outline(expected)}")
+            return Difference("structure", _versus(_outline(actual), _outline(expected)))
         for position, pair in enumerate(zip(actual, expected, strict=True)):
             if found := compare(*pair, tolerance, values=values, ties=ties, device=device):
                 return Difference(found.kind, f"{found.detail} in output {position}") if len(expected) > 1 else found
         return None
     if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
         if device is not None and actual.device.type != device.type:
-            return Difference("device", f"{actual.device} for {device}")
+            return Difference("device", f"{actual.device} in place of {device}")
     elif type(actual) is not type(expected):
-        return Difference("structure", f"{_outline(actual)} for {_outline(expected)}")
+        return Difference("structure", _versus(_outline(actual), _outline(expected)))
     elif isinstance(expected, (float, complex)):
         tolerance = tolerance or tolerance_for(torch.float32)
         actual, expected = (torch.tensor(x, dtype=torch.complex128, device="cpu") for x in (actual, expected))
     else:
-        return Difference("value", f"{actual!r} for {expected!r}") if values and actual != expected else None
+        return Difference("value", _versus(repr(actual), repr(expected))) if values and actual != expected else None
 
     if actual.dtype != expected.dtype:
-        return Difference("dtype", f"{actual.dtype} for {expected.dtype}".replace("torch.", ""))
+        return Difference("dtype", _versus(dtype_name(actual.dtype), dtype_name(expected.dtype)))
     if actual.shape != expected.shape:
-        return Difference("shape", f"{list(actual.shape)} for {list(expected.shape)}")
+        return Difference("shape", _versus(list(actual.shape), list(expected.shape)))
     if not values or expected.numel() == 0:
         return None
     limit = tolerance(expected) if callable(tolerance) else tolerance or tolerance_for(expected.dtype)
     actual, expected = actual.detach().cpu(), expected.detach()
     if actual.shape != expected.shape:
-        return Difference("shape", f"{list(actual.shape)} for {list(expected.shape)} once read back")
+        return Difference("shape", f"once read back, {_versus(list(actual.shape), list(expected.shape))}")
     found = _compare_values(actual, expected, limit)
     return None if found and ties and _equally_good(actual, expected, limit, ties) else found
 
@@ -105,8 +107,8 @@ def compare_call(op: Any, args: tuple, kwargs: dict[str, Any], actual: Any, expe
     This is for a real program's data, whose scale is unknown: the allowance for rounding follows the magnitudes.
     """
     name = op.overloadpacket.__name__
-    if name in _SCRATCH_AFTER_FIRST:
-        actual, expected = actual[0], expected[0]
+    if name in _SCRATCH_AFTER_FIRST or name in _SPECTRA:
+        actual, expected = actual[_SPECTRA.get(name, 0)], expected[_SPECTRA.get(name, 0)]
     elif isinstance(expected, tuple) and isinstance(actual, tuple) and len(actual) == len(expected):
         # A backward kernel may return anything for a gradient that was not asked for.
         asked = bind(op, args, kwargs).get("output_mask") or [True] * len(expected)
@@ -164,7 +166,7 @@ def _compare_values(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tol
     style = "" if not _inexact(expected) else ".12g" if tolerance.rtol < 1e-6 else ".6g"
     got, wanted = (format(tensor[where].item(), style) for tensor in (actual, expected))
     extent = f" at {list(where)}, {int(wrong.sum())} of {wrong.numel()} differ" if where else ""
-    return Difference("value", f"{got} for {wanted}{extent}")
+    return Difference("value", _versus(got, wanted) + extent)
 
 
 def _equally_good(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, ties: Ties) -> bool:
@@ -174,6 +176,10 @@ def _equally_good(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toler
         return False
     got, wanted = ties.pick(actual), ties.pick(expected)
     return got is not None and wanted is not None and not _compare_values(got, wanted, Tolerance(0, 0))
+
+
+def _versus(got: object, wanted: object) -> str:
+    return f"{got} where the CPU gives {wanted}"
 
 
 def _outline(value: Any) -> str:

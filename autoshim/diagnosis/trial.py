@@ -32,7 +32,6 @@ from autoshim.router import RETRIED
 from autoshim.session import Settings, session
 
 Status = Literal["right", "wrong", "raised", "aborted", "hung", "untried"]
-DEATHS = ("aborted", "hung")
 
 
 class Triable(Protocol):
@@ -63,6 +62,10 @@ class Outcome:
     on_device: bool | None = None  #: Only the shim can tell.
     routes: list[str] = field(default_factory=list)  #: Such as `aten::lerp.Scalar rewrite`.
     retried: list[str] = field(default_factory=list)  #: Errors that no rule foresaw, which the CPU then made good.
+
+    @property
+    def died(self) -> bool:
+        return self.status in ("aborted", "hung")
 
 
 @dataclass(frozen=True)

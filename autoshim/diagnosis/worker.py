@@ -14,9 +14,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
+from typing import Any, NoReturn, TypeVar
 
 from autoshim.errors import AutoshimError
 
@@ -66,7 +64,9 @@ class _Process:
         self.process.join(10)
         status = self.process.exitcode or 0
         ending = signal.Signals(-status).name if status < 0 else f"exit status {status:#x}"
-        log = self.log.read_text(encoding="utf-8", errors="replace")
+        log = ""
+        with contextlib.suppress(OSError):
+            log = self.log.read_text(encoding="utf-8", errors="replace")
         lines = _PYTHON_STACK.split(log)[0].strip().splitlines()
         # A C++ log line opens with a time stamp in brackets, which would make equal deaths look different.
         return f"{ending}: {lines[-1].split('] ', 1)[-1].strip()}" if lines else ending
@@ -137,22 +137,32 @@ def _set_up(setup: Callable[[], object] | None) -> None:
         setup()
 
 
+def _follow_the_parent(log: str) -> NoReturn:
+    """Exit once the parent has, even in the middle of a call that hangs."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+    with contextlib.suppress(OSError):
+        os.unlink(log)
+    os._exit(0)  # A backend's own teardown may hang too.
+
+
 def _serve(pipe: Any, log: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     if sys.platform == "win32":
         import msvcrt
 
         msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)  # A crash would wait for someone to close its dialog.
+    os.environ["OMP_NUM_THREADS"] = "1"  # Workers run side by side. torch is not loaded yet.
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    threading.Thread(target=_follow_the_parent, args=(log,), daemon=True).start()
     while True:
         try:
             function, args = pipe.recv()
         except EOFError:
-            os._exit(0)  # the parent is gone, and a backend's own teardown may hang
+            _follow_the_parent(log)
         os.ftruncate(output, 0)
         try:
             pipe.send((True, function(*args)))

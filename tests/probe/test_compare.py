@@ -36,7 +36,7 @@ def test_rounding_and_equal_nans_are_no_difference():
 
 def test_a_difference_says_where():
     found = compare((t(0), t([[1, 2], [9, 4]])), (t(0), t([[1, 2], [3, 4]])))
-    assert str(found) == "wrong value: 9 for 3 at [1, 0], 1 of 4 differ in output 1"
+    assert str(found) == "wrong value: 9 where the CPU gives 3 at [1, 0], 1 of 4 differ in output 1"
 
 
 def test_a_result_left_on_the_host_is_a_difference():

@@ -1,10 +1,16 @@
 import functools
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from autoshim.diagnosis.worker import Died, Worker, WorkerError
+
+
+def test_a_worker_is_spawned_and_so_inherits_no_loaded_backend():
+    with Worker() as process:
+        assert process.call(eval, "'torch' in __import__('sys').modules") is False
 
 
 def test_a_worker_reports_its_last_words_and_is_replaced():
@@ -35,3 +41,14 @@ def test_an_exception_comes_back_and_the_worker_lives_on():
 def test_a_death_during_setup_is_not_blamed_on_the_call():
     with Worker(functools.partial(os._exit, 3)) as process, pytest.raises(WorkerError, match="while starting"):
         process.call(abs, -1)
+
+
+def test_a_call_is_not_blamed_when_its_worker_is_closed_under_it(tmp_path):
+    started = tmp_path / "started"
+    with ThreadPoolExecutor() as threads:
+        with Worker() as process:
+            call = threads.submit(process.call, exec, f"import time; open({str(started)!r}, 'w'); time.sleep(600)")
+            while not (started.exists() or call.done()):
+                time.sleep(0.01)
+        with pytest.raises(WorkerError, match="closed"):
+            call.result()

@@ -36,6 +36,13 @@ class Clue:
         return conditions.parse(as_when([self]))[0]
 
 
+#: Where kernels tend to kill the process.
+HAZARDS = (
+    Clue(("min_rank",), 6, 2),
+    *(Clue((name,), True, 2) for name in ("zero_dim", "empty", "empty_out", "negative_dim", "scalar_first")),
+)
+
+
 def as_when(clues: Iterable[Clue]) -> dict[str, Any]:
     """The `when` table under which all the clues hold."""
     when: dict[str, Any] = {}
@@ -53,7 +60,7 @@ def as_when(clues: Iterable[Clue]) -> dict[str, Any]:
 def suggested_by(call: Call) -> Iterator[Clue]:
     """The conditions that might set this call apart from others of its op. Not all of them hold for it."""
     for rank in _ALL_RANKS:
-        yield Clue(("min_rank",), rank + 1, 2)
+        yield Clue(("min_rank",), rank + 1, 2 if rank else 6)
         yield Clue(("max_rank",), rank, 2 if rank == 0 else 3)
     for name in conditions.FLAGS:
         for value in (True, False):
@@ -80,6 +87,6 @@ def _tests_of(name: str, call: Call) -> Iterator[tuple[str, Any]]:
             yield from (("dtype", dtype_name(value.dtype)), ("min_rank", value.dim()), ("max_rank", value.dim()))
     elif isinstance(value, bool | str):
         yield "is", value
-    elif isinstance(value, int | float | list) and name not in ("dim", "dims"):
+    elif isinstance(value, int | float | list) and name not in ("dim", "dims", "output_size", "input_size"):
         # Only the numbers that tend to choose a code path: a rule for some other would fit one sample and no more.
         yield from (("is", 0), ("is", 1), ("not", 0), ("not", 1), ("below", 0), ("above", 1))

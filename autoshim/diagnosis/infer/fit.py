@@ -18,6 +18,7 @@ Cause = frozenset[Clue]
 
 _RULE_COST = 3
 _NEEDLESS_COST = 0.8
+_MISSED_COST = 1
 _MOST_CLUES = 3
 _BEAM = 12
 
@@ -33,15 +34,12 @@ class Evidence:
     def __init__(self, holds: dict[Clue, int], failed: int, passed: int) -> None:
         self.holds, self.failed, self.passed = holds, failed, passed
 
-    def covered(self, cause: Collection[Clue]) -> int:
+    def _covered(self, cause: Collection[Clue]) -> int:
         return functools.reduce(operator.and_, (self.holds[clue] for clue in cause), -1)
-
-    def clues_of(self, position: int) -> list[Clue]:
-        return [clue for clue, calls in self.holds.items() if calls >> position & 1]
 
     def suspects(self, position: int) -> list[int]:
         """For each smallest cause that would explain one call's failure and no passing call refutes, what it covers."""
-        clues = {self.holds[clue] for clue in self.clues_of(position)}
+        clues = {calls for calls in self.holds.values() if calls >> position & 1}
         alone = [calls for calls in clues if not calls & self.passed]
         return alone or [a & b for a, b in itertools.combinations(clues, 2) if not a & b & self.passed]
 
@@ -51,26 +49,30 @@ class Evidence:
         left = self.failed
         while left & wanted:
             causes.append(self._best(left, wanted))
-            left &= ~self.covered(causes[-1])
+            left &= ~self._covered(causes[-1])
         while True:
-            simpler = min(self._simplifications(causes, wanted), key=self._cost, default=causes)
-            if self._cost(simpler) >= self._cost(causes):
+            simpler = min(self._simplifications(causes, wanted), key=self._total_cost, default=causes)
+            if self._total_cost(simpler) >= self._total_cost(causes):
                 return causes
             causes = simpler
 
+    def _total_cost(self, causes: Sequence[Cause]) -> float:
+        """A failure that was not asked about may be the same fault, on the program's next input."""
+        return self._cost(causes) + _MISSED_COST * (self.failed & ~self._union(causes)).bit_count()
+
     def _cost(self, causes: Sequence[Cause]) -> float:
-        needless = self.union(causes) & self.passed
+        needless = self._union(causes) & self.passed
         wording = sum(_RULE_COST + sum(clue.cost for clue in cause) for cause in causes)
         return wording + _NEEDLESS_COST * needless.bit_count()
 
-    def union(self, causes: Iterable[Cause]) -> int:
-        return functools.reduce(operator.or_, map(self.covered, causes), 0)
+    def _union(self, causes: Iterable[Cause]) -> int:
+        return functools.reduce(operator.or_, map(self._covered, causes), 0)
 
     def _best(self, left: int, wanted: int) -> Cause:
         """A beam search for the cause that costs least for each failure that it newly covers."""
 
         def price(cause: Cause) -> float:
-            return self._cost([cause]) / (self.covered(cause) & left).bit_count()
+            return self._cost([cause]) / (self._covered(cause) & left).bit_count()
 
         beam: list[Cause] = [frozenset()]
         found = list(beam)
@@ -79,7 +81,7 @@ class Evidence:
                 cause | {clue}
                 for cause in beam
                 for clue, calls in self.holds.items()
-                if calls & self.covered(cause) & left & wanted and all(clue.path != other.path for other in cause)
+                if calls & self._covered(cause) & left & wanted and all(clue.path != other.path for other in cause)
             )
             beam = sorted(longer, key=price)[:_BEAM]
             found += beam
@@ -93,6 +95,6 @@ class Evidence:
             for other in reversed(causes):
                 without = kept[::-1]
                 without.remove(other)
-                if not wanted & ~self.union(without):
+                if not wanted & ~self._union(without):
                     kept = without[::-1]
             yield kept

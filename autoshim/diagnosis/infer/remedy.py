@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,59 +13,41 @@ from autoshim import ops, rewrites
 from autoshim.call import dtype_name
 from autoshim.diagnosis.infer.clues import as_when, dtypes_of
 from autoshim.diagnosis.infer.fit import Cause
-from autoshim.diagnosis.infer.study import Specimen, Study, matches
+from autoshim.diagnosis.infer.specimen import Outcomes, Specimen, causes_in, try_safely
+from autoshim.diagnosis.infer.study import Study
 from autoshim.diagnosis.trial import Outcome, Target
 from autoshim.diagnosis.worker import Worker
 from autoshim.policy import to_toml
 from autoshim.policy.values import listed
 
-Table = dict[str, Any]
-
-_MOST_CHECKS = 100
-_MOST_UNFIT_DTYPES = 4
+_MOST_PASSES = 4
+_AUDITIONS = 10  # Calls by which a route is chosen.
+_MOST_CHECKS = 100  # Calls on which the chosen route is then checked.
 _OPENINGS = {"aborted": "Aborts: ", "hung": "Hangs: ", "raised": "Raises ", "wrong": "Gives a "}
+# The CPU is right whatever else is wrong. A rewrite should get a call only once other rules have made it ordinary.
+_PLACES = {"cpu": 0, "reshape": 1, "cast": 1, "rewrite": 2}
 
 
-class _Merit(NamedTuple):
-    on_device: float  #: The share of the calls that a route keeps there.
-    unfit: list[str]  #: The dtypes that it gets wrong, which must go to the CPU instead.
+class _Rule(NamedTuple):
+    cause: Cause
+    route: str
+    reason: str = ""
 
 
 def rules_for(study: Study, worker: Worker, target: Target, evidence: str) -> list[str]:
-    """The op's rules as TOML, in order: those for the CPU first, as they are right for whatever else is wrong too."""
-    causes, others = study.causes()
-    covered = {cause: [s for s in study.specimens if matches(cause, s)] for cause in causes}
-    on_cpu = {cause: _table(study.label, cause, specimens, evidence) for cause, specimens in covered.items()}
-    exceptions: list[Table] = []
-    on_device: list[Table] = []
-
-    def with_rule(table: Table) -> Target:
-        """A rule is checked in the place that it will have, so that it answers for the calls which it shares."""
-        tables = [*on_cpu.values(), *exceptions, *_placed(table, on_device)]
-        return dataclasses.replace(target, draft="".join(map(to_toml, tables)) + target.draft)
-
-    for cause, specimens in covered.items():
-        table = on_cpu.pop(cause)
-        specimens.sort(key=lambda specimen: (not specimen.is_original, not specimen.failed))
-        # A call that has another fault as well says nothing about this one's route.
-        checks = [s for s in specimens if s.is_original or not any(matches(c, s) for c in (*on_cpu, *others))]
-        is_checkable = not any(specimen.needs_its_data for specimen in specimens)
-        best, merit = "cpu", _Merit(0, [])
-        for route in _routes(study.label) if is_checkable else ():
-            found = _merit(checks[:_MOST_CHECKS], worker, with_rule(table | {"route": route}), route)
-            if found.on_device > merit.on_device:
-                best, merit = route, found
-            if merit.on_device > 0.9:
-                break
-        if best != "cpu":
-            on_device = _placed(table | {"route": best}, on_device)
-            if merit.unfit:
-                reason = f"{table['reason']} The {best} route is wrong for this dtype."
-                exceptions.append(table | {"when": table["when"] | {"dtype": merit.unfit}, "reason": reason})
-        # If not even the CPU mends it, the fault lies in the copies or the views.
-        elif not is_checkable or specimens[0].attempt(worker, with_rule(table)).status == "right":
-            on_cpu[cause] = table
-    return [to_toml(table) for table in _with_dtypes_merged([*on_cpu.values(), *exceptions, *on_device])]
+    """The op's rules as TOML, in order. Each was seen to mend calls, unless made-up values cannot show its fault."""
+    cure = _Cure(study, worker, target)
+    for specimen, outcome in study.irreproducible.items():
+        # Where the values matter, variations say nothing, and the dtype is the only condition that can be trusted.
+        cure.add(_Rule(frozenset(dtypes_of(specimen.outline)[:1]), "cpu", _reason({specimen: outcome})))
+    causes, preface = study.causes(), ""
+    for _ in range(_MOST_PASSES):
+        if not [cause for i, cause in enumerate(causes) if cure.treat(cause, causes[i + 1 :], preface)]:
+            break
+        # What a route gets wrong has causes too, such as a fault in a kernel on which a rewrite leans.
+        causes, preface = cure.remaining_causes(), "The later rules do not mend this. "
+    tables = _with_dtypes_merged([_table(study.label, rule) for rule in cure.rules])
+    return [to_toml(table | {"evidence": evidence}) for table in tables]
 
 
 def stand_ins_for(round_trips: Mapping[torch.dtype, Outcome], evidence: str) -> dict[torch.dtype, str]:
@@ -80,55 +62,102 @@ def stand_ins_for(round_trips: Mapping[torch.dtype, Outcome], evidence: str) -> 
     return entries
 
 
+class _Cure:
+    """The rules so far, and what becomes of the study's calls under them."""
+
+    def __init__(self, study: Study, worker: Worker, target: Target) -> None:
+        self.rules: list[_Rule] = []
+        self._study, self._worker, self._target = study, worker, target
+        self._outcomes = dict(study.outcomes)
+
+    def treat(self, cause: Cause, later: Sequence[Cause], preface: str) -> bool:
+        """Add a rule for a cause, if any route mends it. A call that has a later cause too waits for that one."""
+        covered = [s for s in self._outcomes if s.matches(cause) and not any(map(s.matches, later))]
+        failures = {s: self._outcomes[s] for s in covered if self._outcomes[s].status != "right"}
+        plainest = sorted(failures, key=lambda s: (len(s.hazards), not s.is_original))
+        route = self._best_route(cause, plainest[:_AUDITIONS]) if failures else None
+        if route is not None:
+            self.add(_Rule(cause, route, preface + _reason(failures)), covered)
+        return route is not None
+
+    def add(self, rule: _Rule, covered: Sequence[Specimen] = ()) -> None:
+        """Put a rule in force, and find out what it does to these calls."""
+        self.rules = self._with(rule)
+        if rule.route == "cpu":
+            self._outcomes = {s: outcome for s, outcome in self._outcomes.items() if not s.matches(rule.cause)}
+            return
+        for specimen in covered:
+            del self._outcomes[specimen]
+        checks = sorted(filter(self._is_wanted, covered), key=lambda s: not s.is_original)[:_MOST_CHECKS]
+        passed = {s: outcome for s, outcome in self._outcomes.items() if outcome.status == "right"}
+        self._outcomes |= try_safely(checks, passed, self._worker, self._under(self.rules), self._study.most_deaths)
+
+    def remaining_causes(self) -> list[Cause]:
+        return causes_in(self._outcomes, self._is_wanted)
+
+    def _is_wanted(self, specimen: Specimen) -> bool:
+        """Whether the rules must get it right. They may never spoil a call that was right without them."""
+        return self._study.thorough or specimen.is_original or self._study.outcomes[specimen].status == "right"
+
+    def _best_route(self, cause: Cause, failures: Sequence[Specimen]) -> str | None:
+        best, most = None, 0
+        for route in ("reshape", "cast", *(["rewrite"] if rewrites.find(ops.get(self._study.label)) else [])):
+            if not any((other.cause, other.route) == (cause, route) for other in self.rules):
+                if (kept := self._audition(_Rule(cause, route), failures)) > most:
+                    best, most = route, kept
+                if most == len(failures):
+                    break
+        # If not even the CPU mends it, the fault lies in the copies or the views.
+        if not best and failures[0].attempt(self._worker, self._under([_Rule(cause, "cpu")])).status == "right":
+            return "cpu"
+        return best
+
+    def _audition(self, rule: _Rule, failures: Sequence[Specimen]) -> int:
+        """How many of the failures the rule mends on the device; 0 if it leaves most of them failing."""
+        target = self._under(self._with(rule))
+        kept = unmended = 0
+        for specimen in failures:
+            outcome = specimen.attempt(self._worker, target)
+            served = any(route.endswith(f" {rule.route}") for route in outcome.routes)  # It may have passed it on.
+            kept += outcome.status == "right" and bool(outcome.on_device) and served
+            unmended += outcome.status != "right"
+            if 2 * unmended > len(failures):
+                return 0
+            if outcome.died:
+                break
+        return kept
+
+    def _with(self, rule: _Rule) -> list[_Rule]:
+        """The rules with a new one in its place, and without those that it leaves nothing to do."""
+        others = [other for other in self.rules if not (rule.route == "cpu" and rule.cause <= other.cause)]
+        return sorted([rule, *others], key=lambda each: _PLACES[each.route])
+
+    def _under(self, rules: Sequence[_Rule]) -> Target:
+        drafts = [to_toml(_table(self._study.label, rule)) for rule in rules]
+        return dataclasses.replace(self._target, draft="".join(drafts) + self._target.draft)
+
+
+def _table(label: str, rule: _Rule) -> dict[str, Any]:
+    return {"op": label, "when": as_when(rule.cause), "route": rule.route, "reason": rule.reason}
+
+
 def _symptom(outcome: Outcome) -> str:
     return f"{_OPENINGS[outcome.status]}{outcome.reason.rstrip('.')}."
 
 
-def _placed(table: Table, others: list[Table]) -> list[Table]:
-    """A rewrite goes last, so that it gets a call only once the other rules have made it an ordinary one."""
-    return [*others, table] if table["route"] == "rewrite" else [table, *others]
+def _reason(failures: Outcomes) -> str:
+    """The commonest symptom, with the simplest call that showed it."""
+    counts = Counter("aborted" if outcome.status == "untried" else outcome.status for outcome in failures.values())
+    seen = [specimen for specimen, outcome in failures.items() if outcome.status != "untried"]
+    if not seen:
+        return "Like other calls that kill the process."
+    example = min(seen, key=lambda s: (-counts[failures[s].status], not s.is_original, len(str(s.replay.call))))
+    return f"{_symptom(failures[example])} Seen in {str(example.replay.call).removeprefix('aten::')}."
 
 
-def _routes(label: str) -> list[str]:
-    """A rewrite is tried last, as it leans on kernels other than the one that was studied."""
-    return ["reshape", "cast", *(["rewrite"] if rewrites.find(ops.get(label)) else [])]
-
-
-def _merit(checks: list[Specimen], worker: Worker, target: Target, route: str) -> _Merit:
-    unfit: list[str] = []
-    kept = []
-    for specimen in checks:
-        dtypes = [clue.value for clue in dtypes_of(specimen.outline)]
-        if not set(unfit).isdisjoint(dtypes):
-            continue
-        outcome = specimen.attempt(worker, target)
-        if outcome.status != "right":
-            unusual = [dtype for dtype in dtypes if dtype != "float32"]
-            if not unusual or len(unfit) == _MOST_UNFIT_DTYPES:
-                return _Merit(0, [])
-            unfit.append(unusual[0])
-        elif outcome.on_device and any(served.endswith(f" {route}") for served in outcome.routes):
-            kept.append(dtypes)
-    return _Merit(sum(set(unfit).isdisjoint(dtypes) for dtypes in kept) / max(len(checks), 1), unfit)
-
-
-def _table(label: str, cause: Cause, specimens: list[Specimen], evidence: str) -> Table:
-    seen = [(s, s.outcome) for s in specimens if s.outcome and s.outcome.status in _OPENINGS]
-    reason = "Like other calls that kill the process."
-    if seen:
-        counts = Counter(s.outcome.status for s in specimens if s.outcome)
-        counts["aborted"] += counts["untried"]
-        example, outcome = min(
-            seen, key=lambda pair: (-counts[pair[1].status], not pair[0].is_original, len(str(pair[0].replay.call)))
-        )
-        call = str(example.replay.call).removeprefix("aten::")
-        reason = f"{_OPENINGS[outcome.status]}{outcome.reason.rstrip('.')}. Seen in {call}."
-    return {"op": label, "when": as_when(cause), "route": "cpu", "reason": reason, "evidence": evidence}
-
-
-def _with_dtypes_merged(tables: list[Table]) -> list[Table]:
+def _with_dtypes_merged(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """One rule for all those that differ only in their dtype."""
-    merged: dict[str, Table] = {}
+    merged: dict[str, dict[str, Any]] = {}
     for table in tables:
         when = table["when"]
         first = merged.setdefault(repr((table["route"], sorted({**when, "dtype": "dtype" in when}.items()))), table)

@@ -13,7 +13,7 @@ from autoshim.call import Call, tensors_in
 from autoshim.diagnosis import spec
 from autoshim.diagnosis.case import CPU, all_tensors
 from autoshim.diagnosis.compare import Difference, compare, compare_call
-from autoshim.diagnosis.infer.variants import shaped
+from autoshim.diagnosis.infer.variants import shaped, with_hard_values
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.trial import Target, open_device
 from autoshim.routes.cpu import run_on_host
@@ -25,29 +25,30 @@ class Replay:
 
     text: str
     seed: int = 0
+    hard: bool = False  #: Whether it is also made with values that few kernels get right by luck.
 
     @property
     def call(self) -> CallSpec:
         return spec.loads(self.text)
 
-    def run(self, device: torch.device) -> Any:
-        args, kwargs = self.call.build(device, self.seed)
-        return ops.get(self.call.op)(*args, **kwargs)
+    def run(self, device: torch.device) -> list[Any]:
+        built = (call.build(device, self.seed) for call in self.calls())
+        return [ops.get(self.call.op)(*args, **kwargs) for args, kwargs in built]
 
-    def judge(self, actual: Any, device: torch.device) -> Difference | None:
-        op = ops.get(self.call.op)
-        return compare_call(op.overload, *self.call.build(CPU, self.seed), actual, run_on_host(self.on_host()))
+    def judge(self, actual: list[Any], device: torch.device) -> Difference | None:
+        for call, result in zip(self.calls(), actual, strict=True):
+            expected = run_on_host(_on_host(call, self.seed))
+            if found := compare_call(ops.get(call.op).overload, *call.build(CPU, self.seed), result, expected):
+                return found if call == self.call else Difference(found.kind, f"{found.detail}, for extreme inputs")
+        return None
 
-    def tensors(self, device: torch.device) -> list[torch.Tensor]:
-        return all_tensors(self.call.build(device, self.seed))
-
-    def on_host(self) -> Call:
-        return Call(backends.Backend("cpu", "cpu", "CPU"), ops.get(self.call.op), *self.call.build(CPU, self.seed))
+    def calls(self) -> list[CallSpec]:
+        return [self.call, *(with_hard_values(self.call) if self.hard else ())]
 
 
 def cpu_accepts(replay: Replay) -> bool:
     try:
-        run_on_host(replay.on_host())
+        run_on_host(_on_host(replay.call, replay.seed))
     except Exception:
         return False
     return True
@@ -55,20 +56,33 @@ def cpu_accepts(replay: Replay) -> bool:
 
 def fair_trial(target: Target, replay: Replay) -> Replay | None:
     """The call with `out=` tensors that suit it, or None if a failure would not be the kernel's fault."""
-    device = open_device(target)
+    device, seed = open_device(target), replay.seed
     try:
-        replay = Replay(spec.dumps(_with_outs(replay)), replay.seed)
+        call = _with_outs(replay.call, seed)
+        results = tensors_in([run_on_host(_on_host(call, seed))])
+        replay = Replay(spec.dumps(call), seed, hard=_is_exact(call, results))
         # Some CPU kernels take arguments that make no sense, and return whatever was in memory.
-        if replay.judge(run_on_host(replay.on_host()), CPU):
+        if replay.judge([run_on_host(_on_host(each, seed)) for each in replay.calls()], CPU):
             return None
-        arrived = compare(replay.tensors(device), replay.tensors(CPU)) is None
+        arrived = compare(all_tensors(call.build(device, seed)), all_tensors(call.build(CPU, seed))) is None
     except Exception:
         return None
     return replay if arrived else None
 
 
-def _with_outs(replay: Replay) -> CallSpec:
-    call, on_host = replay.call, replay.on_host()
+def _on_host(call: CallSpec, seed: int) -> Call:
+    return Call(backends.Backend("cpu", "cpu", "CPU"), ops.get(call.op), *call.build(CPU, seed))
+
+
+def _is_exact(call: CallSpec, results: list[torch.Tensor]) -> bool:
+    """Whether rounding cannot excuse a result. Not where a large value could ask for a large tensor."""
+    if ops.get(call.op).has_tag(torch.Tag.dynamic_output_shape):
+        return False
+    return not any(result.is_floating_point() or result.is_complex() for result in results)
+
+
+def _with_outs(call: CallSpec, seed: int) -> CallSpec:
+    on_host = _on_host(call, seed)
     functional = on_host.as_functional() if on_host.op.outs else None
     if functional is None:
         return call

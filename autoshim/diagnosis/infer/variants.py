@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,7 @@ _DTYPES = (
 )
 
 _AXES = ("dim", "dims")
+_PER_SPATIAL_AXIS = ("stride", "padding", "dilation", "output_padding")
 _SMALL = 8
 _MOST_ELEMENTS = 20_000
 _HIGHEST_RANK = 9
@@ -42,16 +44,29 @@ def shaped(tensor: TensorSpec, shape: Any) -> TensorSpec:
     return replace(tensor, shape=tuple(shape), stride=tuple(stride), offset=0)
 
 
-def _retyped(tensor: TensorSpec, dtype: torch.dtype, random: Random) -> TensorSpec:
-    if dtype.is_floating_point:
-        bounds = tensor.bounds if tensor.dtype.is_floating_point and tensor.bounds else (-9, 9)
-    elif dtype == torch.bool:
-        bounds = (0, 1)
-    else:  # Large values show a kernel that computes in 32 bits, and close ones a kernel that compares as floats.
-        large = min(torch.iinfo(dtype).max, 2**33)
-        ranges = ((-large * dtype.is_signed, large), (large - 9, large), (-9 * dtype.is_signed, 9))
-        bounds = random.choices(ranges, (6, 1, 1))[0]
-    return replace(tensor, dtype=dtype, bounds=bounds)
+def with_hard_values(call: CallSpec) -> list[CallSpec]:
+    """The call with large values, which show a kernel that computes in fewer bits, and then with close ones."""
+
+    def harden(tensor: TensorSpec, close: bool) -> TensorSpec:
+        if tensor.dtype == torch.float64:
+            return replace(tensor, bounds=(1, 1 + 1e-10))
+        if tensor.dtype == torch.bool or tensor.dtype.is_floating_point or tensor.dtype.is_complex:
+            return tensor
+        large = min(torch.iinfo(tensor.dtype).max, 2**33)
+        return replace(tensor, bounds=(large - 9 if close else -large * tensor.dtype.is_signed, large))
+
+    calls = [call]
+    for close in (False, True):
+        draft = _Draft(call, Random())
+        draft.map(functools.partial(harden, close=close), draft.operands)
+        calls += [hard for hard in [CallSpec(call.op, draft.arguments)] if hard not in calls]
+    return calls[1:]
+
+
+def _retyped(tensor: TensorSpec, dtype: torch.dtype) -> TensorSpec:
+    if dtype.is_floating_point and tensor.dtype.is_floating_point and tensor.bounds:
+        return replace(tensor, dtype=dtype)
+    return replace(tensor, dtype=dtype, bounds=(0, 1) if dtype == torch.bool else (-9 * dtype.is_signed, 9))
 
 
 class _Draft:
@@ -117,7 +132,8 @@ class _Draft:
         while (rank := self.rank) != wanted:
             adding = rank < wanted
             size = self.random.choice((1, 2, 2, 3)) if self.elements < 500 else 1
-            self._splice(self.random.choice((0, self.random.randrange(rank + adding))), rank, [size] * adding)
+            axis = self.random.choice((0, self.random.randrange(rank + adding)))
+            self._splice(rank - 1 + adding if "groups" in self.arguments else axis, rank, [size] * adding)
         self.keep_indices_in_range()
 
     def _splice(self, axis: int, rank: int, added: list[int]) -> None:
@@ -144,10 +160,12 @@ class _Draft:
                 self.arguments[name] = moved if isinstance(value, list) else moved[0]
             elif name in ("size", "repeats") and isinstance(value, list) and len(value) == rank:
                 self.arguments[name] = splice(value, axis, added)
+            elif name in _PER_SPATIAL_AXIS and "groups" in self.arguments:  # A convolution, which keeps its channels.
+                self.arguments[name] = [*value, *value[-1:]] if added else value[:-1]
 
     def change_dtype(self, dtype: torch.dtype | None = None) -> None:
         chosen = dtype or self.random.choice(_DTYPES)
-        self.map(lambda tensor: _retyped(tensor, chosen, self.random), self.operands)
+        self.map(lambda tensor: _retyped(tensor, chosen), self.operands)
         if self.arguments.get("dtype") is not None:
             self.arguments["dtype"] = chosen
         if not self.tensors():
@@ -155,7 +173,7 @@ class _Draft:
 
     def change_one_dtype(self) -> None:
         dtype = self.random.choice(_DTYPES)
-        self.change_one(lambda tensor: _retyped(tensor, dtype, self.random), self.operands)
+        self.change_one(lambda tensor: _retyped(tensor, dtype), self.operands)
 
     def change_axes(self) -> None:
         rank = max(self.rank, 1)

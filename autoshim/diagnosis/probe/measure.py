@@ -17,7 +17,7 @@ import torch
 from autoshim.diagnosis.probe import oracle
 from autoshim.diagnosis.probe.columns import COLUMNS
 from autoshim.diagnosis.probe.results import Key, Result, Results
-from autoshim.diagnosis.trial import DEATHS, Outcome, Target, attempt, round_trip
+from autoshim.diagnosis.trial import Outcome, Target, attempt, round_trip
 from autoshim.diagnosis.worker import Died, Worker
 from autoshim.errors import AutoshimError
 
@@ -27,6 +27,7 @@ R = TypeVar("R")
 #: Passes items through while it shows how far the work is. It gets them, a label and their number.
 Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
+_ORACLE_SECONDS = 300
 _PATIENCE = 5  # An op that opens a column with this many deaths is not tried further there.
 
 
@@ -45,12 +46,15 @@ class Bench:
 
     def __init__(self, target: Target, seed: int, seconds: float) -> None:
         self.seed = seed
-        self.cpu = Worker(oracle.catalogue, seconds=seconds)
+        self.cpu = Worker(oracle.catalogue, seconds=_ORACLE_SECONDS)
         self.device = target.worker(seconds)
 
     def order(self, op: str, column: str) -> list[int]:
         """The samples' numbers, shuffled so that the first few are a fair choice."""
-        count = self.cpu.call(oracle.count, op, column, self.seed)
+        try:
+            count = self.cpu.call(oracle.count, op, column, self.seed)
+        except Died as death:
+            raise AutoshimError(f"PyTorch died while making the {column} samples of {op} ({death})") from None
         return random.Random(f"{self.seed} {op} {column}").sample(range(count), count)
 
     def solve(self, op: str, column: str, index: int) -> tuple[str, bytes] | None:
@@ -123,7 +127,7 @@ class Survey:
         deaths_per_op: float = float("inf"),
     ) -> list[Result]:
         """Every sample's result. A known one is reused, unless `redo` picks it or it was never tried."""
-        fatal = {dtype: trip.reason for dtype, trip in self.round_trips(target).items() if trip.status in DEATHS}
+        fatal = {dtype: trip.reason for dtype, trip in self.round_trips(target).items() if trip.died}
         deaths: Counter[str] = Counter()
 
         def excuse(op: str, column: str, found: list[Result]) -> str | None:
@@ -143,9 +147,8 @@ class Survey:
                         continue
                     inputs, case = solved
                     why = excuse(*pair, found)
-                    result = Result(
-                        *key, inputs, Outcome("untried", why) if why else attempt(bench.device, target, case)
-                    )
+                    outcome = Outcome("untried", why) if why else attempt(bench.device, target, case)
+                    result = Result(*key, inputs, outcome)
                     deaths[result.op] += result.died
                     known.add(result)
                 found.append(result)

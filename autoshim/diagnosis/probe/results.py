@@ -8,12 +8,15 @@ import re
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from autoshim.diagnosis.trial import DEATHS, Outcome
+from autoshim import files
+from autoshim.diagnosis.trial import Outcome, Status
 from autoshim.errors import AutoshimError
 
 Key = tuple[str, str, int]  #: Op, column and the sample's number.
+
+_MAX_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Result:
 
     @property
     def died(self) -> bool:
-        return self.outcome.status in DEATHS
+        return self.outcome.died
 
     @property
     def shows_fault(self) -> bool:
@@ -60,17 +63,15 @@ class Results:
     """The first line of the file holds the settings; each later line is one sample, and the last word on it counts."""
 
     def __init__(self, path: Path | None = None, **settings: Any) -> None:
+        self.damaged = 0  #: Lines of the file that could not be read. Their samples run again.
         self._known: dict[Key, Result] = {}
         self._path = path
         self._lock = threading.Lock()
         header = {"format": 1, **settings}
-        try:
-            if path and path.exists() and path.stat().st_size:
-                self._read(path, header)
-            else:
-                self._append(json.dumps(header))
-        except OSError as error:
-            raise AutoshimError(f"cannot keep results in {path}: {error.strerror}") from None
+        if path and path.is_file() and path.stat().st_size:
+            self._read(path, header)
+        else:
+            self._append(json.dumps(header))
 
     def get(self, key: Key) -> Result | None:
         return self._known.get(key)
@@ -90,26 +91,46 @@ class Results:
 
     def _append(self, line: str) -> None:
         if self._path:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(line + "\n")
+            try:
+                with self._path.open("a", encoding="utf-8") as file:
+                    file.write(line + "\n")
+            except OSError as error:
+                raise AutoshimError(f"{self._path}: cannot be written: {error.strerror}") from None
 
     def _read(self, path: Path, header: dict[str, Any]) -> None:
-        text = path.read_text(encoding="utf-8", errors="replace")
-        first, *lines = text.splitlines()
-        try:
-            theirs = json.loads(first)
-            changed = [f"{name} was {theirs[name]!r}" for name in header if theirs[name] != header[name]]
-        except (ValueError, KeyError, TypeError):
-            raise AutoshimError(f"{path} is not a results file of `autoshim probe`; it was left as it is") from None
-        if changed:
-            raise AutoshimError(f"cannot resume from {path}: {', '.join(changed)}. Name another file to start afresh.")
-        for line in lines:
-            try:
-                fields = json.loads(line)
-                sample = [fields.pop(name) for name in ("op", "column", "index", "inputs")]
-                result = Result(*sample, Outcome(**fields))  # type: ignore[call-arg]
-            except (ValueError, KeyError, TypeError, AttributeError):  # cut short by a kill: that sample runs again
-                continue
-            self._known[result.key] = result
-        if not text.endswith("\n"):
+        text = files.read_text(path, _MAX_BYTES)
+        theirs, *samples = map(_parsed, text.splitlines() or [""])
+        if not {"format", "backend"} <= theirs.keys():
+            raise AutoshimError(f"{path}: is not a results file of `autoshim probe`. It was left as it is.")
+        if changed := [f"{name} was {theirs.get(name)!r}" for name in header if theirs.get(name) != header[name]]:
+            raise AutoshimError(f"{path}: cannot be resumed: {', '.join(changed)}. Name another file to start afresh.")
+        results = [result for result in map(_result_from, samples) if result]
+        self._known = {result.key: result for result in results}
+        self.damaged = len(samples) - len(results)
+        if not text.endswith("\n"):  # A kill cut the last line short.
             self._append("")
+
+
+def _parsed(line: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _result_from(fields: dict[str, Any]) -> Result | None:
+    match fields:
+        case {
+            "op": str(op),
+            "column": str(column),
+            "index": int(index),
+            "inputs": str(inputs),
+            "status": status,
+            "reason": str(reason),
+            "on_device": bool() | None as on_device,
+            "routes": list(routes),
+            "retried": list(retried),
+        } if status in get_args(Status) and all(isinstance(item, str) for item in routes + retried):
+            return Result(op, column, index, inputs, Outcome(status, reason, on_device, routes, retried))
+    return None

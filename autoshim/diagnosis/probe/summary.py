@@ -13,34 +13,36 @@ from rich.text import Text
 from autoshim.diagnosis.probe.columns import COLUMNS
 from autoshim.diagnosis.probe.results import Result
 
-_FAILURES = ("wrong", "raised", "aborted", "hung", "untried")
+_COUNTED = ("wrong", "raised", "aborted", "hung", "untried", "retried")
 
 
 def score(results: Sequence[Result]) -> Table:
     """Per column, the share of samples that were right and the share that were right without leaving the device."""
-    seen = [status for status in _FAILURES if any(result.outcome.status == status for result in results)]
-    watched = any(result.outcome.on_device is not None for result in results)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    table.add_column("column", no_wrap=True)
-    for heading in ("samples", "right", "on device", *seen, "retried"):
-        table.add_column(heading, justify="right")
     groups = {column: [result for result in results if result.column == column] for column in COLUMNS}
-    for name, group in {**groups, "all": results}.items():
-        if not group:
-            continue
-        outcomes = [result.outcome for result in group]
-        counts = Counter(outcome.status for outcome in outcomes)
-        stayed = sum(outcome.status == "right" and bool(outcome.on_device) for outcome in outcomes)
+    tallies = {name: _tally(group) for name, group in {**groups, "all": results}.items() if group}
+    shares = ["right", "on device"] if any(r.outcome.on_device is not None for r in results) else ["right"]
+    counts = [heading for heading in _COUNTED if tallies["all"][heading]]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+    table.add_column("column", no_wrap=True)
+    for heading in ("samples", *shares, *counts):
+        table.add_column(heading, justify="right")
+    for name, tally in tallies.items():
         table.add_row(
             name,
-            str(len(group)),
-            _percent(counts["right"], len(group)),
-            _percent(stayed, len(group)) if watched else "-",
-            *(str(counts[status] or "") for status in seen),  # type: ignore[index]
-            str(sum(bool(outcome.retried) for outcome in outcomes) or ""),
+            str(tally["samples"]),
+            *(_percent(tally[heading], tally["samples"]) for heading in shares),
+            *(str(tally[heading] or "") for heading in counts),
             style="bold" if name == "all" else None,
         )
     return table
+
+
+def _tally(results: Sequence[Result]) -> Counter[str]:
+    tally = Counter[str](result.outcome.status for result in results)
+    tally["samples"] = len(results)
+    tally["on device"] = sum(not result.failed and bool(result.outcome.on_device) for result in results)
+    tally["retried"] = sum(bool(result.outcome.retried) for result in results)
+    return tally
 
 
 def failures(results: Sequence[Result]) -> Iterator[Text]:
