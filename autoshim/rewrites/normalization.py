@@ -133,12 +133,12 @@ def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list
 
 @rewrite("native_batch_norm")
 def batch_norm(x: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Restores the axes that a kernel squeezes away when there is one channel."""
-    result, mean, rstd = natively("native_batch_norm", x, *settings)
+    """At rank 3. It also restores the axes that a kernel squeezes away when there is one channel."""
+    result, mean, rstd = natively("native_batch_norm", around(x, 1), *settings)
     return result.view(x.shape), mean.view(mean.numel()), rstd.view(rstd.numel())
 
 
 @rewrite("native_batch_norm_backward")
 def batch_norm_backward(grad: Tensor, x: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
-    grads = natively("native_batch_norm_backward", grad, x, *settings)
+    grads = natively("native_batch_norm_backward", around(grad, 1), around(x, 1), *settings)
     return _wanted(grads, (x.shape, x.shape[1:2], x.shape[1:2]), settings[-1])

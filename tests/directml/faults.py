@@ -31,6 +31,7 @@ FAULTS = {
     "sum at rank 6": (lambda x: x.sum((1, 4)), rand(*RANK_6)),
     "broadcast at rank 6": (torch.mul, rand(*RANK_6), rand(2, 1, 2, 1, 1, 2)),
     "mse_loss at rank 6": (F.mse_loss, rand(*RANK_6), rand(*RANK_6, seed=1)),
+    "batch_norm at rank 6": trained(lambda x: F.batch_norm(x, None, None, training=True), leaf(*RANK_6)),
     "masked_fill at rank 5": (lambda x, m: x.masked_fill(m, 2.0), rand(*RANK_5), rand(*RANK_5, dtype=torch.bool)),
     "layer_norm at rank 5": trained(lambda x: F.layer_norm(x, [3, 2]), leaf(*RANK_5)),
     "repeat at rank 5": (lambda x: x.repeat(1, 2, 1, 2, 1), rand(*RANK_5)),
@@ -47,6 +48,7 @@ FAULTS = {
     "hardsigmoid under a transposed gradient": trained(lambda x: F.hardsigmoid(x * 4).t(), leaf(3, 4)),
     "gradient of a float16 tanh": (aten.tanh_backward, rand(4).half(), rand(4, seed=1).half()),
     "gelu of a transposed input": trained(lambda x: F.gelu(x.t()), leaf(3, 4)),
+    "tanh gelu of a transposed input": (lambda x: F.gelu(x.t(), approximate="tanh"), rand(3, 4)),
     "nll_loss with a strided weight": trained(
         lambda x, t, w: F.nll_loss(x, t, w[::2], reduction="none"), leaf(3, 4), INDEX[0], rand(8)
     ),
@@ -107,6 +109,7 @@ FAULTS = {
     "slice_scatter": (lambda x, y: x.slice_scatter(y, 1, 1, 3), rand(2, 4), rand(2, 2, seed=1)),
     "kaiser_window": (lambda x: torch.kaiser_window(5, device=x.device), rand(1)),
     "fftfreq": (lambda x: torch.fft.fftfreq(4, device=x.device), rand(1)),
+    "linspace into an empty tensor": (lambda out: torch.linspace(0, 1, 5, out=out), rand(0)),
     "triu of infinities": (lambda x: x.triu(1), torch.full((3, 3), -math.inf)),
     "layer_norm with no weight": trained(lambda x: F.layer_norm(x, [4]), leaf(3, 4)),
     "baddbmm that ignores its addend": (
