@@ -24,6 +24,9 @@ def trained(function, *inputs):
 FAULTS = {
     "cat with an empty tensor": (lambda x, y: torch.cat([x, y], 1), rand(2, 0), rand(2, 3)),
     "product over an empty axis": (torch.mm, rand(2, 0), rand(0, 3)),
+    "an expert that no token picks": trained(
+        lambda x, i, w: x.index_add(0, i, F.silu(x[i] @ w)), leaf(3, 2), INDEX[0, :0], leaf(2, 2)
+    ),
     "float64 exp": (torch.exp, rand(5, dtype=torch.float64)),
     "flip along a negative dim": (lambda x: x.flip(-1), rand(2, 3)),
     "gather along a negative dim": (lambda x, i: x.gather(-1, i), rand(2, 3), INDEX),
