@@ -187,3 +187,8 @@ def test_a_tensor_names_its_adapter_even_if_the_program_did_not(device):
     x = rand(3).to(device)
     made = x.new(2), torch.ones(2, device=device.type), torch.eye(2, device=device.type), x.bfloat16().new(2)
     assert {tensor.device for tensor in made} == {device}
+
+
+@pytest.mark.parametrize("function", [torch.diag, torch.nanmean, lambda x, out: torch.matmul(x[None], x[0], out=out)])
+def test_out_works_where_pytorchs_own_kernel_needs_a_storage(function, device):
+    assert_same_as_cpu(device, lambda x: function(x, out=x.new_empty(0)), rand(3, 3))

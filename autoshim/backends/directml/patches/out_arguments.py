@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 from autoshim.call import Call
@@ -15,14 +16,18 @@ from autoshim.ops import Op
 if TYPE_CHECKING:
     from autoshim.installation import Installation
 
+# PyTorch's own kernels for these ask for a storage, or for a kernel that only its own backends have.
+_UNPORTABLE = ("diag.out", "matmul.out", "nanmean.out")
+
 
 def install(installation: Installation) -> None:
     # PyTorch's own calls start beneath autograd, so they do not pay for a hook there.
     library = installation.undo.enter_context(dispatch.library("aten"))
     backend = installation.backend
-    for op in installation.table.own:
-        if op.outs and op.tensor_inputs and not op.is_plumbing and installation.table.composite(op) is None:
-            library.impl(op.name, functools.partial(_through_a_new_tensor, backend, op), f"Autograd{backend.key}")
+    table = installation.table
+    own = [op for op in table.own if op.outs and op.tensor_inputs and not op.is_plumbing and not table.composite(op)]
+    for op in (*own, *map(ops.get, _UNPORTABLE)):
+        library.impl(op.name, functools.partial(_through_a_new_tensor, backend, op), f"Autograd{backend.key}")
 
 
 def _through_a_new_tensor(backend: Backend, op: Op, /, *args: Any, **kwargs: Any) -> Any:
