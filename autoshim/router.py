@@ -59,10 +59,10 @@ class Router:
             if rules is None:
                 rules = candidates[key] = self.rulebook.candidates(Call(backend, op, args, kwargs))
             if rules:
-                call = Call(backend, op, args, kwargs)
+                call, detour = Call(backend, op, args, kwargs), this_thread.detour
                 for rule in rules:
-                    if rule.still_matches(call) and not _is_passed_over(rule, op):
-                        if rule.route != "native" and not _has_done_its_part(rule, op):
+                    if rule.still_matches(call) and not (detour and _is_passed_over(rule, op, detour)):
+                        if rule.route != "native" and not (detour and _has_done_its_part(rule, op, detour)):
                             return self.reroute(call, rule)
                         if op in self.rulebook.table(op).absent:
                             return self._let_fall_back(call, rule, native)
@@ -177,16 +177,14 @@ def _on_device_routes(rule: Rule, after: str | None) -> tuple[str, ...]:
     return _ON_DEVICE[first:] if rule.conditions else () if after else (rule.route,)
 
 
-def _is_passed_over(rule: Rule, op: Op) -> bool:
+def _is_passed_over(rule: Rule, op: Op, detour: Detour) -> bool:
     """Whether a rewrite has asked for the backend's own kernel."""
-    detour = this_thread.detour
-    return detour is not None and detour.native_family == op.family and rule.route == "rewrite"
+    return detour.native_family == op.family and rule.route == "rewrite"
 
 
-def _has_done_its_part(rule: Rule, op: Op) -> bool:
+def _has_done_its_part(rule: Rule, op: Op, detour: Detour) -> bool:
     """Whether this is the call that the rule's own route makes, and that it means the backend to get."""
-    detour = this_thread.detour
-    route = detour.serving.get((rule, op.family)) if detour else None
+    route = detour.serving.get((rule, op.family))
     return route is not None and (op.is_plumbing or (route in ("reshape", "cast") and not rule.conditions))
 
 

@@ -13,11 +13,12 @@ from autoshim.rewrites.registry import REWRITES
 
 def find(op: Op) -> Kernel | None:
     """The rewrite of this very overload, if there is one."""
-    return _table().get(op.name)
+    return table().get(op.name)
 
 
 @functools.cache
-def _table() -> dict[str, Kernel]:
+def table() -> dict[str, Kernel]:
+    """Every rewrite, by the name of its overload."""
     # Imported at the first reroute and not by `enable()`, which has to be quick.
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")

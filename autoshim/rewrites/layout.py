@@ -1,4 +1,4 @@
-"""Ops that only move elements. Each works an axis at a time at rank 3 or 4, so the tensor's rank does not matter."""
+"""Ops that only move elements."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ def roll(tensor: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
         return roll(tensor.reshape(-1), shifts, [0]).view(tensor.shape)
     rolled = tensor
     for shift, dim in zip(shifts, dims, strict=True):
-        rows = around(rolled, axis(dim, tensor))
-        if cut := -shift % rows.shape[1]:
-            rolled = torch.cat(rows.split_with_sizes((cut, rows.shape[1] - cut), 1)[::-1], 1).view(tensor.shape)
+        dim = axis(dim, tensor)
+        size = tensor.shape[dim]
+        if cut := -shift % size:
+            rolled = torch.cat(rolled.split_with_sizes((cut, size - cut), dim)[::-1], dim)
     return fresh(tensor) if rolled is tensor else rolled
 
 

@@ -77,8 +77,8 @@ def searchsorted(
     return passed.to(torch.int32 if out_int32 else torch.int64).view(shape)
 
 
-@rewrite("bucketize.Tensor", "bucketize.Scalar")
-def bucketize(values: Operand, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+@rewrite("bucketize.Tensor")
+def bucketize(values: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
     if boundaries.dim() != 1:
         raise Unservable("the boundaries are not a vector")
     return searchsorted(boundaries, values, out_int32, right, None, None)

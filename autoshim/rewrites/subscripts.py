@@ -94,12 +94,13 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
 
 @rewrite("masked_scatter")
 def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    tensor, mask = torch.broadcast_tensors(tensor, mask)
     if (
         mask.dtype != torch.bool
         or source.dtype != tensor.dtype
         or tensor.numel() > min(source.numel(), EXACT_IN_FLOAT32)
     ):
         raise Unservable("only the host can tell whether the source is long enough")
-    mask = mask.expand(tensor.shape).reshape(-1)
+    mask = mask.reshape(-1)
     turns = at_least(indicator(mask).cumsum(0) - 1, 0).long()
     return torch.where(mask, source.reshape(-1).index_select(0, turns), tensor.reshape(-1)).view(tensor.shape)

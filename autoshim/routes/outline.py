@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim import kinds
 from autoshim.call import Call, broadcast_shape, map_tensors
 from autoshim.errors import Unservable
 
@@ -41,6 +42,8 @@ def _shape_of(value: Any) -> Any:
 def _work_out(call: Call) -> Dtypes:
     op = call.op
     if op.has_tag(torch.Tag.dynamic_output_shape) or op.has_tag(torch.Tag.data_dependent_output):
+        return ()
+    if op.name in kinds.DEVICE_ONLY:  # PyTorch has checked the call, and their meta kernels fail without a bias.
         return ()
     if op.is_pointwise:
         shape = broadcast_shape(call.inputs)

@@ -1,0 +1,177 @@
+"""Calls of the ops that have rewrites, recorded while PyTorch's OpInfo samples and a few programs run on the CPU."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import math
+
+import torch
+from support import rand
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from autoshim import ops, rewrites
+from autoshim._torch import opinfo
+
+aten = torch.ops.aten
+
+SAMPLES_READ = 200
+SAMPLES_KEPT = 20
+CALLS_KEPT = 60
+MAX_ELEMENTS = 10_000
+
+# OpInfo entries that reach a rewrite of another name.
+INDIRECT = """
+    __getitem__ index_put bucketize cdist cross fold unfold gelu hardtanh prelu logsigmoid logcumsumexp grid_sample
+    interpolate pad embedding embedding_bag group_norm layer_norm nll_loss max_pool2d max_pool3d
+""".split()  # noqa: SIM905
+
+
+def _spread(items, most):
+    return items[:: math.ceil(len(items) / most) or 1]
+
+
+def _size(sample):
+    return sum(each.numel() for each in tree_leaves(sample) if isinstance(each, torch.Tensor))
+
+
+def _entries():
+    families = {ops.family_of(name) for name in rewrites.table()} | set(INDIRECT)
+    for name, function in opinfo.names().items():
+        if function.removeprefix("nn.functional.").replace(".", "_") in families:
+            yield opinfo.Entry(name)
+
+
+def _samples(entry):
+    for dtype in (torch.float32, torch.int64):
+        samples = entry.samples(dtype, entry.differentiable and dtype.is_floating_point, seed=0)
+        small = [sample for sample in itertools.islice(samples, SAMPLES_READ) if _size(sample) <= MAX_ELEMENTS]
+        for args, kwargs in _spread(small, SAMPLES_KEPT):
+            yield functools.partial(entry.function(), *args, **kwargs)
+
+
+def _leaf(*shape, seed=0):
+    return rand(*shape, seed=seed).requires_grad_()
+
+
+def _convolutions():
+    """PyTorch calls these overloads on no device that it knows."""
+    for rank, transposed, groups, (stride, padding, dilation) in itertools.product(
+        (2, 3), (False, True), (1, 2), ((1, 0, 1), (2, 1, 1), (3, 2, 2))
+    ):
+        image = rand(2, 4, *(5, 6, 7)[:rank])
+        weight = rand(*((4, 6 // groups) if transposed else (6, 4 // groups)), *(3, 2, 3)[:rank], seed=1)
+        extra = [(stride - 1) * transposed] * rank
+        geometry = [stride] * rank, [padding] * rank, [dilation] * rank, transposed, extra, groups
+        grad = rand(*aten.convolution(image, weight, None, *geometry).shape, seed=2)
+        yield "convolution_overrideable", (image, weight, rand(6), *geometry), {}
+        yield "convolution_backward_overrideable", (grad, image, weight, *geometry, [True] * 3), {}
+
+
+def _optimizers():
+    def state(seed):
+        return [rand(3, 2, seed=seed), rand(4, seed=seed)]
+
+    scalings = [{}, *({"grad_scale": torch.tensor(4.0), "found_inf": torch.tensor(found)} for found in (0.0, 1.0))]
+    for scaling, flag, (overload, lr) in itertools.product(
+        scalings, (False, True), (("", 0.1), (".tensor_lr", torch.tensor(0.1)))
+    ):
+        shared = {"lr": lr, "weight_decay": 0.1 * flag, "maximize": flag, **scaling}
+        squares, peaks = ([each.abs() for each in state(seed)] for seed in (3, 4))
+        moments = state(0), state(1), state(2), squares, peaks * flag, [torch.tensor(3.0), torch.tensor(1.0)]
+        for name in ("_fused_adam_", "_fused_adamw_"):
+            yield name + overload, moments, {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": flag, **shared}
+        momentum = {"momentum": 0.9, "dampening": 0.1, "nesterov": flag, "is_first_step": not flag}
+        yield "_fused_sgd_" + overload, moments[:3], momentum | shared
+    for value in (1.0, math.inf, math.nan):
+        grads = [rand(3), torch.tensor([2.0, value])]
+        yield "_amp_foreach_non_finite_check_and_unscale_", (grads, torch.zeros(1), torch.tensor([0.25])), {}
+    for streak, found in itertools.product((0, 2), (0.0, 1.0)):
+        counters = torch.tensor([8.0]), torch.tensor([streak], dtype=torch.int32), torch.tensor([found])
+        yield "_amp_update_scale_", (*counters, 2.0, 0.5, 3), {}
+
+
+def _special_values():
+    values = torch.tensor([0.0, -0.0, 1e-5, -0.5, 1.5, 2.5, -30.0, 100.0, math.inf, -math.inf, math.nan])
+    for name in "relu expm1 log1p asinh trunc round floor signbit nan_to_num amax amin argmax argmin median".split():  # noqa: SIM905
+        yield name, (values,), {}
+    for name in "maximum minimum fmax fmin hypot logaddexp xlogy.Tensor copysign.Tensor".split():  # noqa: SIM905
+        yield name, (values[:, None], values[:-1] if "copysign" in name else values), {}
+    large, divisors = torch.tensor([[2**62 + 1], [-(2**53) - 3], [2**24 + 1], [0]]), torch.tensor([3, -7, 2**40 + 1])
+    for name in ("floor_divide", "remainder.Tensor", "fmod.Tensor", "sub.Tensor"):
+        yield name, (large, divisors), {}
+    # Too many to compare every index with every slot, so they are sorted.
+    yield "index_add", (rand(300, 8), 0, (rand(500) * 150 + 150).long(), rand(500, 8)), {}
+
+
+def _unsampled():
+    """The overloads that no sample calls."""
+    x, mask, edges = rand(3, 4), rand(3, 4, dtype=torch.bool), torch.tensor([-0.5, 0.0, 0.5])
+    for name in ("add.Scalar", "sub.Scalar", "rsub.Scalar"):
+        yield name, (x, 1.5, 2), {}
+    for name in ("pow.Scalar", "remainder.Scalar_Tensor"):
+        yield name, (2.5, x), {}
+    for weight in (0.1, 0.9):
+        yield "lerp_.Scalar", (x, x.flip(0), weight), {}
+    for reduce in ("add", "multiply"):
+        yield "scatter.reduce", (x, 1, mask.long(), x), {"reduce": reduce}
+        yield "scatter.value_reduce", (x, 1, mask.long(), 1.5), {"reduce": reduce}
+    yield "scatter.value", (x, 1, mask.long(), 1.5), {}
+    yield "clamp_min", (x, 0.2), {}
+    yield "clamp_max", (x, 0.2), {}
+    yield "clamp", (x, -0.2, 0.2), {}
+    yield "eye.out", (3,), {"out": torch.empty(3, 3)}
+    yield "eye.m_out", (2, 4), {"out": torch.empty(2, 4)}
+    yield "arange.start_out", (2**24, 2**24 + 9, 3), {"out": torch.empty(3, dtype=torch.int64)}
+    yield "native_dropout_backward", (x, mask, 2.0), {}
+    yield "norm.ScalarOpt_dim", (x, 3, [1]), {}
+    yield "norm.ScalarOpt_dim_dtype", (x, 1, [0], True), {"dtype": torch.float32}
+    yield "argsort.stable", (x,), {"stable": True, "dim": 1}
+    yield "searchsorted.Scalar", (edges, 0.0), {"right": True}
+    yield "isin.Tensor_Scalar", (edges, 0.5), {}
+    yield "isin.Scalar_Tensor", (0.5, edges), {}
+    indices, offsets = torch.tensor([2, 0, 2, 1]), torch.tensor([0, 1, 1])
+    for mode in (0, 1):
+        yield "_embedding_bag_forward_only", (x, indices, offsets, False, mode), {}
+        bags = torch.tensor([0, 2, 2, 2]), torch.tensor([1, 0, 3]), indices[:0]
+        yield "_embedding_bag_dense_backward", (x, indices, *bags, 3, False, mode, None), {}
+    yield "_logcumsumexp", (x, 1), {}
+    yield "adaptive_avg_pool2d", (rand(2, 5, 7), [3, 4]), {}
+    yield "adaptive_avg_pool3d", (rand(2, 5, 7, 3), [3, 4, 2]), {}
+    yield "_index_put_impl", (x, [None, torch.tensor([1, -1, 1])], rand(3, 3), True), {}
+    yield "_index_put_impl", (x, [mask], torch.tensor(2.0), False), {}
+
+
+def _programs():
+    image = _leaf(1, 2, 7, 9)
+    yield lambda: torch._weight_norm(_leaf(3, 4, 2), _leaf(3, 1, 1, seed=1), 0)
+    yield lambda: functional.grid_sample(_leaf(2, 2, 3, 4, 5), _leaf(2, 2, 3, 2, 3), align_corners=False)
+    for mode, size in itertools.product(("bilinear", "bicubic"), ((3, 4), (9, 11))):
+        yield functools.partial(functional.interpolate, image, size, mode=mode, antialias=True)
+
+
+def _forward_and_backward(program):
+    results = [each for each in tree_leaves(program()) if isinstance(each, torch.Tensor) and each.requires_grad]
+    if results:
+        torch.autograd.backward(results, [rand(*each.shape, dtype=each.dtype, seed=9) for each in results])
+
+
+@functools.cache
+def recorded():
+    """`{overload: [(args, kwargs), ...]}`."""
+    calls = collections.defaultdict(list)
+
+    def record(overload, args, kwargs):
+        if overload.name() in rewrites.table():
+            calls[overload.name()].append(tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs)))
+        return overload(*args, **kwargs)
+
+    for program in [*itertools.chain(*map(_samples, _entries())), *_programs()]:
+        with opinfo.Watch(record), contextlib.suppress(NotImplementedError):  # Some samples have no derivative.
+            _forward_and_backward(program)
+    for name, found in calls.items():
+        calls[name] = _spread(found, CALLS_KEPT)
+    for name, *arguments in (*_convolutions(), *_optimizers(), *_special_values(), *_unsampled()):
+        calls[f"aten::{name}"].append(arguments)
+    return calls

@@ -1,0 +1,74 @@
+"""Every rewrite in the registry against the CPU's own kernel. One that has no call to serve fails.
+
+A formula does not depend on the device, so these run it on CPU tensors, where thousands of calls take seconds. The
+conformance run and test_training.py show the rewrites at work on a backend.
+"""
+
+import pytest
+import torch
+from rewrites.calls import recorded
+from support import assert_same_as_cpu, rand, with_gradients
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import autoshim
+from autoshim import kinds, ops, rewrites
+from autoshim.backends.base import Backend
+from autoshim.call import Call
+from autoshim.detour import Detour
+from autoshim.diagnosis.ties import ties_of
+from autoshim.errors import Unservable
+from autoshim.policy import Rule
+from autoshim.routes import rewrite
+from autoshim.routes.cpu import run_on_host
+
+CPU = Backend("cpu", "cpu", "CPU")
+
+# What these return after their first result is for their own backward, and differs between PyTorch's devices too.
+PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only")
+
+
+def by_rewrite(call):
+    return rewrite.serve(call, Rule("rewrite", "Forced."), Detour(CPU, strict=True))
+
+
+def outcome(run, call):
+    """A call's results, and its tensor arguments afterwards."""
+    call = call.replace(**tree_map_only(torch.Tensor, torch.clone, call.arguments))
+    results = tree_leaves(run(call))[: 1 if call.op.family in PRIVATE_RESULTS else None]
+    wanted = call.arguments.get("output_mask") or [True] * len(results)
+    results = [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted and result is not None]
+    if not call.op.written:
+        memory = {tensor.untyped_storage().data_ptr() for tensor in call.inputs}
+        assert not any(result.untyped_storage().data_ptr() in memory for result in results if result.numel()), call
+    if results and (ties := ties_of(call.op.overload, (call.arguments.get("self"),), call.arguments)):
+        results[-1] = ties.pick(results[-1])
+    return results, call.inputs
+
+
+@pytest.mark.parametrize("name", sorted(name for name in rewrites.table().keys() - kinds.DEVICE_ONLY if ops.find(name)))
+def test_a_rewrite_gives_the_cpus_answer(name):
+    served = 0
+    for args, kwargs in recorded()[name]:
+        call = Call(CPU, ops.get(name), args, kwargs)
+        try:
+            got = outcome(by_rewrite, call)
+        except Unservable:
+            continue
+        served += 1
+        want = outcome(run_on_host, call)
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True, msg=f"{call}: {{}}".format)
+    assert served
+
+
+@pytest.mark.usefixtures("shimmed")
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("cell", "gates"), [(torch.lstm_cell, 4), (torch.gru_cell, 3)])
+def test_the_fused_cells_give_the_cpus_answer(cell, gates, bias, device):
+    def step(x, state, *weights):
+        return torch.stack(cell(x, (state, state * 2), *weights)) if gates == 4 else cell(x, state, *weights)
+
+    shapes = [(2, 3), (2, 5), (gates * 5, 3), (gates * 5, 5)] + [(gates * 5,)] * 2 * bias
+    inputs = [rand(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
+    with autoshim.profile() as profile:
+        assert_same_as_cpu(device, with_gradients(step), *inputs)
+    assert [row.route for row in profile.report.rows if row.op in kinds.DEVICE_ONLY] == ["rewrite"] * 2, profile.report
