@@ -15,7 +15,7 @@ from autoshim.call import dtype_name
 from autoshim.ops import Op
 
 # PyTorch fills these in where the program gave nothing.
-_IMPLIED = {"layout": [torch.strided], "pin_memory": [False], "memory_format": [torch.preserve_format]}
+_IMPLIED: dict[str, Any] = {"layout": torch.strided, "pin_memory": False, "memory_format": torch.preserve_format}
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class CallSpec:
     def is_telling(self, name: str) -> bool:
         """Whether an argument says anything: it is no `out=`, and differs from its default."""
         op = ops.get(self.op)
-        return name not in op.outs and self.arguments[name] not in (op.defaults[name], *_IMPLIED.get(name, ()))
+        value, default = self.arguments[name], op.defaults[name]
+        return name not in op.outs and value not in (default, _IMPLIED.get(name, default))
 
     @property
     def tensors(self) -> list[TensorSpec]:
