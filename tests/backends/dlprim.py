@@ -59,6 +59,8 @@ FAULTS = {
     "int times 0.5": (lambda x: x * 0.5, torch.arange(4)),
     "integer sum into a float32 out": (lambda x, out: torch.add(x, 1, out=out), torch.arange(3), rand(3)),
     "true division of integers": (torch.div, torch.arange(4), torch.arange(4) + 2),
+    "sigmoid of integers": (torch.sigmoid, torch.arange(4)),
+    "int64 conv2d": (F.conv2d, rand(1, 2, 4, 4, dtype=torch.int64), rand(3, 2, 2, 2, dtype=torch.int64)),
     "sum of bools": (lambda x: (x + x).int(), MASK),
     "int64 mm": (torch.mm, BIG.view(1, 3), torch.arange(6).view(3, 2)),
     "int64 relu": (torch.relu, torch.arange(-2, 2)),
