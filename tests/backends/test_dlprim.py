@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_as_cpu, rand, routes
+from support import assert_same_as_cpu, rand, routes, with_gradients
 from torch.utils.checkpoint import checkpoint
 
 import autoshim
+from autoshim._torch.dispatch import CAN_SAVE_KERNELS
 
 pytestmark = [pytest.mark.dlprim, pytest.mark.usefixtures("shimmed")]
 
@@ -28,6 +29,13 @@ def test_a_training_step_of_a_classifier_stays_on_the_device(device):
             return loss, torch.autograd.grad(loss, weight)
 
     assert_same_as_cpu(device, step, rand(2, 2, 6, 6), rand(3, 2, 3, 3).requires_grad_(), torch.tensor([2, 0]))
+
+
+@pytest.mark.parametrize("options", [{"stride": 2, "padding": 1, "ceil_mode": True}, {"stride": (1, 2), "dilation": 2}])
+def test_a_max_pool_gives_the_gradient_to_the_first_of_equals(options, device):
+    images = rand(2, 6, 7).round().requires_grad_()
+    with autoshim.profile(max_cpu_calls=0):
+        assert_same_as_cpu(device, with_gradients(lambda x: F.max_pool2d(x, (3, 2), **options)), images)
 
 
 def test_where_lets_nothing_of_the_other_side_through(device):
@@ -61,5 +69,6 @@ def test_a_generator_for_the_device_is_still_a_generator(device):
     assert isinstance(torch.default_generator, torch.Generator)
 
 
+@pytest.mark.skipif(not CAN_SAVE_KERNELS, reason="an older torch gives no way to hook `empty`")
 def test_the_device_without_an_index_is_the_first(device):
     assert torch.rand(2, device=device.type).device == torch.ones(2).to(device.type).device == device

@@ -1,43 +1,63 @@
 """The three ops that the backend implements above autograd.
 
 There they come before tensor subclasses, whose memory they then read as their own, and their gradients cannot be
-differentiated again. PyTorch's own definitions reach kernels that the backend has, other than for pooling.
+differentiated again. They are made of other ops instead.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.call import Call
 from autoshim.ops import Op
+from autoshim.rewrites.basics import per_axis
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
 
+Sizes = list[int] | tuple[int, ...]
+
 
 def install(installation: Installation) -> None:
-    installation.hook("linear", lambda op, inner: _composite(op), needs_inner=False)
+    installation.hook("linear", lambda op, inner: dispatch.kernel_at(op.overload, dispatch.IMPLICIT), needs_inner=False)
     installation.hook("relu", lambda op, inner: lambda tensor: tensor.clone().relu_(), needs_inner=False)
     installation.hook("max_pool2d", _pool)
 
 
-def _composite(op: Op) -> Kernel:
-    return dispatch.kernel_at(op.overload, dispatch.IMPLICIT)
-
-
 def _pool(op: Op, inner: Kernel) -> Kernel:
-    composite = _composite(op)
-
-    def kernel(images: Tensor, *args: Any) -> Tensor:
-        options = Call(None, op, (images, *args), {}).arguments  # type: ignore[arg-type]
+    def kernel(
+        images: Tensor,
+        size: Sizes,
+        stride: Sizes = (),
+        padding: Sizes = (0,),
+        dilation: Sizes = (1,),
+        ceil: bool = False,
+    ) -> Tensor:
+        settings = [per_axis(each, 2) for each in (size, stride or size, padding, dilation)]
         is_ordinary = type(images) is Tensor and images.dtype == torch.float32 and images.dim() == 4 and images.numel()
-        has_both_axes = all(len(options[name]) != 1 for name in ("kernel_size", "stride", "padding", "dilation"))
-        is_supported = is_ordinary and has_both_axes and max(options["dilation"]) == 1 and not options["ceil_mode"]
-        return (inner if is_supported else composite)(images, *args)
+        # On an older torch, a hook hides the backend's own kernel for good.
+        if dispatch.CAN_SAVE_KERNELS and is_ordinary and max(dilation) == 1 and not ceil:
+            return inner(images, *settings, ceil)
+        shape = torch.max_pool2d(torch.empty(images.shape, device="meta"), *settings, ceil).shape
+        for dim in (-1, -2):  # The last axis first, so that the first of equals gets the gradient.
+            images = _pool_along(images, dim, shape[dim], *(setting[dim] for setting in settings))
+        return images.contiguous()
 
     return kernel
+
+
+def _pool_along(images: Tensor, dim: int, count: int, size: int, stride: int, padding: int, dilation: int) -> Tensor:
+    span = (count - 1) * stride + 1
+    after = max(span + (size - 1) * dilation - padding - images.shape[dim], 0)
+    lowest = -torch.inf if images.is_floating_point() else torch.iinfo(images.dtype).min
+    rows = pad(images.transpose(dim, -1), (padding, after), value=lowest)
+    best = rows[..., :span:stride]
+    for start in range(dilation, size * dilation, dilation):
+        tap = rows[..., start : start + span : stride]
+        best = torch.where((tap > best) | (tap != tap), tap, best)
+    return best.transpose(dim, -1)

@@ -22,9 +22,17 @@ def install(installation: Installation) -> None:
         if not hasattr(module, function.__name__):
             replace(installation, module, function.__name__, function)
     replace(installation, module, "_initialized", True)  # Or gradient checkpointing would not save the random state.
+    installation.after_import("torch.utils.checkpoint", lambda imported: _prefer(installation, imported))
     installation.patch(torch, "Generator", _generator)
     installation.patch(Tensor, "pin_memory", _pin_memory)
     installation.hook("_to_copy", _blocking)
+
+
+def _prefer(installation: Installation, checkpoint: Any) -> None:
+    """torch 2.4 restores the random state of the default device type, whichever it was taken from."""
+    default = checkpoint.DefaultDeviceType
+    installation.undo.callback(default.set_device_type, default.get_device_type())
+    default.set_device_type(DEVICE_TYPE)
 
 
 def is_available() -> bool:

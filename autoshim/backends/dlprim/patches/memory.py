@@ -87,8 +87,7 @@ def _with_an_index(op: Op, inner: Kernel) -> Kernel:
 def _empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
     """The backend leaves no room for the gaps between strided elements."""
     span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True)) if all(size) else 0
-    device = options.pop("device")
-    return torch.empty(span, device=torch.device(device.type, device.index or 0), **options).as_strided_(size, stride)
+    return torch.empty(span, **options).as_strided_(size, stride)
 
 
 def _item(tensor: Tensor) -> Any:
