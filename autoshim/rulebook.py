@@ -32,8 +32,7 @@ class Rulebook:
         if op not in self._rules:
             rules = [rule for rule in self.policy.rules if rule.selects(op)]
             if self.is_missing(op):
-                # Another shape or dtype does not conjure up a kernel, unless the rule was written for that.
-                rules = [rule for rule in rules if rule.route not in ("reshape", "cast") or rule.to is not None]
+                rules = list(filter(_matters_without_a_kernel, rules))
                 rules.append(self._rule_for_missing(op))
             self._rules[op] = tuple(rules)
         return self._rules[op]
@@ -77,6 +76,13 @@ class Rulebook:
             return True
         by_class = (rule for rule in self.policy.rules if any(selector.op_class for selector in rule.ops))
         return any(rule.route != "native" and rule.selects(op) for rule in by_class)
+
+
+def _matters_without_a_kernel(rule: Rule) -> bool:
+    """A missing op is rewritten anyway, and another shape or dtype does not conjure up a kernel unless one is named."""
+    if rule.route == "rewrite":
+        return not rule.conditions or not all(selector.op_class for selector in rule.ops)
+    return rule.route not in ("reshape", "cast") or rule.to is not None
 
 
 def _replaces_the_kernel(rule: Rule) -> bool:
