@@ -30,6 +30,8 @@ REDUCTIONS = names("""
     mode nanmedian nansum norm prod std std_mean sum var var_mean
 """)
 
+PRODUCTS = names("mm bmm addmm baddbmm addbmm addmv mv dot vdot")
+
 # They work along `dim`, and treat every other axis alike.
 ALONG_A_DIM = names("""
     _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod cummax cummin _logcumsumexp

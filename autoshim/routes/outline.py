@@ -45,6 +45,8 @@ def _work_out(call: Call) -> Dtypes:
         return ()
     if op.name in kinds.DEVICE_ONLY:  # PyTorch has checked the call, and their meta kernels fail without a bias.
         return ()
+    if op.family in kinds.PRODUCTS and len({tensor.dtype for tensor in call.inputs}) > 1:
+        raise Unservable("a product does not promote its operands")
     if op.is_pointwise:
         shape = broadcast_shape(call.inputs)
         if shape is None or (op.is_in_place and shape != call.inputs[0].shape):

@@ -33,6 +33,7 @@ FAULTS = {
     "sort of a 0-dim tensor": (torch.sort, rand()),
     "sum at rank 6": (lambda x: x.sum((1, 4)), rand(*RANK_6)),
     "broadcast at rank 6": (torch.mul, rand(*RANK_6), rand(2, 1, 2, 1, 1, 2)),
+    "kron, which works at rank 14": (torch.kron, rand(1, *RANK_6), rand(1, *RANK_6, seed=1)),
     "mse_loss at rank 6": (F.mse_loss, rand(*RANK_6), rand(*RANK_6, seed=1)),
     "batch_norm at rank 6": trained(lambda x: F.batch_norm(x, None, None, training=True), leaf(*RANK_6)),
     "masked_fill at rank 5": (lambda x, m: x.masked_fill(m, 2.0), rand(*RANK_5), rand(*RANK_5, dtype=torch.bool)),

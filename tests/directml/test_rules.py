@@ -4,7 +4,7 @@ import json
 
 import pytest
 from directml.faults import FAULTS
-from support import assert_same_as_cpu, device_traffic, python
+from support import assert_same_as_cpu, device_traffic, python, rand
 
 import autoshim
 from autoshim.policy import load
@@ -51,3 +51,9 @@ def test_every_fault_goes_wrong_on_the_bare_backend():
 
 def test_every_rule_has_a_reason_and_evidence():
     assert [rule.source for rule in shipped_rules() if not (rule.reason and rule.evidence)] == []
+
+
+def test_a_cast_does_not_accept_a_product_that_the_cpu_refuses(device):
+    x = rand(2, 2).to(device)
+    with pytest.raises(RuntimeError, match="same dtype"):
+        x @ x.long()

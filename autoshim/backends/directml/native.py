@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ DEVICE_TYPE = "privateuseone"
 
 #: Above this rank most kernels abort, or go through the host and lose bits.
 MAX_RANK = 5
+# Past this rank, allocating can overrun an array on the plugin's stack.
+_MAX_ALLOCATED_RANK = 8
 
 #: The names of the kernels below.
 reserved: list[str] = []
@@ -64,6 +67,8 @@ def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Te
     """`empty.memory_format`. The plugin would leave a device without its index, and so unequal to the same with it."""
     if device.index is None:  # As from `tensor.new(...)`. PyTorch's `to` fills in the current device.
         device = torch.empty(0, device="cpu", dtype=torch.float32).to(device).device
+    if len(size) > _MAX_ALLOCATED_RANK:
+        return view(_allocate((math.prod(size),), device=device, **options), size)
     return _allocate(size, device=device, **options)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from autoshim.installation import Installation
 
 # PyTorch's own kernels for these ask for a storage, or for a kernel that only its own backends have.
-_UNPORTABLE = ("diag.out", "matmul.out", "nanmean.out")
+_UNPORTABLE = ("diag.out", "linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")
 
 
 def install(installation: Installation) -> None:
