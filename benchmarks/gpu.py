@@ -7,6 +7,7 @@ take turns in one process, and each must give the native results.
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 import tempfile
 import time
@@ -23,7 +24,7 @@ from benchmarks.table import print_table
 
 Step = Callable[[], Tensor]
 
-ROUNDS = 15
+ROUNDS = 25
 SECONDS_PER_TURN = 0.25
 
 
@@ -40,8 +41,8 @@ def _training(model: nn.Module, batch: Tensor) -> Step:
     return step
 
 
-def resnet() -> Step:
-    return _training(torchvision.models.resnet18().cuda(), torch.randn(32, 3, 224, 224, device="cuda"))
+def resnet(batch: int) -> Step:
+    return _training(torchvision.models.resnet18().cuda(), torch.randn(batch, 3, 224, 224, device="cuda"))
 
 
 def group_norm_net() -> Step:
@@ -62,7 +63,8 @@ def warp() -> Step:
 
 
 WORK = {
-    "ResNet-18 with Adam, batch 32": (resnet, ["lerp"]),
+    "ResNet-18 with Adam, batch 32": (functools.partial(resnet, 32), ["lerp"]),
+    "ResNet-18 with Adam, batch 256": (functools.partial(resnet, 256), ["lerp"]),
     "8 x (conv, GroupNorm, SiLU) with Adam": (group_norm_net, ["lerp", "native_group_norm_backward", "silu_backward"]),
     "Swin-T inference, batch 32": (swin, ["roll"]),
     "grid_sample, 1080p": (warp, ["grid_sampler_2d"]),

@@ -24,7 +24,7 @@ def silu(x: Tensor) -> Tensor:
 def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     x = wide(x)
     gate = x.sigmoid()
-    return wide(grad) * _sigmoid_backward(x, gate).add_(gate)
+    return _sigmoid_backward(x, gate).add_(gate).mul_(grad)
 
 
 @rewrite("elu")

@@ -101,6 +101,12 @@ def _special_values():
     large, divisors = torch.tensor([[2**62 + 1], [-(2**53) - 3], [2**24 + 1], [0]]), torch.tensor([3, -7, 2**40 + 1])
     for name in ("floor_divide", "remainder.Tensor", "fmod.Tensor", "sub.Tensor"):
         yield name, (large, divisors), {}
+    for dtype, side in itertools.product((torch.uint8, torch.int8, torch.int32, torch.int64), ("left", "right")):
+        limits, places = torch.iinfo(dtype), torch.tensor([0, 1, 4, 7, 8, 30, 31, 32, 62, 63, 64, -1]).to(dtype)
+        words = torch.tensor([[limits.min], [limits.max], [limits.min + 77], [5]], dtype=dtype)
+        yield f"bitwise_{side}_shift.Tensor", (words, places), {}
+        yield f"__{side[0]}shift__.Tensor", (words, places), {}
+        yield f"__{side[0]}shift__.Scalar", (words, 3), {}
     # Too many to compare every index with every slot, so they are sorted.
     yield "index_add", (rand(300, 8), 0, (rand(500) * 150 + 150).long(), rand(500, 8)), {}
 
@@ -134,7 +140,7 @@ def _unsampled():
     indices, offsets = torch.tensor([2, 0, 2, 1]), torch.tensor([0, 1, 1])
     for mode in (0, 1):
         yield "_embedding_bag_forward_only", (x, indices, offsets, False, mode), {}
-        bags = torch.tensor([0, 2, 2, 2]), torch.tensor([1, 0, 3]), indices[:0]
+        bags = torch.tensor([0, 2, 2, 2]), torch.tensor([1, 0, 3]), torch.zeros(3, dtype=torch.int64)
         yield "_embedding_bag_dense_backward", (x, indices, *bags, 3, False, mode, None), {}
     yield "_logcumsumexp", (x, 1), {}
     yield "adaptive_avg_pool2d", (rand(2, 5, 7), [3, 4]), {}
