@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim.detour import natively
 from autoshim.errors import Unservable
 
 #: A kernel receives a Python number or a 0-dim CPU tensor where the schema says Tensor.
@@ -134,6 +135,28 @@ def complement(tensor: Tensor) -> Tensor:
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
     return either(mask, torch.full((), 1, dtype=dtype, device=mask.device), 0)
+
+
+@functools.cache
+def _misread_bit(device: torch.device) -> Tensor:
+    """Bit 31 if the device takes it for a sign when it compares int64, and otherwise 0. The host never learns which."""
+    bit, zero = (torch.full((), value, dtype=torch.int64, device=device) for value in (2**31, 0))
+    return torch.where(natively("lt.Tensor", bit, zero), bit, zero)
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    """Integers that the device orders as PyTorch orders these. Applied twice, it gives the tensor back."""
+    return tensor ^ _misread_bit(tensor.device) if tensor.dtype == torch.int64 else tensor
+
+
+def is_negative(index: Tensor) -> Tensor:
+    """For an index, which is too small to need `comparable`."""
+    return natively("lt.Scalar", index, 0)
+
+
+def order_keys(tensor: Tensor) -> Tensor:
+    """What the device's own sort or argmax orders as PyTorch orders the tensor."""
+    return indicator(tensor) if tensor.dtype == torch.bool else comparable(nan_greatest(tensor))
 
 
 def nan_greatest(tensor: Tensor) -> Tensor:

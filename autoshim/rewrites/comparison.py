@@ -8,8 +8,35 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import Operand, at_least, at_most, either, fresh, indicator, promoted, require_real, wide
+from autoshim.detour import natively
+from autoshim.errors import Unservable
+from autoshim.rewrites.basics import (
+    Operand,
+    at_least,
+    at_most,
+    comparable,
+    either,
+    fresh,
+    indicator,
+    is_integer,
+    promoted,
+    require_real,
+    wide,
+)
 from autoshim.rewrites.registry import rewrite
+
+
+def _register(name: str) -> None:
+    @rewrite(f"{name}.Tensor", f"{name}.Scalar")
+    def compare(first: Operand, second: Operand) -> Tensor:
+        operands = promoted(first, second)
+        if not is_integer(operands[0]):
+            raise Unservable("it corrects the order of integers")
+        return natively(f"{name}.Tensor", *map(comparable, operands))
+
+
+for _name in ("lt", "le", "gt", "ge"):
+    _register(_name)
 
 
 def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: Operand) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate, combine
-from autoshim.rewrites.basics import Operand, around, at_least, axis, either, fresh, number, resized, wide
+from autoshim.rewrites.basics import Operand, around, at_least, axis, either, fresh, is_negative, number, resized, wide
 from autoshim.rewrites.registry import rewrite
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
@@ -123,7 +123,7 @@ def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
 
 def from_the_front(index: Tensor, size: int) -> Tensor:
     index = index.long()
-    return torch.where(index < 0, index + index.new_full((), size), index)
+    return torch.where(is_negative(index), index + index.new_full((), size), index)
 
 
 @rewrite("index_fill.int_Scalar", "index_fill.int_Tensor")

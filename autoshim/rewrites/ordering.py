@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.detour import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
@@ -16,14 +17,36 @@ from autoshim.rewrites.basics import (
     axis,
     fresh,
     is_integer,
-    nan_greatest,
+    order_keys,
     promoted,
     reduced_shape,
     require_real,
+    resized,
     wide,
 )
 from autoshim.rewrites.reductions import picked
 from autoshim.rewrites.registry import rewrite
+
+
+def _order(rows: Tensor, descending: bool = False) -> Tensor:
+    return natively("sort.stable", order_keys(rows), stable=True, dim=1, descending=descending)[1]
+
+
+@rewrite("sort.stable")
+def sort(tensor: Tensor, stable: bool | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    rows = around(tensor, axis(dim, tensor))
+    places = _order(rows, descending)
+    return rows.gather(1, places).view(tensor.shape), places.view(tensor.shape)
+
+
+@rewrite("topk")
+def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
+    dim = axis(dim, tensor)
+    rows, shape = around(tensor, dim), resized(tensor.shape, dim, k)[: tensor.dim()]
+    if not k:
+        raise Unservable("the result is empty")
+    places = natively("topk", order_keys(rows), k, 1, largest, sorted)[1]
+    return rows.gather(1, places).view(shape), places.view(shape)
 
 
 @rewrite("argsort.stable")
@@ -37,7 +60,7 @@ def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, T
     rows = around(tensor, dim)
     if not 1 <= k <= rows.shape[1]:
         raise Unservable("k is out of range")
-    places = nan_greatest(rows).sort(stable=True, dim=1).indices[:, k - 1 : k]
+    places = _order(rows)[:, k - 1 : k]
     return picked(tensor, dim, fresh(places).view(reduced_shape(tensor, [dim], keepdim)))
 
 
@@ -45,7 +68,7 @@ def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, T
 def median_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     dim = axis(dim, tensor)
     rows = around(tensor, dim)
-    order, middle = nan_greatest(rows).sort(stable=True, dim=1).indices, (rows.shape[1] - 1) // 2
+    order, middle = _order(rows), (rows.shape[1] - 1) // 2
     last = order[:, -1:]
     places = torch.where(rows.gather(1, last).isnan(), last, order[:, middle : middle + 1])
     return picked(tensor, dim, places.view(reduced_shape(tensor, [dim], keepdim)))

@@ -12,7 +12,7 @@ from torch import Tensor
 from autoshim.detour import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import constant, fresh, nan_greatest, per_axis, positions, resized, wide
+from autoshim.rewrites.basics import constant, fresh, is_negative, nan_greatest, per_axis, positions, resized, wide
 from autoshim.rewrites.indexing import overwritten
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, window_count, windows
@@ -86,7 +86,7 @@ def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
     for dim, taps in reversed(list(enumerate(tables, image.dim() - len(tables)))):
         shape = resized(image.shape, dim, len(taps.index))
         candidates = taps.gather(image, dim, -math.inf)
-        winner = nan_greatest(candidates).argmax(2, keepdim=True)
+        winner = natively("argmax", nan_greatest(candidates), 2, True)
         image = candidates.gather(2, winner).view(shape)
         places = taps.gather(places, dim).gather(2, winner).view(shape)
     return image, places.long()
@@ -108,7 +108,7 @@ def _within_the_plane(places: Tensor, area: int) -> Tensor:
     """A kernel may count places from the start of the whole tensor. This needs no division, which may be inexact."""
     starts = positions(math.prod(places.shape[:2]), places).view(*places.shape[:2], 1, 1) * constant(-area, places)
     shifted = places + starts
-    return torch.where(shifted < constant(0, places), places, shifted)
+    return torch.where(is_negative(shifted), places, shifted)
 
 
 def _register(rank: int) -> None:

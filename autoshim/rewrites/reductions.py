@@ -14,11 +14,12 @@ from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     around,
     axis,
-    constant,
+    comparable,
     either,
     fresh,
     indicator,
-    nan_greatest,
+    is_negative,
+    order_keys,
     reduced_shape,
     require_real,
     wide,
@@ -106,7 +107,7 @@ def amax(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     axes = _axes(tensor, dim)
     if tensor.dtype == torch.bool:
         return any_(tensor, axes, keepdim)
-    greatest = natively("amax", tensor, axes, keepdim)
+    greatest = comparable(natively("amax", comparable(tensor), axes, keepdim))
     if not tensor.is_floating_point():
         return greatest
     total = torch.linalg.vector_norm(tensor, 1, axes or None, keepdim)
@@ -126,10 +127,9 @@ def aminmax(tensor: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Ten
 @rewrite("argmax")
 def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     rows = tensor.reshape(1, -1, 1) if dim is None else around(tensor, axis(dim, tensor))
-    keys = indicator(rows) if rows.dtype == torch.bool else nan_greatest(rows)
-    places = natively("argmax", keys, 1)
+    places = natively("argmax", order_keys(rows), 1)
     # A kernel may find no greatest in a row of minus infinity.
-    return either(places < constant(0, places), 0, places).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
+    return either(is_negative(places), 0, places).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
 
 
 @rewrite("argmin")

@@ -80,6 +80,11 @@ FAULTS = {
     "sum of uint8": (torch.sum, rand(6, dtype=torch.uint8)),
     "neg of int64": (torch.neg, BIG),
     "floor_divide of int64": (torch.floor_divide, BIG, torch.tensor([3, 7, -1])),
+    "int64 across bit 31": (
+        lambda x: (x > 0, x <= x[:, None], x.clamp(min=7), x.argmin(), x[:2].max(), x.sort(), x.topk(2)),
+        torch.tensor([2**31, 5, 2**32 + 2**31, 2**32 + 1, -1, -(2**31) - 1]),
+    ),
+    "sort with a NaN": (lambda x: (x.sort(), x.topk(2), x.argmax()), torch.tensor([3.0, math.nan, 1.0, 2.0])),
     "add of int64 with alpha": (lambda x: x.add(x, alpha=3), BIG),
     "int64 plus a number": (lambda x: x + 1, BIG),
     "bools and a host scalar": (lambda x: (x & True, x | False, x ^ True), rand(6, dtype=torch.bool)),

@@ -124,6 +124,9 @@ def _unsampled():
         yield "scatter.reduce", (x, 1, mask.long(), x), {"reduce": reduce}
         yield "scatter.value_reduce", (x, 1, mask.long(), 1.5), {"reduce": reduce}
     yield "scatter.value", (x, 1, mask.long(), 1.5), {}
+    for name in ("lt", "le", "gt", "ge"):
+        yield f"{name}.Tensor", (mask.long(), (x * 2).long()), {}
+        yield f"{name}.Scalar", (mask.long(), 1), {}
     yield "clamp_min", (x, 0.2), {}
     yield "clamp_max", (x, 0.2), {}
     yield "clamp", (x, -0.2, 0.2), {}
