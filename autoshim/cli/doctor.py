@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import platform
-import subprocess
 import sys
-from collections.abc import Callable
 from typing import Any
+
+from autoshim.diagnosis.worker import Died, Worker
+from autoshim.errors import AutoshimError
 
 _LABEL_WIDTH = 12
 
@@ -26,36 +27,39 @@ def main(args: argparse.Namespace) -> int:
     _show("autoshim", [_version("autoshim")])
     _show("Python", [f"{platform.python_version()} on {platform.platform()}", sys.executable])
     _show("torch", [_version("torch")])
-    # A current torch imports the installed backend with itself, so even that is tried in another process first.
-    trial = subprocess.run([sys.executable, "-c", "import torch"], capture_output=True, check=False)
-    if trial.returncode:
-        last_line = trial.stderr.decode("utf-8", "replace").strip().rpartition("\n")[2]
-        _show("Import", [f"FAILED: `import torch` ends with status {trial.returncode}. {last_line}"])
-        return 1
-    return int(not _examine(args))
+    with Worker(seconds=120) as worker:
+        return int(not _examine(worker, args))
 
 
-def _examine(args: argparse.Namespace) -> bool:
-    from autoshim.diagnosis import checkup
-    from autoshim.diagnosis.worker import Died, Worker
-
-    def ask(label: str, question: Callable[..., list[str]], *arguments: Any) -> bool:
+def _examine(worker: Worker, args: argparse.Namespace) -> bool:
+    def ask(label: str, question: str, *arguments: Any) -> bool:
         try:
-            is_well, lines = worker.call(checkup.answer, question, args.device, *arguments)
+            is_well, lines = worker.call(_answer, question, *arguments)
         except Died as death:
             is_well, lines = False, [f"the process {'hung' if death.hung else 'crashed'} ({death})"]
-        return _show_answer(label, is_well, lines)
+        _show(label, lines if is_well else f"FAILED: {lines[0]}".splitlines())
+        return is_well
 
-    _show("Installed", [f"{module} {_version(module)}" for module in checkup.installed()] or ["no known backend"])
-    with Worker(seconds=120) as worker:
-        if not ask("Backend", checkup.backend):
-            _show_answer("Policies", *checkup.answer(checkup.all_policies, args.policy, not args.no_builtin))
-            return False
-        has_device = ask("Adapters", checkup.adapters)
-        if not (ask("Policies", checkup.policies, args.policy, not args.no_builtin) and has_device):
-            return False
-        ask("Bare", checkup.smoke_test, None)  # Its failure is what the shim is for.
-        return ask("Shimmed", checkup.smoke_test, args.policy, not args.no_builtin)
+    policies = args.policy, not args.no_builtin
+    if not ask("Installed", "installed"):
+        return False
+    if not ask("Backend", "backend", args.device):
+        ask("Policies", "all_policies", *policies)
+        return False
+    if not all([ask("Adapters", "adapters", args.device), ask("Policies", "policies", args.device, *policies)]):
+        return False
+    ask("Bare", "smoke_test", args.device, None)  # Its failure is what the shim is for.
+    return ask("Shimmed", "smoke_test", args.device, *policies)
+
+
+def _answer(question: str, *arguments: Any) -> tuple[bool, list[str]]:
+    """Whether all is well, and what to say. Only the worker imports torch, which may import the backend with it."""
+    try:
+        from autoshim.diagnosis import checkup
+
+        return True, getattr(checkup, question)(*arguments)
+    except Exception as error:
+        return False, [str(error) if isinstance(error, AutoshimError) else f"{type(error).__name__}: {error}"]
 
 
 def _version(distribution: str) -> str:
@@ -63,11 +67,6 @@ def _version(distribution: str) -> str:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return "(not installed as a package)"
-
-
-def _show_answer(label: str, is_well: bool, lines: list[str]) -> bool:
-    _show(label, lines if is_well else f"FAILED: {lines[0]}".splitlines())
-    return is_well
 
 
 def _show(label: str, lines: list[str]) -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -16,17 +14,10 @@ from autoshim.errors import AutoshimError
 from autoshim.policy import Policy, load
 
 
-def answer(question: Callable[..., list[str]], *args: Any) -> tuple[bool, list[str]]:
-    """Whether all is well, and what to say."""
-    try:
-        return True, question(*args)
-    except Exception as error:
-        return False, [str(error) if type(error) is AutoshimError else f"{type(error).__name__}: {error}"]
-
-
 def installed() -> list[str]:
     """The known backends that this Python has. None is imported."""
-    return [module for module in backends.MODULES if importlib.util.find_spec(module)]
+    found = [module for module in backends.MODULES if importlib.util.find_spec(module)]
+    return [", ".join(found) or "no known backend"]
 
 
 def backend(device: str | None) -> list[str]:
@@ -52,7 +43,7 @@ def policies(device: str | None, paths: list[str], builtin: bool) -> list[str]:
 
 
 def all_policies(paths: list[str], builtin: bool) -> list[str]:
-    """For want of a backend. This one is safe outside a worker."""
+    """For want of a backend to choose by."""
     return _listed(load(paths, builtin))
 
 

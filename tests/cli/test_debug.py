@@ -50,21 +50,11 @@ def sections(diagnosis):
     return {label.strip(): " ".join(text.split()) for label, text in found}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("crashes")
-    script(folder, PRELUDE + CRASHES)
-    script(folder, OWN_RULES, "rules.toml")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def learning(folder):
-    command = ["-m", "autoshim", "debug", "--no-builtin", "--learn", "rules.toml", "script.py"]
-    return python(*command, cwd=folder, input="piped")
-
-
-def test_each_crash_is_named_and_mended_and_the_learned_file_serves_a_plain_run(learning, folder):
+def test_each_crash_is_named_and_mended_and_the_learned_file_serves_a_plain_run(tmp_path):
+    script(tmp_path, PRELUDE + CRASHES)
+    script(tmp_path, OWN_RULES, "autoshim.toml")
+    command = ["-m", "autoshim", "debug", "--no-builtin", "--learn", "autoshim.toml", "script.py"]
+    learning = python(*command, cwd=tmp_path, input="piped")
     flip, move, backward, thread = map(sections, learning.stderr.split("autoshim: the program died")[1:])
 
     assert (flip["Op"], flip["Arguments"]) == ("aten::flip", "self = float32[2, 3], strides [3, 1] dims = [-1]")
@@ -83,9 +73,10 @@ def test_each_crash_is_named_and_mended_and_the_learned_file_serves_a_plain_run(
 
     assert (learning.returncode, learning.stdout) == (0, "right, piped\n")
     assert learning.stderr.count("rerunning the program") == 4
-    assert (folder / "rules.toml").read_text(encoding="utf-8").startswith(OWN_RULES)
-    command = ["-m", "autoshim", "run", "--no-builtin", "--policy", "rules.toml", "script.py"]
-    assert python(*command, cwd=folder, input="again").stdout == "right, again\n"
+
+    assert (tmp_path / "autoshim.toml").read_text(encoding="utf-8").startswith(OWN_RULES)
+    command = ["-m", "autoshim", "run", "--no-builtin", "script.py"]
+    assert python(*command, cwd=tmp_path, input="again").stdout == "right, again\n"
 
 
 @pytest.fixture

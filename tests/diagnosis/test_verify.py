@@ -121,7 +121,7 @@ def test_sampling_checks_few_calls_but_each_new_kind(verify, device):
 def test_enable_warns_once_at_the_users_line_and_goes_on_with_the_devices_answer(enable, device):
     enable(builtin=False, verify=True)
     x = torch.tensor([1.0, 2, 3]).to(device)
-    with pytest.warns(RuntimeWarning, match=r"(?s)aten::var.*0.666667 for 1") as caught:
+    with pytest.warns(RuntimeWarning, match=r"(?s)aten::var.*0.666667 where the CPU gives 1") as caught:
         answers = [x.var().item() for _ in range(3)]
     assert [warning.filename for warning in caught] == [__file__]
     assert answers == pytest.approx([2 / 3] * 3)
