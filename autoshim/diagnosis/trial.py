@@ -159,8 +159,8 @@ class _KernelError(AutoshimError):
     """The router retries none of autoshim's own errors."""
 
     def __init__(self, call: CallSpec, error: Exception) -> None:
-        super().__init__(_first_line(error))
-        self.call = call
+        self.call, self.reason = call, _first_line(error)
+        super().__init__(self.reason)
 
 
 def _expose_errors(installation: Installation) -> None:
@@ -220,7 +220,7 @@ def _trace(target: Target, packed: bytes, folder: str) -> str:
             case.run(device)
         except Exception as error:
             if isinstance(error, _KernelError):
-                found.append((error.call, "raised", str(error)))
+                found.append((error.call, "raised", error.reason))
     return spec.dumps(found)
 
 

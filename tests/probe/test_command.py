@@ -53,7 +53,7 @@ def test_new_rules_follow_what_the_file_says_already(tmp_path, backend):
     assert [rule.route for rule in reader.read(path).rules] == ["cpu", "reshape"]
 
 
-@pytest.mark.vulkan
+@pytest.mark.directml
 def test_a_missing_expecttest_is_named(tmp_path, monkeypatch):
     (tmp_path / "expecttest.py").write_text("raise ModuleNotFoundError(name='expecttest')", encoding="utf-8")
     monkeypatch.syspath_prepend(tmp_path)
@@ -61,7 +61,7 @@ def test_a_missing_expecttest_is_named(tmp_path, monkeypatch):
         worker.call(oracle.catalogue)
 
 
-@pytest.mark.vulkan
+@pytest.mark.directml
 def test_a_device_that_is_not_there_is_named():
     target = Target("xpu:7")
     with target.worker() as worker, pytest.raises(AutoshimError, match=r"^the device xpu:7 cannot be used"):

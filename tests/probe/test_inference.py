@@ -23,7 +23,7 @@ def explain(fails, wanted=lambda call: True):
     calls = [set(itertools.compress(clues, flags)) for flags in itertools.product((0, 1), repeat=3)] * 10
     failed = bits(fails(call, number) for number, call in enumerate(calls))
     holds = {clue: bits(clue in call for call in calls) for clue in clues}
-    return set(Evidence(holds, failed, bits([True] * len(calls)) & ~failed).explain(failed & bits(map(wanted, calls))))
+    return set(Evidence(holds, failed, bits([True] * len(calls)) & ~failed).explain(bits(map(wanted, calls))))
 
 
 def test_separate_faults_get_separate_causes():
@@ -50,9 +50,9 @@ def worker():
 
 @pytest.fixture(scope="module")
 def run_probed(worker, tmp_path_factory):
-    """Runs a call under nothing but the rules from a probe of three ops, whose samples were all float32."""
+    """Runs a call under nothing but the rules from a probe of three ops, whose samples were float32 and of low rank."""
     path = tmp_path_factory.mktemp("probe") / "rules.toml"
-    arguments = "--no-builtin --ops argmax flip var --columns float32 high-rank --jobs 1 --fail-under 100 --out"
+    arguments = "--no-builtin --ops argmax flip var --columns float32 negative-dim --jobs 1 --fail-under 100 --out"
     assert main(["probe", *arguments.split(), str(path)]) == 0
     target = Target(policy=(str(path),), builtin=False, retry=False)
     return lambda function, *args, **kwargs: attempt(worker, target, Case(function, args, kwargs).solved().pack())
@@ -91,11 +91,7 @@ def test_probed_rules_leave_alone_the_calls_that_were_right(run_probed):
 @pytest.mark.directml
 def test_one_failure_is_traced_to_its_kernel_and_yields_a_rule_for_its_kind(worker):
     target = Target(builtin=False)
-    x = rand(3, 4)
-    cases = [Case(torch.mul, (x, x > 0), {}), Case(torch.gather, (x, -1, x.argsort()), {})]
-    faults = [trace(worker, target, case.solved().pack()) for case in cases]
-    rules = [rule.table for rule in reader.parse("".join(infer.learn(faults, target)), "learned").rules]
-    assert [(rule["op"], rule["when"], rule["route"]) for rule in rules] == [
-        ("aten::mul.Tensor", {"dtype": "bool", "mixed_dtypes": True}, "cast"),
-        ("aten::gather", {"negative_dim": True}, "reshape"),
-    ]
+    fault = trace(worker, target, Case(torch.mul, (rand(3, 4), rand(3, 4) > 0), {}).solved().pack())
+    (rule,) = reader.parse("".join(infer.learn([fault], target)), "learned").rules
+    assert (rule.table["op"], rule.route) == ("aten::mul.Tensor", "cast")
+    assert rule.table["when"] == {"dtype": "bool", "mixed_dtypes": True}

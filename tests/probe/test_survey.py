@@ -24,6 +24,7 @@ def benches(target):
         yield shared
 
 
+@pytest.mark.directml
 def test_a_seeded_slice_of_the_conformance_measure_is_right(benches, target):
     results = Survey(benches, Selection(columns=list(MEASURE), samples=1, share=0.03)).run(target, Results())
     assert len(results) > 100

@@ -60,8 +60,8 @@ def as_when(clues: Iterable[Clue]) -> dict[str, Any]:
 def suggested_by(call: Call) -> Iterator[Clue]:
     """The conditions that might set this call apart from others of its op. Not all of them hold for it."""
     for rank in _ALL_RANKS:
-        yield Clue(("min_rank",), rank + 1, 2 if rank else 6)
-        yield Clue(("max_rank",), rank, 2 if rank == 0 else 3)
+        yield Clue(("min_rank",), rank + 1, 6 if rank == 0 else 4 if rank < 4 else 2)
+        yield Clue(("max_rank",), rank, 2 if rank == 0 else 4)
     for name in conditions.FLAGS:
         for value in (True, False):
             if value or name != "empty":  # Nearly any kernel is right about nothing at all.

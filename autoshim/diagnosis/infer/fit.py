@@ -31,20 +31,24 @@ def bits(flags: Iterable[object]) -> int:
 class Evidence:
     """Which clues hold for which calls, and which calls failed and passed."""
 
-    def __init__(self, holds: dict[Clue, int], failed: int, passed: int) -> None:
+    def __init__(self, holds: dict[Clue, int], failed: int, passed: int, common: int = 0) -> None:
         self.holds, self.failed, self.passed = holds, failed, passed
+        self.common = common  #: Those that programs make all the time, and that a rule should leave alone if it can.
 
-    def _covered(self, cause: Collection[Clue]) -> int:
-        return functools.reduce(operator.and_, (self.holds[clue] for clue in cause), -1)
+    def suspects(self, position: int, hazards: Collection[Clue]) -> list[int]:
+        """For each smallest cause that would explain one call's death and no passing call refutes, what it covers.
 
-    def suspects(self, position: int) -> list[int]:
-        """For each smallest cause that would explain one call's failure and no passing call refutes, what it covers."""
+        If the call has hazards, one of them is taken to be part of the cause.
+        """
+        alike = self.union([frozenset([hazard]) for hazard in hazards]) or -1
         clues = {calls for calls in self.holds.values() if calls >> position & 1}
         alone = [calls for calls in clues if not calls & self.passed]
-        return alone or [a & b for a, b in itertools.combinations(clues, 2) if not a & b & self.passed]
+        pairs = (a & b for a, b in itertools.combinations(clues, 2) if not a & b & self.passed)
+        return [calls & alike for calls in alone or pairs]
 
     def explain(self, wanted: int) -> list[Cause]:
-        """Causes that between them cover the `wanted` failures."""
+        """Causes that between them cover the failures among the `wanted` calls."""
+        wanted &= self.failed
         causes: list[Cause] = []
         left = self.failed
         while left & wanted:
@@ -58,14 +62,17 @@ class Evidence:
 
     def _total_cost(self, causes: Sequence[Cause]) -> float:
         """A failure that was not asked about may be the same fault, on the program's next input."""
-        return self._cost(causes) + _MISSED_COST * (self.failed & ~self._union(causes)).bit_count()
+        return self._cost(causes) + _MISSED_COST * (self.failed & ~self.union(causes)).bit_count()
 
     def _cost(self, causes: Sequence[Cause]) -> float:
-        needless = self._union(causes) & self.passed
+        needless = self.union(causes) & self.passed
         wording = sum(_RULE_COST + sum(clue.cost for clue in cause) for cause in causes)
-        return wording + _NEEDLESS_COST * needless.bit_count()
+        return wording + _NEEDLESS_COST * (needless.bit_count() + 2 * (needless & self.common).bit_count())
 
-    def _union(self, causes: Iterable[Cause]) -> int:
+    def _covered(self, cause: Collection[Clue]) -> int:
+        return functools.reduce(operator.and_, (self.holds[clue] for clue in cause), -1)
+
+    def union(self, causes: Iterable[Cause]) -> int:
         return functools.reduce(operator.or_, map(self._covered, causes), 0)
 
     def _best(self, left: int, wanted: int) -> Cause:
@@ -95,6 +102,6 @@ class Evidence:
             for other in reversed(causes):
                 without = kept[::-1]
                 without.remove(other)
-                if not wanted & ~self._union(without):
+                if not wanted & ~self.union(without):
                     kept = without[::-1]
             yield kept

@@ -151,7 +151,12 @@ def _reason(failures: Outcomes) -> str:
     seen = [specimen for specimen, outcome in failures.items() if outcome.status != "untried"]
     if not seen:
         return "Like other calls that kill the process."
-    example = min(seen, key=lambda s: (-counts[failures[s].status], not s.is_original, len(str(s.replay.call))))
+
+    def plainness(specimen: Specimen) -> tuple[int, ...]:
+        rarity = -counts[failures[specimen].status]
+        return rarity, len(specimen.hazards), not specimen.is_original, len(str(specimen.replay.call))
+
+    example = min(seen, key=plainness)
     return f"{_symptom(failures[example])} Seen in {str(example.replay.call).removeprefix('aten::')}."
 
 

@@ -52,10 +52,14 @@ class Specimen:
         return set(filter(self.holds, clues.HAZARDS))
 
     @cached_property
-    def is_trivial(self) -> bool:
-        """With one element or none, even a faulty kernel is likely to be right."""
-        tensors = self.outline.inputs
-        return bool(tensors) and all(tensor.numel() <= 1 for tensor in tensors)
+    def is_common(self) -> bool:
+        """Whether it is the kind of call that programs make all the time."""
+        return not self.hazards and all(tensor.dtype == torch.float32 for tensor in self.outline.operands)
+
+    @cached_property
+    def is_empty(self) -> bool:
+        """With no element, even a faulty kernel is likely to be right."""
+        return any(tensor.numel() == 0 for tensor in self.outline.inputs)
 
     def holds(self, clue: Clue) -> bool:
         if clue not in self._holds:
@@ -71,28 +75,33 @@ class Specimen:
 
 #: An `untried` call is one that is presumed to be fatal.
 Outcomes = dict[Specimen, Outcome]
+_Verdict = Callable[[Outcome], bool]
 
 
 def causes_in(outcomes: Outcomes, is_wanted: Callable[[Specimen], bool]) -> list[Cause]:
-    """The simplest causes that between them cover the wanted failures."""
-    evidence = _evidence(list(outcomes), outcomes)
-    return evidence.explain(evidence.failed & bits(map(is_wanted, outcomes)))
+    """The simplest causes that between them cover the wanted failures. A death is a fault apart from the others."""
+    wanted = bits(map(is_wanted, outcomes))
+    deaths = _evidence(list(outcomes), outcomes, _is_fatal, _survives)
+    others = _evidence(list(outcomes), outcomes, lambda outcome: outcome.status in ("wrong", "raised"), _is_sound)
+    causes = deaths.explain(wanted)
+    others.failed &= ~others.union(causes)
+    return list(dict.fromkeys(causes + others.explain(wanted)))
 
 
 def try_safely(new: Sequence[Specimen], known: Outcomes, worker: Worker, target: Target, most_deaths: int) -> Outcomes:
     """Try the ordinary calls first, and of those the least like any fatal one.
 
-    Each that passes clears some suspects. A call for which all the remaining suspects of a death hold is not tried,
+    Each that survives clears some suspects. A call for which all the remaining suspects of a death hold is not tried,
     since a death costs the seconds that a new process takes to start.
     """
     specimens = [*known, *new]
-    evidence = _evidence(specimens, known)
+    evidence = _evidence(specimens, known, _is_fatal, _survives)
     fatal = [position for position, outcome in enumerate(known.values()) if outcome.died]
     most_fatal = len(fatal) + most_deaths
     waiting = set(range(len(known), len(specimens)))
     outcomes: Outcomes = {}
     while waiting:
-        suspects = [found for found in map(evidence.suspects, fatal) if found]
+        suspects = [evidence.suspects(position, specimens[position].hazards) for position in fatal]
         _, risk, position = min((len(specimens[i].hazards), _risk(i, suspects), i) for i in waiting)
         waiting.remove(position)
         specimen = specimens[position]
@@ -101,24 +110,33 @@ def try_safely(new: Sequence[Specimen], known: Outcomes, worker: Worker, target:
         elif len(fatal) < most_fatal:
             outcome = outcomes[specimen] = specimen.attempt(worker, target)
             fatal += [position] * outcome.died
-            evidence.passed |= _acquits(specimen, outcome) << position
+            evidence.passed |= (_survives(outcome) and not specimen.is_empty) << position
     return outcomes
 
 
-def _evidence(specimens: Sequence[Specimen], outcomes: Outcomes) -> Evidence:
+def _evidence(specimens: Sequence[Specimen], outcomes: Outcomes, fails: _Verdict, passes: _Verdict) -> Evidence:
     suggested = dict.fromkeys(clue for specimen in specimens for clue in specimen.suggestions)
     return Evidence(
         {clue: bits(specimen.holds(clue) for specimen in specimens) for clue in suggested},
-        failed=bits(s in outcomes and outcomes[s].status != "right" for s in specimens),
-        passed=bits(s in outcomes and _acquits(s, outcomes[s]) for s in specimens),
+        failed=bits(s in outcomes and fails(outcomes[s]) for s in specimens),
+        passed=bits(s in outcomes and passes(outcomes[s]) and not s.is_empty for s in specimens),
+        common=bits(specimen.is_common for specimen in specimens),
     )
 
 
-def _acquits(specimen: Specimen, outcome: Outcome) -> bool:
-    """Whether the outcome says that the device can be trusted with such a call."""
-    return outcome.status == "right" and bool(outcome.on_device) and not specimen.is_trivial
+def _is_fatal(outcome: Outcome) -> bool:
+    return outcome.died or outcome.status == "untried"
+
+
+def _survives(outcome: Outcome) -> bool:
+    """Whether the kernel ran to its end."""
+    return outcome.status in ("right", "wrong") and bool(outcome.on_device)
+
+
+def _is_sound(outcome: Outcome) -> bool:
+    return outcome.status == "right" and bool(outcome.on_device)
 
 
 def _risk(position: int, suspects: list[list[int]]) -> float:
     """The largest share of any death's suspects that hold for this call too."""
-    return max((sum(calls >> position & 1 for calls in found) / len(found) for found in suspects), default=0)
+    return max((sum(calls >> position & 1 for calls in found) / len(found) for found in suspects if found), default=0)

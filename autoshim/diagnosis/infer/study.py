@@ -15,7 +15,7 @@ from autoshim.diagnosis.worker import Died, Worker
 
 _BATCH = 80
 _MOST_DRAWS = 12 * _BATCH
-_MOST_BATCHES = 5
+_MOST_BATCHES = 4
 _DATA_SEEDS = 3
 
 
@@ -32,7 +32,7 @@ class Study:
         self._drawn: set[str] = set()
 
     def add(self, faults: Iterable[Fault], worker: Worker, target: Target) -> None:
-        """Take in calls that failed, and explore around them until the explanation stops being surprised."""
+        """Take in calls that failed, and explore around them until the explanation stops changing."""
         for fault in faults:
             self._add_original(fault, worker, target)
         causes: list[Cause] = []
@@ -40,8 +40,7 @@ class Study:
             batch = self._batch(causes, worker, target)
             self.outcomes |= try_safely(batch, self.outcomes, worker, target, self.most_deaths)
             earlier, causes = causes, self.causes()
-            wanted = filter(self._is_wanted, self._failures())
-            if all(any(map(specimen.matches, earlier)) for specimen in wanted):
+            if set(causes) == set(earlier):
                 return
 
     def causes(self) -> list[Cause]:
@@ -49,9 +48,6 @@ class Study:
 
     def _is_wanted(self, specimen: Specimen) -> bool:
         return self.thorough or specimen.is_original
-
-    def _failures(self) -> list[Specimen]:
-        return [specimen for specimen, outcome in self.outcomes.items() if outcome.status != "right"]
 
     def _add_original(self, fault: Fault, worker: Worker, target: Target) -> None:
         text, outcome = spec.dumps(fault.call), Outcome(fault.status, fault.reason)
@@ -80,8 +76,9 @@ class Study:
         return batch
 
     def _drafts(self, causes: list[Cause]) -> Iterator[Specimen]:
-        """Once there is an explanation, variations are mostly of failures, and just outside what it covers."""
-        random, failures = self._random, self._failures()
+        """Once there is an explanation, variations are mostly those that could widen or narrow it."""
+        random = self._random
+        failures = [specimen for specimen, outcome in self.outcomes.items() if outcome.status != "right"]
         originals = [specimen for specimen in failures if specimen.is_original]
         families = [[specimen for specimen in failures if specimen.matches(cause)] for cause in causes]
         families = families or [[specimen] for specimen in originals]
@@ -94,6 +91,6 @@ class Study:
                 continue
             draft = Specimen(Replay(text, random.randrange(1 << 16)))
             is_relevant = self.thorough or draft.hazards <= hazards_met
-            if is_relevant and (not any(map(draft.matches, causes)) or random.random() < 0.2):
+            if is_relevant and (draft.is_common or not any(map(draft.matches, causes)) or random.random() < 0.2):
                 self._drawn.add(text)
                 yield draft

@@ -125,8 +125,9 @@ class _Draft:
         choices = range(2, max(_SMALL - self.rank, 2 + len(sizes)) + 1)
         self.map_sizes(dict(zip(sizes, sorted(self.random.sample(choices, len(sizes))), strict=True)))
 
-    def change_rank(self) -> None:
-        wanted = self.random.choice((*range(7), *range(1, 6), self.random.randint(7, _HIGHEST_RANK)))
+    def change_rank(self, wanted: int | None = None) -> None:
+        if wanted is None:
+            wanted = self.random.choice((*range(7), *range(1, 6), self.random.randint(7, _HIGHEST_RANK)))
         if not any(tensor.on_device for tensor in self.tensors()):
             return
         while (rank := self.rank) != wanted:
@@ -164,7 +165,7 @@ class _Draft:
                 self.arguments[name] = [*value, *value[-1:]] if added else value[:-1]
 
     def change_dtype(self, dtype: torch.dtype | None = None) -> None:
-        chosen = dtype or self.random.choice(_DTYPES)
+        chosen = dtype or self.random.choice((*_DTYPES, torch.float32, torch.float32))
         self.map(lambda tensor: _retyped(tensor, chosen), self.operands)
         if self.arguments.get("dtype") is not None:
             self.arguments["dtype"] = chosen
@@ -232,6 +233,7 @@ class _Draft:
     def simplify(self) -> None:
         """Take away several things at once, since a call may fail for more than one of them."""
         self.change_dtype(torch.float32)
+        self.change_rank(min(self.rank, 4))
         self.map(lambda tensor: replace(shaped(tensor, tensor.shape), on_device=True))
         for name in self.arguments.keys() & set(_AXES):
             value, rank = self.arguments[name], max(self.rank, 1)
