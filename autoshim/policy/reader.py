@@ -38,7 +38,7 @@ def read(path: files.StrPath, shipped: bool = False) -> Policy:
 def parse(text: str, name: str, shipped: bool = False) -> Policy:
     with _inside(name):
         top = values.table(_toml(text), ("format", "backend", "trusted", "rule", "stand_in", "patch"))
-        if top.get("format", FORMAT) != FORMAT:
+        if str(top.get("format", FORMAT)) != str(FORMAT):
             raise PolicyError(f"has format = {top['format']!r}, but this autoshim reads format = {FORMAT}")
         backends = tuple(_backend(item) for item in values.listed(top["backend"])) if "backend" in top else ()
         trusted = _selectors(top, "trusted", shipped)
@@ -60,6 +60,8 @@ def _toml(text: str) -> dict[str, Any]:
     except RecursionError:
         raise PolicyError(_TOO_DEEP) from None
     except ValueError as error:
+        if "\N{NO-BREAK SPACE}" in text:  # As pasted from a web page.
+            return _toml(text.replace("\N{NO-BREAK SPACE}", " "))
         raise PolicyError(f"is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     if files.nesting(document) > MAX_NESTING:
         raise PolicyError(_TOO_DEEP)

@@ -162,3 +162,9 @@ def test_the_first_matching_rule_wins(enable, device):
     torch.testing.assert_close(rand(3).to(device).exp().cpu(), rand(3).exp())
     with pytest.raises(autoshim.AutoshimError, match=r"float32\[3, 3\].*rule 2: Not today"):
         rand(3, 3).to(device).exp()
+
+
+def test_a_rule_pasted_from_a_web_page_reads_like_a_clean_one(tmp_path):
+    assert (
+        read(tmp_path, CLEAN.replace(" ", "\N{NO-BREAK SPACE}")).rules[0].table == read(tmp_path, CLEAN).rules[0].table
+    )

@@ -1,0 +1,37 @@
+"""Installed outside the checkout, `autoshim run` finds its policies and does its job."""
+
+import json
+import os
+
+import pytest
+from support import ROOT, python, script
+
+pytestmark = pytest.mark.directml
+
+
+def pip(*arguments):
+    done = python("-m", "pip", *arguments, "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir")
+    assert done.returncode == 0, done.stderr
+
+
+def built_wheel(folder):
+    pip("wheel", ROOT, "--wheel-dir", folder)
+    return next(folder.glob("autoshim-*.whl"))
+
+
+@pytest.mark.parametrize("source", [built_wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
+def test_an_installed_copy_runs_a_script_that_would_abort(source, tmp_path):
+    site = tmp_path / "site"
+    pip("install", source(tmp_path), "--target", site)
+    program = script(
+        tmp_path,
+        """
+        import autoshim, torch, torch_directml
+        print(autoshim.__file__, torch.ones([2] * 6).to(torch_directml.device()).sum(1).mean().item())
+        """,
+    )
+    command = site / "bin" / "autoshim", "run", "--report", "cost.json", program
+    done = python(*command, cwd=tmp_path, env={"PYTHONPATH": os.fspath(site)})
+    assert done.stdout.split() == [os.fspath(site / "autoshim" / "__init__.py"), "2.0"], done.stderr
+    rows = json.loads((tmp_path / "cost.json").read_text(encoding="utf-8"))["rows"]
+    assert [(row["op"], row["route"]) for row in rows] == [("aten::sum.dim_IntList", "reshape")]
