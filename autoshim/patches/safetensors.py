@@ -21,6 +21,8 @@ def install(installation: Installation) -> None:
     def safe_open(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         options = dict(zip(("filename", "framework", "device"), args, strict=False), **kwargs)
         device = options.pop("device", None)
+        if isinstance(device, int) and not torch.cuda.is_available():  # transformers passes on only the index.
+            device = torch.device(device_type, device)
         if len(args) > 3 or str(device).partition(":")[0] != device_type:
             return wrapped(*args, **kwargs)
         return _File(wrapped(**options), torch.device(device))

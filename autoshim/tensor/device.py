@@ -33,6 +33,7 @@ def serve_plain(call: Call) -> Any:
 
 
 def serve(keeper: Keeper, call: Call, stand_in: StandIn) -> Any:
+    call.require_one_device()
     dtypes = _result_dtypes(call)
     if dtypes is None:
         return host.serve(keeper, call, stand_in)

@@ -52,6 +52,8 @@ class Scope:
 
     def _kernel(self, op: Op) -> Kernel | None:
         """The op's layers around its kernel, or None if the op has neither."""
+        if op.family == "detach":  # Its kernel asks the mode to detach.
+            return None
         uncallable = self._backend.uncallable
         if op.name in uncallable:
             return lambda *args, **kwargs: through_new_tensors(Call(self._backend, op, args, kwargs))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import rand
 from torch import nn
 
-pytestmark = pytest.mark.usefixtures("shimmed")
+pytestmark = pytest.mark.usefixtures("patched")
 HALF, SINGLE = torch.float16, torch.float32
 
 # Each takes a float32 and a float16 matrix.

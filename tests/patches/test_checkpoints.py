@@ -177,6 +177,7 @@ def test_safetensors_saves_tied_weights_once_and_loads_onto_the_device(device, t
     first, second, path = tied(), tied(), str(tmp_path / "model.safetensors")
     save_model(first, path)
     assert {name: tensor.device for name, tensor in load_file(path, str(device)).items()} == {"0.weight": device}
+    assert load_file(path, device.index)["0.weight"].device == device
     load_model(second, path, device=str(device))
     torch.testing.assert_close(second[1].weight.cpu(), first[1].weight.cpu())
 

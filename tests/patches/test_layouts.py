@@ -7,7 +7,7 @@ from torch import nn
 
 import autoshim
 
-pytestmark = pytest.mark.usefixtures("shimmed")
+pytestmark = pytest.mark.usefixtures("patched")
 LAST = torch.channels_last
 
 REQUESTS = {

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from support import assert_same_as_cpu, rand, with_gradients
+from support import assert_same_as_cpu, rand, routes, with_gradients
 from torch import nn
 
 import autoshim
@@ -196,3 +196,15 @@ def test_it_can_become_another_subclass(tensor, values):
     torch.testing.assert_close([result.as_subclass(torch.Tensor).detach().cpu() for result in results], list(want))
     results[0].sum().real.backward()
     assert tensor.grad[1].tolist() == [0.5] * 4
+
+
+def test_a_rule_on_a_composite_op_serves_it_too(device, values, enable, policy_file):
+    enable(policy_file.read_text(encoding="utf-8") + '[[rule]]\nop = "matmul"\nroute = "cpu"')
+
+    def compute(x):
+        x = shimmed(x)
+        return x @ x.t(), torch.matmul(x.t(), x, out=x.new_empty(0))
+
+    with autoshim.profile() as profile:
+        assert_same_as_cpu(device, compute, values)
+    assert routes(profile)["matmul"] == "cpu"

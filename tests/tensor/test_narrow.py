@@ -59,6 +59,7 @@ def test_a_number_is_rounded_before_it_is_compared_or_stored(device):
     assert_same_as_cpu(device, compute, rand(6, dtype=BF16), **EXACT)
 
 
+@pytest.mark.filterwarnings("ignore:Casting complex values")
 @pytest.mark.parametrize("other", [torch.bool, torch.int64, torch.float16, torch.float32, torch.complex64], ids=str)
 def test_dtypes_are_promoted_as_on_the_cpu(device, other):
     def compute(x, y):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
-from autoshim.backends.directml import aliasing, copying, native, outputs
+from autoshim.backends.directml import aliasing, copying, native, outputs, records
 from autoshim.ops import Op
 
 _ALWAYS_HELD = frozenset(
@@ -47,6 +47,8 @@ class DirectML(Backend):
         return outputs.guard(op, kernel) if op.written and not op.is_plumbing else kernel
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
+        if not records.is_native(tensor):  # A rule on a composite op meets wrappers. A ShimTensor counts its own bytes.
+            return tensor.cpu(), 0
         copy = copying.download(tensor)
         return copy, copy.untyped_storage().nbytes()
 
@@ -56,9 +58,13 @@ class DirectML(Backend):
         return super().to_device(tensor, device)  # It may need a stand-in.
 
     def write(self, destination: Tensor, source: Tensor) -> None:
+        if not all(tensor.is_cpu or records.is_native(tensor) for tensor in (destination, source)):
+            return super().write(destination, source)
         copying.copy(destination, source)
 
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
+        if not records.is_native(tensor):
+            return super().resize(tensor, shape)
         aliasing.resize(tensor, shape)
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 from autoshim.call import Call
@@ -26,8 +25,10 @@ def install(installation: Installation) -> None:
     backend = installation.backend
     table = installation.table
     own = [op for op in table.own if op.outs and op.tensor_inputs and not op.is_plumbing and not table.composite(op)]
-    for op in (*own, *map(ops.get, _UNPORTABLE)):
+    for op in own:
         library.impl(op.name, functools.partial(_through_a_new_tensor, backend, op), f"Autograd{backend.key}")
+    for name in _UNPORTABLE:  # As layers, since a rule on one of these composites needs the same place.
+        installation.hook(name, lambda op, _: functools.partial(_through_a_new_tensor, backend, op), needs_inner=False)
 
 
 def _through_a_new_tensor(backend: Backend, op: Op, /, *args: Any, **kwargs: Any) -> Any:
