@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 from autoshim.call import Call
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from autoshim.installation import Installation
 
 # PyTorch's own kernels for these ask for a storage, or for a kernel that only its own backends have.
-_UNPORTABLE = ("diag.out", "linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")
+_UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")
 
 
 def install(installation: Installation) -> None:
@@ -25,7 +26,7 @@ def install(installation: Installation) -> None:
     backend = installation.backend
     table = installation.table
     own = [op for op in table.own if op.outs and op.tensor_inputs and not op.is_plumbing and not table.composite(op)]
-    for op in own:
+    for op in (*own, ops.get("diag.out")):  # That one is a composite too, which leaves it no autograd kernel.
         library.impl(op.name, functools.partial(_through_a_new_tensor, backend, op), f"Autograd{backend.key}")
     for name in _UNPORTABLE:  # As layers, since a rule on one of these composites needs the same place.
         installation.hook(name, lambda op, _: functools.partial(_through_a_new_tensor, backend, op), needs_inner=False)
