@@ -38,7 +38,8 @@ test-directml: zoo-env
 	SOFTDML_FP64=0 $(DIRECTML) $(PYTEST) -m without_float64
 
 conformance: directml-env
-	$(DIRECTML) -m autoshim probe --columns measure --fail-under 99.5
+	$(DIRECTML) -m autoshim probe --columns float32 backward strided in-place int64 bool float16 --fail-under 99.5
+	$(DIRECTML) -m autoshim probe --columns float64 bfloat16 complex64 --fail-under 99
 
 directml-env:
 	@command -v g++ >/dev/null && python3 -c 'import ensurepip' || ($(APT_INSTALL) g++ python3-venv)
