@@ -233,3 +233,12 @@ def test_a_split_too_large_for_views_is_copied_and_says_so(device, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         rand(40, 4).to(device).split(1)
+
+
+def test_forward_mode_derivatives_pass_through_views_and_writes(device):
+    def function(x):
+        y = x.t().sin()
+        y[1].mul_(x[:, 2])
+        return y[1:].lerp(y[:-1], 0.25)
+
+    assert_same_as_cpu(device, lambda x: torch.func.jvp(function, (x,), (x.cos(),)), rand(3, 4))

@@ -61,6 +61,19 @@ def install(installation: Installation) -> None:
     installation.patch(*framework.TYPED_STORAGE, _typed_storage)
     installation.patch(Tensor, "is_shared", _is_shared)
     installation.patch(Tensor, "share_memory_", _share_memory)
+    # Forward-mode autograd lays a tangent out in its buffer as the primal lies in its own.
+    installation.hook("_has_same_storage_numel", lambda *_: _has_same_storage_numel, needs_inner=False)
+    installation.hook("_new_zeros_with_same_feature_meta", lambda *_: _zeros_laid_out_as, needs_inner=False)
+
+
+def _has_same_storage_numel(first: Tensor, second: Tensor) -> bool:
+    return _elements(first) == _elements(second)
+
+
+def _zeros_laid_out_as(tangent: Tensor, primal: Tensor, *, self_num_batch_dims: int = 0) -> Tensor:
+    buffers = primal.new_zeros((*tangent.shape[:self_num_batch_dims], _elements(primal)))
+    size, stride = (*buffers.shape[:-1], *primal.shape), (*buffers.stride()[:-1], *primal.stride())
+    return buffers.as_strided(size, stride, primal.storage_offset())
 
 
 def _untyped_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
