@@ -6,59 +6,63 @@ counts, which keeps other load on the machine out of the figures.
 
 from __future__ import annotations
 
+import compileall
 import multiprocessing
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
+import torch
+from torch.nn import functional
+
+import autoshim
+from autoshim import backends
 from benchmarks.table import print_table
 
-TURNS = 60
-STEPS_PER_TURN = 50
+TURNS = 80
+STEPS_PER_TURN = 20
+WORK = [(place, loss) for place in ("CPU", "device") for loss in ("mse_loss", "cross_entropy")]
 
 STARTUP = """
-import time
-start = time.process_time()
-import torch
-torch_seconds = time.process_time() - start
-import {backend}
-start = time.process_time()
-import autoshim
-autoshim.enable(report=False)
-print(torch_seconds, time.process_time() - start)
+import gc, time
+def seconds(statement):
+    gc.collect()  # What earlier imports left for the collector is not this statement's cost.
+    start = time.process_time()
+    exec(statement, globals())
+    return time.process_time() - start
+print(*map(seconds, ["import torch", "import {backend}", "from autoshim import enable", "enable(report=False)"]))
 """
 
 
+def _trainer(device: torch.device, loss_name: str) -> Callable[[], None]:
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4)).to(device)
+    batch = torch.randn(8, 16).to(device)
+    target = (torch.randn(8, 4) if loss_name == "mse_loss" else torch.randint(4, (8,))).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def turn() -> None:
+        for _ in range(STEPS_PER_TURN):
+            optimizer.zero_grad()
+            loss = getattr(functional, loss_name)(model(batch), target)
+            loss.backward()
+            optimizer.step()
+        loss.item()
+
+    return turn
+
+
 def serve(pipe: Connection, backend_name: str, shimmed: bool) -> None:
-    import torch
-
-    import autoshim
-    from autoshim import backends
-
-    def trainer(device: torch.device):
-        model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4)).to(device)
-        batch, target = torch.randn(8, 16).to(device), torch.randn(8, 4).to(device)
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
-
-        def turn() -> None:
-            for _ in range(STEPS_PER_TURN):
-                optimizer.zero_grad()
-                loss = torch.nn.functional.mse_loss(model(batch), target)
-                loss.backward()
-                optimizer.step()
-            loss.item()
-
-        return turn
-
     torch.set_num_threads(1)
-    device = backends.load(backend_name).device()
+    devices = {"CPU": torch.device("cpu"), "device": backends.load(backend_name).device()}
     if shimmed:
         autoshim.enable(report=False)
-    turns = {"CPU": trainer(torch.device("cpu")), "device": trainer(device)}
-    while place := pipe.recv():
+    turns = {(place, loss): _trainer(devices[place], loss) for place, loss in WORK}
+    while work := pipe.recv():
         start = time.process_time()
-        turns[place]()
+        turns[work]()
         pipe.send((time.process_time() - start) / STEPS_PER_TURN)
 
 
@@ -69,37 +73,40 @@ def step_rows(backend_name: str) -> list[list[str]]:
         multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, backend_name, shimmed)).start()
         pipes.append(ours)
 
-    def seconds(pipe: Connection, place: str) -> float:
-        pipe.send(place)
+    def seconds(pipe: Connection, work: tuple[str, str]) -> float:
+        pipe.send(work)
         return pipe.recv()
 
     rows = []
-    for place in ("CPU", "device"):
-        bare, shimmed = map(min, zip(*([seconds(pipe, place) for pipe in pipes] for _ in range(TURNS)), strict=True))
+    for work in WORK:
+        bare, shimmed = map(min, zip(*([seconds(pipe, work) for pipe in pipes] for _ in range(TURNS)), strict=True))
         rows.append(
-            [f"MLP step, {place} tensors", f"{bare * 1e6:.0f} us", f"{shimmed * 1e6:.0f} us", f"{shimmed / bare:.2f}"]
+            [
+                "MLP step, {} tensors, `{}`".format(*work),
+                f"{bare * 1e6:.0f} us",
+                f"{shimmed * 1e6:.0f} us",
+                f"{shimmed / bare:.2f}",
+            ]
         )
     for pipe in pipes:
         pipe.send(None)
     return rows
 
 
-def startup_row(backend_name: str) -> list[str]:
+def startup_rows(backend_name: str) -> list[list[str]]:
+    """Against `import torch`, with the bytecode that an installation has."""
+    compileall.compile_dir(Path(autoshim.__file__).parent, quiet=1)
     command = [sys.executable, "-c", STARTUP.format(backend=backend_name)]
-    runs = [map(float, subprocess.check_output(command).split()[-2:]) for _ in range(5)]
-    importing, enabling = map(min, zip(*runs, strict=True))
+    runs = [map(float, subprocess.check_output(command).split()[-4:]) for _ in range(5)]
+    base, _, importing, enabling = map(min, zip(*runs, strict=True))
+    parts = {"`from autoshim import enable`": importing, "`enable()`": enabling}
     return [
-        "`import torch`, then `enable()`",
-        f"{importing * 1e3:.0f} ms",
-        f"{enabling * 1e3:.0f} ms",
-        f"{enabling / importing:.2f}",
+        [f"{name}, against `import torch`", f"{base * 1e3:.0f} ms", f"{seconds * 1e3:.0f} ms", f"{seconds / base:.3f}"]
+        for name, seconds in parts.items()
     ]
 
 
 if __name__ == "__main__":
-    from autoshim import backends
-
     backend = backends.load(None)
-    print_table(
-        [f"{backend} {backend.version}", "Bare", "Shim", "Ratio"], [*step_rows(backend.name), startup_row(backend.name)]
-    )
+    header = [f"{backend} {backend.version}", "Bare", "Shim", "Ratio"]
+    print_table(header, step_rows(backend.name) + startup_rows(backend.name))
