@@ -110,25 +110,29 @@ def _made_at_first_call(make: Callable[[], Kernel]) -> Kernel:
 
 def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kernel:
     """A hook that the tensors of every device pass, and that sends all but the backend's straight on."""
-    kernels: dict[Any, Kernel] = {}
+    kernels: dict[int, Kernel] = {}
     below_backend_select = dispatch.BELOW_BACKEND_SELECT
 
     def resolve(keyset: Any, next_key: str) -> Kernel:
-        if next_key in (key, "CPU") and dispatch.has_kernel(op.name, next_key):
+        if op.takes_numbers and next_key in (key, "CPU") and dispatch.has_kernel(op.name, next_key):
             kernel = raw(op, dispatch.kernel_at(op.overload, next_key))
         else:
-            kernel = raw(op, dispatch.redispatch(op.overload, keyset), takes_numbers=False)
+            kernel = _boxing(op, dispatch.redispatch(op.overload, keyset))
         return stack(kernel) if next_key == key else kernel
 
     def hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         keyset = keyset & below_backend_select
         next_key = keyset.highestPriorityTypeId()
-        kernel = kernels.get(next_key)
+        kernel = kernels.get(next_key.value)  # The enum itself is slow to hash and compare.
         if kernel is None:
-            kernel = kernels[next_key] = resolve(keyset, next_key.name)
+            kernel = kernels[next_key.value] = resolve(keyset, next_key.name)
         return kernel(*args, **kwargs)
 
     return hook
+
+
+def _boxing(op: Op, kernel: Kernel) -> Kernel:
+    return lambda *args, **kwargs: kernel(*op.box_numbers(args), **kwargs)
 
 
 def raw(op: Op, kernel: Kernel, takes_numbers: bool = True) -> Kernel:

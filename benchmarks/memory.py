@@ -1,10 +1,11 @@
-"""Memory over 100,000 reroutes whose shapes never repeat: `python -m benchmarks.memory`, with a backend installed."""
+"""Memory over 100,000 reroutes whose shapes never repeat: `python -m benchmarks.memory [DEVICE]`, on Linux."""
 
 from __future__ import annotations
 
 import gc
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -40,7 +41,7 @@ def _resident_megabytes() -> float:
     return pages * 4096 / 2**20
 
 
-def _rows(device: torch.device):
+def _rows(device: torch.device) -> Iterator[list[str]]:
     for done in range(0, 100_000, 20_000):
         reroute(device, range(done, done + 20_000))
         calls = sum(row.calls for row in autoshim.report().rows)
@@ -48,7 +49,7 @@ def _rows(device: torch.device):
 
 
 if __name__ == "__main__":
-    backend = backends.load(None)
+    backend = backends.load(sys.argv[1] if sys.argv[1:] else None)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "policy.toml").write_text(POLICY, "utf-8")
         autoshim.enable(Path(folder, "policy.toml"), devices=[backend.device_type], report=False)

@@ -12,7 +12,7 @@ from autoshim.routes import outline
 from benchmarks import memory
 
 
-@pytest.mark.vulkan  # DirectML would compile a shader for each shape.
+@pytest.mark.vulkan  # One backend will do.
 def test_memory_is_flat_over_shapes_that_never_repeat(enable, device, monkeypatch):
     monkeypatch.setattr(outline, "_MAX_REMEMBERED", 16)  # So that a short run fills the cache.
     enable(memory.POLICY)
