@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,11 +52,16 @@ def explained(error: Exception, call: Call, advice: str = "") -> Exception:
 def install(installation: Installation) -> None:
     """Explain the errors that arise where the router does not look: in allocations, copies and the autograd engine."""
     backend = installation.backend
+
+    def explain(op: Op, args: Any, kwargs: Any, error: Exception) -> None:
+        if isinstance(error, UnicodeDecodeError) or _message(error, backend):
+            explained(error, Call(backend, op, args, kwargs))
+
     # Plumbing is called too often for a hook of its own. Allocation is the exception, as memory runs out there.
     allocators = {op for op in installation.table.own if op.name in backend.twins() and op.family.startswith("empty")}
     for op in allocators | installation.hooks.layers.keys():
         if op.is_plumbing and not op.is_view:
-            installation.hook(op, functools.partial(_explaining, backend), Level.PROGRAM)
+            installation.hook(op, on_error(explain), Level.PROGRAM)
 
     def run_backward(engine: Any, _: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -69,18 +74,22 @@ def install(installation: Installation) -> None:
     installation.patch(torch.autograd, dispatch.BACKWARD_ENTRY, run_backward)
 
 
-def _explaining(backend: Backend, op: Op, inner: Kernel) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return inner(*args, **kwargs)
-        except (AutoshimError, Unservable):
-            raise
-        except Exception as error:
-            if isinstance(error, UnicodeDecodeError) or _message(error, backend):
-                explained(error, Call(backend, op, args, kwargs))
-            raise
+def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Callable[[Op, Kernel], Kernel]:
+    """A layer that calls `react(op, args, kwargs, error)` when a kernel raises. autoshim's own errors pass by."""
 
-    return kernel
+    def wrap(op: Op, inner: Kernel) -> Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return inner(*args, **kwargs)
+            except (AutoshimError, Unservable):
+                raise
+            except Exception as error:
+                react(op, args, kwargs, error)
+                raise
+
+        return kernel
+
+    return wrap
 
 
 def _own_words(error: Exception, backend: Backend) -> str:

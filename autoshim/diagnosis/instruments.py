@@ -10,7 +10,6 @@ from typing import Any
 
 from autoshim import advice, mapped
 from autoshim._torch import dispatch
-from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.diagnosis import postmortem
 from autoshim.diagnosis.findings import Finding, Findings, Log
@@ -18,7 +17,6 @@ from autoshim.diagnosis.origins import Origin
 from autoshim.diagnosis.recorder import Recorder
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify import Mismatch, Verifier
-from autoshim.errors import AutoshimError, Unservable
 from autoshim.hooks import Level
 from autoshim.installation import Installation
 from autoshim.launch.job import Job
@@ -43,7 +41,7 @@ class Instruments:
             verifier.install(installation)
             self._verifiers.append(verifier)
         if self._recorder is not None:
-            noting = functools.partial(self._noting_errors, installation.backend)
+            noting = advice.on_error(functools.partial(self._on_error, installation.backend))
             for op in installation.table.own & installation.hooks.layers.keys():
                 installation.hook(op, noting, Level.NATIVE)
             self._recorder.install(installation)
@@ -67,19 +65,9 @@ class Instruments:
             Finding(call, "lost write: the view changed, and the tensor that it views did not", origin, "lost")
         )
 
-    def _noting_errors(self, backend: Backend, op: Op, inner: Kernel) -> Kernel:
+    def _on_error(self, backend: Backend, op: Op, args: Any, kwargs: Any, error: Exception) -> None:
         """The router will retry the call or raise. Either way, a rule can be learned from it."""
-
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return inner(*args, **kwargs)
-            except (AutoshimError, Unservable):
-                raise
-            except Exception as error:
-                if not advice.is_fatal(error, backend):
-                    with dispatch.no_torch_function():
-                        call = CallSpec.of(op, args, kwargs)
-                    self._log.add(Finding(call, advice.summary(error, backend), Origin(None), "raised"))
-                raise
-
-        return kernel
+        if not advice.is_fatal(error, backend):
+            with dispatch.no_torch_function():
+                call = CallSpec.of(op, args, kwargs)
+            self._log.add(Finding(call, advice.summary(error, backend), Origin(None), "raised"))

@@ -14,8 +14,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from autoshim import backends, ops
-from autoshim._torch.dispatch import Kernel
+from autoshim import advice, backends, ops
 from autoshim.backends.base import Backend
 from autoshim.diagnosis import recorder, spec
 from autoshim.diagnosis.case import Case
@@ -23,7 +22,7 @@ from autoshim.diagnosis.compare import Difference
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify import Mismatch, Verifier
 from autoshim.diagnosis.worker import Died, Worker
-from autoshim.errors import AutoshimError, Unservable
+from autoshim.errors import AutoshimError
 from autoshim.hooks import Level
 from autoshim.installation import Installation
 from autoshim.policy import reader, sources
@@ -164,20 +163,12 @@ class _KernelError(AutoshimError):
 
 
 def _expose_errors(installation: Installation) -> None:
-    def wrap(op: ops.Op, inner: Kernel) -> Kernel:
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return inner(*args, **kwargs)
-            except (AutoshimError, Unservable):
-                raise
-            except Exception as error:
-                raise _KernelError(CallSpec.of(op, args, kwargs), error) from error
-
-        return kernel
+    def expose(op: ops.Op, args: Any, kwargs: Any, error: Exception) -> None:
+        raise _KernelError(CallSpec.of(op, args, kwargs), error) from error
 
     for op in installation.table.own:
         if not op.is_plumbing:
-            installation.hook(op, wrap, Level.NATIVE)
+            installation.hook(op, advice.on_error(expose), Level.NATIVE)
 
 
 def _attempt(target: Target, packed: bytes) -> Outcome:

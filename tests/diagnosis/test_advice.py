@@ -82,6 +82,6 @@ def test_no_memory_and_a_backward_before_the_import_are_explained(tmp_path):
 
 @pytest.mark.parametrize("backend_name", backends.MODULES)
 def test_the_docs_answer_a_search_for_each_known_message(backend_name):
-    page = (ROOT / "docs" / "debugging.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8")
     for message in messages.known(backend_name):
         assert any(word.lower() in page.lower() for word in message.spellings()), message.meaning
