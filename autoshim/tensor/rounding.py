@@ -23,6 +23,8 @@ def number(value: float, dtype: torch.dtype) -> float:
 
 def tensor(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest values that the dtype has, ties to even, in the dtype that `values` has."""
+    if values.dim() > 4:  # Devices limit the rank, and a user's own policy may have no rules for the ops below.
+        return tensor(values.reshape(-1), dtype).view(values.shape)
     x, (splitter, smallest_step, beyond) = values.float(), _format(dtype)
     limits = torch.finfo(dtype)
     if limits.max * splitter > _WORKING.max:
