@@ -72,7 +72,12 @@ def test_probed_rules_mend_calls_that_were_not_tried(run_probed, dtype):
         calls = [(torch.flip, {"dims": dims}) for dims in ([-1], [last // 2], list(range(-len(shape), 0, 2)))]
         calls += [(torch.argmax, kwargs) for kwargs in ({}, {"keepdim": True}, {"dim": -1}, {"dim": last // 2})]
         if dtype.is_floating_point:
-            options = ({}, {"dim": -1, "correction": 0.5}, {"dim": sorted({0, last}), "correction": 3, "keepdim": True})
+            options = (
+                {},
+                {"correction": 9},
+                {"dim": -1, "correction": 0.5},
+                {"dim": sorted({0, last}), "correction": 3, "keepdim": True},
+            )
             calls += [(torch.var, kwargs) for kwargs in options]
         for function, kwargs in calls:
             outcome = run_probed(function, x, **kwargs)

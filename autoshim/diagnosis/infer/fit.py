@@ -95,9 +95,12 @@ class Evidence:
         return min(found, key=price)
 
     def _simplifications(self, causes: list[Cause], wanted: int) -> Iterator[list[Cause]]:
-        """Widen one cause, or two into what they share, and drop the others that this makes needless."""
+        """Widen one cause, or several into what they share, and drop the others that this makes needless."""
         wider = [cause - {clue} for cause in causes for clue in sorted(cause, key=repr)]
-        for cause in [*causes, *wider, *(a & b for a, b in itertools.combinations(causes, 2))]:
+        wider += [a & b for a, b in itertools.combinations(causes, 2)]
+        failures = [self._covered(cause) & wanted for cause in causes]
+        wider += [frozenset([c]) for c, calls in self.holds.items() if sum(not each & ~calls for each in failures) > 1]
+        for cause in [*causes, *wider]:
             kept = [cause, *causes]
             for other in reversed(causes):
                 without = kept[::-1]

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoshim import ops, rewrites
 from autoshim.call import dtype_name
 from autoshim.diagnosis.infer.clues import as_when, dtypes_of
 from autoshim.diagnosis.infer.fit import Cause
@@ -101,7 +100,7 @@ class _Cure:
 
     def _best_route(self, cause: Cause, failures: Sequence[Specimen]) -> str | None:
         best, most = None, 0
-        for route in ("reshape", "cast", *(["rewrite"] if rewrites.find(ops.get(self._study.label)) else [])):
+        for route in ("reshape", "cast", "rewrite") if self._study.has_rewrite else ("reshape", "cast"):
             if not any((other.cause, other.route) == (cause, route) for other in self.rules):
                 if (kept := self._audition(_Rule(cause, route), failures)) > most:
                     best, most = route, kept

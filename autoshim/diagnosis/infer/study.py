@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from random import Random
 
+from autoshim import ops, rewrites
 from autoshim.diagnosis import spec
 from autoshim.diagnosis.infer import variants
 from autoshim.diagnosis.infer.fit import Cause
@@ -25,6 +26,7 @@ class Study:
     def __init__(self, label: str, thorough: bool) -> None:
         self.label = label
         self.thorough = thorough
+        self.has_rewrite = rewrites.find(ops.get(label)) is not None
         self.most_deaths = 6 if thorough else 3  #: In one batch.
         self.outcomes: Outcomes = {}
         self.irreproducible: Outcomes = {}  #: Calls that failed with their own values, and do not with made-up ones.
@@ -44,7 +46,12 @@ class Study:
                 return
 
     def causes(self) -> list[Cause]:
-        return causes_in(self.outcomes, self._is_wanted)
+        causes = causes_in(self.outcomes, self._is_wanted)
+        by_option = [cause for cause in causes if any(clue.path[0] == "arg" for clue in cause)]
+        # A kernel that mishandles its options in two ways is likely to in a third, which no variation has shown.
+        if len(by_option) > 1 and self.has_rewrite:
+            return [*(cause for cause in causes if cause and cause not in by_option), frozenset()]
+        return causes
 
     def _is_wanted(self, specimen: Specimen) -> bool:
         return self.thorough or specimen.is_original
