@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import os
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -59,7 +58,7 @@ def _likely_encodings(data: bytes) -> tuple[str, ...]:
 def write_text(path: StrPath, text: str) -> None:
     """Replace a file in one step, so that a crash leaves either the old text or the new."""
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    draft = _draft_of(target)
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         if target.exists():
@@ -78,11 +77,16 @@ def require_writable(path: StrPath) -> Path:
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         problem = "it is read-only" if target.is_file() else "it is a folder or a device, not a file"
         raise AutoshimError(f"{path}: cannot be written: {problem}")
-    try:
-        tempfile.TemporaryFile(dir=target.parent).close()
+    try:  # Not by `tempfile`, which on Windows tries one name after another, for hours, in a folder that is denied.
+        _draft_of(target).touch()
+        _draft_of(target).unlink()
     except OSError as cause:
         raise AutoshimError(f"{path}: cannot be written: {cause.strerror}") from None
     return target
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{os.getpid()}.tmp")
 
 
 def nesting(document: object) -> int:

@@ -1,6 +1,6 @@
 """The tables that a language model builds at start-up: rotary angles, and powers of two.
 
-Run with `--bare`, powers with a Python number as the base go wrong on integer exponents, and a float64 `arange` raises.
+Run with `--bare`, each power with a Python number as its base goes to the CPU, and a float64 `arange` raises.
 autoshim gives the CPU's tables, and builds the float32 and integer ones on the device.
 """
 
