@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from directml import view_programs
-from support import assert_same_as_cpu, device_traffic, rand, with_gradients
+from support import assert_same_as_cpu, device_traffic, python, rand, with_gradients
 
 pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 
@@ -242,3 +242,15 @@ def test_forward_mode_derivatives_pass_through_views_and_writes(device):
         return y[1:].lerp(y[:-1], 0.25)
 
     assert_same_as_cpu(device, lambda x: torch.func.jvp(function, (x,), (x.cos(),)), rand(3, 4))
+
+
+def test_ops_are_still_mended_if_the_plugins_records_cannot_be_found():
+    done = python(
+        "-c",
+        "import autoshim, torch, torch_directml; from autoshim.backends.directml import records\n"
+        "records._follow = lambda addresses, field: [0]\n"
+        "autoshim.enable(report=False)\n"
+        "print(torch.arange(4.0, device=torch_directml.device())[1:].var().item())",
+    )
+    assert done.stdout.strip() == "1.0"
+    assert done.stderr.count("does not know how this build") == 1

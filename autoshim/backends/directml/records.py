@@ -7,12 +7,13 @@ The plugin's tensors have no storage, data pointer or offset to ask for. Nor can
                          -> link -> parent TensorImpl, offset        (only for a view with an offset)
 
 These fields are only ever read. Their places depend on the compiler, so they are found by comparing tensors whose
-relations are known.
+relations are known. If a build has none, each tensor passes for a buffer of its own, and views are as the plugin's.
 """
 
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from ctypes import c_size_t, sizeof
 from typing import NamedTuple
@@ -22,7 +23,6 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim.backends.directml import native
-from autoshim.errors import AutoshimError
 
 _word_at = c_size_t.from_address
 _WITNESSES = 12
@@ -35,9 +35,8 @@ class Place(NamedTuple):
 
 
 class _Fields(NamedTuple):
-    """Offsets in bytes, and the first word of every tensor of the plugin's."""
+    """Offsets in bytes."""
 
-    vtable: int
     record: int
     buffer: int
     link: int
@@ -49,18 +48,22 @@ def is_native(tensor: Tensor) -> bool:
     """Whether the plugin made this tensor. Wrappers can claim its device too."""
     if tensor.device.type != native.DEVICE_TYPE:
         return False
-    return _word_at(memory.address_of(tensor)).value == _fields(tensor.device).vtable
+    return _word_at(memory.address_of(tensor)).value == _vtable(tensor.device)
 
 
 def is_window(tensor: Tensor) -> bool:
     """Whether a tensor of the plugin's is a view with an offset. Every view and write asks, so this is kept short."""
     fields = _fields(tensor.device)
+    if fields is None:
+        return False
     return _word_at(_word_at(memory.address_of(tensor) + fields.record).value + fields.link).value != 0
 
 
 def locate(tensor: Tensor) -> Place:
     """Where a tensor of the plugin's lies."""
     fields = _fields(tensor.device)
+    if fields is None:
+        return Place(memory.address_of(tensor), 0, 0)
     record = _word_at(memory.address_of(tensor) + fields.record).value
     link = _word_at(record + fields.link).value
     if not link:
@@ -71,7 +74,27 @@ def locate(tensor: Tensor) -> Place:
 
 
 @functools.cache
-def _fields(device: torch.device) -> _Fields:
+def _vtable(device: torch.device) -> int:
+    """The first word of every tensor of the plugin's."""
+    tensor = native.empty((1,), torch.float32, device)
+    return _word_at(memory.address_of(tensor)).value
+
+
+@functools.cache
+def _fields(device: torch.device) -> _Fields | None:
+    try:
+        return _search(device)
+    except LookupError:
+        warnings.warn(
+            "autoshim does not know how this build of torch-directml lays its tensors out. Ops are still mended, but "
+            "a write through a view may miss its aliases, and shared weights may not be recognised.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return None
+
+
+def _search(device: torch.device) -> _Fields:
     # Padding holds whatever the heap had there, which can match a pattern in two tensors but not in a dozen.
     tensors = [native.empty((32,), torch.float32, device) for _ in range(_WITNESSES)]
     offsets = list(range(11, 11 + _WITNESSES))
@@ -87,7 +110,6 @@ def _fields(device: torch.device) -> _Fields:
     link = _find(lambda at: _are_distinct(_follow(linked, at)) and not any(_follow(plain + of_aliased, at)))
     links = _follow(linked, link)
     return _Fields(
-        vtable=_word_at(own[0]).value,
         record=record,
         buffer=_find(lambda at: _are_distinct(words := _follow(plain, at)) and words == _follow(of_aliased, at)),
         link=link,
@@ -101,7 +123,7 @@ def _find(matches: Callable[[int], bool]) -> int:
     for field in range(0, 512, sizeof(c_size_t)):
         if matches(field):
             return field
-    raise AutoshimError("this build of torch-directml lays its tensors out in a way that autoshim does not know")
+    raise LookupError
 
 
 def _follow(addresses: Sequence[int], field: int) -> list[int]:
