@@ -52,7 +52,7 @@ class Call:
         """The same computation in the form that returns new tensors."""
         op = self.op.functional
         if op is None or op is self.op:
-            return op and self
+            return None if op is None else self
         values = [value for name, value in self.arguments.items() if name not in self.op.outs]
         return Call(self.backend, op, (), dict(zip(op.defaults, values, strict=True)))
 

@@ -32,7 +32,7 @@ class Detour:
     def __init__(self, backend: Backend, strict: bool) -> None:
         self.backend = backend
         self.strict = strict
-        self.serving: dict[Any, str] = {}  #: The route at work for each rule and family, which stops a loop.
+        self.serving: dict[Any, str | None] = {}  #: The route at work for each rule and family, which stops a loop.
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if _is_recorded(tensor):

@@ -65,7 +65,7 @@ def overload(name: str) -> Overload:
 def tags(name: str) -> list[torch.Tag]:
     """An overload's tags, without the cost of making its `torch.ops` object."""
     qualified, _, overload_name = name.partition(".")
-    return _C._get_operation_overload(qualified, overload_name)[2]  # type: ignore[index]
+    return _C._get_operation_overload(qualified, overload_name)[2]
 
 
 def written_arguments(op_schema: Schema) -> frozenset[str]:
@@ -74,15 +74,18 @@ def written_arguments(op_schema: Schema) -> frozenset[str]:
     return frozenset(argument.name for argument in op_schema.arguments if info.is_mutable(argument.name))
 
 
+def _key(name: str) -> Any:
+    return _C._parse_dispatch_key(name)
+
+
 def kernel_at(op: Overload, key: str) -> Kernel:
     """Call whatever is registered at `key`, which must have a kernel: without one, torch may segfault."""
-    return functools.partial(op._op_dk, _C._parse_dispatch_key(key))
+    return functools.partial(op._op_dk, _key(key))
 
 
 def saved_kernel(name: str, key: str) -> Kernel:
     """The kernel that serves `key` now, which stays reachable after a hook takes its place."""
-    parsed = _C._parse_dispatch_key(key)
-    return functools.partial(torch.library.get_kernel(name, parsed).call_boxed, _C.DispatchKeySet(parsed))
+    return functools.partial(torch.library.get_kernel(name, _key(key)).call_boxed, _C.DispatchKeySet(_key(key)))
 
 
 def redispatch(op: Overload, keyset: Any) -> Kernel:

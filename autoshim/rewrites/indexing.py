@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -92,8 +93,8 @@ def scatter(tensor: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
 def scatter_reduce(
     tensor: Tensor, dim: int, index: Tensor, source: Operand, reduce: str = "sum", include_self: bool = True
 ) -> Tensor:
-    reduce = _REDUCTIONS.get(reduce, reduce)
-    return _scattered(tensor, dim, index, source, lambda *parts: _reduced(*parts, reduce, include_self))
+    update = functools.partial(_reduced, reduce=_REDUCTIONS.get(reduce, reduce), include_self=include_self)
+    return _scattered(tensor, dim, index, source, update)
 
 
 def _rows(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -53,8 +53,8 @@ def power(base: Tensor, exponent: Tensor | int) -> Tensor:
     if isinstance(exponent, int):
         if exponent < 0:
             raise Unservable("an integer is raised to a negative power")
-        for bit in f"{exponent:b}":
-            result = result * result * base if bit == "1" else result * result
+        for digit in f"{exponent:b}":
+            result = result * result * base if digit == "1" else result * result
         return result
     zero, square = constant(0, base), base
     for bit in range(torch.iinfo(base.dtype).max.bit_length()):

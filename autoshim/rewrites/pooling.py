@@ -53,7 +53,7 @@ def _geometry(
 ) -> list[tuple[int, ...]]:
     """For each axis, the arguments of `windows`."""
     settings = (per_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation))
-    return [(*axis, window_count(*axis, ceil)) for axis in zip(image.shape[-rank:], *settings, strict=True)]
+    return [(*axis, window_count(*axis, ceil_mode=ceil)) for axis in zip(image.shape[-rank:], *settings, strict=True)]
 
 
 @table

@@ -25,7 +25,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 class _Axis(NamedTuple):
     """Each is (batch, taps, points)."""
 
-    index: Tensor  #: A whole number inside the image, as a float.
+    pixel: Tensor  #: A whole number inside the image, as a float.
     inside: Tensor  #: Whether the tap was there before it was clamped.
     weight: Tensor
     slope: Callable[[], Tensor]  #: Of the weight with respect to the grid.
@@ -99,7 +99,7 @@ def _corners(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool
     axes = [
         _axis(each.unsqueeze(1), size, mode, padding, aligned) for each, size in zip(coordinates, sizes, strict=True)
     ]
-    indices = [axis.index if math.prod(sizes) <= EXACT_IN_FLOAT32 else axis.index.long() for axis in axes]
+    indices = [axis.pixel if math.prod(sizes) <= EXACT_IN_FLOAT32 else axis.pixel.long() for axis in axes]
     places = _crossed(torch.add, [index * math.prod(sizes[i + 1 :]) for i, index in enumerate(indices)])
     return axes, places.long().flatten(2), _crossed(torch.logical_and, [axis.inside for axis in axes])
 

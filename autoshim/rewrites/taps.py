@@ -66,7 +66,6 @@ def count(size: int, dtype: torch.dtype = torch.int64) -> Tensor:
 
 def along_last_axes(tensor: Tensor, tables: list[Taps]) -> Tensor:
     """Apply one table to each of the last axes."""
-
     for dim, taps in reversed(list(enumerate(tables, tensor.dim() - len(tables)))):
         tensor = taps.apply(tensor, dim)
     return tensor
@@ -90,7 +89,7 @@ def unrolled(*geometry: int) -> Taps:
     return Taps(taps.size, taps.index.view(-1, 1))
 
 
-def window_count(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool = False) -> int:
+def window_count(size: int, kernel: int, stride: int, padding: int, dilation: int, *, ceil_mode: bool = False) -> int:
     span = size + 2 * padding - dilation * (kernel - 1) - 1
     outputs = (span + (stride - 1) * ceil_mode) // stride + 1
     # The last window must start before the padding on the right does.

@@ -39,9 +39,9 @@ def serve(call: Call, rule: Rule, detour: Detour) -> Any:
     for operand in call.tensors(operands):
         if not operand.numel():
             return serve_with(empties.result, call, detour)
-    if direct is None and formula is None:
-        raise Unservable
     if direct is None:
+        if formula is None:
+            raise Unservable
         return serve_with(lambda functional: functional.apply(formula), call, detour)
     if not op.outs:
         outline(call)
