@@ -3,8 +3,19 @@
 import torch
 from support import rand
 
+DOUBLES = rand(6, dtype=torch.float64) / 3
+
+
+def digits(function):
+    """The result to 12 decimals, as integers, which are compared exactly."""
+    return lambda x: (function(x).cpu() * 1e12).round().long().to(x.device)
+
+
 #: By name, a function and its inputs on the CPU.
 FAULTS = {
+    "float64 exp": (digits(torch.exp), DOUBLES),
+    "float64 softmax": (digits(lambda x: x.softmax(0)), DOUBLES),
+    "complex variance": (torch.var, torch.complex(rand(5), rand(5, seed=1))),
     "sparse mm": (torch.sparse.mm, rand(2, 3).relu().to_sparse(), rand(3, 2)),
     "LSTM cell": (lambda x, h, w: torch.lstm_cell(x, (h, h), w, w), rand(2, 3), rand(2, 3, seed=1), rand(12, 3)),
 }
