@@ -146,7 +146,7 @@ def _symptom(outcome: Outcome) -> str:
 
 def _reason(failures: Outcomes) -> str:
     """The commonest symptom, with the simplest call that showed it."""
-    counts = Counter("aborted" if outcome.status == "untried" else outcome.status for outcome in failures.values())
+    counts = Counter[str]("aborted" if outcome.status == "untried" else outcome.status for outcome in failures.values())
     seen = [specimen for specimen, outcome in failures.items() if outcome.status != "untried"]
     if not seen:
         return "Like other calls that kill the process."

@@ -9,6 +9,7 @@ import torch
 
 from autoshim._torch import opinfo
 from autoshim.diagnosis.case import Case, OnHost, all_tensors
+from autoshim.diagnosis.compare import Tolerance, tolerance_for
 from autoshim.diagnosis.probe.columns import COLUMNS
 
 # Their results are uninitialised, or depend on storage that a transfer does not keep, or need CUDA or sparse tensors.
@@ -51,6 +52,12 @@ def _cases(op: str, name: str, seed: int) -> list[Case]:
         for args, kwargs in column.variation(entry, sample, number) if column.variation else [sample]:
             if op == "tensor_split" and isinstance(args[1], torch.Tensor):  # PyTorch wants these indices on the CPU
                 args = (args[0], OnHost(args[1]), *args[2:])
-            cases.append(Case(function, args, kwargs, column.form, column.layout, column.tolerance))
+            tolerance = column.tolerance or (None if entry.binary else _loosest_for(all_tensors((args, kwargs))))
+            cases.append(Case(function, args, kwargs, column.form, column.layout, tolerance))
     # A variation makes many samples alike.
     return list({case.describe(): case for case in cases}.values()) if column.variation else cases
+
+
+def _loosest_for(tensors: list[torch.Tensor]) -> Tolerance:
+    """An op of several steps may take some in its coarsest input's dtype, however fine its result's is."""
+    return max(tolerance_for(tensor.dtype) for tensor in tensors)
