@@ -158,11 +158,16 @@ _ARGUMENT_TESTS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], bool
     "not": (values.listed, lambda given, options: not _is_one_of(given, options)),
     "below": (values.number, lambda given, bound: any(item < bound for item in _numbers(given))),
     "above": (values.number, lambda given, bound: any(item > bound for item in _numbers(given))),
-    "given": (values.flag, lambda given, wanted: (given is not None) == wanted),
+    "given": (values.flag, lambda given, wanted: _is_given(given) == wanted),
     "dtype": (values.dtypes, lambda given, wanted: any(t.dtype in wanted for t in tensors_in([given]))),
     "min_rank": (values.rank, lambda given, bound: any(t.dim() >= bound for t in tensors_in([given]))),
     "max_rank": (values.rank, lambda given, bound: any(t.dim() <= bound for t in tensors_in([given]))),
 }
+
+
+def _is_given(value: Any) -> bool:
+    """An empty list stands for the default too, as in `sum(dim=[])`."""
+    return bool(value) if isinstance(value, list) else value is not None
 
 
 def _is_one_of(given: Any, options: list[Any]) -> bool:

@@ -81,7 +81,7 @@ def dtypes_of(call: Call) -> list[Clue]:
 
 def _tests_of(name: str, call: Call) -> Iterator[tuple[str, Any]]:
     value = call.arguments[name]
-    yield "given", value is not None
+    yield from (("given", True), ("given", False))
     if isinstance(value, Tensor):
         if len(call.inputs) > 1:
             yield from (("dtype", dtype_name(value.dtype)), ("min_rank", value.dim()), ("max_rank", value.dim()))
