@@ -50,9 +50,9 @@ def worker():
 
 @pytest.fixture(scope="module")
 def run_probed(worker, tmp_path_factory):
-    """Runs a call under nothing but the rules from a probe of three ops, whose samples were float32 and of low rank."""
+    """Runs a call under nothing but the rules from a probe of three ops, whose samples were all float32."""
     path = tmp_path_factory.mktemp("probe") / "rules.toml"
-    arguments = "--no-builtin --ops argmax flip var --columns float32 negative-dim --jobs 1 --fail-under 100 --out"
+    arguments = "--no-builtin --ops argmax flip var --columns float32 high-rank --jobs 1 --fail-under 100 --out"
     assert main(["probe", *arguments.split(), str(path)]) == 0
     target = Target(policy=(str(path),), builtin=False, retry=False)
     return lambda function, *args, **kwargs: attempt(worker, target, Case(function, args, kwargs).solved().pack())
