@@ -60,7 +60,7 @@ class Hooks:
         with dispatch.overriding_quietly():
             for op, layers in self.layers.items():
                 for key, kernel in self._place(op, layers):
-                    library.impl(op.name, kernel, key, with_keyset=key == dispatch.BACKEND_SELECT)
+                    dispatch.register(library, op.name, kernel, key)
 
     def stack(self, op: Op, inner: Kernel) -> Kernel:
         """The op's layers around the backend's own kernel."""

@@ -112,6 +112,12 @@ def library(namespace: str) -> Iterator[torch.library.Library]:
         kernels._destroy()
 
 
+def register(kernels: torch.library.Library, name: str, kernel: Kernel, key: str) -> None:
+    """Also over another Python kernel, as PyTorch has for some ops on MPS, if that one stays reachable."""
+    options = {"allow_override": True} if CAN_SAVE_KERNELS else {}
+    kernels.impl(name, kernel, key, with_keyset=key == BACKEND_SELECT, **options)
+
+
 @contextlib.contextmanager
 def overriding_quietly() -> Iterator[None]:
     """Silence the warning that a kernel replaces another, which is the point of a hook."""

@@ -19,5 +19,5 @@ def test_a_program_that_raises_bare_gives_the_cpus_answer(name, device):
     program = getattr(zoo, name)
     with autoshim.enable(report=False):
         assert zoo.mismatch(name, program(device), program(torch.device("cpu"))) is None
-    with pytest.raises(Exception, match=device.type + "|Nested|PrivateUse1|is_available"):
+    with pytest.raises(Exception, match=device.type + "|Nested|PrivateUse1|is_available|Padding mask"):
         program(device)
