@@ -23,7 +23,7 @@ from autoshim.hooks import Level
 from autoshim.installation import Installation
 from autoshim.ops import Op
 from autoshim.routes.outline import outline
-from autoshim.tensor import families, host, triage
+from autoshim.tensor import device, families, host, triage
 from autoshim.tensor.keeper import Keeper
 from autoshim.tensor.shim import ShimTensor
 
@@ -48,6 +48,7 @@ def add_layers(installation: Installation, keeper: Keeper) -> None:
         hook("empty.memory_format", _allocate)
         hook("empty_strided", _allocate)
         hook("copy_", _copy)
+        hook(families.ATTENTION, _attend)
     if any(entry.sparse for entry in installation.policy.stand_ins):
         for family in families.MAKING_SPARSE:
             for op in ops.family(family):
@@ -120,6 +121,17 @@ def _copy(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
         if isinstance(source, Tensor) and source.dtype in suspects and source.is_cpu:
             source = source.to(destination.dtype)
         return inner(destination, source, *rest)
+
+    return kernel
+
+
+def _attend(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
+    def kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(query, ShimTensor):
+            call = Call(keeper.backend, op, (query, *args), kwargs)
+            if device.can_widen(keeper, call):
+                return device.widened(keeper, call)
+        return inner(query, *args, **kwargs)
 
     return kernel
 

@@ -51,6 +51,26 @@ def serve(keeper: Keeper, call: Call, stand_in: StandIn) -> Any:
     return keeper.account(call, stand_in, run)
 
 
+def can_widen(keeper: Keeper, call: Call) -> bool:
+    """Whether this is attention over stand-ins of one dtype that the device stores in another."""
+    if call.op.family != families.ATTENTION:
+        return False
+    dtype, *others = {tensor.dtype for tensor in call.tensors(("query", "key", "value"))}
+    return not others and keeper.store(dtype, call.device) not in (None, dtype)
+
+
+def widened(keeper: Keeper, call: Call) -> Tensor:
+    """Run a composite in the dtype that stores its operands, and round only its result."""
+    dtype = call.inputs[0].dtype
+    store = keeper.store(dtype, call.device)
+
+    def wide(tensor: Tensor) -> Tensor:
+        return tensor.to(store) if tensor.dtype == dtype else tensor
+
+    changes = {name: map_tensors(wide, call.arguments[name]) for name in call.op.tensor_inputs}
+    return call.replace(**changes).run().to(dtype)
+
+
 def _result_dtypes(call: Call) -> Dtypes | None:
     """None if the CPU must serve the call, which it may do by raising PyTorch's own error for mismatched dtypes."""
     op = call.op

@@ -16,6 +16,9 @@ UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 #: Their results depend on the format of a float, and so cannot be had from a wider one.
 BITWISE_IN_FLOATS = names("nextafter random view_copy")
 
+#: Other devices have one kernel for this composite, which does not round the scores on its way.
+ATTENTION = "scaled_dot_product_attention"
+
 #: They refuse operands of different dtypes, and the dtypes that store those may well be the same.
 ONE_DTYPE = names("""
     mm bmm mv dot vdot addmm addmv addbmm baddbmm convolution lerp grid_sampler_2d grid_sampler_3d index_put

@@ -23,7 +23,7 @@ def serve(keeper: Keeper, call: Call) -> Any:
     composite = keeper.router.rulebook.table(op).composite(op)
     # Autograd takes an implicit op apart before it gets here, but inference mode has no autograd.
     if composite == dispatch.IMPLICIT:
-        return _in_parts(call, composite)
+        return device.widened(keeper, call) if device.can_widen(keeper, call) else _in_parts(call, composite)
     if op.name in keeper.backend.uncallable:
         return scope.through_new_tensors(call)
     if views.is_view(call):

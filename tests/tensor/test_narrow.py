@@ -168,3 +168,14 @@ def test_several_results_can_go_to_out_arguments(device):
         return tuple(torch.max(x, 1, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64))))
 
     assert_same_as_cpu(device, compute, rand(3, 4, dtype=BF16), **EXACT)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_attention_rounds_its_result_and_not_its_scores(device, mode):
+    def attend(*inputs):
+        with mode():
+            return F.scaled_dot_product_attention(*inputs)
+
+    inputs = [rand(1, 2, 6, 8, dtype=BF16, seed=seed) * 9 for seed in range(3)] + [rand(6, 6, dtype=BF16)]
+    want = attend(*(x.float() for x in inputs)).to(BF16)
+    torch.testing.assert_close(attend(*(x.to(device) for x in inputs)).cpu(), want)
