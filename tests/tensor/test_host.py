@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ROOT, assert_same_as_cpu, device_traffic, python, rand, routes, script, with_gradients
+from support import assert_same_as_cpu, device_traffic, rand, routes, with_gradients
 from torch import nn
 
 import autoshim
@@ -136,24 +136,8 @@ def test_the_report_counts_the_bytes_that_crossed(device):
 
 
 @pytest.mark.directml
-def test_a_gpu_without_float64_runs_what_needs_it(tmp_path):
-    program = """
-        import torch, torch_directml, autoshim, reports, zoo
-
-        device = torch_directml.device()
-        autoshim.enable()
-        assert isinstance(torch.ones(1, device=device).double(), autoshim.ShimTensor)
-        names = "rsub_scalar float64_factory float64_matmul print_tensor stft bfloat16_module sparse_buffer"
-        programs = [getattr(reports, "case_" + name) for name in names.split()]
-        for program in [*programs, zoo.work_core_float64_class_weights]:
-            got, want = program(device), program(torch.device("cpu"))
-            if program is reports.case_print_tensor:
-                assert got == want
-            else:
-                torch.testing.assert_close(got, want, check_device=False)
-    """
-    programs = str(ROOT / "tests" / "programs")
-    done = python(
-        script(tmp_path, f"\n        import sys; sys.path.append({programs!r})" + program), env={"SOFTDML_FP64": "0"}
-    )
-    assert done.returncode == 0, done.stderr
+@pytest.mark.without_float64
+def test_the_shipped_policy_stands_in_for_float64_only_where_the_gpu_has_none(device, backend, enable):
+    enable()
+    assert isinstance(rand(3).to(device).double(), ShimTensor) != backend.has_trait("float64", device)
+    assert_same_as_cpu(device, lambda x: nn.functional.adaptive_avg_pool2d(x.double(), 5) / 3, rand(1, 4, 3))

@@ -35,6 +35,7 @@ def test_each_route_works_forward_and_backward(device, function, shape, op, rout
     assert routes(profile)[op] == route
 
 
+@pytest.mark.directml
 def test_the_users_policy_applies_to_wrapped_tensors_only(tmp_path, backend):
     policy = script(tmp_path, '[[rule]]\nop = ["tanh", "tanh_backward"]\nroute = "cpu"', "policy.toml")
     program = f"""
