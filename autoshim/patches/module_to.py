@@ -71,7 +71,7 @@ def install(installation: Installation) -> None:
             if "incompatible tensor type" not in str(error) or not tensor.is_leaf or not is_ours(tensor, new):
                 raise
             # PyTorch would leave the gradient behind, but it lets nobody else attach one of another device.
-            fits = tensor.grad is not None and tensor.shape == new.shape
-            become(tensor, new, tensor.grad.detach().to(new) if fits else None)
+            gradient = tensor.grad if tensor.shape == new.shape else None
+            become(tensor, new, None if gradient is None else gradient.detach().to(new))
 
     replace(installation, Tensor, "data", property(data.__get__, set_data))

@@ -32,7 +32,7 @@ def install(installation: Installation) -> None:
             module.cpu()
             return wrapped(*args, **kwargs)
         finally:
-            module.to(*devices)
+            module.to(devices.pop())
 
     installation.patch(jit, "load", load)
     for owner in (jit.ScriptModule, jit.RecursiveScriptModule):
@@ -43,6 +43,7 @@ def install(installation: Installation) -> None:
 def _move_the_rest(module: jit.ScriptModule, device: torch.device) -> None:
     """`map_location` also moves the tensors that tracing made constants, which `Module.to` does not."""
     for part in module.modules():
-        for node in part.graph.findAllNodes("prim::Constant") if hasattr(part, "graph") else ():
+        graph: Any = getattr(part, "graph", None)  # A container has none.
+        for node in graph.findAllNodes("prim::Constant") if graph else ():
             if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").dim():
                 node.t_("value", node.t("value").to(device))

@@ -8,7 +8,7 @@ kernels that allocate by themselves.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ def _make_sparse(keeper: Keeper, op: Op, /, *args: Any, **kwargs: Any) -> Any:
         return host.serve(keeper, call, stand_in)
 
 
-def _layers_of(op: Op) -> list[Callable[[Keeper, Op, Kernel], Kernel]]:
+def _layers_of(op: Op) -> Sequence[Callable[[Keeper, Op, Kernel], Kernel]]:
     screened = op.family not in ("empty", "empty_strided") and _may_need_a_stand_in(op)
     return [_screen] * screened + [_promote] * (op.is_pointwise and op.functional is op)
 
