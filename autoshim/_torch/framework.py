@@ -44,7 +44,7 @@ def reduce_plain(tensor: Tensor, protocol: int, metadata: dict[str, bool]) -> tu
 
 def reduce_parameter(tensor: Tensor) -> tuple[Any, ...]:
     """Pickle a tensor that passes for a Parameter as a real one."""
-    arguments = (tensor.data, tensor.requires_grad, OrderedDict(), attributes(tensor))
+    arguments: tuple[Any, ...] = (tensor.data, tensor.requires_grad, OrderedDict(), attributes(tensor))
     return torch._utils._rebuild_parameter_with_state, arguments
 
 
@@ -58,7 +58,7 @@ def with_state(reduced: tuple[Any, ...], kind: type, state: Any) -> tuple[Any, .
 @contextlib.contextmanager
 def falling_through(key: str) -> Iterator[None]:
     """Let every op that has no kernel at `key` go on to the next key, including ops that do not exist yet."""
-    if _C._dispatch_has_backend_fallback(_C._parse_dispatch_key(key)):
+    if _C._dispatch_has_backend_fallback(getattr(_C.DispatchKey, key)):
         yield
         return
     library = _C._dispatch_library("IMPL", "_", key)
@@ -71,5 +71,5 @@ def falling_through(key: str) -> Iterator[None]:
 
 def excluding(key: str) -> Any:
     """A factory of `with` blocks in which the dispatcher skips `key`."""
-    keys = _C.DispatchKeySet(_C._parse_dispatch_key(key))
+    keys = _C.DispatchKeySet(getattr(_C.DispatchKey, key))
     return lambda: _C._ExcludeDispatchKeyGuard(keys)

@@ -28,7 +28,7 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
             if table is not None:  # The table stayed with the object, but its registration went with the old tensor.
                 setattr(tensor, name, table)
         tensor.grad = gradient
-        if displaced.requires_grad and displaced._use_count() > 1:
+        if displaced.requires_grad and displaced._use_count() > 1:  # type: ignore[attr-defined]
             displaced.grad = None
             displaced.register_post_accumulate_grad_hook(lambda old: _pass_gradient_on(old, tensor))
 

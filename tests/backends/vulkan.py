@@ -16,6 +16,7 @@ FAULTS = {
     "float64 exp": (digits(torch.exp), DOUBLES),
     "float64 softmax": (digits(lambda x: x.softmax(0)), DOUBLES),
     "complex variance": (torch.var, torch.complex(rand(5), rand(5, seed=1))),
+    "bool plus float": (torch.add, rand(4) > 0, rand(4, seed=1)),
     "sparse mm": (torch.sparse.mm, rand(2, 3).relu().to_sparse(), rand(3, 2)),
     "LSTM cell": (lambda x, h, w: torch.lstm_cell(x, (h, h), w, w), rand(2, 3), rand(2, 3, seed=1), rand(12, 3)),
 }
