@@ -14,7 +14,7 @@ MAKING_SPARSE = names("_to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _
 UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 
 #: Their results depend on the format of a float, and so cannot be had from a wider one.
-BITWISE_IN_FLOATS = names("nextafter random view_copy")
+BITWISE_IN_FLOATS = names("histc nextafter random view_copy")
 
 #: Other devices have one kernel for this composite, which does not round the scores on its way.
 ATTENTION = "scaled_dot_product_attention"

@@ -179,3 +179,7 @@ def test_attention_rounds_its_result_and_not_its_scores(device, mode):
     inputs = [rand(1, 2, 6, 8, dtype=BF16, seed=seed) * 9 for seed in range(3)] + [rand(6, 6, dtype=BF16)]
     want = attend(*(x.float() for x in inputs)).to(BF16)
     torch.testing.assert_close(attend(*(x.to(device) for x in inputs)).cpu(), want)
+
+
+def test_a_histogram_has_the_bins_of_the_narrow_dtype(device):
+    assert_same_as_cpu(device, lambda x: x.histc(100, -9, 9), rand(200, dtype=BF16) * 9, **EXACT)
