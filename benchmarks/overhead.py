@@ -1,7 +1,7 @@
 """What the shim costs where no help is needed: `python -m benchmarks.overhead`, with a backend installed.
 
-A process with the shim and one without take turns at a tiny MLP step. Each reports its CPU time, and the quickest turn
-counts, which keeps other load on the machine out of the figures.
+A process with the shim and one without take turns at a tiny MLP step. Each reports its CPU time, and the quickest
+burst counts, which keeps other load on the machine out of the figures.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import multiprocessing
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,8 +23,9 @@ import autoshim
 from autoshim import backends
 from benchmarks.table import print_table
 
-TURNS = 80
-STEPS_PER_TURN = 20
+TURNS = 30
+BURSTS_PER_TURN = 8
+STEPS_PER_BURST = 5  # Few, so that some bursts run without the scheduler interrupting them.
 WORK = [(place, loss) for place in ("CPU", "device") for loss in ("mse_loss", "cross_entropy")]
 
 STARTUP = """
@@ -43,15 +45,15 @@ def _trainer(device: torch.device, loss_name: str) -> Callable[[], None]:
     target = (torch.randn(8, 4) if loss_name == "mse_loss" else torch.randint(4, (8,))).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
-    def turn() -> None:
-        for _ in range(STEPS_PER_TURN):
+    def burst() -> None:
+        for _ in range(STEPS_PER_BURST):
             optimizer.zero_grad()
             loss = getattr(functional, loss_name)(model(batch), target)
             loss.backward()
             optimizer.step()
         loss.item()
 
-    return turn
+    return burst
 
 
 def serve(pipe: Connection, backend_name: str, shimmed: bool) -> None:
@@ -59,11 +61,11 @@ def serve(pipe: Connection, backend_name: str, shimmed: bool) -> None:
     devices = {"CPU": torch.device("cpu"), "device": backends.load(backend_name).device()}
     if shimmed:
         autoshim.enable(report=False)
-    turns = {(place, loss): _trainer(devices[place], loss) for place, loss in WORK}
+    bursts = {(place, loss): _trainer(devices[place], loss) for place, loss in WORK}
     while work := pipe.recv():
-        start = time.process_time()
-        turns[work]()
-        pipe.send((time.process_time() - start) / STEPS_PER_TURN)
+        pipe.send(
+            min(timeit.repeat(bursts[work], "gc.enable()", time.process_time, BURSTS_PER_TURN, 1)) / STEPS_PER_BURST
+        )
 
 
 def step_rows(backend_name: str) -> list[list[str]]:
