@@ -1,4 +1,4 @@
-"""Calls on a tensor with no elements, as when no token picks an expert. Their other inputs need not leave the device."""
+"""Calls on a tensor with no elements, as when no token picks an expert. The other inputs stay on the device."""
 
 from __future__ import annotations
 
