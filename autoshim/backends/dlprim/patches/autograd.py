@@ -43,7 +43,7 @@ def _pool(op: Op, inner: Kernel) -> Kernel:
         # On an older torch, a hook hides the backend's own kernel for good.
         if dispatch.CAN_SAVE_KERNELS and is_ordinary and max(dilation) == 1 and not ceil:
             return inner(images, *settings, ceil)
-        shape = torch.max_pool2d(torch.empty(images.shape, device="meta"), *settings, ceil).shape
+        shape = op(torch.empty(images.shape, device="meta"), *settings, ceil).shape
         for dim in (-1, -2):  # The last axis first, so that the first of equals gets the gradient.
             images = _pool_along(images, dim, shape[dim], *(setting[dim] for setting in settings))
         return images.contiguous()

@@ -60,8 +60,10 @@ def _backward(op: Op, inner: Kernel) -> Kernel:
         eps: float,
         wanted: list[bool],
     ) -> tuple[Tensor | None, ...]:
-        mean, variance = (mean, inverse_std.pow(-2) - eps) if training else (running_mean, running_var)  # type: ignore[assignment]
-        statistics = mean.contiguous(), variance.contiguous()
+        if training:
+            statistics = mean.contiguous(), inverse_std.pow(-2) - eps
+        else:
+            statistics = _per_channel(running_mean, 0, images), _per_channel(running_var, 1, images)
         weight = _per_channel(weight, 1, images)
         return inner(grad.contiguous(), images.contiguous(), weight, *statistics, *statistics, training, eps, wanted)
 
