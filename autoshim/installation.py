@@ -45,7 +45,7 @@ class Installation:
 
     def after_import(self, module: str, action: Callable[[Any], None]) -> None:
         """Act on a module now or when the program imports it, unless this has been undone by then."""
-        wrapt.register_post_import_hook(lambda imported: self._is_open and action(imported), module)
+        wrapt.register_post_import_hook(lambda imported: action(imported) if self._is_open else None, module)
 
     def add_patches(self) -> None:
         for name in self.policy.enabled_patches():

@@ -73,8 +73,8 @@ class Op:
     @cached_property
     def returned(self) -> tuple[str | None, ...]:
         """For each result, the parameter that it is, or None for a new value."""
-        owners = {min(a.alias_info.before_set): a.name for a in self.schema.arguments if _is_labelled(a)}
-        return tuple(owners.get(min(r.alias_info.before_set)) if _is_labelled(r) else None for r in self.schema.returns)
+        owners = {_alias_label(a): a.name for a in self.schema.arguments if _alias_label(a)}
+        return tuple(owners.get(_alias_label(result)) for result in self.schema.returns)
 
     @cached_property
     def is_in_place(self) -> bool:
@@ -154,13 +154,14 @@ def _box(number: complex, operands: list[Any]) -> torch.Tensor:
     peer = max((x for x in operands if isinstance(x, torch.Tensor)), key=torch.Tensor.dim, default=None)
     if peer is None:
         return boxed
-    promoted = torch.result_type(peer, number)  # type: ignore[arg-type]
+    promoted = torch.result_type(peer, number)
     # Stay wide where that promotes alike: narrowing would overflow in `half % 70000.0`.
     return boxed if torch.result_type(peer, boxed) == promoted else boxed.to(promoted)
 
 
-def _is_labelled(argument: Any) -> bool:
-    return argument.alias_info is not None and bool(argument.alias_info.before_set)
+def _alias_label(argument: Any) -> str:
+    """The `a` of `Tensor(a!)`, if there is one."""
+    return min(argument.alias_info.before_set, default="") if argument.alias_info else ""
 
 
 def family_of(name: str) -> str:

@@ -34,15 +34,15 @@ def serve(call: Call, rule: Rule, detour: Detour) -> Any:
 
 def _variants(call: Call, rule: Rule) -> Iterator[Variant]:
     # The results are cast back by their outline, so without one their dtype would be a guess.
-    results = outline(call)
-    if not results or not (call.operands or "dtype" in call.arguments):
+    first = next(filter(None, outline(call)), None)
+    if first is None or not (call.operands or "dtype" in call.arguments):
         return
     if rule.to is not None:
         yield _in(call, rule.to)
         return
-    common = call.arguments.get("dtype") or (call.common_dtype if call.operands else results[0])
-    if results[0] is not None and results[0].is_floating_point and not common.is_floating_point:
-        common = results[0]  # As `sin` and true division do with integers.
+    common = call.arguments.get("dtype") or (call.common_dtype if call.operands else first)
+    if first.is_floating_point and not common.is_floating_point:
+        common = first  # As `sin` and true division do with integers.
     if any(tensor.dtype != common for tensor in call.operands):
         yield _in(call, common)
     if call.op.family not in _WIDTH_MATTERS:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autoshim import kinds
 from autoshim._torch import dispatch
+from autoshim._torch import dispatch
 from autoshim.call import Call, map_tensors, tensors_in
 from autoshim.errors import Unservable
 
@@ -27,6 +28,8 @@ def result(call: Call) -> Any:
         raise Unservable("values decide its result")
     if dispatch.is_above_autograd() and any(tensor.requires_grad for tensor in call.inputs):
         raise Unservable("a new tensor would have no gradient")
+    if dispatch.is_above_autograd() and any(tensor.requires_grad for tensor in call.inputs):
+        raise Unservable("autograd would not see where new zeros came from")
     blank = call.replace(**{name: map_tensors(_zeros, call.arguments[name]) for name in op.tensor_inputs}).run()
     if op.family in _UPDATES and not all(
         index.numel() for index in call.tensors(kinds.SELECTORS & {*op.tensor_inputs})

@@ -101,7 +101,7 @@ def _with_scalars_lifted(call: Call) -> Call:
     if not call.operands:
         return call
     dtype, device = call.common_dtype, call.device
-    changes = {}
+    changes: dict[str, Any] = {}
     for name in call.operand_names:
         value = call.arguments[name]
         if isinstance(value, Tensor) and not value.is_cpu:
@@ -129,7 +129,7 @@ def _reduction(call: Call) -> Variant:
     if dim == [] and call.op.family in ("all", "any"):
         raise Unservable("it reduces no axis")
     whole = dim is None or dim == []
-    dims = range(tensor.dim()) if whole else [dim] if isinstance(dim, int) else dim
+    dims = [dim] if isinstance(dim, int) else dim or range(tensor.dim())
     keep = call.arguments.get("keepdim")
     shape = [1 if axis in dims else size for axis, size in enumerate(tensor.shape) if keep or axis not in dims]
     axes = _merged(tensor.shape, [axis in dims for axis in range(tensor.dim())])

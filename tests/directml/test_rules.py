@@ -3,8 +3,9 @@
 import json
 
 import pytest
+import torch
 from directml.faults import FAULTS
-from support import assert_same_as_cpu, device_traffic, python, rand
+from support import assert_same_as_cpu, device_traffic, python, rand, with_gradients
 
 import autoshim
 from autoshim.policy import load
@@ -57,3 +58,8 @@ def test_a_cast_does_not_accept_a_product_that_the_cpu_refuses(device):
     x = rand(2, 2).to(device)
     with pytest.raises(RuntimeError, match="same dtype"):
         x @ x.long()
+
+
+def test_an_empty_batch_keeps_its_gradient_under_a_rule_that_acts_above_autograd(device):
+    pool = with_gradients(lambda x: torch.nn.functional.adaptive_avg_pool2d(x, 3))
+    assert_same_as_cpu(device, pool, rand(0, 2, 5, 5).requires_grad_())
