@@ -62,6 +62,7 @@ SHAPES = [(7,), (3, 11), (2, 3, 2, 7, 2), (3, 2, 2, 3, 2, 7), (2, 3, 1, 2, 7, 2,
 
 
 @pytest.mark.directml
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.int64, torch.uint8], ids=str)
 def test_probed_rules_mend_calls_that_were_not_tried(run_probed, dtype):
     stayed = []

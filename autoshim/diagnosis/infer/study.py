@@ -41,13 +41,14 @@ class Study:
         for _ in range(_MOST_BATCHES):
             batch = self._batch(causes, worker, target)
             self.outcomes |= try_safely(batch, self.outcomes, worker, target, self.most_deaths)
-            earlier, causes = causes, self.causes()
+            earlier, causes = causes, causes_in(self.outcomes, self._is_wanted)
             if set(causes) == set(earlier):
                 return
 
     def causes(self) -> list[Cause]:
+        """Those to write rules for."""
         causes = causes_in(self.outcomes, self._is_wanted)
-        by_option = [cause for cause in causes if any(clue.path[0] == "arg" for clue in cause)]
+        by_option = [cause for cause in causes if {clue.path[0] for clue in cause} == {"arg"}]
         # A kernel that mishandles its options in two ways is likely to in a third, which no variation has shown.
         if len(by_option) > 1 and self.has_rewrite:
             return [*(cause for cause in causes if cause and cause not in by_option), frozenset()]
