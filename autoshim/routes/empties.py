@@ -9,7 +9,6 @@ from torch import Tensor
 
 from autoshim import kinds
 from autoshim._torch import dispatch
-from autoshim._torch import dispatch
 from autoshim.call import Call, map_tensors, tensors_in
 from autoshim.errors import Unservable
 
