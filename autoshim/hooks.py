@@ -24,7 +24,6 @@ log = logging.getLogger("autoshim")
 class Level(enum.IntEnum):
     """The order of the layers around a kernel, from the inside out."""
 
-    KERNEL = enum.auto()  #: Sees what the backend's own kernel sees.
     PATCH = enum.auto()  #: Mends the backend's plumbing.
     NATIVE = enum.auto()  #: Sees the calls that the router lets through.
     ROUTER = enum.auto()

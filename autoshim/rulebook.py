@@ -72,7 +72,7 @@ class Rulebook:
                         yield from filter(table.composite, op.forms)
 
     def _is_watched_or_in_a_class(self, op: Op) -> bool:
-        if self.backend.watched and not self.observe and not any(s.selects(op) for s in self.policy.trusted):
+        if self.backend.watched and not self.observe:
             return True
         by_class = (rule for rule in self.policy.rules if any(selector.op_class for selector in rule.ops))
         return any(rule.route != "native" and rule.selects(op) for rule in by_class)

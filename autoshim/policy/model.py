@@ -91,14 +91,13 @@ class Policy:
     rules: tuple[Rule, ...] = ()
     stand_ins: tuple[StandIn, ...] = ()
     patches: tuple[Patch, ...] = ()
-    trusted: tuple[Selector, ...] = ()  #: Kernels that are not watched for errors.
 
     @classmethod
     def merge(cls, policies: Iterable[Policy], backend: Backend) -> Policy:
         """Everything that the policies say about one backend."""
         names = {backend.name.lower(), backend.device_type, backend.name.lower().removeprefix("torch_")}
         chosen = [policy for policy in policies if not policy.backends or names.intersection(policy.backends)]
-        parts = ("files", "rules", "stand_ins", "patches", "trusted")
+        parts = ("files", "rules", "stand_ins", "patches")
         return cls(**{part: tuple(item for policy in chosen for item in getattr(policy, part)) for part in parts})
 
     def enabled_patches(self) -> list[str]:

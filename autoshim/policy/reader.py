@@ -37,11 +37,10 @@ def read(path: files.StrPath, shipped: bool = False) -> Policy:
 
 def parse(text: str, name: str, shipped: bool = False) -> Policy:
     with _inside(name):
-        top = values.table(_toml(text), ("format", "backend", "trusted", "rule", "stand_in", "patch"))
+        top = values.table(_toml(text), ("format", "backend", "rule", "stand_in", "patch"))
         if str(top.get("format", FORMAT)) != str(FORMAT):
             raise PolicyError(f"has format = {top['format']!r}, but this autoshim reads format = {FORMAT}")
         backends = tuple(_backend(item) for item in values.listed(top["backend"])) if "backend" in top else ()
-        trusted = _selectors(top, "trusted", shipped)
 
     def entries(kind: str, build: Callable[[Any, str], T]) -> tuple[T, ...]:
         tables = top.get(kind, [])
@@ -49,7 +48,7 @@ def parse(text: str, name: str, shipped: bool = False) -> Policy:
         return tuple(build(table, f"{name}, {kind} {number}") for number, table in numbered)
 
     rules = entries("rule", lambda table, source: rule(table, source, shipped))
-    return Policy((name,), backends, rules, entries("stand_in", _stand_in), entries("patch", _patch), trusted)
+    return Policy((name,), backends, rules, entries("stand_in", _stand_in), entries("patch", _patch))
 
 
 def _toml(text: str) -> dict[str, Any]:

@@ -27,12 +27,9 @@ def result(call: Call) -> Any:
         raise Unservable("values decide its result")
     if dispatch.is_above_autograd() and any(tensor.requires_grad for tensor in call.inputs):
         raise Unservable("a new tensor would have no gradient")
-    if dispatch.is_above_autograd() and any(tensor.requires_grad for tensor in call.inputs):
-        raise Unservable("autograd would not see where new zeros came from")
     blank = call.replace(**{name: map_tensors(_zeros, call.arguments[name]) for name in op.tensor_inputs}).run()
-    if op.family in _UPDATES and not all(
-        index.numel() for index in call.tensors(kinds.SELECTORS & {*op.tensor_inputs})
-    ):
+    indices = call.tensors(kinds.SELECTORS.intersection(op.tensor_inputs))
+    if op.family in _UPDATES and not all(index.numel() for index in indices):
         return call.inputs[0].clone()
     tensors = tensors_in([blank])
     if not tensors or (op.family not in _SUMS and any(tensor.numel() for tensor in tensors)):

@@ -92,7 +92,7 @@ def test_a_call_is_on_disk_while_it_runs(recordings, tmp_path, device, status, h
 
     def install(installation):
         for op in installation.table.own.intersection(ops.family("neg")):
-            installation.hook(op, examining, Level.KERNEL)
+            installation.hook(op, examining, Level.PATCH)
 
     session.instrumented(install)
     torch.ones(2).to(device).neg()
