@@ -14,7 +14,6 @@ from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     around,
     axis,
-    comparable,
     either,
     fresh,
     indicator,
@@ -107,7 +106,12 @@ def amax(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     axes = _axes(tensor, dim)
     if tensor.dtype == torch.bool:
         return any_(tensor, axes, keepdim)
-    greatest = comparable(natively("amax", comparable(tensor), axes, keepdim))
+    if tensor.dtype == torch.int64:  # By place: among keys, the kernel's starting value would not be the least.
+        greatest = tensor
+        for each in axes or [0]:
+            greatest = max_along(greatest, each, keepdim=True)[0]
+        return greatest.view(reduced_shape(tensor, axes, keepdim))
+    greatest = natively("amax", tensor, axes, keepdim)
     if not tensor.is_floating_point():
         return greatest
     total = torch.linalg.vector_norm(tensor, 1, axes or None, keepdim)

@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from autoshim.detour import natively
+
 _WORKING = torch.finfo(torch.float32)
 
 
@@ -31,7 +33,8 @@ def tensor(values: Tensor, dtype: torch.dtype) -> Tensor:
         # It has float32's range. Splitting would overflow, so find the error on a smaller scale, and take it from
         # the original: that leaves infinities and NaN alone, and overflows just where the dtype would.
         scale = 2 * (splitter - 1)
-        small = (x * (1 / scale)).clamp(-_WORKING.max / scale, _WORKING.max / scale)
+        # `x` brings NaN back, so this needs none of the care that a policy may take over a clamp.
+        small = natively("clamp", x * (1 / scale), -_WORKING.max / scale, _WORKING.max / scale)
         return (x - (small - _leading_bits(small, splitter)) * scale).to(values.dtype)
     size = x.abs()
     shift = smallest_step / _WORKING.eps  # At this size, float32's own step is that of the dtype's subnormals.

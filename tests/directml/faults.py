@@ -84,6 +84,10 @@ FAULTS = {
         lambda x: (x > 0, x <= x[:, None], x.clamp(min=7), x.argmin(), x[:2].max(), x.sort(), x.topk(2)),
         torch.tensor([2**31, 5, 2**32 + 2**31, 2**32 + 1, -1, -(2**31) - 1]),
     ),
+    "int64 at its limits": (
+        lambda x: (x.amax(1), x.amin(1), x.max()),
+        torch.tensor([[-(2**63)] * 2, [2**63 - 1] * 2, [2**31, 5]]),
+    ),
     "sort with a NaN": (lambda x: (x.sort(), x.topk(2), x.argmax()), torch.tensor([3.0, math.nan, 1.0, 2.0])),
     "add of int64 with alpha": (lambda x: x.add(x, alpha=3), BIG),
     "int64 plus a number": (lambda x: x + 1, BIG),
