@@ -61,10 +61,7 @@ def run_probed(worker, tmp_path_factory):
 SHAPES = [(7,), (3, 11), (2, 3, 2, 7, 2), (3, 2, 2, 3, 2, 7), (2, 3, 1, 2, 7, 2, 2), (2,) * 8, (2, 2, 1, *(2,) * 5, 3)]
 
 
-@pytest.mark.directml
-@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.int64, torch.uint8], ids=str)
-def test_probed_rules_mend_calls_that_were_not_tried(run_probed, dtype):
+def assert_mended(run_probed, dtype):
     stayed = []
     for shape in SHAPES:
         x, last = rand(*shape, dtype=dtype), len(shape) - 1
@@ -89,7 +86,11 @@ def test_probed_rules_mend_calls_that_were_not_tried(run_probed, dtype):
 
 
 @pytest.mark.directml
-def test_probed_rules_leave_alone_the_calls_that_were_right(run_probed):
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_probed_rules_mend_calls_that_were_not_tried_and_leave_right_ones_alone(run_probed):
+    """One test, since each of pytest's workers would run the probe again."""
+    for dtype in (torch.float32, torch.float16, torch.float64, torch.int64, torch.uint8):
+        assert_mended(run_probed, dtype)
     assert run_probed(torch.argmax, rand(2, 3, 2, 7, 2), 1).routes == []
     assert run_probed(torch.flip, rand(2, 3, 2, 7, 2), [1, 4]).routes == []
 
