@@ -38,11 +38,13 @@ def of(name: str, device: str | None, paths: Iterable[str], builtin: bool) -> Re
 
 
 def _lines(op: Op, rulebook: Rulebook) -> Iterator[Line]:
-    otherwise = "always"
+    otherwise, shown = "always", set()
     for rule in rulebook.rules(op):
         source = ", ".join(filter(None, [rule.source, rule.evidence]))
         when = writer.inline(rule.table["when"])[2:-2] if rule.conditions else otherwise
-        yield when, _route_taken(op, rule), f"{rule.reason} {rule.remedy}".strip(), f"({source})"
+        if when not in shown:  # An earlier rule with the same conditions takes all of this one's calls.
+            yield when, _route_taken(op, rule), f"{rule.reason} {rule.remedy}".strip(), f"({source})"
+        shown.add(when)
         if not rule.conditions:
             return
         otherwise = "otherwise"

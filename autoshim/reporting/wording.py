@@ -49,9 +49,11 @@ def headline(report: Data) -> str:
         return f"No call needed help, of {report['device_calls']:,} that were checked."
     if not report["cpu_calls"]:
         return f"Everything stayed on the device. Calls rerouted there: {rerouted:,}."
+    # Under `observe`, only the ops that fall back are seen, and their share would say nothing.
+    of_ops = f"{report['share_of_calls']:.1%} of the ops seen and " if report["device_calls"] else ""
     return (
         f"{report['cpu_calls']:,} of {rerouted:,} rerouted calls left the device: "
-        f"{report['share_of_calls']:.1%} of the ops seen and {report['share_of_time']:.1%} of "
+        f"{of_ops}{report['share_of_time']:.1%} of "
         f"{duration(report['wall_seconds'])}, with {size(report['bytes_to_host'])} to the host "
         f"and {size(report['bytes_to_device'])} back."
     )

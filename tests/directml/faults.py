@@ -141,6 +141,8 @@ FAULTS = {
     "zero to the power 0": (lambda x: x**0, torch.tensor([0.0, 2.0])),
     "log1p of a small number": (lambda x: x.log1p() / x, torch.tensor([1e-8, -1e-6])),
     "index": (lambda x, i: x[i], rand(3, 2), INDEX),
+    "bicubic interpolate": (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), rand(1, 1, 3, 4)),
+    "seeded draws": (lambda p: (torch.manual_seed(0) and p.multinomial(2), p.bernoulli()), rand(3, 4).abs()),
     "embedding's backward": trained(F.embedding, INDEX, leaf(3, 2)),
     "unique with counts": (lambda x: x.unique(return_counts=True), INDEX),
 }
