@@ -35,7 +35,7 @@ class Detour:
         self.serving: dict[Any, str | None] = {}  #: The route at work for each rule and family, which stops a loop.
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        if _is_recorded(tensor):
+        if is_recorded(tensor):
             copy, size = tensor.cpu(), tensor.nbytes
         elif self.waited is not None:
             copy, size = self.backend.to_host(tensor)
@@ -52,7 +52,7 @@ class Detour:
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         self.bytes_to_device += tensor.nbytes
-        return tensor.to(device) if _is_recorded(tensor) else self.backend.to_device(_resolved(tensor), device)
+        return tensor.to(device) if is_recorded(tensor) else self.backend.to_device(_resolved(tensor), device)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         """Make `destination` hold `source`, which may be on the CPU, resizing it as `out=` does."""
@@ -60,13 +60,13 @@ class Detour:
             self.backend.resize(destination, source.shape)
         if source.is_cpu:
             self.bytes_to_device += source.nbytes
-        if _is_recorded(source):
+        if is_recorded(source):
             destination.copy_(source)
         elif source.numel():
             self.backend.write(destination, _resolved(source))
 
 
-def _is_recorded(tensor: Tensor) -> bool:
+def is_recorded(tensor: Tensor) -> bool:
     """A rule on a composite such as `matmul` acts above autograd, where a copy has to be one that autograd sees."""
     return tensor.requires_grad and dispatch.is_above_autograd()
 

@@ -19,8 +19,3 @@ def running_node() -> tuple[str, int] | None:
 def newest_node_number() -> int:
     """The number of the last autograd node that this thread made. An op makes its node before it calls its kernel."""
     return torch.autograd._get_sequence_nr() - 1
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that this one is a view of, as far as autograd knows."""
-    return tensor._base

@@ -92,3 +92,8 @@ class Backend:
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
         """Give an `out=` tensor a new shape. Its values need not survive."""
         tensor.resize_(tuple(shape))
+
+
+def span(size: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements from a view's first to its last, gaps included."""
+    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))

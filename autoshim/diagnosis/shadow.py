@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import observing
+from autoshim._torch import memory
 from autoshim.backends.base import Backend
 from autoshim.call import Call, map_tensors, tensors_in
 from autoshim.diagnosis import leeway
@@ -37,9 +37,7 @@ class Shadow:
         self._expected = self._answers(self._copies)
         views = (tensor for tensor in call.tensors(call.op.written) if id(tensor) in inputs and not tensor.is_cpu)
         self._viewed = [
-            (view, base, _on_host(call.backend, base))
-            for view in views
-            if (base := observing.base_of(view)) is not None
+            (view, base, _on_host(call.backend, base)) for view in views if (base := memory.base_of(view)) is not None
         ]
 
     @classmethod

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from autoshim import kinds
-from autoshim._torch import dispatch
 from autoshim.call import Call, map_tensors, tensors_in
+from autoshim.detour import is_recorded
 from autoshim.errors import Unservable
 
 # With an empty input, their result is all zeros.
@@ -25,7 +25,7 @@ def result(call: Call) -> Any:
     may_count = any(tensor.numel() and not tensor.is_floating_point() for tensor in call.inputs)
     if op.written or (may_count and op.has_tag(torch.Tag.dynamic_output_shape)):
         raise Unservable("values decide its result")
-    if dispatch.is_above_autograd() and any(tensor.requires_grad for tensor in call.inputs):
+    if any(map(is_recorded, call.inputs)):
         raise Unservable("a new tensor would have no gradient")
     blank = call.replace(**{name: map_tensors(_zeros, call.arguments[name]) for name in op.tensor_inputs}).run()
     indices = call.tensors(kinds.SELECTORS.intersection(op.tensor_inputs))

@@ -2,7 +2,7 @@
 
 import torch
 
-from autoshim.kinds import names
+from autoshim.kinds import PRODUCTS, names
 
 #: They return complex tensors for real ones.
 MAKING_COMPLEX = names("complex view_as_complex polar _fft_r2c linalg_eig _linalg_eigvals")
@@ -20,9 +20,9 @@ BITWISE_IN_FLOATS = names("histc nextafter random view_copy")
 ATTENTION = "scaled_dot_product_attention"
 
 #: They refuse operands of different dtypes, and the dtypes that store those may well be the same.
-ONE_DTYPE = names("""
-    mm bmm mv dot vdot addmm addmv addbmm baddbmm convolution lerp grid_sampler_2d grid_sampler_3d index_put
-    _index_put_impl index_add index_copy scatter scatter_add scatter_reduce masked_scatter put _prelu_kernel
+ONE_DTYPE = PRODUCTS | names("""
+    convolution lerp grid_sampler_2d grid_sampler_3d index_put _index_put_impl index_add index_copy scatter scatter_add
+    scatter_reduce masked_scatter put _prelu_kernel
 """)
 
 #: They convert these arguments to the dtype of the result before they compute.

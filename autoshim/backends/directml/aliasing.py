@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
+from autoshim.backends.base import span
 from autoshim.backends.directml import native
 from autoshim.backends.directml.records import locate
 
@@ -108,7 +109,7 @@ def resize(tensor: Tensor, size: Sequence[int]) -> None:
     if min(size, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
     # Asking the buffer's size is slow. Shrinking does not need it, and an empty tensor is a fresh `out=` as a rule.
-    room = native.span(tensor.shape, tensor.stride())
+    room = span(tensor.shape, tensor.stride())
     if 0 < room < math.prod(size):
         room = whole(tensor).numel() - locate(tensor).offset
     if math.prod(size) <= room:

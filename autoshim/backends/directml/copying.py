@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, converting, native
 from autoshim.backends.directml.records import is_window, locate
 
@@ -58,7 +59,7 @@ def download(tensor: Tensor) -> Tensor:
         return host.new_empty(tensor.shape)
     # The plugin reads the whole buffer, however little of it a view shows.
     base = None if is_window(tensor) else memory.base_of(tensor)
-    size = native.span(tensor.shape, tensor.stride()) if base is None else base.numel()
+    size = span(tensor.shape, tensor.stride()) if base is None else base.numel()
     if size > tensor.numel() and is_movable(tensor):
         tensor = packed(tensor, tensor.dtype)
     return native.copy(host, tensor)
@@ -162,7 +163,7 @@ def _restrided(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Te
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return _restrided(tensor, (native.span(tensor.shape, tensor.stride()),), (1,))
+    return _restrided(tensor, (span(tensor.shape, tensor.stride()),), (1,))
 
 
 def _gather(source: Tensor) -> Tensor:
@@ -172,7 +173,7 @@ def _gather(source: Tensor) -> Tensor:
 def scatter(destination: Tensor, values: Tensor) -> None:
     """Store the bits of contiguous values in any view. It costs a pass over the buffer up to the view's end."""
     _, offset, parent = locate(destination)
-    end = offset + native.span(destination.shape, destination.stride())
+    end = offset + span(destination.shape, destination.stride())
     buffer = aliasing.view(destination, (end,), (1,), -offset)
     native.copy_bits(buffer, native.scatter(buffer, _positions(destination, offset), _flat(values)))
     if parent:

@@ -15,6 +15,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import span
 from autoshim.errors import AutoshimError
 
 DEVICE_TYPE = "privateuseone"
@@ -89,11 +90,6 @@ def ones_like(tensor: Tensor, **options: Any) -> Tensor:
 
 def mse_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _mse_backward(grad, value, target, reduction, grad_input=empty(value.shape, value.dtype, value.device))
-
-
-def span(size: Sequence[int], stride: Sequence[int]) -> int:
-    """The elements from a view's first to its last, gaps included."""
-    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
 
 
 def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, converting, copying, native
 from autoshim.backends.directml.records import locate
 
@@ -16,7 +17,7 @@ _MARGIN_BYTES = 8
 def view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == tensor.dtype:
         return aliasing.view(tensor, tensor.shape, tensor.stride())
-    offset, length = locate(tensor).offset, native.span(tensor.shape, tensor.stride())
+    offset, length = locate(tensor).offset, span(tensor.shape, tensor.stride())
     outline = torch.empty(offset + length, dtype=tensor.dtype, device="meta")
     outline = outline.as_strided(tensor.shape, tensor.stride(), offset).view(dtype)
     with memory.inference_mode(tensor.is_inference()):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import framework, memory
-from autoshim.backends.directml import aliasing, native, records
+from autoshim.backends.base import span
+from autoshim.backends.directml import aliasing, records
 from autoshim.tensor.shim import ShimTensor, unwrapped
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def _elements(tensor: Tensor) -> int:
     """The length of a tensor's buffer, without the padding that brings it to a multiple of 4 bytes."""
     capacity, base = aliasing.whole(tensor).numel(), memory.base_of(tensor)
     root = tensor if base is None else base
-    used = int(root.storage_offset()) + native.span(root.shape, root.stride())
+    used = int(root.storage_offset()) + span(root.shape, root.stride())
     return used if 0 < (capacity - used) * tensor.itemsize < 4 else capacity
 
 

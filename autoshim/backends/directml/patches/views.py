@@ -13,6 +13,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, copying, native, reinterpreting
 from autoshim.backends.directml.records import is_window, locate
 
@@ -110,7 +111,7 @@ def _splitter(name: str) -> Kernel:
     def split(tensor: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
         if tensor.dim() and tensor.nbytes * tensor.size(dim) > MAX_SPLIT_BYTES:
             outlines = into_views(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), sizes, dim)
-            total = sum(native.span(piece.shape, piece.stride()) for piece in outlines) * tensor.itemsize
+            total = sum(span(piece.shape, piece.stride()) for piece in outlines) * tensor.itemsize
             if total > max(MAX_SPLIT_BYTES, MAX_SPLIT_GROWTH * tensor.nbytes):
                 warnings.warn(
                     f"autoshim: as views, the {len(outlines)} pieces of this split would take {total >> 20} MB on "

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import Backend
+from autoshim.backends.base import Backend, span
 from autoshim.call import Call
 from autoshim.ops import Op
 
@@ -86,8 +86,7 @@ def _with_an_index(op: Op, inner: Kernel) -> Kernel:
 
 def _empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
     """The backend leaves no room for the gaps between strided elements."""
-    span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True)) if all(size) else 0
-    return torch.empty(span, **options).as_strided_(size, stride)
+    return torch.empty(span(size, stride), **options).as_strided_(size, stride)
 
 
 def _item(tensor: Tensor) -> Any:
