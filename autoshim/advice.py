@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,11 @@ def is_fatal(error: Exception, backend: Backend) -> bool:
     """Out of memory and a lost device are not gaps to route around."""
     message = _message(error, backend)
     return message is not None and message.fatal
+
+
+def leaves_other_routes(error: Exception, backend: Backend) -> bool:
+    """Whether the next route may try a call on which one has failed."""
+    return not (isinstance(error, AutoshimError) or is_fatal(error, backend))
 
 
 def summary(error: Exception, backend: Backend) -> str:
@@ -63,7 +69,10 @@ def install(installation: Installation) -> None:
         if op.is_plumbing and not op.is_view:
             installation.hook(op, on_error(explain), Level.PROGRAM)
 
-    def run_backward(engine: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    engine = getattr(torch.autograd, dispatch.BACKWARD_ENTRY)
+
+    @functools.wraps(engine)  # A wrapper from wrapt would cost a small step on the CPU 2%.
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
         try:
             return engine(*args, **kwargs)
         except RuntimeError as error:
@@ -71,7 +80,7 @@ def install(installation: Installation) -> None:
                 _extended(error, f"in backward on {backend}\n{message.meaning}\n{message.advice}".rstrip())
             raise
 
-    installation.patch(torch.autograd, dispatch.BACKWARD_ENTRY, run_backward)
+    installation.replace(torch.autograd, dispatch.BACKWARD_ENTRY, run_backward)
 
 
 def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Callable[[Op, Kernel], Kernel]:

@@ -22,17 +22,19 @@ _SLOWEST_BYTES_PER_SECOND = 1e9
 class Detour:
     """The ops that a route calls may be rerouted in turn. They share its detour, so a call and a byte count once."""
 
-    may_leave = True  #: False while an on-device route runs, which counts only if all of it stays there.
     native_family = ""  #: The op whose own kernel a rewrite is calling.
     note = ""  #: Why the first choice of route did not serve.
     bytes_to_host = 0
     bytes_to_device = 0
     waited: float | None = None
 
-    def __init__(self, backend: Backend, strict: bool) -> None:
+    def __init__(
+        self, backend: Backend, strict: bool, may_leave: bool = True, serving: dict[Any, str | None] | None = None
+    ) -> None:
         self.backend = backend
         self.strict = strict
-        self.serving: dict[Any, str | None] = {}  #: The route at work for each rule and family, which stops a loop.
+        self.may_leave = may_leave  #: False while an on-device route runs, which counts only if all of it stays there.
+        self.serving = serving or {}  #: The route at work for each rule and family, which stops a loop.
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if is_recorded(tensor):

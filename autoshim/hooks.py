@@ -5,15 +5,19 @@ from __future__ import annotations
 import enum
 import functools
 import logging
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
+from autoshim.call import Call
 from autoshim.errors import Unservable
 from autoshim.kernels import KernelTable
 from autoshim.ops import Op
@@ -36,6 +40,9 @@ class Layer:
     level: Level
     wrap: Callable[[Op, Kernel], Kernel]  #: From the op and the kernel beneath, makes the kernel above.
     needs_inner: bool = True  #: False if it never calls the kernel beneath, which lets the hook be cheaper.
+    #: Whether it does nothing for any call with this one's fingerprint, so that those may skip it. None for never.
+    passes: Callable[[Call], bool] | None = None
+    dormant: bool = False  #: True if it has nothing to do until `Hooks.wake` is called.
 
 
 class Hooks:
@@ -46,6 +53,10 @@ class Hooks:
         self._table = table
         self._twins = backend.twins()
         self.layers: dict[Op, list[Layer]] = defaultdict(list)
+        self._shortcuts: dict[Op, tuple[Op, Kernel]] = {}
+        self._library: torch.library.Library | None = None
+        self._is_awake = False
+        self._waking = threading.Lock()
 
     def add(self, op: Op, layer: Layer) -> None:
         if layer.needs_inner and op.name in self._backend.uncallable:
@@ -53,13 +64,39 @@ class Hooks:
         if layer not in self.layers[op]:
             self.layers[op].append(layer)
 
+    def add_shortcut(self, op: Op, past: Op, kernel: Kernel) -> None:
+        """Offer a kernel for `op` that skips the layers of `past` for the calls which they let through."""
+        self._shortcuts[op] = past, kernel
+
+    def lets_through(self, call: Call) -> bool:
+        """Whether no layer does anything for the calls with this one's fingerprint."""
+        return all(layer.passes and layer.passes(call) for layer in self.layers.get(call.op, ()))
+
     def register(self, undo: ExitStack) -> None:
-        """Register every hook, until `undo` closes."""
-        library = undo.enter_context(dispatch.library(self._table.namespace))
-        with dispatch.overriding_quietly():
-            for op, layers in self.layers.items():
-                for key, kernel in self._place(op, layers):
-                    dispatch.register(library, op.name, kernel, key)
+        """Register the hooks, until `undo` closes."""
+        library = self._library = undo.enter_context(dispatch.library(self._table.namespace))
+        undo.callback(setattr, self, "_library", None)
+        self._register(op for op in self.layers if self._is_awake or not self._is_dormant(op))
+        for op, (past, kernel) in self._shortcuts.items():
+            if op not in self.layers and all(layer.passes for layer in self.layers.get(past, ())):
+                dispatch.register(library, op.name, kernel, self._table.key)
+
+    def wake(self) -> None:
+        """Put the dormant layers to work. They stay, as a kernel that another thread is in must not be removed."""
+        if not self._is_awake:
+            with self._waking:
+                self._register(op for op in self.layers if not self._is_awake and self._is_dormant(op))
+                self._is_awake = True
+
+    def _is_dormant(self, op: Op) -> bool:
+        return all(layer.dormant for layer in self.layers[op])
+
+    def _register(self, ops: Iterable[Op]) -> None:
+        if self._library is not None:
+            with dispatch.overriding_quietly():
+                for op in ops:
+                    for key, kernel in self._place(op, self.layers[op]):
+                        dispatch.register(self._library, op.name, kernel, key)
 
     def stack(self, op: Op, inner: Kernel) -> Kernel:
         """The op's layers around the backend's own kernel."""
@@ -116,7 +153,7 @@ def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kern
         if op.takes_numbers and next_key in (key, "CPU") and dispatch.has_kernel(op.name, next_key):
             kernel = raw(op, dispatch.kernel_at(op.overload, next_key))
         else:
-            kernel = _boxing(op, dispatch.redispatch(op.overload, keyset))
+            kernel = _boxing(op, functools.partial(dispatch.redispatcher(op.overload), keyset))
         return stack(kernel) if next_key == key else kernel
 
     def hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +164,17 @@ def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kern
             kernel = kernels[next_key.value] = resolve(keyset, next_key.name)
         return kernel(*args, **kwargs)
 
-    return hook
+    if not (op.outs and op.is_reduction):
+        return hook
+    ours, redispatch = dispatch.key_named(key), dispatch.redispatcher(op.overload)
+
+    def lean_hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The CPU's losses end in one of these. No number is reduced, so the call can go on as it is."""
+        if keyset.has(ours):
+            return hook(keyset, *args, **kwargs)
+        return redispatch(keyset & below_backend_select, *args, **kwargs)
+
+    return lean_hook
 
 
 def _boxing(op: Op, kernel: Kernel) -> Kernel:

@@ -19,6 +19,8 @@ from autoshim.router import Router
 #: wrapt's form: `wrapper(wrapped, instance, args, kwargs)`.
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 
+_ABSENT = object()
+
 
 class Installation:
     """What a patch, the stand-ins and the diagnostic instruments are given, to add themselves to."""
@@ -34,14 +36,28 @@ class Installation:
         self.undo.callback(setattr, self, "_is_open", False)
 
     def hook(
-        self, op: Op | str, wrap: Callable[[Op, Kernel], Kernel], level: Level = Level.PATCH, needs_inner: bool = True
+        self, op: Op | str, wrap: Callable[[Op, Kernel], Kernel], level: Level = Level.PATCH, **traits: Any
     ) -> None:
-        """Put a layer around one of PyTorch's ops on this backend."""
-        self.hooks.add(ops.get(op) if isinstance(op, str) else op, Layer(level, wrap, needs_inner))
+        """Put a layer around one of PyTorch's ops on this backend. The traits are `Layer`'s other fields."""
+        self.hooks.add(ops.get(op) if isinstance(op, str) else op, Layer(level, wrap, **traits))
+
+    def take_over(self, op: str, kernel: Kernel, dormant: bool = False) -> None:
+        """Put a kernel in place of the backend's own."""
+        self.hook(op, lambda op, inner: kernel, needs_inner=False, dormant=dormant)
 
     def patch(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Wrap a function of a module or class."""
         patch(owner, name, wrapper, self.undo)
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute. If the program has set it again when this is undone, the program's value stays."""
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+
+        @self.undo.callback
+        def restore() -> None:
+            if vars(owner).get(name) is value:
+                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
 
     def after_import(self, module: str, action: Callable[[Any], None]) -> None:
         """Act on a module now or when the program imports it, unless this has been undone by then."""

@@ -13,12 +13,14 @@ from autoshim import advice, kinds, rewrites, routes
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
-from autoshim.call import Call, dtype_name, signature
+from autoshim.call import Call, dtype_name
 from autoshim.detour import Detour, this_thread
 from autoshim.errors import AutoshimError, Unservable
+from autoshim.gate import Gate
 from autoshim.hooks import Layer, Level
 from autoshim.ops import Op
 from autoshim.policy import Rule, reader, to_toml
+from autoshim.reporting import sites
 from autoshim.reporting.ledger import Books, Item
 from autoshim.rulebook import Rulebook
 
@@ -46,38 +48,15 @@ class Router:
     def layers(self, namespace: str) -> Iterator[tuple[Op, Layer]]:
         """The hooks that the rules need."""
         for op, needs_inner in self.rulebook.hooks(namespace):
-            yield op, Layer(Level.ROUTER, self.guard, needs_inner)
+            yield op, Layer(Level.ROUTER, self.guard, needs_inner, passes=self.lets_through)
 
     def guard(self, op: Op, native: Kernel) -> Kernel:
         """A kernel that reroutes the calls that a rule matches, and gives the others to `native`."""
-        candidates: dict[Any, tuple[Rule, ...]] = {}
-        backend, books = self.backend, self.books
+        return Gate(self, op, native).kernel
 
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            key = signature((*args, *kwargs.values()) if kwargs else args)
-            rules = candidates.get(key)
-            if rules is None:
-                rules = candidates[key] = self.rulebook.candidates(Call(backend, op, args, kwargs))
-            if rules:
-                call, detour = Call(backend, op, args, kwargs), this_thread.detour
-                for rule in rules:
-                    if rule.still_matches(call) and not (detour and _is_passed_over(rule, op, detour)):
-                        if rule.route != "native" and not (detour and _has_done_its_part(rule, op, detour)):
-                            return self.reroute(call, rule)
-                        if op in self.rulebook.table(op).absent:
-                            return self._let_fall_back(call, rule, native)
-                        break
-            books.device_calls += 1
-            try:
-                return native(*args, **kwargs)
-            except (AutoshimError, Unservable):
-                raise
-            except Exception as error:
-                rule, result = self._retry(Call(backend, op, args, kwargs), error)
-            candidates[key] = (*rules, rule)
-            return result
-
-        return kernel
+    def lets_through(self, call: Call) -> bool:
+        """Whether no rule matches any call with this one's fingerprint."""
+        return not self.rulebook.candidates(call)[0]
 
     def reroute(self, call: Call, rule: Rule) -> Any:
         """Serve a call by a rule's route, or by the next that can."""
@@ -102,8 +81,7 @@ class Router:
         finally:
             this_thread.detour = None
         seconds = time.perf_counter() - start
-        item = self._items.get((call.op, route, rule)) or self._new_item(call.op, route, rule, detour.note)
-        self.books.record(item, seconds, detour.waited or 0.0, detour.bytes_to_host, detour.bytes_to_device)
+        self.books.record(self.item(call.op, route, rule, detour.note), seconds, detour, sites.current())
         return result
 
     def _first_route_that_serves(self, call: Call, rule: Rule, detour: Detour) -> tuple[str, Any]:
@@ -118,7 +96,7 @@ class Router:
                 try:
                     return route, routes.ON_DEVICE[route](call, rule, detour)
                 except Exception as error:
-                    if isinstance(error, AutoshimError) or advice.is_fatal(error, self.backend):
+                    if not advice.leaves_other_routes(error, self.backend):
                         raise
                     if route == rule.route and str(error):
                         detour.note = f"The {route} route could not serve it: {str(error).splitlines()[0]}"
@@ -127,7 +105,9 @@ class Router:
         finally:
             detour.serving[key], detour.may_leave = outer, may_leave
 
-    def _let_fall_back(self, call: Call, rule: Rule, native: Kernel) -> Any:
+    def let_fall_back(self, call: Call, rule: Rule, native: Kernel) -> Any:
+        """Leave an op that the backend lacks to its own fallback, and book that."""
+
         def serve(call: Call, rule: Rule, detour: Detour) -> tuple[str, Any]:
             routes.cpu.require_leave(call, rule, detour)
             result = call.apply(native)
@@ -136,8 +116,8 @@ class Router:
 
         return self.account(call, rule, serve)
 
-    def _retry(self, call: Call, error: Exception) -> tuple[Rule, Any]:
-        """Meet an error that no rule foresaw. Returns the rule to remember, and the result from the CPU."""
+    def retry(self, call: Call, error: Exception) -> Any:
+        """Meet an error that no rule foresaw: serve the call on the CPU, and make a rule for the next like it."""
         if advice.is_fatal(error, self.backend) or call.op.is_plumbing:
             raise advice.explained(error, call)
         table = _rule_like(call, error)
@@ -146,13 +126,18 @@ class Router:
             raise advice.explained(error, call, f"It may have written its input, so it was not retried. {remedy}")
         rule = reader.rule(table | {"remedy": remedy}, RETRIED, shipped=True)
         try:
-            return rule, self.reroute(call, rule)
+            result = self.reroute(call, rule)
         except (AutoshimError, Unservable):
             raise
         except Exception as mistake:
             raise mistake from None  # The CPU refuses it too, and says why more clearly.
+        self.rulebook.learn(call, rule)
+        return result
 
-    def _new_item(self, op: Op, route: str, rule: Rule, note: str) -> Item:
+    def item(self, op: Op, route: str, rule: Rule, note: str = "") -> Item:
+        """What the report calls such a reroute. The first of each rule is logged."""
+        if item := self._items.get((op, route, rule)):
+            return item
         remedy = rule.remedy
         if route in ("cpu", "fallback") and not remedy:
             if rule.route in ("cpu", "native") and rewrites.find(op.functional or op):
@@ -175,17 +160,6 @@ def _on_device_routes(rule: Rule, after: str | None) -> tuple[str, ...]:
     first = _ON_DEVICE.index(after) + 1 if after else _ON_DEVICE.index(rule.route)
     # No other shape or dtype would escape a rule without conditions.
     return _ON_DEVICE[first:] if rule.conditions else () if after else (rule.route,)
-
-
-def _is_passed_over(rule: Rule, op: Op, detour: Detour) -> bool:
-    """Whether a rewrite has asked for the backend's own kernel."""
-    return detour.native_family == op.family and rule.route == "rewrite"
-
-
-def _has_done_its_part(rule: Rule, op: Op, detour: Detour) -> bool:
-    """Whether this is the call that the rule's own route makes, and that it means the backend to get."""
-    route = detour.serving.get((rule, op.family))
-    return route is not None and (op.is_plumbing or (route in ("reshape", "cast") and not rule.conditions))
 
 
 def _is_repeatable(call: Call) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from autoshim.backends.base import Backend
-from autoshim.call import Call
+from autoshim.call import Call, signature
+from autoshim.fingerprints import has_floats
 from autoshim.kernels import KernelTable
 from autoshim.ops import Op
 from autoshim.policy import Policy, Rule
@@ -19,6 +20,7 @@ class Rulebook:
         self._tables = {"aten": KernelTable(backend.key)}
         self._missing = self._tables["aten"].missing()
         self._rules: dict[Op, tuple[Rule, ...]] = {}
+        self._by_signature: dict[Hashable, tuple[Rule, ...]] = {}
 
     def table(self, op_or_namespace: Op | str) -> KernelTable:
         namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
@@ -45,9 +47,21 @@ class Rulebook:
         route = "native" if self.observe else "rewrite"
         return Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher")
 
-    def candidates(self, call: Call) -> tuple[Rule, ...]:
-        """The rules that may match calls with this one's signature."""
-        return tuple(rule for rule in self.rules(call.op) if rule.may_match(call))
+    def candidates(self, call: Call) -> tuple[tuple[Rule, ...], bool]:
+        """The rules that may match the calls with this one's fingerprint, and whether they are certain to."""
+        rules = self._by_signature.get(key := _signature(call))
+        if rules is None:
+            rules = self._by_signature[key] = tuple(rule for rule in self.rules(call.op) if rule.may_match(call))
+        if all(rule.is_settled_by_signature for rule in rules):
+            return rules, True
+        if has_floats(call.arguments.values()):
+            return rules, False
+        return tuple(rule for rule in rules if rule.still_matches(call)), True
+
+    def learn(self, call: Call, rule: Rule) -> None:
+        """Add a last rule for the calls with this one's signature."""
+        key = _signature(call)
+        self._by_signature[key] = (*self._by_signature.get(key, ()), rule)
 
     def hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
         """Each op that needs a hook, and whether the hook may have to call the backend's kernel."""
@@ -56,8 +70,10 @@ class Rulebook:
         named = set(self._named(table))
         others = {op for op in table.own - named if not op.is_plumbing and self._is_watched_or_in_a_class(op)}
         deciding = [rule for rule in self.policy.rules if rule.route == "native" or not rule.conditions]
+        families = {selector.family for rule in deciding for selector in rule.ops}
         for op in missing | named | others:
-            first = next((rule for rule in deciding if rule.selects(op)), None)
+            may_be_selected = op.family in families or None in families  # `enable()` must be quick.
+            first = next((rule for rule in deciding if rule.selects(op)), None) if may_be_selected else None
             if op in missing:
                 yield op, self.observe or (first is not None and first.route == "native")
             else:
@@ -72,10 +88,14 @@ class Rulebook:
                         yield from filter(table.composite, op.forms)
 
     def _is_watched_or_in_a_class(self, op: Op) -> bool:
-        if self.backend.watched and not self.observe:
+        if self.backend.watched and op.family not in self.backend.trusted and not self.observe:
             return True
         by_class = (rule for rule in self.policy.rules if any(selector.op_class for selector in rule.ops))
         return any(rule.route != "native" and rule.selects(op) for rule in by_class)
+
+
+def _signature(call: Call) -> Hashable:
+    return call.op, signature(call.arguments.values())
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:

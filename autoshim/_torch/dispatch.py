@@ -18,12 +18,13 @@ Schema = _C.FunctionSchema
 IMPLICIT = "CompositeImplicitAutograd"
 EXPLICIT = "CompositeExplicitAutograd"
 STRUCTURED = "CompositeExplicitAutogradNonFunctional"
+AUTOGRAD = "Autograd"
 BACKEND_SELECT = "BackendSelect"
 
 CAN_SAVE_KERNELS = hasattr(torch.library, "get_kernel")
 
 no_torch_function = _C.DisableTorchFunction
-profiler_is_running = torch.autograd._profiler_enabled
+profiler_is_running = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 takes_numbers = _C._should_allow_numbers_as_tensors
 private_device_type = _C._get_privateuse1_backend_name
 
@@ -74,22 +75,25 @@ def written_arguments(op_schema: Schema) -> frozenset[str]:
     return frozenset(argument.name for argument in op_schema.arguments if info.is_mutable(argument.name))
 
 
-def _key(name: str) -> Any:
+def key_named(name: str) -> Any:
     return _C._parse_dispatch_key(name)
 
 
 def kernel_at(op: Overload, key: str) -> Kernel:
     """Call whatever is registered at `key`, which must have a kernel: without one, torch may segfault."""
-    return functools.partial(op._op_dk, _key(key))
+    return functools.partial(op._op_dk, key_named(key))
 
 
 def saved_kernel(name: str, key: str) -> Kernel:
     """The kernel that serves `key` now, which stays reachable after a hook takes its place."""
-    return functools.partial(torch.library.get_kernel(name, _key(key)).call_boxed, _C.DispatchKeySet(_key(key)))
+    return functools.partial(
+        torch.library.get_kernel(name, key_named(key)).call_boxed, _C.DispatchKeySet(key_named(key))
+    )
 
 
-def redispatch(op: Overload, keyset: Any) -> Kernel:
-    return functools.partial(op._handle.redispatch_boxed, keyset)
+def redispatcher(op: Overload) -> Kernel:
+    """Calls whatever serves the key set that is its first argument."""
+    return op._handle.redispatch_boxed
 
 
 def is_above_autograd() -> bool:

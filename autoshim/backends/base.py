@@ -19,6 +19,8 @@ TRAITS = ("float64",)
 class Backend:
     #: Whether kernels that no rule names are hooked too, so that their errors can be retried and explained.
     watched = True
+    #: Families that are not watched all the same, as a step calls them too often.
+    trusted: frozenset[str] = frozenset()
     #: Ops whose own kernel must stay on the backend's key, because the methods below stand on it.
     reserved: frozenset[str] = frozenset()
     #: `out=` kernels that only C++ can call safely. Their functional forms are hooked instead.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from autoshim import mapped
+from autoshim.detour import Detour
 from autoshim.launch.journal import Journal
 from autoshim.reporting.ledger import Books, Item
+from autoshim.reporting.sites import Site
 
 
 class JobBooks(Books):
@@ -32,14 +33,16 @@ class JobBooks(Books):
         with self._lock:
             self._journal.amounts("backend", backend, *policies)
 
-    def record(self, item: Item, seconds: float, waited: float, to_host: int, to_device: int) -> Any:
-        key = super().record(item, seconds, waited, to_host, to_device)
+    def record(self, item: Item, seconds: float, detour: Detour, site: Site | None) -> None:
+        super().record(item, seconds, detour, site)
+        waited = detour.waited or 0.0
         with self._lock:
-            cost = self._journal.amounts("row", *key)
-            for position, amount in enumerate((1, seconds - waited, waited, to_host, to_device)):
+            cost = self._journal.amounts("row", item, site)
+            for position, amount in enumerate(
+                (1, seconds - waited, waited, detour.bytes_to_host, detour.bytes_to_device)
+            ):
                 cost[position] += amount
             self.note_progress()
-        return key
 
     def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
         with self._lock:

@@ -16,7 +16,6 @@ from autoshim import ops
 from autoshim._torch import dispatch, framework
 from autoshim._torch.dispatch import Kernel
 from autoshim.call import tensors_in
-from autoshim.patches._attributes import replace
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -49,7 +48,7 @@ def install(installation: Installation) -> None:
     installation.after_import("torchvision", lambda module: register(module.__name__))
 
     device_module = getattr(torch, backend.device_type)
-    replace(installation, device_module, "get_amp_supported_dtype", lambda: [torch.float16, torch.bfloat16])
+    installation.replace(device_module, "get_amp_supported_dtype", lambda: [torch.float16, torch.bfloat16])
 
 
 def _casting_kernel(name: str, device_type: str, key: str) -> Kernel:

@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autoshim._torch import framework
 from autoshim._torch.identity import become, can_become, passing_for_parameters
-from autoshim.patches._attributes import replace
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -74,4 +73,4 @@ def install(installation: Installation) -> None:
             gradient = tensor.grad if tensor.shape == new.shape else None
             become(tensor, new, None if gradient is None else gradient.detach().to(new))
 
-    replace(installation, Tensor, "data", property(data.__get__, set_data))
+    installation.replace(Tensor, "data", property(data.__get__, set_data))

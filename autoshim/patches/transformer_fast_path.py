@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from autoshim._torch import framework
-from autoshim.patches._attributes import replace
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 def install(installation: Installation) -> None:
     device_type = installation.backend.device_type
     # All three modules compare the device with this name, so the CPU keeps its fast path.
-    replace(installation, *framework.FAST_PATH_DEVICE, "")
+    installation.replace(*framework.FAST_PATH_DEVICE, "")
     installation.hook(
         "_nested_tensor_from_mask_left_aligned",
         lambda op, inner: lambda tensor, kept: bool(_is_left_aligned(kept)),

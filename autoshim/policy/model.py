@@ -52,6 +52,10 @@ class Rule:
         """The half of `matches` that the call's signature settles."""
         return all(condition.holds(call) for condition in self.conditions if condition.by_signature)
 
+    @cached_property
+    def is_settled_by_signature(self) -> bool:
+        return all(condition.by_signature for condition in self.conditions)
+
     def still_matches(self, call: Call) -> bool:
         """The other half."""
         for condition in self.conditions:  # noqa: SIM110  # A generator would cost as much as the tests.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from autoshim.detour import Detour
 from autoshim.reporting import sites
 from autoshim.reporting.report import Report, Row, Site, Storage
 
@@ -23,6 +24,8 @@ class Item(NamedTuple):
 
 
 Key = tuple[Item, sites.Site | None]
+
+_BATCH = 64
 
 
 class Ledger:
@@ -43,6 +46,7 @@ class Books:
         self.device_calls = 0  #: Hooked calls that ran on the backend's own kernel.
         self._lock = threading.RLock()  # A tensor's finalizer may book its memory while this thread holds the lock.
         self._ledgers = [Ledger(0)]
+        self._unposted: deque[tuple[Item, sites.Site | None, float, Detour]] = deque()
         self._extra_bytes: Counter[tuple[str, str]] = Counter()
         self._backends: dict[str, None] = {}
         self._policies: dict[str, None] = {}
@@ -52,17 +56,24 @@ class Books:
         self._backends[backend] = None
         self._policies.update(dict.fromkeys(policies))
 
-    def record(self, item: Item, seconds: float, waited: float, to_host: int, to_device: int) -> Key:
-        key = item, sites.current()
+    def record(self, item: Item, seconds: float, detour: Detour, site: sites.Site | None) -> None:
+        self._unposted.append((item, site, seconds, detour))
+        if len(self._unposted) > _BATCH:
+            self._post()
+
+    def _post(self) -> None:
+        """Enter the recorded calls in the ledgers. Between two ops the CPU's caches are cold, so it pays to wait."""
         with self._lock:
-            for ledger in self._ledgers:
-                cost = ledger.costs.get(key) or ledger.costs.setdefault(key, [0, 0.0, 0.0, 0, 0])
-                cost[0] += 1
-                cost[1] += seconds - waited
-                cost[2] += waited
-                cost[3] += to_host
-                cost[4] += to_device
-        return key
+            while self._unposted:
+                item, site, seconds, detour = self._unposted.popleft()
+                key, waited = (item, site), detour.waited or 0.0
+                for ledger in self._ledgers:
+                    cost = ledger.costs.get(key) or ledger.costs.setdefault(key, [0, 0.0, 0.0, 0, 0])
+                    cost[0] += 1
+                    cost[1] += seconds - waited
+                    cost[2] += waited
+                    cost[3] += detour.bytes_to_host
+                    cost[4] += detour.bytes_to_device
 
     def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
         """Book the memory that a stand-in takes beyond what its dtype would on the device. A release is negative."""
@@ -75,17 +86,20 @@ class Books:
     def open(self) -> Ledger:
         ledger = Ledger(self.device_calls)
         with self._lock:
+            self._post()
             ledger.peak_extra_bytes += self._extra_bytes
             self._ledgers.append(ledger)
         return ledger
 
     def close(self, ledger: Ledger) -> None:
         with self._lock:
+            self._post()
             self._ledgers.remove(ledger)
 
     def report(self, ledger: Ledger | None = None) -> Report:
         ledger = ledger or self._ledgers[0]
         with self._lock:
+            self._post()
             costs = [(item, site, tuple(cost)) for (item, site), cost in ledger.costs.items()]
             storage = [Storage(*key, peak) for key, peak in ledger.peak_extra_bytes.copy().items()]
         rows = []

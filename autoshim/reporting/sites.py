@@ -23,6 +23,7 @@ def _folder(path: str) -> str:
 
 _FRAMEWORK_FOLDERS = (_folder(os.path.dirname(os.path.dirname(__file__))), _folder(os.path.dirname(torch.__file__)))
 _STANDARD_LIBRARY = _folder(sysconfig.get_path("stdlib"))
+_framework_files: set[str] = set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,9 +36,15 @@ def _kind(filename: str) -> int:
     return _FRAMEWORK if path.startswith(_STANDARD_LIBRARY) else _PROGRAM
 
 
-def current() -> Site | None:
-    """The innermost line of the program's own code, or failing that of a library other than torch."""
-    site = site_of(sys._getframe(1))
+def current(skip: int = 0) -> Site | None:
+    """The innermost line of the program's own code, or failing that of a library other than torch.
+
+    `skip` frames, from the caller's on, are known to be autoshim's. Python makes an object for each that is looked at.
+    """
+    try:
+        site = site_of(sys._getframe(1 + skip))
+    except ValueError:  # There are no others.
+        site = None
     if site is None:
         # The autograd engine's thread has no frames of the program: they belong to the thread that waits for it.
         for frame in sys._current_frames().values():
@@ -50,10 +57,13 @@ def site_of(frame: FrameType | None) -> Site | None:
     in_library = None
     while frame is not None:
         filename = frame.f_code.co_filename
-        kind = _kind(filename)
-        if kind == _PROGRAM:
-            return filename, frame.f_lineno
-        if kind == _LIBRARY and in_library is None:
-            in_library = filename, frame.f_lineno
+        if filename not in _framework_files:  # Most are, and every reroute passes them all.
+            kind = _kind(filename)
+            if kind == _PROGRAM:
+                return filename, frame.f_lineno
+            if kind == _FRAMEWORK:
+                _framework_files.add(filename)
+            elif in_library is None:
+                in_library = filename, frame.f_lineno
         frame = frame.f_back
     return in_library

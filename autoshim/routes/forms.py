@@ -12,7 +12,7 @@ from autoshim.call import Call
 from autoshim.detour import Detour
 from autoshim.errors import Unservable
 from autoshim.policy import Rule
-from autoshim.routes.outline import outline
+from autoshim.routes.outline import Dtypes, outline
 
 #: Another call that computes the same, and how to turn its results into the original's.
 Variant = tuple[Call, Callable[[Any], Any]]
@@ -24,12 +24,17 @@ def serve_with(compute: Callable[[Call], Any], call: Call, detour: Detour) -> An
     if functional is None:
         raise Unservable("the op has no functional form")
     dtypes = outline(functional)
-    result = compute(functional)
-    if isinstance(result, Tensor):
-        result = _as(result, dtypes[0]) if dtypes else result
-    elif dtypes and isinstance(result, tuple):
-        result = tuple(_as(item, dtype) for item, dtype in zip(result, dtypes, strict=True))
+    result = in_dtypes(compute(functional), dtypes)
     return result if functional is call else _deliver(call, result, detour)
+
+
+def in_dtypes(result: Any, dtypes: Dtypes) -> Any:
+    """An op's results in the dtypes of its outline."""
+    if dtypes and isinstance(result, Tensor):
+        return _as(result, dtypes[0])
+    if dtypes and isinstance(result, tuple):
+        return tuple(_as(item, dtype) for item, dtype in zip(result, dtypes, strict=True))
+    return result
 
 
 def first_that_escapes(rule: Rule, variants: Iterable[Variant]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,24 +11,21 @@ from torch import Tensor
 from autoshim import kinds
 from autoshim.call import Call, broadcast_shape, map_tensors
 from autoshim.errors import Unservable
+from autoshim.fingerprints import Memo
+from autoshim.ops import Op
 
 Dtypes = tuple[torch.dtype | None, ...]
 
 # A learning rate changes at every step, and would fill the memory.
 _VALUE_DECIDES_NOTHING = frozenset({float, complex, torch.Generator, type(None)})
-_MAX_REMEMBERED = 2048
-_remembered: dict[Any, Dtypes] = {}
+_remembered: defaultdict[Op, Memo[Dtypes]] = defaultdict(Memo)
 
 
 def outline(call: Call) -> Dtypes:
     """The dtype of each result, or nothing if only data could tell. Raises `Unservable` if the call is invalid."""
-    key = (call.op, *map(_shape_of, call.arguments.values()))
-    dtypes = _remembered.get(key)
-    if dtypes is None:
-        if len(_remembered) >= _MAX_REMEMBERED:
-            _remembered.clear()
-        dtypes = _remembered[key] = _work_out(call)
-    return dtypes
+    memo, key = _remembered[call.op], (torch.get_default_dtype(), *map(_shape_of, call.arguments.values()))
+    dtypes = memo.get(key)
+    return memo.remember(key, _work_out(call)) if dtypes is None else dtypes
 
 
 def _shape_of(value: Any) -> Any:

@@ -25,7 +25,7 @@ Sizes = list[int] | tuple[int, ...]
 
 def install(installation: Installation) -> None:
     installation.hook("linear", lambda op, inner: dispatch.kernel_at(op.overload, dispatch.IMPLICIT), needs_inner=False)
-    installation.hook("relu", lambda op, inner: lambda tensor: tensor.clone().relu_(), needs_inner=False)
+    installation.take_over("relu", lambda tensor: tensor.clone().relu_())
     installation.hook("max_pool2d", _pool)
 
 

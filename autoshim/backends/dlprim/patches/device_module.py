@@ -10,7 +10,6 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim import DEVICE_TYPE, device_count
 from autoshim.ops import Op
-from autoshim.patches._attributes import replace
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -20,8 +19,8 @@ def install(installation: Installation) -> None:
     module = getattr(torch, DEVICE_TYPE)
     for function in (is_available, device_count, current_device, get_rng_state, set_rng_state):
         if not hasattr(module, function.__name__):
-            replace(installation, module, function.__name__, function)
-    replace(installation, module, "_initialized", True)  # Or gradient checkpointing would not save the random state.
+            installation.replace(module, function.__name__, function)
+    installation.replace(module, "_initialized", True)  # Or gradient checkpointing would not save the random state.
     installation.after_import("torch.utils.checkpoint", lambda imported: _prefer(installation, imported))
     installation.patch(torch, "Generator", _generator)
     installation.patch(Tensor, "pin_memory", _pin_memory)

@@ -29,9 +29,9 @@ def install(installation: Installation) -> None:
             installation.hook(op, lambda op, inner: _through_a_copy(installation.backend, op, inner))
     installation.hook("_copy_from", _copy)
     installation.hook("empty.memory_format", _with_an_index)
-    installation.hook("empty_strided", lambda op, inner: _empty_strided, needs_inner=False)
-    installation.hook("_local_scalar_dense", lambda op, inner: _item, needs_inner=False)
-    installation.hook("set_.source_Tensor", lambda op, inner: _set, needs_inner=False)
+    installation.take_over("empty_strided", _empty_strided)
+    installation.take_over("_local_scalar_dense", _item)
+    installation.take_over("set_.source_Tensor", _set)
 
 
 def _through_a_copy(backend: Backend, op: Op, inner: Kernel) -> Kernel:
