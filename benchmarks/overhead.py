@@ -1,18 +1,22 @@
 """What the shim costs where no help is needed: `python -m benchmarks.overhead`, with a backend installed.
 
-A process with the shim and one without take turns at a tiny MLP step. Each reports its CPU time, and the quickest
-burst counts, which keeps other load on the machine out of the figures.
+A process with the shim and one without take short turns at a tiny MLP step, and report their CPU time. The median
+ratio of neighbouring turns counts, since a shared machine changes speed from one second to the next. A second process
+without the shim shows what error is left.
 """
 
 from __future__ import annotations
 
 import compileall
+import functools
 import multiprocessing
+import operator
+import statistics
 import subprocess
 import sys
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -23,10 +27,12 @@ import autoshim
 from autoshim import backends
 from benchmarks.table import print_table
 
-TURNS = 30
-BURSTS_PER_TURN = 8
+TURNS = 200
+BURSTS_PER_TURN = 3
 STEPS_PER_BURST = 5  # Few, so that some bursts run without the scheduler interrupting them.
-WORK = [(place, loss) for place in ("CPU", "device") for loss in ("mse_loss", "cross_entropy")]
+#: The last comes last because a slice changes its process for good: on DirectML, views have hooks from then on.
+PLACES = ("CPU tensors", "Device tensors", "Device tensors, after a slice")
+WORK = [(place, loss) for place in PLACES for loss in ("mse_loss", "cross_entropy")]
 
 STARTUP = """
 import gc, time
@@ -39,38 +45,43 @@ print(*map(seconds, ["import torch", "import {backend}", "from autoshim import e
 """
 
 
-def _trainer(device: torch.device, loss_name: str) -> Callable[[], None]:
+def trainer(device: torch.device, loss_name: str) -> Callable[[], torch.Tensor]:
     model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4)).to(device)
     batch = torch.randn(8, 16).to(device)
     target = (torch.randn(8, 4) if loss_name == "mse_loss" else torch.randint(4, (8,))).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
-    def burst() -> None:
-        for _ in range(STEPS_PER_BURST):
-            optimizer.zero_grad()
-            loss = getattr(functional, loss_name)(model(batch), target)
-            loss.backward()
-            optimizer.step()
-        loss.item()
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = getattr(functional, loss_name)(model(batch), target)
+        loss.backward()
+        optimizer.step()
+        return loss
 
-    return burst
+    return step
 
 
 def serve(pipe: Connection, backend_name: str, shimmed: bool) -> None:
     torch.set_num_threads(1)
-    devices = {"CPU": torch.device("cpu"), "device": backends.load(backend_name).device()}
+    device = backends.load(backend_name).device()
     if shimmed:
         autoshim.enable(report=False)
-    bursts = {(place, loss): _trainer(devices[place], loss) for place, loss in WORK}
+
+    @functools.cache
+    def burst(place: str, loss_name: str) -> Callable[[], object]:
+        step = trainer(torch.device("cpu") if place == PLACES[0] else device, loss_name)
+        if place == PLACES[-1]:
+            torch.ones(4, device=device)[1:]
+        return lambda: [step() for _ in range(STEPS_PER_BURST)][-1].item()
+
     while work := pipe.recv():
-        pipe.send(
-            min(timeit.repeat(bursts[work], "gc.enable()", time.process_time, BURSTS_PER_TURN, 1)) / STEPS_PER_BURST
-        )
+        times = timeit.repeat(burst(*work), "gc.enable()", time.process_time, BURSTS_PER_TURN, 1)
+        pipe.send(min(times) / STEPS_PER_BURST)
 
 
-def step_rows(backend_name: str) -> list[list[str]]:
+def step_rows(backend_name: str) -> Iterator[list[str]]:
     pipes = []
-    for shimmed in (False, True):
+    for shimmed in (True, False, False):
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, backend_name, shimmed)).start()
         pipes.append(ours)
@@ -79,20 +90,13 @@ def step_rows(backend_name: str) -> list[list[str]]:
         pipe.send(work)
         return pipe.recv()
 
-    rows = []
     for work in WORK:
-        bare, shimmed = map(min, zip(*([seconds(pipe, work) for pipe in pipes] for _ in range(TURNS)), strict=True))
-        rows.append(
-            [
-                "MLP step, {} tensors, `{}`".format(*work),
-                f"{bare * 1e6:.0f} us",
-                f"{shimmed * 1e6:.0f} us",
-                f"{shimmed / bare:.2f}",
-            ]
-        )
+        shim, bare, control = zip(*([seconds(pipe, work) for pipe in pipes] for _ in range(TURNS)), strict=True)
+        times = (f"{statistics.median(each) * 1e6:.0f} us" for each in (bare, shim))
+        ratios = (f"{statistics.median(map(operator.truediv, each, bare)):.2f}" for each in (shim, control))
+        yield ["{}, `{}`".format(*work), *times, *ratios]
     for pipe in pipes:
         pipe.send(None)
-    return rows
 
 
 def startup_rows(backend_name: str) -> list[list[str]]:
@@ -103,12 +107,13 @@ def startup_rows(backend_name: str) -> list[list[str]]:
     base, _, importing, enabling = map(min, zip(*runs, strict=True))
     parts = {"`from autoshim import enable`": importing, "`enable()`": enabling}
     return [
-        [f"{name}, against `import torch`", f"{base * 1e3:.0f} ms", f"{seconds * 1e3:.0f} ms", f"{seconds / base:.3f}"]
+        [name, f"{base * 1e3:.0f} ms", f"{seconds * 1e3:.0f} ms", f"{seconds / base:.3f}"]
         for name, seconds in parts.items()
     ]
 
 
 if __name__ == "__main__":
     backend = backends.load(None)
-    header = [f"{backend} {backend.version}", "Bare", "Shim", "Ratio"]
-    print_table(header, step_rows(backend.name) + startup_rows(backend.name))
+    print(backend, backend.version)
+    print_table(["MLP step", "Bare", "Shim", "Ratio", "Bare against bare"], step_rows(backend.name))
+    print_table(["Start", "`import torch`", "Time", "Share"], startup_rows(backend.name))

@@ -17,7 +17,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
-from autoshim.call import Call, map_tensors
+from autoshim.call import Call, map_tensors, tensors_in
 from autoshim.errors import Unservable
 from autoshim.hooks import Level
 from autoshim.installation import Installation
@@ -36,13 +36,15 @@ _SPARSE_FACTORIES = {
 
 def add_layers(installation: Installation, keeper: Keeper) -> None:
     def hook(op: Op | str, layer: Callable[[Keeper, Op, Kernel], Kernel]) -> None:
-        installation.hook(op, functools.partial(layer, keeper), Level.STAND_IN)
+        passes = functools.partial(_is_ordinary, keeper) if layer is _with_layers else None
+        installation.hook(op, functools.partial(layer, keeper), Level.STAND_IN, passes=passes)
 
     table = installation.table
     if keeper.dtypes:
         # Which layers an op needs is slow to work out. For one that has a hook anyway, that waits for its first call.
         for op in [*installation.hooks.layers, *filter(_layers_of, table.own - installation.hooks.layers.keys())]:
-            hook(op, _with_layers)
+            if not op.is_view:
+                hook(op, _with_layers)
         for name in ("view.dtype", "view_as_complex"):
             hook(name, _screen)
         hook("empty.memory_format", _allocate)
@@ -85,6 +87,14 @@ def _with_layers(keeper: Keeper, op: Op, inner: Kernel) -> Kernel:
     for layer in _layers_of(op):
         inner = layer(keeper, op, inner)
     return inner
+
+
+def _is_ordinary(keeper: Keeper, call: Call) -> bool:
+    """Whether nothing about a call points to a stand-in."""
+    values = call.arguments.values()
+    dtypes = {torch.get_default_dtype(), call.arguments.get("dtype"), *(tensor.dtype for tensor in tensors_in(values))}
+    makes_one = call.op.family in families.MAKING_COMPLEX | families.MAKING_SPARSE or complex in map(type, values)
+    return not makes_one and keeper.dtypes.isdisjoint(dtypes)
 
 
 def _may_need_a_stand_in(op: Op) -> bool:

@@ -38,9 +38,10 @@ class DirectML(Backend):
             "aten::empty.memory_format": native.allocate,
             "aten::empty_strided": native.empty_strided,
             "aten::copy_": copying.copy_,
-            # These two spare CPU tensors a hook that most training steps would pass.
+            # These spare CPU tensors a hook that most training steps would pass.
             "aten::ones_like": native.ones_like,
             "aten::mse_loss_backward": native.mse_loss_backward,
+            "aten::relu": native.relu,
         }
 
     def adapt(self, op: Op, kernel: Kernel) -> Kernel:

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ DEVICE_TYPE = "privateuseone"
 MAX_RANK = 5
 # Past this rank, allocating can overrun an array on the plugin's stack.
 _MAX_ALLOCATED_RANK = 8
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 #: The names of the kernels below.
 reserved: list[str] = []
@@ -46,7 +48,8 @@ _add = _kernel("add.out")
 _arange = _kernel("arange.start_out")
 _gather = _kernel("gather.out")
 _scatter = _kernel("scatter.src_out")
-_full = _kernel("full.out")
+_maximum = _kernel("maximum.out")
+_relu = _kernel("relu.out")
 _mse_backward = _kernel("mse_loss_backward.grad_input")
 
 #: A second tensor with the same record.
@@ -77,6 +80,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return allocate(shape, dtype=dtype, device=device)
 
 
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """The quickest way to many contiguous tensors like this one, whose rank is at most `MAX_RANK`."""
+    return functools.partial(_allocate, tuple(like.shape), dtype=like.dtype, device=like.device)
+
+
 def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
     return alias(allocate((span(size, stride),), **options), size, stride)
 
@@ -84,12 +92,28 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) ->
 def ones_like(tensor: Tensor, **options: Any) -> Tensor:
     # Every backward pass starts from one of these.
     if not tensor.dim() and tensor.dtype == torch.float32 and options.keys().isdisjoint(("dtype", "device")):
-        return _full((), 1, out=empty((), tensor.dtype, tensor.device))
+        return _copy(_ONE, empty((), torch.float32, tensor.device))
     return ops.get("empty_like")(tensor, **options).fill_(1)
 
 
 def mse_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _mse_backward(grad, value, target, reduction, grad_input=empty(value.shape, value.dtype, value.device))
+
+
+def relu(tensor: Tensor) -> Tensor:
+    """`maximum` gives the same values in one pass. `relu.out` is the kernel itself, and then a copy."""
+    shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
+    if dtype in (torch.float32, torch.float16) and len(shape) < MAX_RANK and 0 not in shape:
+        return _maximum(tensor, _zero(dtype, device), out=empty(shape, dtype, device))
+    return _relu(tensor, out=empty(shape, dtype, device))
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with memory.inference_mode(False):
+        zero = empty((), dtype, device)
+    clear(zero)
+    return zero
 
 
 def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
@@ -142,9 +166,7 @@ def bitwise_and(tensor: Tensor, mask: Tensor) -> Tensor:
 
 
 def is_nonzero(tensor: Tensor) -> Tensor:
-    zero = empty((), tensor.dtype, tensor.device)
-    clear(zero)
-    return _differs(tensor, zero, out=empty(tensor.shape, torch.bool, tensor.device))
+    return _differs(tensor, _zero(tensor.dtype, tensor.device), out=empty(tensor.shape, torch.bool, tensor.device))
 
 
 def where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

@@ -64,16 +64,20 @@ def guard(op: Op, inner: Kernel) -> Kernel:
         result = inner(*args, **kwargs)
 
         for wanted, given, index in pending:
-            written = given if index is None else result[index] if many else result
-            if written is not wanted and not _is_same_view(written, wanted):
-                store(wanted, written)
-            elif aliasing.anchors:
-                aliasing.announce_write(wanted)
+            settle(wanted, given if index is None else result[index] if many else result)
             if index is not None:
                 result = (*result[:index], wanted, *result[index + 1 :]) if many else wanted
         return result
 
     return kernel
+
+
+def settle(destination: Tensor, written: Tensor) -> None:
+    """Finish a write that a kernel has made to `written`."""
+    if written is not destination and not _is_same_view(written, destination):
+        store(destination, written)
+    elif aliasing.anchors:
+        aliasing.announce_write(destination)
 
 
 def _is_writable(tensor: Tensor, heeds_strides: bool) -> bool:
@@ -86,7 +90,8 @@ def _is_same_view(first: Tensor, second: Tensor) -> bool:
     """Reductions return a new view of their destination."""
     if first.shape != second.shape or not (first.is_contiguous() and second.is_contiguous()):
         return False
-    return first.dtype == second.dtype and locate(first) == locate(second) and not is_window(first)
+    place = locate(first)
+    return first.dtype == second.dtype and place == locate(second) and not place.parent
 
 
 def _size_outputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

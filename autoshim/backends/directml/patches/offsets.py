@@ -21,35 +21,33 @@ Function = Callable[..., Any]
 
 
 def install(installation: Installation) -> None:
+    def method(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+        # `__torch_function__` is handed the patched method, and so comes back here.
+        if torch.overrides.has_torch_function_unary(tensor):
+            return wrapped(*args, **kwargs)
+        return shifted(wrapped, tensor, args, kwargs, position=2)
+
+    def function(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
+        return shifted(wrapped, args[0] if args else kwargs.get("input"), args, kwargs, position=3)
+
+    def shifted(wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
+        wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
+        if wanted is None or not _is_ours(tensor):
+            return wrapped(*args, **kwargs)
+        installation.hooks.wake()  # A kernel that is written in Python may be making the first window.
+        return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - records.locate(tensor).offset})
+
     installation.patch(Tensor, "storage_offset", _storage_offset)
     for name in ("as_strided", "as_strided_"):
-        installation.patch(Tensor, name, _method)
-        installation.patch(torch, name, _function)
+        installation.patch(Tensor, name, method)
+        installation.patch(torch, name, function)
         installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
 
 
-def _offset_of(tensor: Any) -> int:
-    is_ours = isinstance(tensor, Tensor) and not torch.compiler.is_compiling() and records.is_native(tensor)
-    return records.locate(tensor).offset if is_ours else 0
+def _is_ours(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and not torch.compiler.is_compiling() and records.is_native(tensor)
 
 
-def _storage_offset(wrapped: Function, tensor: Tensor | None, args: Any, kwargs: Any) -> Any:
-    return _offset_of(args[0] if args else tensor) or wrapped(*args, **kwargs)
-
-
-def _method(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
-    # `__torch_function__` is handed the patched method, and so comes back here.
-    if torch.overrides.has_torch_function_unary(tensor):
-        return wrapped(*args, **kwargs)
-    return _shifted(wrapped, tensor, args, kwargs, position=2)
-
-
-def _function(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
-    return _shifted(wrapped, args[0] if args else kwargs.get("input"), args, kwargs, position=3)
-
-
-def _shifted(wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
-    wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
-    if wanted is None or not (own := _offset_of(tensor)):
-        return wrapped(*args, **kwargs)
-    return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - own})
+def _storage_offset(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+    tensor = args[0] if args else tensor
+    return (_is_ours(tensor) and records.locate(tensor).offset) or wrapped(*args, **kwargs)

@@ -25,7 +25,7 @@ def install(installation: Installation) -> None:
     library = installation.undo.enter_context(dispatch.library("aten"))
     backend = installation.backend
     table = installation.table
-    own = [op for op in table.own if op.outs and op.tensor_inputs and not op.is_plumbing and not table.composite(op)]
+    own = [op for op in table.own if op.outs and not op.is_plumbing and not table.composite(op) and op.tensor_inputs]
     for op in (*own, ops.get("diag.out")):  # That one is a composite too, which leaves it no autograd kernel.
         library.impl(op.name, functools.partial(_through_a_new_tensor, backend, op), f"Autograd{backend.key}")
     for name in _UNPORTABLE:  # As layers, since a rule on one of these composites needs the same place.

@@ -63,8 +63,8 @@ def install(installation: Installation) -> None:
     installation.patch(Tensor, "is_shared", _is_shared)
     installation.patch(Tensor, "share_memory_", _share_memory)
     # Forward-mode autograd lays a tangent out in its buffer as the primal lies in its own.
-    installation.hook("_has_same_storage_numel", lambda *_: _has_same_storage_numel, needs_inner=False)
-    installation.hook("_new_zeros_with_same_feature_meta", lambda *_: _zeros_laid_out_as, needs_inner=False)
+    installation.take_over("_has_same_storage_numel", _has_same_storage_numel)
+    installation.take_over("_new_zeros_with_same_feature_meta", _zeros_laid_out_as)
 
 
 def _has_same_storage_numel(first: Tensor, second: Tensor) -> bool:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from autoshim import ops
+from autoshim import hooks, ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, copying, native, reinterpreting
 from autoshim.backends.directml.records import is_window, locate
+from autoshim.ops import Op
 
 if TYPE_CHECKING:
     from autoshim.installation import Installation
@@ -23,6 +24,13 @@ if TYPE_CHECKING:
 # Pieces that interleave each get a copy of nearly the whole tensor. Past both limits they are not made views.
 MAX_SPLIT_GROWTH = 16
 MAX_SPLIT_BYTES = 256 << 20
+
+_DORMANT = ("as_strided", "view", "_reshape_alias")
+# The kernels that give `as_strided` an offset. All others, such as `narrow` and `unbind`, call one of these.
+_MAKING_WINDOWS = (
+    *("slice.Tensor", "select.int", "diagonal", "split.Tensor", "split_with_sizes", "unsafe_split_with_sizes"),
+    *("as_strided_", "as_strided_copy", "slice_inverse"),
+)
 
 
 class _Replay(threading.local):
@@ -48,8 +56,35 @@ _replay = _Replay()
 
 def install(installation: Installation) -> None:
     for name, kernel in _KERNELS.items():
-        installation.hook(name, lambda op, inner, kernel=kernel: kernel, needs_inner=False)  # type: ignore[misc]
+        installation.take_over(name, kernel, dormant=name in _DORMANT)
     installation.undo.callback(_replay.require, False)
+    _wake_in_time(installation)
+
+
+def _wake_in_time(installation: Installation) -> None:
+    """Until there is a window or an inference tensor, the plugin's own views are right, and a step makes dozens."""
+    wake = installation.hooks.wake
+
+    def waking(op: Op, inner: Kernel) -> Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            wake()
+            return inner(*args, **kwargs)
+
+        return kernel
+
+    def wake_first(wrapped: Kernel, _: Any, args: Any, kwargs: Any) -> Any:
+        wake()
+        return wrapped(*args, **kwargs)
+
+    for name in _MAKING_WINDOWS:
+        installation.hook(name, waking)
+    # A program's own `as_strided` passes the autograd key. Those that make up `t` and `expand` start beneath it.
+    op, library = ops.get("as_strided"), installation.undo.enter_context(dispatch.library("aten"))
+    differentiable = hooks.raw(op, dispatch.kernel_at(op.overload, dispatch.AUTOGRAD))
+    library.impl(op.name, waking(op, differentiable), f"Autograd{installation.backend.key}")
+    installation.patch(torch.inference_mode, "__enter__", wake_first)
+    if aliasing.anchors or torch.is_inference_mode_enabled():
+        wake()
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -17,10 +17,7 @@ if TYPE_CHECKING:
 
 def install(installation: Installation) -> None:
     for name, kernel in _KERNELS.items():
-        installation.hook(name, lambda op, inner, kernel=kernel: kernel, needs_inner=False)  # type: ignore[misc]
-    for op in installation.table.own:
-        if op.written and not op.is_plumbing and op.name not in _KERNELS and op.name not in outputs.UNCALLABLE:
-            installation.hook(op, lambda op, guarded: guarded)  # Every hooked kernel gets `outputs.guard`.
+        installation.take_over(name, kernel)
 
 
 def fill_(tensor: Tensor, value: Any) -> Tensor:

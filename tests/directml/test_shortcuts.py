@@ -1,0 +1,193 @@
+"""The hooks that a program is spared: those of a repeated call, and those on views until it needs them."""
+
+import concurrent.futures
+import threading
+import weakref
+
+import pytest
+import torch
+from support import assert_same_as_cpu, python, rand, script, with_gradients
+from torch.nn import functional
+
+import autoshim
+from autoshim._torch import dispatch
+from autoshim.backends.directml import aliasing
+from benchmarks import overhead
+
+pytestmark = pytest.mark.directml
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def hooks_passed(enable, monkeypatch):
+    """Enables the shim as in a new process. The list gets the name of each hook that a call passes."""
+    passed, register = [], dispatch.register
+
+    def register_counting(library, name, kernel, key):
+        register(library, name, lambda *args, **kwargs: (passed.append(name), kernel(*args, **kwargs))[1], key)
+
+    monkeypatch.setattr(dispatch, "register", register_counting)
+    monkeypatch.setattr(aliasing, "anchors", weakref.WeakValueDictionary())
+    enable()
+    return passed
+
+
+def views_are_hooked():
+    return dispatch.has_kernel("aten::_reshape_alias", dispatch.BACKEND_SELECT)
+
+
+def test_a_steady_step_passes_one_hook_for_each_op_that_computes(hooks_passed, device):
+    step = overhead.trainer(device, "mse_loss")
+    for _ in range(2):
+        step()
+    hooks_passed.clear()
+    with autoshim.profile() as profile:
+        step()
+    assert len(hooks_passed) == profile.report.device_calls == 16
+
+
+def test_cpu_tensors_pass_only_the_hooks_on_reductions(hooks_passed):
+    steps = [overhead.trainer(torch.device("cpu"), loss) for loss in ("cross_entropy", "mse_loss")]
+    hooks_passed.clear()
+    for step in steps:
+        step()
+    assert hooks_passed == ["aten::mean.out", "aten::sum.IntList_out"]
+
+
+REPEATED = {
+    "product": lambda x, y: x @ y.t(),
+    "number": lambda x, y: x * 3 + 0.5,
+    "broadcast": lambda x, y: x.sum(0) - y,
+    "keywords": lambda x, y: torch.addmm(x[:, :2].clone(), x, y.t(), beta=2) + torch.addmm(x[:, :2], x, y.t(), alpha=2),
+    "negative dim": lambda x, y: torch.cat([x, y], -1).softmax(-1).cumsum(-1).sum(-2),
+    "transposed": lambda x, y: x.t().tanh(),
+    "reduction that resizes": lambda x, y: functional.mse_loss(x, y),
+    "kernel that rebinds": lambda x, y: x.gather(1, (y > 0).long()).cumsum(1),
+    "integers": lambda x, y: x * ((y * 9).long() % 2 + 1),
+    "relu": lambda x, y: x.relu() + x.t().relu().t() + x.view(1, 1, 1, 2, 3).relu() + x.half().relu(),
+}
+
+
+@pytest.mark.parametrize("function", REPEATED.values(), ids=REPEATED)
+def test_each_repetition_gives_the_cpus_values_and_gradients(hooks_passed, device, function):
+    reroutes = []
+    for seed in range(4):
+        x, y = rand(2, 3, seed=seed).requires_grad_(), rand(2, 3, seed=9 + seed)
+        with autoshim.profile() as profile:
+            assert_same_as_cpu(device, with_gradients(function), x, y)
+        reroutes.append({(row.op, row.route, row.calls) for row in profile.report.rows})
+    assert reroutes[1:] == reroutes[:-1]
+
+
+def test_repetitions_do_not_share_their_results(hooks_passed, device):
+    assert_same_as_cpu(device, lambda x: [x.add_(1).exp() for _ in range(5)], rand(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_repeated_write_reaches_a_view_and_its_base(hooks_passed, device, dtype):
+    def program(x, step):
+        alone, seen = x[0].clone(), []
+        for target in (alone, alone, alone, x[1], x[0], x[1], x[0]):
+            row = x[1]
+            target.add_(step)
+            x.add_(x)
+            seen.append(row.clone())
+        return seen
+
+    assert_same_as_cpu(device, program, (rand(2, 3) * 2**40).to(dtype), rand(3, dtype=dtype), rtol=0, atol=0)
+
+
+def test_a_check_of_a_floats_value_is_not_skipped(hooks_passed, device):
+    x = rand(3).to(device)
+    for _ in range(3):
+        aten.leaky_relu_backward(x, x, 0.5, True)
+    with pytest.raises(RuntimeError, match="negative slope"):
+        aten.leaky_relu_backward(x, x, -0.5, True)
+
+
+def test_a_repetition_gets_a_stand_in_when_its_result_needs_one(hooks_passed, device):
+    x = rand(3).to(device)
+    for factor in (2.0, 2.0, 2.0, 1j, 1j, 1j, *[torch.tensor(2, dtype=torch.bfloat16)] * 3):
+        torch.testing.assert_close((x * factor).cpu(), rand(3) * factor)
+
+
+def test_a_repetition_that_runs_out_of_memory_says_so(tmp_path):
+    source = """
+        import autoshim, torch, torch_directml
+        autoshim.enable()
+        column = torch.ones(1000, 1, device=torch_directml.device())
+        kept = []
+        try:
+            while True:
+                kept.append(column * column.t())
+        except RuntimeError as error:
+            print(len(kept), repr(error))
+    """
+    count, error = python(script(tmp_path, source), env={"SOFTDML_MEMORY_MB": "300"}).stdout.split(maxsplit=1)
+    assert int(count) > 2
+    assert "aten::mul.Tensor(self=float32[1000, 1]" in error and "smaller batch" in error
+
+
+FIRST_WINDOWS = {
+    "select": lambda x: x[1],
+    "slice": lambda x: x[:, 1:],
+    "diagonal": lambda x: x.diagonal(1),
+    "split": lambda x: x.split(1)[1],
+    "split_with_sizes": lambda x: x.split([1, 2])[1],
+    "unsafe_split_with_sizes": lambda x: x.unsafe_split_with_sizes([1, 2])[1],
+    "unbind": lambda x: x.unbind()[2],
+    "as_strided": lambda x: x.as_strided((2, 2), (4, 1), 5),
+    "as_strided in torch.ops": lambda x: aten.as_strided(x, (2, 2), (4, 1), 5),
+    "as_strided_": lambda x: aten.as_strided_(x.detach(), (2, 2), (4, 1), 5),
+    "as_strided_scatter": lambda x: x.as_strided_scatter(x.new_ones(2), (2,), (1,), 5),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("window", FIRST_WINDOWS.values(), ids=FIRST_WINDOWS)
+def test_a_programs_first_view_with_an_offset_is_an_alias(hooks_passed, device, window, dtype):
+    def program(x):
+        assert not views_are_hooked()
+        flat, view = x.view(-1), window(x)
+        view.unsqueeze(0).mul_(2)
+        flat.add_(1)
+        return view
+
+    assert_same_as_cpu(device, program, rand(3, 4, dtype=dtype))
+    assert views_are_hooked()
+
+
+def test_threads_may_make_their_first_views_together(hooks_passed, device):
+    tensors, together = [rand(3, 4).to(device) for _ in range(4)], threading.Barrier(4)
+
+    def row_of(tensor):
+        together.wait()
+        return tensor[1].view(2, 2)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        rows = list(threads.map(row_of, tensors))
+    for tensor, row in zip(tensors, rows, strict=True):
+        row.zero_()
+        assert torch.equal(tensor.cpu(), rand(3, 4).index_fill(0, torch.tensor(1), 0))
+
+
+def test_a_view_that_outlives_enable_is_served_by_the_next(hooks_passed, enable, device):
+    x = rand(3, 4).to(device)
+    row = x[1]
+    enable()
+    row.view(2, 2).zero_()
+    assert torch.equal(x.cpu(), rand(3, 4).index_fill(0, torch.tensor(1), 0))
+
+
+def test_the_first_view_may_come_under_inference_mode(hooks_passed, device):
+    x = rand(3, 4).to(device)
+    with torch.inference_mode():
+        assert torch.equal(x.t().cpu(), rand(3, 4).t())
+
+
+def test_a_rule_on_a_view_applies_from_the_start(enable, device, monkeypatch):
+    monkeypatch.setattr(aliasing, "anchors", weakref.WeakValueDictionary())
+    enable('rule = [{ op = "aten::view", route = "error", reason = "Forced." }]')
+    with pytest.raises(autoshim.AutoshimError, match="Forced"):
+        rand(4).to(device).view(2, 2)
