@@ -46,7 +46,8 @@ def enable(
     destination = bool(report) if report is None or isinstance(report, bool) else files.require_writable(report)
     job = session.job  # Under `autoshim run`, a script's own call adds to the command line and takes nothing away.
     settings = Settings(
-        policies=tuple(load([*job.policy, *paths], builtin and job.builtin, ambient=not job.folder)),
+        policies=tuple(load([*job.policy, *paths], builtin=False, ambient=not job.folder)),
+        builtin=builtin and job.builtin,
         devices=tuple(job.devices) or None if devices is None else (*device_types(devices), *job.devices),
         strict=strict or job.strict,
         observe=observe or job.observe,

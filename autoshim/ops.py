@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -190,8 +191,16 @@ def family(name: str) -> tuple[Op, ...]:
     """Every overload of a family; none if this torch lacks it."""
     namespace = name.rpartition("::")[0]
     # A library may register its ops at any time, so only PyTorch's own are cached.
-    names = _families.__wrapped__(namespace) if namespace else _families("aten")
-    return tuple(filter(None, map(find, names.get(name, ()))))
+    return _found(_families.__wrapped__(namespace).get(name, ())) if namespace else _own_family(name)
+
+
+@functools.cache
+def _own_family(name: str) -> tuple[Op, ...]:
+    return _found(_families("aten").get(name, ()))
+
+
+def _found(names: Iterable[str]) -> tuple[Op, ...]:
+    return tuple(filter(None, map(find, names)))
 
 
 _ops: dict[str, Op] = {}

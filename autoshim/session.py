@@ -26,6 +26,7 @@ from autoshim.installation import Installation, patch
 from autoshim.launch.books import JobBooks
 from autoshim.launch.job import Job
 from autoshim.policy import Policy, load
+from autoshim.policy.sources import shipped
 from autoshim.reporting.ledger import Books
 from autoshim.router import Router
 from autoshim.rulebook import Rulebook
@@ -41,13 +42,14 @@ Instrument = Callable[[Installation], None]
 class Settings:
     """The arguments of `enable()`, checked."""
 
-    policies: tuple[Policy, ...]
+    policies: tuple[Policy, ...]  #: The user's.
     devices: tuple[str, ...] | None = None
     strict: bool = False
     observe: bool = False
     verify: bool | float = False
     report: Path | bool = True
     instruments: tuple[Instrument, ...] = ()
+    builtin: bool = False  #: Whether the shipped policies come after the user's.
 
 
 class Session:
@@ -94,7 +96,9 @@ class Session:
                 backend = backends.opted_in(device.type) if device.type in backends.OPT_IN else backends.loaded()
                 if backend is None or backend.device_type != device.type:
                     return None
-                self._unhooked_routers[device.type] = self._new_router(backend, Settings(tuple(load())))
+                self._unhooked_routers[device.type] = self._new_router(
+                    backend, Settings(tuple(load(builtin=False)), builtin=True)
+                )
             return self._unhooked_routers[device.type]
 
     def _install(self, settings: Settings | None) -> None:
@@ -166,7 +170,8 @@ class Session:
         self.installations[backend.key] = installation
 
     def _new_router(self, backend: Backend, settings: Settings) -> Router:
-        rulebook = Rulebook(backend, Policy.merge(settings.policies, backend), settings.observe)
+        policies = settings.policies + (shipped(backend.name) if settings.builtin else ())
+        rulebook = Rulebook(backend, Policy.merge(policies, backend), settings.observe)
         self.books.describe(f"{backend} {backend.version}", rulebook.policy.files)
         return Router(backend, rulebook, self.books, settings.strict)
 

@@ -124,10 +124,9 @@ def _revive(worker: Worker, target: Target) -> None:
 def open_device(target: Target) -> torch.device:
     """Load the backend, and set the shim as the target says."""
     device = _working_device(target.device)
-    policies = sources.load(target.policy, builtin=False)
-    policies += [reader.parse(target.draft, "the new rules"), *(sources.shipped() if target.builtin else ())]
+    policies = (*sources.load(target.policy, builtin=False), reader.parse(target.draft, "the new rules"))
     instruments = () if target.retry else (_expose_errors,)
-    settings = Settings(tuple(policies), (device.type,), report=False, instruments=instruments)
+    settings = Settings(policies, (device.type,), report=False, instruments=instruments, builtin=target.builtin)
     session.apply(settings if target.shim else None)
     return device
 

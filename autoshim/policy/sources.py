@@ -17,8 +17,12 @@ def load(paths: Iterable[StrPath] = (), builtin: bool = True, ambient: bool = Tr
 
 
 @functools.cache
-def shipped() -> tuple[Policy, ...]:
+def shipped(backend: str | None = None) -> tuple[Policy, ...]:
+    """All of them, or one backend's: `enable()` has no time to parse the others."""
     package = Path(__file__).parents[1]
     # The wheel carries the folder inside the package; a checkout has it beside.
     folder = package / "policies" if (package / "policies").is_dir() else package.parent / "policies"
-    return tuple(read(path, shipped=True) for path in sorted(folder.glob("*.toml")))
+    paths = sorted(folder.glob("*.toml"))
+    if backend is not None:
+        paths = [path for path in paths if f'backend = "{backend}"' in path.read_text("utf-8").splitlines()]
+    return tuple(read(path, shipped=True) for path in paths)
