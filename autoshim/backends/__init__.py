@@ -12,8 +12,8 @@ from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError
 
-#: Out-of-tree backends by the module that loads them, with the subpackage of any that needs code.
-MODULES = {"torch_directml": "directml", "pytorch_ocl": "dlprim", "torchvulkan": None}
+#: Out-of-tree backends by the module that loads them, with the module here that holds what is peculiar to each.
+MODULES = {"torch_directml": "directml", "pytorch_ocl": "dlprim", "torchvulkan": "vulkan"}
 
 _ALIASES = {
     "privateuseone": "torch_directml",

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from backends import cuda, dlprim, vulkan
-from support import assert_same_as_cpu
+from support import assert_same_as_cpu, rand, with_gradients
+from torch.nn import functional
 
 import autoshim
 from autoshim.policy import Policy, load
@@ -48,3 +49,16 @@ class TestShimmed:
         rules = Policy.merge(load(ambient=False), backend).rules
         used = {row.rule for fault in TABLES[name].values() for row in rows_of(device, *fault)}
         assert [rule.table for rule in rules if rule.source not in used or not rule.evidence] == []
+
+    @pytest.mark.vulkan
+    @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+    def test_float64_losses_that_need_no_exp_are_left_to_torchvulkan(self, device, reduction):
+        def losses(x, y, classes):
+            squares = functional.mse_loss(x.relu(), y, reduction=reduction)
+            return squares.sum() + functional.nll_loss(x, classes, y[0].abs(), reduction=reduction).sum()
+
+        x, y = (rand(4, 3, dtype=torch.float64, seed=seed) / 3 for seed in range(2))
+        with autoshim.profile() as profile:
+            inputs = x.requires_grad_(), y, torch.tensor([0, 2, -100, 1])
+            assert_same_as_cpu(device, with_gradients(losses), *inputs, rtol=1e-13, atol=1e-13)
+        assert not profile.report.rows

@@ -1,0 +1,15 @@
+"""torchvulkan."""
+
+from autoshim.backends.base import Backend
+from autoshim.kinds import names
+
+
+class Vulkan(Backend):
+    # These are most of a training step, and they raise for no dtype, rank or layout that the probe has.
+    trusted = names("""
+        amax fill mean mm mul relu sub sum threshold_backward mse_loss mse_loss_backward nll_loss_forward
+        nll_loss_backward
+    """)
+
+
+BACKEND = Vulkan
