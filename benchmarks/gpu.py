@@ -1,13 +1,15 @@
 """What a missing kernel costs on a real GPU: `python -m benchmarks.gpu`.
 
-A policy takes from CUDA some ops that DirectML lacks, and sends them to the CPU or to their rewrites. The three ways
-take turns in one process, and each must give the native results.
+A policy takes from CUDA some ops that DirectML lacks, and sends them to the CPU or to their rewrites. As a floor, the
+rewrites' formulas also run as plain kernels, with no rules, checks or report. All take turns in one process, and each
+must give the native results.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import statistics
 import tempfile
 import time
@@ -20,12 +22,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import autoshim
+from autoshim import rewrites
+from autoshim._torch import dispatch
+from autoshim.ops import family_of
 from benchmarks.table import print_table
 
 Step = Callable[[], Tensor]
 
-ROUNDS = 25
-SECONDS_PER_TURN = 0.25
+ROUNDS = 60
+SECONDS_PER_TURN = 0.15
 
 
 def _training(model: nn.Module, batch: Tensor) -> Step:
@@ -76,6 +81,13 @@ def routed(ops: list[str], route: str) -> Iterator[None]:
     if route == "native":
         yield
         return
+    if route == "formula":
+        with dispatch.library("aten") as library, dispatch.overriding_quietly():
+            for name, formula in rewrites.table().items():
+                if family_of(name) in ops:
+                    library.impl(name, formula, "CUDA")
+            yield
+        return
     with tempfile.TemporaryDirectory() as folder:
         policy = Path(folder, "policy.toml")
         policy.write_text(f'format = 1\n[[rule]]\nop = {ops}\nroute = "{route}"\nreason = "Forced."\n', "utf-8")
@@ -96,26 +108,29 @@ def milliseconds(step: Step) -> float:
 
 def measure(build: Callable[[], Step], ops: list[str]) -> list[str]:
     steps, results = {}, {}
-    for route in ("native", "cpu", "rewrite"):
+    for route in ("native", "cpu", "rewrite", "formula"):
         torch.manual_seed(0)
         steps[route] = build()
         with routed(ops, route), autoshim.profile() as region:
             results[route] = [steps[route]() for _ in range(3)][-1]
         taken = [row.route for row in region.report.rows]
-        assert taken == ([] if route == "native" else [route] * len(ops)), region.report
+        assert taken == ([] if route in ("native", "formula") else [route] * len(ops)), region.report
     error = max(float((each - results["native"]).norm() / results["native"].norm()) for each in results.values())
     assert error < 1e-2, f"the results differ by {error}"
 
     times: dict[str, list[float]] = {route: [] for route in steps}
     for turn in range(ROUNDS):
-        for route in ("native", "rewrite", "cpu") if turn < 3 else ("native", "rewrite"):
+        for route in ("rewrite", "native", "formula", *["cpu"] * (turn < 3)):
             with routed(ops, route):
                 times[route].append(milliseconds(steps[route]))
-    native, cpu, rewrite = (statistics.median(times[route]) for route in steps)
-    return [*(f"{value:.2f}" for value in (native, cpu, rewrite, rewrite / native, cpu / rewrite)), f"{error:.0e}"]
+    native, cpu, rewrite = (statistics.median(times[route]) for route in ("native", "cpu", "rewrite"))
+    # The host changes speed from one second to the next, so neighbouring turns are compared.
+    ratios = (statistics.median(map(operator.truediv, times[way], times["native"])) for way in ("rewrite", "formula"))
+    return [*(f"{value:.2f}" for value in (native, cpu, rewrite, *ratios, cpu / rewrite)), f"{error:.0e}"]
 
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median ms per step")
-    header = ["Work", "Native", "Via the CPU", "Rewritten", "Rewritten / native", "CPU / rewritten", "Error"]
+    ratios = ["Rewritten / native", "Formulas alone / native", "CPU / rewritten"]
+    header = ["Work", "Native", "Via the CPU", "Rewritten", *ratios, "Error"]
     print_table(header, ([name, *measure(*work)] for name, work in WORK.items()))
