@@ -70,10 +70,8 @@ class Rulebook:
         named = set(self._named(table))
         others = {op for op in table.own - named if not op.is_plumbing and self._is_watched_or_in_a_class(op)}
         deciding = [rule for rule in self.policy.rules if rule.route == "native" or not rule.conditions]
-        families = {selector.family for rule in deciding for selector in rule.ops}
         for op in missing | named | others:
-            may_be_selected = op.family in families or None in families  # `enable()` must be quick.
-            first = next((rule for rule in deciding if rule.selects(op)), None) if may_be_selected else None
+            first = next((rule for rule in deciding if rule.selects(op)), None)
             if op in missing:
                 yield op, self.observe or (first is not None and first.route == "native")
             else:

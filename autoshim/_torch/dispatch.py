@@ -86,9 +86,8 @@ def kernel_at(op: Overload, key: str) -> Kernel:
 
 def saved_kernel(name: str, key: str) -> Kernel:
     """The kernel that serves `key` now, which stays reachable after a hook takes its place."""
-    return functools.partial(
-        torch.library.get_kernel(name, key_named(key)).call_boxed, _C.DispatchKeySet(key_named(key))
-    )
+    at = key_named(key)
+    return functools.partial(torch.library.get_kernel(name, at).call_boxed, _C.DispatchKeySet(at))
 
 
 def redispatcher(op: Overload) -> Kernel:

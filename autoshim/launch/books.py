@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from autoshim import mapped
 from autoshim.detour import Detour
 from autoshim.launch.journal import Journal
-from autoshim.reporting.ledger import Books, Item
+from autoshim.reporting.ledger import Books, Item, spent
 from autoshim.reporting.sites import Site
 
 
@@ -35,12 +35,9 @@ class JobBooks(Books):
 
     def record(self, item: Item, seconds: float, detour: Detour, site: Site | None) -> None:
         super().record(item, seconds, detour, site)
-        waited = detour.waited or 0.0
         with self._lock:
             cost = self._journal.amounts("row", item, site)
-            for position, amount in enumerate(
-                (1, seconds - waited, waited, detour.bytes_to_host, detour.bytes_to_device)
-            ):
+            for position, amount in enumerate((1, *spent(seconds, detour))):
                 cost[position] += amount
             self.note_progress()
 

@@ -21,11 +21,7 @@ def install(installation: Installation) -> None:
     device_type = installation.backend.device_type
     # All three modules compare the device with this name, so the CPU keeps its fast path.
     installation.replace(*framework.FAST_PATH_DEVICE, "")
-    installation.hook(
-        "_nested_tensor_from_mask_left_aligned",
-        lambda op, inner: lambda tensor, kept: bool(_is_left_aligned(kept)),
-        needs_inner=False,
-    )
+    installation.take_over("_nested_tensor_from_mask_left_aligned", lambda tensor, kept: bool(_is_left_aligned(kept)))
 
     def forward(wrapped: Any, encoder: nn.TransformerEncoder, args: Any, kwargs: Any) -> Any:
         given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False), **kwargs)

@@ -28,6 +28,12 @@ Key = tuple[Item, sites.Site | None]
 _BATCH = 64
 
 
+def spent(seconds: float, detour: Detour) -> tuple[float, float, int, int]:
+    """One call's seconds of work, seconds of waiting, bytes to the host and bytes to the device."""
+    waited = detour.waited or 0.0
+    return seconds - waited, waited, detour.bytes_to_host, detour.bytes_to_device
+
+
 class Ledger:
     """The counts since one moment."""
 
@@ -66,14 +72,14 @@ class Books:
         with self._lock:
             while self._unposted:
                 item, site, seconds, detour = self._unposted.popleft()
-                key, waited = (item, site), detour.waited or 0.0
+                key, (working, waited, to_host, to_device) = (item, site), spent(seconds, detour)
                 for ledger in self._ledgers:
                     cost = ledger.costs.get(key) or ledger.costs.setdefault(key, [0, 0.0, 0.0, 0, 0])
                     cost[0] += 1
-                    cost[1] += seconds - waited
+                    cost[1] += working
                     cost[2] += waited
-                    cost[3] += detour.bytes_to_host
-                    cost[4] += detour.bytes_to_device
+                    cost[3] += to_host
+                    cost[4] += to_device
 
     def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
         """Book the memory that a stand-in takes beyond what its dtype would on the device. A release is negative."""

@@ -35,16 +35,15 @@ _SPARSE_FACTORIES = {
 
 
 def add_layers(installation: Installation, keeper: Keeper) -> None:
-    def hook(op: Op | str, layer: Callable[[Keeper, Op, Kernel], Kernel]) -> None:
-        passes = functools.partial(_is_ordinary, keeper) if layer is _with_layers else None
-        installation.hook(op, functools.partial(layer, keeper), Level.STAND_IN, passes=passes)
+    def hook(op: Op | str, layer: Callable[[Keeper, Op, Kernel], Kernel], **traits: Any) -> None:
+        installation.hook(op, functools.partial(layer, keeper), Level.STAND_IN, **traits)
 
     table = installation.table
     if keeper.dtypes:
         # Which layers an op needs is slow to work out. For one that has a hook anyway, that waits for its first call.
         for op in [*installation.hooks.layers, *filter(_layers_of, table.own - installation.hooks.layers.keys())]:
             if not op.is_view:
-                hook(op, _with_layers)
+                hook(op, _with_layers, passes=functools.partial(_is_ordinary, keeper))
         for name in ("view.dtype", "view_as_complex"):
             hook(name, _screen)
         hook("empty.memory_format", _allocate)

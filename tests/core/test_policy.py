@@ -168,3 +168,9 @@ def test_a_rule_pasted_from_a_web_page_reads_like_a_clean_one(tmp_path):
     assert (
         read(tmp_path, CLEAN.replace(" ", "\N{NO-BREAK SPACE}")).rules[0].table == read(tmp_path, CLEAN).rules[0].table
     )
+
+
+def test_each_shipped_policy_is_found_by_the_backend_that_it_names():
+    for policy in sources.shipped():
+        (name,) = policy.backends
+        assert [found.files for found in sources.shipped(name)] == [policy.files]

@@ -92,7 +92,7 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) ->
 def ones_like(tensor: Tensor, **options: Any) -> Tensor:
     # Every backward pass starts from one of these.
     if not tensor.dim() and tensor.dtype == torch.float32 and options.keys().isdisjoint(("dtype", "device")):
-        return _copy(_ONE, empty((), torch.float32, tensor.device))
+        return copy(empty((), torch.float32, tensor.device), _ONE)
     return ops.get("empty_like")(tensor, **options).fill_(1)
 
 
