@@ -27,6 +27,7 @@ test: lint test-vulkan test-directml
 lint: vulkan-env
 	$(VULKAN) -m ruff check
 	$(VULKAN) -m ruff format --check
+	$(VULKAN_HOME)/bin/lint-imports --no-cache
 	$(VULKAN) -m mypy
 	$(VULKAN) -m mypy --platform win32
 

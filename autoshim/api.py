@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import TypeVar
@@ -14,7 +15,7 @@ from autoshim.files import StrPath
 from autoshim.policy import load
 from autoshim.reporting.profile import Profile
 from autoshim.reporting.report import Report
-from autoshim.session import Restorer, Settings, session
+from autoshim.session import Diagnostics, Restorer, Settings, session
 
 Wrappable = TypeVar("Wrappable", torch.Tensor, torch.nn.Module)
 
@@ -53,8 +54,16 @@ def enable(
         observe=observe or job.observe,
         verify=max(verify, job.verify),
         report=destination,
+        diagnostics=_diagnostics() if verify or job.verify or job.record else None,
     )
     return session.apply(settings)
+
+
+@functools.cache
+def _diagnostics() -> Diagnostics:
+    from autoshim.diagnosis.instruments import Instruments  # Few runs need them, and `enable()` must be quick.
+
+    return Instruments(session.job)
 
 
 def device_types(devices: str | torch.device | Iterable[str | torch.device]) -> tuple[str, ...]:
@@ -75,7 +84,7 @@ def disable() -> None:
 
 def report() -> Report:
     """What every reroute in this process has cost so far."""
-    return session.books.report()
+    return session.ledger.report()
 
 
 def profile(*, max_cpu_calls: int | None = None, max_bytes_to_host: int | None = None) -> Profile:
@@ -83,7 +92,7 @@ def profile(*, max_cpu_calls: int | None = None, max_bytes_to_host: int | None =
 
     With a budget, the block raises `BudgetError` at its end if more calls or bytes than that left the device.
     """
-    return Profile(session.books, max_cpu_calls, max_bytes_to_host)
+    return Profile(session.ledger, max_cpu_calls, max_bytes_to_host)
 
 
 def wrap(tensor_or_module: Wrappable) -> Wrappable:

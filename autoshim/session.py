@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import faulthandler
+import importlib
 import os
 import sys
 import threading
@@ -13,29 +14,36 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import wrapt
 
-from autoshim import advice, backends, tensor
+from autoshim import backends, tensor
 from autoshim._torch import dispatch
-from autoshim.backends.base import Backend
+from autoshim.backend import Backend
 from autoshim.errors import AutoshimError
-from autoshim.installation import Installation, patch
-from autoshim.launch.books import JobBooks
 from autoshim.launch.job import Job
-from autoshim.policy import Policy, load
+from autoshim.launch.ledger import JobLedger
+from autoshim.policy import Policy, load, patch_names
 from autoshim.policy.sources import shipped
-from autoshim.reporting.ledger import Books
-from autoshim.router import Router
-from autoshim.rulebook import Rulebook
-
-if TYPE_CHECKING:
-    from autoshim.diagnosis.instruments import Instruments
+from autoshim.reporting.ledger import Ledger
+from autoshim.routing import advice
+from autoshim.routing.installation import Installation, patch
+from autoshim.routing.router import Router
+from autoshim.routing.rule_index import RuleIndex
 
 #: Adds layers of its own to a backend's hooks, to watch the calls.
 Instrument = Callable[[Installation], None]
+
+
+class Diagnostics(Protocol):
+    """What `verify` and `autoshim debug` keep in a process."""
+
+    def install(self, installation: Installation, verify: float) -> None: ...
+
+    def finish(self) -> str | None:
+        """The verdict of `verify`, if it was ever on."""
 
 
 @dataclass(frozen=True)
@@ -49,22 +57,22 @@ class Settings:
     verify: bool | float = False
     report: Path | bool = True
     instruments: tuple[Instrument, ...] = ()
+    diagnostics: Diagnostics | None = None
     builtin: bool = False  #: Whether the shipped policies come after the user's.
 
 
 class Session:
     def __init__(self) -> None:
         self.job = Job.current()
-        self.books = JobBooks(self.job.folder) if self.job.folder else Books()
+        self.ledger = JobLedger(self.job.folder) if self.job.folder else Ledger()
         self.settings: Settings | None = None
         self.installations: dict[str, Installation] = {}  #: By dispatch key.
-        self.shims = tensor.Shims(self.router)
+        self.shims = tensor.Shims(self._unregistered)
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._awaited: set[str] = set()
-        self._unhooked_routers: dict[str, Router] = {}
         self._report_at_exit: Path | bool = True
-        self._diagnostics: Instruments | None = None
+        self._diagnostics: Diagnostics | None = None
         self._pid = os.getpid()
         atexit.register(self._finish)
 
@@ -86,20 +94,17 @@ class Session:
         settings = self.settings or Settings((), observe=True, report=False)
         return self.apply(dataclasses.replace(settings, instruments=settings.instruments + instruments))
 
-    def router(self, device: torch.device) -> Router | None:
-        """The router for a device: the installed one, or else one that no hook leads to, for `wrap()`."""
+    def _unregistered(self, device: torch.device) -> Installation | None:
+        """What `wrap()` uses on a device that has no hooks: the same layers, never given to the dispatcher."""
+        backend = backends.opted_in(device.type) if device.type in backends.OPT_IN else backends.loaded()
+        if backend is None or backend.device_type != device.type:
+            return None
         with self._lock:
-            for router in [each.router for each in self.installations.values()]:
-                if router.backend.device_type == device.type:
-                    return router
-            if device.type not in self._unhooked_routers:
-                backend = backends.opted_in(device.type) if device.type in backends.OPT_IN else backends.loaded()
-                if backend is None or backend.device_type != device.type:
-                    return None
-                self._unhooked_routers[device.type] = self._new_router(
-                    backend, Settings(tuple(load(builtin=False)), builtin=True)
-                )
-            return self._unhooked_routers[device.type]
+            installation = Installation(self._new_router(backend, Settings(tuple(load(builtin=False)), builtin=True)))
+            with installation.undo:  # The layers stay, and whatever a patch does to PyTorch itself goes.
+                _add_patches(installation, f"{backend.folder}.")
+            installation.add_router()
+            return installation
 
     def _install(self, settings: Settings | None) -> None:
         self._undo.close()
@@ -107,10 +112,7 @@ class Session:
         self.settings = settings
         if settings is None:
             return
-        if self._diagnostics is None and (settings.verify or self.job.record):
-            from autoshim.diagnosis.instruments import Instruments  # Few runs need them, and `enable()` must be quick.
-
-            self._diagnostics = Instruments(self.job)
+        self._diagnostics = settings.diagnostics or self._diagnostics
         self._trace_aborts()
         for name in dict.fromkeys(settings.devices or ()):
             if name in backends.OPT_IN:
@@ -153,7 +155,7 @@ class Session:
     def _serve(self, backend: Backend, settings: Settings) -> None:
         installation = Installation(self._new_router(backend, settings))
         try:
-            installation.add_patches()
+            _add_patches(installation)
             installation.add_router()
             self.shims.install(installation)
             if not settings.observe:
@@ -171,22 +173,22 @@ class Session:
 
     def _new_router(self, backend: Backend, settings: Settings) -> Router:
         policies = settings.policies + (shipped(backend.name) if settings.builtin else ())
-        rulebook = Rulebook(backend, Policy.merge(policies, backend), settings.observe)
-        self.books.describe(f"{backend} {backend.version}", rulebook.policy.files)
-        return Router(backend, rulebook, self.books, settings.strict)
+        rule_index = RuleIndex(backend, Policy.merge(policies, backend), settings.observe)
+        self.ledger.describe(f"{backend} {backend.version}", rule_index.policy.files)
+        return Router(backend, rule_index, self.ledger, settings.strict)
 
     def _finish(self) -> None:
         destination = self._report_at_exit
-        if isinstance(self.books, JobBooks):
-            self.books.note_progress()
+        if isinstance(self.ledger, JobLedger):
+            self.ledger.note_progress()
         if os.getpid() != self._pid:  # A forked child would repeat what its parent reports.
             return
-        findings = self._diagnostics and self._diagnostics.finish()
+        verdict = self._diagnostics and self._diagnostics.finish()
         if destination is False:
             return
-        if findings and not (self.job.verify or self.job.record):  # Otherwise the command gives the verdict.
-            print(findings.verdict(), file=sys.stderr)
-        report = self.books.report()
+        if verdict and not (self.job.verify or self.job.record):  # Otherwise the command gives the verdict.
+            print(verdict, file=sys.stderr)
+        report = self.ledger.report()
         if report.rows and not self.job.folder:  # The command prints one table for all of a job's processes.
             report.print(file=sys.stderr)
         if isinstance(destination, Path):
@@ -194,6 +196,12 @@ class Session:
                 report.save(destination)
             except AutoshimError as error:
                 print(f"autoshim: {error}", file=sys.stderr)
+
+
+def _add_patches(installation: Installation, prefix: str = "") -> None:
+    for name in installation.policy.enabled_patches():
+        if name.startswith(prefix):
+            importlib.import_module(patch_names.modules()[name]).install(installation)
 
 
 class Restorer:

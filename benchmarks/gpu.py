@@ -83,9 +83,9 @@ def routed(ops: list[str], route: str) -> Iterator[None]:
         return
     if route == "formula":
         with dispatch.library("aten") as library, dispatch.overriding_quietly():
-            for name, formula in rewrites.table().items():
+            for name, formulas in rewrites.table().items():
                 if family_of(name) in ops:
-                    library.impl(name, formula, "CUDA")
+                    library.impl(name, formulas[-1].function, "CUDA")
             yield
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from autoshim._torch import dispatch
-from autoshim.backends.base import Backend
+from autoshim.backend import Backend
 from autoshim.errors import AutoshimError
 
 #: Out-of-tree backends by the module that loads them, with the module here that holds what is peculiar to each.

@@ -1,7 +1,7 @@
 """torchvulkan."""
 
-from autoshim.backends.base import Backend
-from autoshim.kinds import names
+from autoshim.backend import Backend
+from autoshim.ops.families import names
 
 
 class Vulkan(Backend):

@@ -17,7 +17,8 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 
 def main(args: argparse.Namespace) -> int:
-    from autoshim.reporting import explanation, terminal
+    from autoshim.cli import explanation
+    from autoshim.reporting import terminal
 
     terminal.show(explanation.of(args.op, args.device, args.policy, not args.no_builtin), sys.stdout)
     return 0

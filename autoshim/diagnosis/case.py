@@ -12,9 +12,9 @@ from typing import Any, Literal
 import torch
 
 from autoshim._torch.opinfo import Watch
-from autoshim.call import tensors_in
 from autoshim.diagnosis.compare import Difference, Tolerance, compare, is_random
 from autoshim.diagnosis.ties import Ties, ties_of
+from autoshim.ops.call import tensors_in
 
 Layout = Literal["plain", "strided", "offset", "transposed", "expanded"]
 Form = Literal["forward", "backward", "in-place", "out", "out-empty", "arguments"]

@@ -7,11 +7,11 @@ import importlib.util
 
 import torch
 
-import autoshim
 from autoshim import backends
 from autoshim.diagnosis.compare import compare
 from autoshim.errors import AutoshimError
 from autoshim.policy import Policy, load
+from autoshim.session import Settings, session
 
 
 def installed() -> list[str]:
@@ -58,7 +58,8 @@ def smoke_test(device: str | None, paths: list[str] | None, builtin: bool = True
     expected = _train(torch.device("cpu"))
     with contextlib.ExitStack() as stack:
         if paths is not None:
-            stack.enter_context(autoshim.enable(paths, builtin=builtin, devices=[place.type], report=False))
+            settings = Settings(tuple(load(paths, builtin=False)), (place.type,), report=False, builtin=builtin)
+            stack.enter_context(session.apply(settings))
         difference = compare(_train(place), expected)
     if difference is not None:
         raise AutoshimError(str(difference))

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from autoshim.call import dtype_name, tensors_in
 from autoshim.diagnosis.ties import Ties, bind, ties_of
+from autoshim.ops.call import dtype_name, tensors_in
 
 
 class Tolerance(NamedTuple):

@@ -8,19 +8,20 @@ import os
 from pathlib import Path
 from typing import Any
 
-from autoshim import advice, mapped
 from autoshim._torch import dispatch
-from autoshim.backends.base import Backend
-from autoshim.diagnosis import postmortem
-from autoshim.diagnosis.findings import Finding, Findings, Log
+from autoshim.backend import Backend
+from autoshim.diagnosis.crash import postmortem
+from autoshim.diagnosis.crash.recorder import Recorder
+from autoshim.diagnosis.findings import Finding, Log
 from autoshim.diagnosis.origins import Origin
-from autoshim.diagnosis.recorder import Recorder
 from autoshim.diagnosis.spec import CallSpec
-from autoshim.diagnosis.verify import Mismatch, Verifier
-from autoshim.hooks import Level
-from autoshim.installation import Installation
+from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
+from autoshim.dispatch.hooks import Level
+from autoshim.launch import mapped
 from autoshim.launch.job import Job
 from autoshim.ops import Op
+from autoshim.routing import advice
+from autoshim.routing.installation import Installation
 
 
 class Instruments:
@@ -46,10 +47,10 @@ class Instruments:
                 installation.hook(op, noting, Level.NATIVE)
             self._recorder.install(installation)
 
-    def finish(self) -> Findings | None:
-        """What `verify` found, if it was ever on."""
+    def finish(self) -> str | None:
+        """The verdict of `verify`, if it was ever on."""
         self._log.close(sum(verifier.checked for verifier in self._verifiers))
-        return self._log.findings if self._verifiers else None
+        return self._log.findings.verdict() if self._verifiers else None
 
     def _keep_last_stack(self) -> None:
         """The dump tells the supervisor which process died, and in which thread."""

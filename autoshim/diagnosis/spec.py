@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim import kinds, ops
-from autoshim.call import dtype_name
-from autoshim.ops import Op
+from autoshim import ops
+from autoshim.ops import Op, families
+from autoshim.ops.call import dtype_name
 
 # PyTorch fills these in where the program gave nothing.
 _IMPLIED: dict[str, Any] = {"layout": torch.strided, "pin_memory": False, "memory_format": torch.preserve_format}
@@ -50,7 +50,7 @@ class TensorSpec:
             return self.bounds
         if self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.bool:
             return 0, 1
-        return (0, 0) if parameter in kinds.SELECTORS or parameter == "target" else (1, 9)
+        return (0, 0) if parameter in families.SELECTORS or parameter == "target" else (1, 9)
 
     def build(self, parameter: str, device: torch.device, generator: torch.Generator) -> Tensor:
         low, high = self.limits(parameter)

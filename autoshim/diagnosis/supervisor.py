@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autoshim.diagnosis import findings, learning, obituary, postmortem, reproducer
+from autoshim.diagnosis import findings
+from autoshim.diagnosis.crash import crash_report, postmortem, reproducer
+from autoshim.diagnosis.crash.postmortem import Death
 from autoshim.diagnosis.findings import Findings
-from autoshim.diagnosis.postmortem import Death
+from autoshim.diagnosis.learn import learning
 from autoshim.diagnosis.trial import Fault, Target
 from autoshim.launch import journal, process
 from autoshim.launch.job import Job
@@ -79,7 +81,7 @@ def _watch(arguments: Sequence[str], job: Job, stdin: int | None = None) -> Atte
     if attempt.findings.mismatches or (job.verify and not ending.status):
         _say(attempt.findings.verdict())
     if death is not None:
-        _say(obituary.describe(death, attempt.backend))
+        _say(crash_report.describe(death, attempt.backend))
     return attempt
 
 

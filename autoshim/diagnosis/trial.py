@@ -14,20 +14,22 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from autoshim import advice, backends, ops
-from autoshim.backends.base import Backend
-from autoshim.diagnosis import recorder, spec
+from autoshim import backends, ops
+from autoshim.backend import Backend
+from autoshim.diagnosis import spec
 from autoshim.diagnosis.case import Case
 from autoshim.diagnosis.compare import Difference
+from autoshim.diagnosis.crash import recorder
 from autoshim.diagnosis.spec import CallSpec
-from autoshim.diagnosis.verify import Mismatch, Verifier
+from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
 from autoshim.diagnosis.worker import Died, Worker
+from autoshim.dispatch.hooks import Level
 from autoshim.errors import AutoshimError
-from autoshim.hooks import Level
-from autoshim.installation import Installation
 from autoshim.policy import reader, sources
 from autoshim.reporting.profile import Profile
-from autoshim.router import RETRIED
+from autoshim.routing import advice
+from autoshim.routing.installation import Installation
+from autoshim.routing.router import RETRIED
 from autoshim.session import Settings, session
 
 Status = Literal["right", "wrong", "raised", "aborted", "hung", "untried"]
@@ -175,7 +177,7 @@ def _attempt(target: Target, packed: bytes) -> Outcome:
     device = open_device(target)
     status: Status
     try:
-        with Profile(session.books, None, None) as profile:
+        with Profile(session.ledger, None, None) as profile:
             actual = case.run(device)
         difference = case.judge(actual, device)
         status, reason = ("wrong", str(difference)) if difference else ("right", "")

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
-from autoshim import mapped
+from autoshim.launch import mapped
 from autoshim.reporting.report import Report, Row, Site, Storage
 
 _SUFFIX = ".costs"

@@ -15,10 +15,10 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, framework
 from autoshim._torch.dispatch import Kernel
-from autoshim.call import tensors_in
+from autoshim.ops.call import tensors_in
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 # The dispatcher says which ops autocast touches, but not how. Those that are not listed here run in float32.
 _LOWER_PRECISION = """

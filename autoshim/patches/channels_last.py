@@ -15,7 +15,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 

@@ -19,7 +19,7 @@ from autoshim._torch.identity import become
 from autoshim.patches.saving import DEVICE_NOTE
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 
 class _Load:

@@ -17,7 +17,7 @@ from autoshim._torch import framework
 from autoshim._torch.identity import become, can_become, passing_for_parameters
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 _REPLACED = (
     "autoshim: while the profiler records a Parameter, moving its module replaces it. "

@@ -12,7 +12,7 @@ import wrapt
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from autoshim._torch import dispatch, framework, identity
-from autoshim.call import map_tensors
+from autoshim.ops.call import map_tensors
 from autoshim.tensor.shim import ShimTensor
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 #: Starts the key, in a pickled tensor's metadata, that names its device.
 DEVICE_NOTE = "device="

@@ -9,7 +9,7 @@ import torch
 from torch import jit
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

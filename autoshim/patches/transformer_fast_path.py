@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from autoshim._torch import framework
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim.backends.base import TRAITS, Backend
-from autoshim.call import Call, tensors_in
+from autoshim.backend import TRAITS, Backend
 from autoshim.errors import PolicyError
+from autoshim.ops.call import Call, tensors_in
 from autoshim.policy import values
 
 Test = Callable[[Call], bool]

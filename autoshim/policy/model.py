@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from autoshim.backends.base import Backend
-from autoshim.call import Call
+from autoshim.backend import Backend
 from autoshim.ops import Op
+from autoshim.ops.call import Call
 from autoshim.policy.conditions import Condition, DeviceTest
 from autoshim.policy.selectors import Selector
 

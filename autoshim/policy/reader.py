@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from autoshim import files, patches
+from autoshim import files
 from autoshim.errors import PolicyError
-from autoshim.policy import conditions, selectors, values
+from autoshim.policy import conditions, patch_names, selectors, values
 from autoshim.policy.model import FORMAT, ROUTES, Patch, Policy, Rule, StandIn
 
 if sys.version_info >= (3, 11):
@@ -142,7 +142,7 @@ def _patch(table: Any, source: str) -> Patch:
     with _inside(source):
         entry = values.table(table, ("name", "enabled", "reason", "evidence"))
         _require(entry, name='"module_to"')
-        name = values.choice("patch", entry["name"], patches.names())
+        name = values.choice("patch", entry["name"], patch_names.modules())
         return Patch(name, values.flag(entry.get("enabled", True)), values.text(entry.get("reason", "")))
 
 

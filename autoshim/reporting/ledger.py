@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from autoshim.detour import Detour
+from autoshim.dispatch.reroute import Reroute
 from autoshim.reporting import sites
 from autoshim.reporting.report import Report, Row, Site, Storage
 
@@ -28,13 +28,13 @@ Key = tuple[Item, sites.Site | None]
 _BATCH = 64
 
 
-def spent(seconds: float, detour: Detour) -> tuple[float, float, int, int]:
+def spent(seconds: float, reroute: Reroute) -> tuple[float, float, int, int]:
     """One call's seconds of work, seconds of waiting, bytes to the host and bytes to the device."""
-    waited = detour.waited or 0.0
-    return seconds - waited, waited, detour.bytes_to_host, detour.bytes_to_device
+    waited = reroute.waited or 0.0
+    return seconds - waited, waited, reroute.bytes_to_host, reroute.bytes_to_device
 
 
-class Ledger:
+class Totals:
     """The counts since one moment."""
 
     def __init__(self, device_calls: int) -> None:
@@ -45,14 +45,14 @@ class Ledger:
         self.peak_extra_bytes: Counter[tuple[str, str]] = Counter()
 
 
-class Books:
-    """The process's ledger, and one more for each region being profiled."""
+class Ledger:
+    """The process's totals, and one more for each region being profiled."""
 
     def __init__(self) -> None:
         self.device_calls = 0  #: Hooked calls that ran on the backend's own kernel.
         self._lock = threading.RLock()  # A tensor's finalizer may book its memory while this thread holds the lock.
-        self._ledgers = [Ledger(0)]
-        self._unposted: deque[tuple[Item, sites.Site | None, float, Detour]] = deque()
+        self._totals = [Totals(0)]
+        self._unposted: deque[tuple[Item, sites.Site | None, float, Reroute]] = deque()
         self._extra_bytes: Counter[tuple[str, str]] = Counter()
         self._backends: dict[str, None] = {}
         self._policies: dict[str, None] = {}
@@ -62,8 +62,8 @@ class Books:
         self._backends[backend] = None
         self._policies.update(dict.fromkeys(policies))
 
-    def record(self, item: Item, seconds: float, detour: Detour, site: sites.Site | None) -> None:
-        self._unposted.append((item, site, seconds, detour))
+    def record(self, item: Item, seconds: float, reroute: Reroute, site: sites.Site | None) -> None:
+        self._unposted.append((item, site, seconds, reroute))
         if len(self._unposted) > _BATCH:
             self._post()
 
@@ -71,10 +71,10 @@ class Books:
         """Enter the recorded calls in the ledgers. Between two ops the CPU's caches are cold, so it pays to wait."""
         with self._lock:
             while self._unposted:
-                item, site, seconds, detour = self._unposted.popleft()
-                key, (working, waited, to_host, to_device) = (item, site), spent(seconds, detour)
-                for ledger in self._ledgers:
-                    cost = ledger.costs.get(key) or ledger.costs.setdefault(key, [0, 0.0, 0.0, 0, 0])
+                item, site, seconds, reroute = self._unposted.popleft()
+                key, (working, waited, to_host, to_device) = (item, site), spent(seconds, reroute)
+                for totals in self._totals:
+                    cost = totals.costs.get(key) or totals.costs.setdefault(key, [0, 0.0, 0.0, 0, 0])
                     cost[0] += 1
                     cost[1] += working
                     cost[2] += waited
@@ -86,28 +86,28 @@ class Books:
         key = dtype, store
         with self._lock:
             self._extra_bytes[key] += extra_bytes
-            for ledger in self._ledgers:
-                ledger.peak_extra_bytes[key] = max(ledger.peak_extra_bytes[key], self._extra_bytes[key])
+            for totals in self._totals:
+                totals.peak_extra_bytes[key] = max(totals.peak_extra_bytes[key], self._extra_bytes[key])
 
-    def open(self) -> Ledger:
-        ledger = Ledger(self.device_calls)
+    def open(self) -> Totals:
+        totals = Totals(self.device_calls)
         with self._lock:
             self._post()
-            ledger.peak_extra_bytes += self._extra_bytes
-            self._ledgers.append(ledger)
-        return ledger
+            totals.peak_extra_bytes += self._extra_bytes
+            self._totals.append(totals)
+        return totals
 
-    def close(self, ledger: Ledger) -> None:
+    def close(self, totals: Totals) -> None:
         with self._lock:
             self._post()
-            self._ledgers.remove(ledger)
+            self._totals.remove(totals)
 
-    def report(self, ledger: Ledger | None = None) -> Report:
-        ledger = ledger or self._ledgers[0]
+    def report(self, totals: Totals | None = None) -> Report:
+        totals = totals or self._totals[0]
         with self._lock:
             self._post()
-            costs = [(item, site, tuple(cost)) for (item, site), cost in ledger.costs.items()]
-            storage = [Storage(*key, peak) for key, peak in ledger.peak_extra_bytes.copy().items()]
+            costs = [(item, site, tuple(cost)) for (item, site), cost in totals.costs.items()]
+            storage = [Storage(*key, peak) for key, peak in totals.peak_extra_bytes.copy().items()]
         rows = []
         for item, site, (calls, seconds, waited, to_host, to_device) in costs:
             cost = {"calls": calls, "seconds": seconds, "bytes_to_host": to_host, "bytes_to_device": to_device}
@@ -115,8 +115,8 @@ class Books:
             rows.append(Row(**item._asdict(), **cost, waited_seconds=waited, sites=lines))  # type: ignore[arg-type]
         return Report(
             rows,
-            wall_seconds=time.perf_counter() - ledger.started,
-            device_calls=self.device_calls - ledger.device_calls_before,
+            wall_seconds=time.perf_counter() - totals.started,
+            device_calls=self.device_calls - totals.device_calls_before,
             backends=self._backends,
             policies=self._policies,
             storage=storage,

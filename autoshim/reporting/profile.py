@@ -5,37 +5,37 @@ from __future__ import annotations
 from types import TracebackType
 
 from autoshim.errors import AutoshimError, BudgetError
-from autoshim.reporting.ledger import Books, Ledger
+from autoshim.reporting.ledger import Ledger, Totals
 from autoshim.reporting.report import Report
 
 
 class Profile:
     """Counts the reroutes of every thread while its `with` block runs."""
 
-    def __init__(self, books: Books, max_cpu_calls: int | None, max_bytes_to_host: int | None) -> None:
-        self._books = books
+    def __init__(self, ledger: Ledger, max_cpu_calls: int | None, max_bytes_to_host: int | None) -> None:
+        self._ledger = ledger
         self._max_cpu_calls = max_cpu_calls
         self._max_bytes_to_host = max_bytes_to_host
-        self._ledger: Ledger | None = None
+        self._totals: Totals | None = None
         self._final: Report | None = None
 
     def __enter__(self) -> Profile:
-        self._ledger, self._final = self._books.open(), None
+        self._totals, self._final = self._ledger.open(), None
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        assert self._ledger is not None
-        self._books.close(self._ledger)
-        self._final = self._books.report(self._ledger)
+        assert self._totals is not None
+        self._ledger.close(self._totals)
+        self._final = self._ledger.report(self._totals)
         if error is None:
             self._check_budget(self._final)
 
     @property
     def report(self) -> Report:
         """The region's cost; inside the block, its cost so far."""
-        if self._ledger is None:
+        if self._totals is None:
             raise AutoshimError("a profile counts only inside `with autoshim.profile() as p:`")
-        return self._final or self._books.report(self._ledger)
+        return self._final or self._ledger.report(self._totals)
 
     def _check_budget(self, report: Report) -> None:
         budgets = (

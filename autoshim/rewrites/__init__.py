@@ -1,25 +1,37 @@
-"""On-device equivalents of ops, by subject. To add one, write a function under `@rewrite` in the fitting module."""
+"""On-device equivalents of ops, by subject. To add one, write a function under `@rewrite` in the fitting module.
+
+They know no backend. A formula that corrects one backend's kernel is in `backends/<folder>/corrections/`.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import pkgutil
+from pathlib import Path
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.backend import Backend
 from autoshim.ops import Op
-from autoshim.rewrites.registry import REWRITES
+from autoshim.ops.call import Call
+from autoshim.rewrites.registry import FORMULAS, Formula
 
 
-def find(op: Op) -> Kernel | None:
-    """The rewrite of this very overload, if there is one."""
-    return table().get(op.name)
+def formulas(op: Op, backend: Backend) -> list[Formula]:
+    """The formulas of this very overload that a backend may use."""
+    return [formula for formula in table(backend.folder).get(op.name, ()) if formula.backend in (None, backend.folder)]
+
+
+def find(call: Call) -> list[Kernel]:
+    """The formulas whose conditions a call meets, in the order in which to try them."""
+    return [each.function for each in formulas(call.op, call.backend) if each.when is None or each.when(call)]
 
 
 @functools.cache
-def table() -> dict[str, Kernel]:
-    """Every rewrite, by the name of its overload."""
-    # Imported at the first reroute and not by `enable()`, which has to be quick.
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    return REWRITES
+def table(folder: str = "") -> dict[str, list[Formula]]:
+    """The registry, with the corrections of the backend that has this folder. `enable()` has no time to load it."""
+    package = Path(__file__).parents[1]
+    for parts in [("rewrites",), ("backends", folder, "corrections")]:
+        for module in pkgutil.iter_modules([str(package.joinpath(*parts))]):
+            importlib.import_module(".".join(["autoshim", *parts, module.name]))
+    return FORMULAS

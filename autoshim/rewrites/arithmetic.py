@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from autoshim.detour import natively
+from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites import integers
 from autoshim.rewrites.basics import (

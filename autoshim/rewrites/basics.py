@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.detour import natively
+from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 
 #: A kernel receives a Python number or a 0-dim CPU tensor where the schema says Tensor.

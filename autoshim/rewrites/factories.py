@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autoshim.detour import upload
+from autoshim.dispatch.reroute import upload
 from autoshim.rewrites.basics import indicator, positions
 from autoshim.rewrites.registry import rewrite
 

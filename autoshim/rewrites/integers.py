@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from autoshim.detour import upload
+from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import Operand, constant, either, is_integer, promoted
 from autoshim.rewrites.registry import rewrite

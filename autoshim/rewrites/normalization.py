@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.detour import natively
+from autoshim.dispatch.reroute import natively
 from autoshim.rewrites.basics import around, axis, either, wide
 from autoshim.rewrites.registry import rewrite
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.detour import natively
+from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
 from autoshim.rewrites.basics import constant, fresh, is_negative, nan_greatest, per_axis, positions, resized, wide

@@ -1,30 +1,47 @@
-"""The table of rewrites.
+"""The table of formulas.
 
-A rewrite takes its op's arguments as the schema orders them, defaults filled in, and returns new tensors. The route
-has checked the call, casts the results to the right dtype, and derives the in-place and `out=` forms. A rewrite that
-is registered for an in-place overload writes by itself, and last. One that cannot serve a call raises `Unservable`.
+A formula takes its op's arguments as the schema orders them, defaults filled in, and returns new tensors. The route
+has checked the call, casts the results to the right dtype, and derives the in-place and `out=` forms. A formula that
+is registered for an in-place overload writes by itself, and last. One that cannot serve a call raises `Unservable`,
+and the next is tried.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from autoshim._torch.dispatch import Kernel
-
-REWRITES: dict[str, Kernel] = {}
+from autoshim.ops.call import Call
 
 F = TypeVar("F", bound=Kernel)
 
 
-def rewrite(*overloads: str) -> Callable[[F], F]:
-    """Register a function for overloads such as `lerp.Scalar` or `roll`."""
+class Formula(NamedTuple):
+    function: Kernel
+    #: Whether it is for a call. The answer is cached with the call's plan, so it may not depend on a tensor's data.
+    when: Callable[[Call], bool] | None
+    #: The folder of the backend whose kernel it corrects, or None for a formula that suits any backend.
+    backend: str | None
+
+
+#: By overload, in the order in which they are tried: corrections first, and then those with a condition.
+FORMULAS: defaultdict[str, list[Formula]] = defaultdict(list)
+
+
+def rewrite(
+    *overloads: str, when: Callable[[Call], bool] | None = None, backend: str | None = None
+) -> Callable[[F], F]:
+    """Register a formula for overloads such as `lerp.Scalar` or `roll`."""
 
     def register(function: F) -> F:
         for overload in overloads:
-            name = overload if "::" in overload else f"aten::{overload}"
-            if REWRITES.setdefault(name, function) is not function:
-                raise ValueError(f"{name} has two rewrites")
+            formulas = FORMULAS[overload if "::" in overload else f"aten::{overload}"]
+            if any((other.when, other.backend) == (when, backend) for other in formulas):
+                raise ValueError(f"{overload} has two formulas for the same calls: give one a `when`")
+            formulas.append(Formula(function, when, backend))
+            formulas.sort(key=lambda formula: (formula.backend is None, formula.when is None))
         return function
 
     return register

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autoshim.detour import upload
+from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate as summed
 from autoshim.rewrites.basics import EXACT_IN_FLOAT32, at_least, indicator, number, wide

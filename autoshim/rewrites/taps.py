@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from autoshim.detour import upload
+from autoshim.dispatch.reroute import upload
 from autoshim.rewrites.basics import around, resized, wide
 
 

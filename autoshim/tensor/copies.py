@@ -7,39 +7,39 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from autoshim.call import Call
-from autoshim.detour import Detour, this_thread
+from autoshim.dispatch.reroute import Reroute, this_thread
+from autoshim.ops.call import Call
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
-from autoshim.routes import cpu
+from autoshim.routing.routes import cpu
 from autoshim.tensor import rounding, shim
-from autoshim.tensor.host import Ferry
-from autoshim.tensor.keeper import Keeper
+from autoshim.tensor.host import HostCopies
 from autoshim.tensor.shim import ShimTensor
+from autoshim.tensor.stand_ins import StandIns
 from autoshim.tensor.storage import Storage
 
 
-def copy_(keeper: Keeper, call: Call, stand_in: StandIn) -> Tensor:
+def copy_(keeper: StandIns, call: Call, stand_in: StandIn) -> Tensor:
     destination, source = call.arguments["self"], call.arguments["src"]
     if destination.is_cpu:
         shim.unwrapped(destination).copy_(read(keeper, source))
         return destination
 
-    def run(rule: Rule, detour: Detour) -> tuple[str, Any]:
-        ferry = Ferry(keeper, detour, destination.device)
+    def run(rule: Rule, reroute: Reroute) -> tuple[str, Any]:
+        copies = HostCopies(keeper, reroute, destination.device)
         on_host = shim.is_on_host(destination) or shim.is_on_host(source)
         if on_host:
-            cpu.require_leave(call, rule, detour)
+            cpu.require_leave(call, rule, reroute)
         if shim.is_on_host(destination):
-            target, values = ferry.to_host(destination), ferry.to_host(source)
+            target, values = copies.to_host(destination), copies.to_host(source)
             # C++ cannot tell that two ShimTensors are aliases, so `matmul(out=)` copies its result onto itself.
             target.copy_(values.clone() if values.data_ptr() == target.data_ptr() else values)
-            ferry.settle(destination)
+            copies.settle(destination)
         else:
             target = shim.unwrapped(destination)
             if on_host or source.is_cpu:
-                values = ferry.to_host(source).to(destination.dtype).to(target.dtype)
-                values = detour.to_device(values, destination.device)
+                values = copies.to_host(source).to(destination.dtype).to(target.dtype)
+                values = reroute.to_device(values, destination.device)
             else:
                 values = _converted(source, destination.dtype, target.dtype)
             target.copy_(values)
@@ -55,14 +55,14 @@ def _converted(source: Tensor, dtype: torch.dtype, store: torch.dtype) -> Tensor
     return rounding.tensor(values.to(store), dtype) if values.numel() else values
 
 
-def resolve_neg(keeper: Keeper, tensor: Tensor) -> Tensor:
+def resolve_neg(keeper: StandIns, tensor: Tensor) -> Tensor:
     """PyTorch clones such an operand and carries on with the same call, which must still find a ShimTensor in it."""
     inside = shim.content(cast(ShimTensor, tensor))
     storage = inside.storage and Storage(keeper, inside.storage.stand_in, inside.storage.dtype)
     return shim.make(inside._replace(inner=read(keeper, tensor).clone(), storage=storage), tensor.dtype, tensor.device)
 
 
-def read(keeper: Keeper, tensor: Tensor) -> Tensor:
+def read(keeper: StandIns, tensor: Tensor) -> Tensor:
     """The values on the CPU. The program asked for them, so this is no reroute and is not booked as one."""
-    detour = this_thread.detour or Detour(keeper.backend, strict=False)
-    return Ferry(keeper, detour, tensor.device).to_host(tensor)
+    reroute = this_thread.reroute or Reroute(keeper.backend, strict=False)
+    return HostCopies(keeper, reroute, tensor.device).to_host(tensor)

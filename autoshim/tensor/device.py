@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.call import Call, map_tensors
-from autoshim.detour import Detour
+from autoshim.dispatch.reroute import Reroute
 from autoshim.errors import Unservable
+from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
-from autoshim.routes import cpu
-from autoshim.routes.outline import outline
-from autoshim.tensor import families, host, rounding, shim
-from autoshim.tensor.host import Ferry
-from autoshim.tensor.keeper import Keeper
+from autoshim.routing.routes import cpu
+from autoshim.routing.routes.outline import outline
+from autoshim.tensor import host, precision, rounding, shim
+from autoshim.tensor.host import HostCopies
 from autoshim.tensor.shim import ShimTensor
+from autoshim.tensor.stand_ins import StandIns
 
 #: The dtype of each result as the program must see it. The last one also serves for any results after it.
 Dtypes = Sequence[torch.dtype | None]
@@ -32,18 +32,18 @@ def serve_plain(call: Call) -> Any:
     return host.with_own_arguments(call, result)
 
 
-def serve(keeper: Keeper, call: Call, stand_in: StandIn) -> Any:
+def serve(keeper: StandIns, call: Call, stand_in: StandIn) -> Any:
     call.require_one_device()
     dtypes = _result_dtypes(call)
     if dtypes is None:
         return host.serve(keeper, call, stand_in)
 
-    def run(rule: Rule, detour: Detour) -> tuple[str, Any]:
-        sent = detour.bytes_to_host
-        result = _run(keeper, call, dtypes, rule, detour)
-        if detour.bytes_to_host == sent:
+    def run(rule: Rule, reroute: Reroute) -> tuple[str, Any]:
+        sent = reroute.bytes_to_host
+        result = _run(keeper, call, dtypes, rule, reroute)
+        if reroute.bytes_to_host == sent:
             return "cast" if stand_in.store else "host", result
-        detour.note = (
+        reroute.note = (
             f"The device has no way to compute it in the dtype that stores it. See: autoshim explain {call.op.family}"
         )
         return "cpu", result
@@ -51,15 +51,15 @@ def serve(keeper: Keeper, call: Call, stand_in: StandIn) -> Any:
     return keeper.account(call, stand_in, run)
 
 
-def can_widen(keeper: Keeper, call: Call) -> bool:
+def can_widen(keeper: StandIns, call: Call) -> bool:
     """Whether this is attention over stand-ins of one dtype that the device stores in another."""
-    if call.op.family != families.ATTENTION:
+    if call.op.family != precision.ATTENTION:
         return False
     dtype, *others = {tensor.dtype for tensor in call.tensors(("query", "key", "value"))}
     return not others and keeper.store(dtype, call.device) not in (None, dtype)
 
 
-def widened(keeper: Keeper, call: Call) -> Tensor:
+def widened(keeper: StandIns, call: Call) -> Tensor:
     """Run a composite in the dtype that stores its operands, and round only its result."""
     dtype = call.inputs[0].dtype
     store = keeper.store(dtype, call.device)
@@ -74,14 +74,14 @@ def widened(keeper: Keeper, call: Call) -> Tensor:
 def _result_dtypes(call: Call) -> Dtypes | None:
     """None if the CPU must serve the call, which it may do by raising PyTorch's own error for mismatched dtypes."""
     op = call.op
-    if op.family in families.BITWISE_IN_FLOATS:
+    if op.family in precision.BITWISE_IN_FLOATS:
         return None
     operands = call.operands
     if call.arguments.get("dtype") is not None or not operands:
         return (call.arguments.get("dtype"),)
     if len({tensor.dtype for tensor in operands}) == 1:
         return (operands[0].dtype if operands[0].is_floating_point() else torch.get_default_dtype(),)
-    if op.family in families.ONE_DTYPE:
+    if op.family in precision.ONE_DTYPE:
         return None
     if op.is_pointwise or op.family == "cat":
         return (call.common_dtype,)
@@ -93,15 +93,15 @@ def _result_dtypes(call: Call) -> Dtypes | None:
         return None
 
 
-def _run(keeper: Keeper, call: Call, dtypes: Dtypes, rule: Rule, detour: Detour) -> Any:
+def _run(keeper: StandIns, call: Call, dtypes: Dtypes, rule: Rule, reroute: Reroute) -> Any:
     op, device = call.op, call.device
-    ferry = Ferry(keeper, detour, device)
+    copies = HostCopies(keeper, reroute, device)
 
     def lowered(tensor: Tensor) -> Tensor:
         store = keeper.store(tensor.dtype, device) or tensor.dtype
         if shim.is_on_host(tensor):  # A view, of a dtype that the device can take.
-            cpu.require_leave(call, rule, detour)
-            return detour.to_device(ferry.to_host(tensor).to(store), device)
+            cpu.require_leave(call, rule, reroute)
+            return reroute.to_device(copies.to_host(tensor).to(store), device)
         return tensor.to(store) if tensor.is_cpu and tensor.dim() == 0 else shim.unwrapped(tensor)
 
     changes = {name: map_tensors(lowered, call.arguments[name]) for name in (*op.tensor_inputs, *op.outs)}
@@ -150,10 +150,10 @@ def _narrowed(call: Call, lowered: dict[str, Any], dtype: torch.dtype, store: to
         given = {"nan": 0.0, "posinf": limits.max, "neginf": limits.min}
         given |= {name: call.arguments[name] for name in given if call.arguments[name] is not None}
         return {name: rounding.number(value, narrow) for name, value in given.items()}
-    if call.op.family not in families.CONVERTING:
+    if call.op.family not in precision.CONVERTING:
         return {}
     changes: dict[str, Any] = {}
-    for name in families.CONVERTED_ARGUMENTS.intersection(call.arguments).difference(call.op.written):
+    for name in precision.CONVERTED_ARGUMENTS.intersection(call.arguments).difference(call.op.written):
         value = call.arguments[name]
         if isinstance(value, int | float):
             changes[name] = rounding.number(value, narrow)
@@ -165,7 +165,7 @@ def _narrowed(call: Call, lowered: dict[str, Any], dtype: torch.dtype, store: to
 
 def _only_moves(call: Call, dtype: torch.dtype) -> bool:
     """Whether each value of the result is one that the dtype has already."""
-    if call.op.family not in families.MOVING or call.arguments.get("accumulate") or call.arguments.get("reduce"):
+    if call.op.family not in precision.MOVING or call.arguments.get("accumulate") or call.arguments.get("reduce"):
         return False
     return all(tensor.dtype == dtype for tensor in call.operands)
 

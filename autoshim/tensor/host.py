@@ -7,34 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.call import Call, map_tensors
-from autoshim.detour import Detour
+from autoshim.dispatch.reroute import Reroute
+from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
-from autoshim.routes import cpu
+from autoshim.routing.routes import cpu
 from autoshim.tensor import shim
-from autoshim.tensor.keeper import Keeper
 from autoshim.tensor.shim import ShimTensor
+from autoshim.tensor.stand_ins import StandIns
 
 
-class Ferry(Detour):
-    """A detour's copies, for tensors that may be stand-ins. The bytes go to the detour's account."""
+class HostCopies(Reroute):
+    """A reroute's copies, for tensors that may be stand-ins. The bytes go to the reroute's account."""
 
-    __slots__ = ("_detour", "_device", "_keeper")
+    __slots__ = ("_device", "_keeper", "_reroute")
 
-    def __init__(self, keeper: Keeper, detour: Detour, device: torch.device) -> None:
-        super().__init__(detour.backend, detour.strict)
-        self.may_leave = detour.may_leave
-        self._keeper, self._detour, self._device = keeper, detour, device
+    def __init__(self, keeper: StandIns, reroute: Reroute, device: torch.device) -> None:
+        super().__init__(reroute.backend, reroute.strict)
+        self.may_leave = reroute.may_leave
+        self._keeper, self._reroute, self._device = keeper, reroute, device
 
     def to_host(self, tensor: Tensor) -> Tensor:
         """The values on the CPU. For a tensor that lives there, that is its inner tensor and no copy."""
         if not isinstance(tensor, ShimTensor):
-            return tensor if tensor.is_cpu else self._detour.to_host(tensor)
+            return tensor if tensor.is_cpu else self._reroute.to_host(tensor)
         inner, _, storage, _ = shim.content(tensor)
         if storage is not None and storage.mirror is not None:
             storage.mirror.copy.copy_(self.to_host(storage.mirror.original))
-        return inner if inner.is_cpu else self._detour.to_host(inner).to(tensor.dtype)
+        return inner if inner.is_cpu else self._reroute.to_host(inner).to(tensor.dtype)
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         keeper, device = self._keeper, self._device
@@ -42,18 +42,18 @@ class Ferry(Detour):
             return tensor
         stand_in = keeper.stand_in(tensor.dtype, device, tensor.layout != torch.strided)
         if stand_in is None:
-            return self._detour.to_device(tensor, device)
-        inner = tensor if stand_in.store is None else self._detour.to_device(tensor.to(stand_in.store), device)
+            return self._reroute.to_device(tensor, device)
+        inner = tensor if stand_in.store is None else self._reroute.to_device(tensor.to(stand_in.store), device)
         return keeper.adopt(inner, tensor.dtype, device)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         if not isinstance(destination, ShimTensor):
-            return self._detour.write(destination, source)
+            return self._reroute.write(destination, source)
         inner = shim.content(destination).inner
         if inner.is_cpu:
             inner.copy_(source)
         else:
-            self._detour.write(inner, source.to(inner.dtype))
+            self._reroute.write(inner, source.to(inner.dtype))
         self.settle(destination)
 
     def settle(self, tensor: ShimTensor) -> None:
@@ -64,23 +64,23 @@ class Ferry(Detour):
             self.write(storage.mirror.original, storage.mirror.copy)
 
 
-def serve(keeper: Keeper, call: Call, stand_in: StandIn) -> Any:
+def serve(keeper: StandIns, call: Call, stand_in: StandIn) -> Any:
     call.require_one_device()
-    return keeper.account(call, stand_in, lambda rule, detour: ("host", _run(keeper, call, rule, detour)))
+    return keeper.account(call, stand_in, lambda rule, reroute: ("host", _run(keeper, call, rule, reroute)))
 
 
-def _run(keeper: Keeper, call: Call, rule: Rule, detour: Detour) -> Any:
-    ferry = Ferry(keeper, detour, call.device)
-    cpu.require_leave(call, rule, detour)
+def _run(keeper: StandIns, call: Call, rule: Rule, reroute: Reroute) -> Any:
+    copies = HostCopies(keeper, reroute, call.device)
+    cpu.require_leave(call, rule, reroute)
 
     def lowered(tensor: Tensor) -> Tensor:
-        return ferry.to_host(tensor) if shim.is_on_host(tensor) else tensor
+        return copies.to_host(tensor) if shim.is_on_host(tensor) else tensor
 
     on_host = call.replace(**{name: map_tensors(lowered, value) for name, value in call.arguments.items()})
-    result = cpu.serve(on_host, rule, ferry)
+    result = cpu.serve(on_host, rule, copies)
     for tensor in call.tensors(call.op.written):
         if isinstance(tensor, ShimTensor) and shim.is_on_host(tensor):
-            ferry.settle(tensor)
+            copies.settle(tensor)
     return with_own_arguments(call, result)
 
 

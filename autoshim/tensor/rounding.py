@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from autoshim.detour import natively
+from autoshim.dispatch.reroute import natively
 
 _WORKING = torch.finfo(torch.float32)
 

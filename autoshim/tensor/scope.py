@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim import hooks, ops
+from autoshim import ops
 from autoshim._torch import dispatch, memory, subclass
 from autoshim._torch.dispatch import Kernel
-from autoshim.call import Call, tensors_in
-from autoshim.hooks import Hooks
-from autoshim.installation import Installation
+from autoshim.dispatch import hooks
+from autoshim.dispatch.hooks import Hooks
 from autoshim.ops import Op
+from autoshim.ops.call import Call, tensors_in
+from autoshim.routing.installation import Installation
 
 
 class Scope:
@@ -58,7 +59,7 @@ class Scope:
         if op.name in uncallable:
             return lambda *args, **kwargs: through_new_tensors(Call(self._backend, op, args, kwargs))
         namespace = op.name.partition("::")[0]
-        table = self._router.rulebook.table(namespace)
+        table = self._router.rule_index.table(namespace)
         if namespace not in self._hooks:
             self._hooks[namespace] = Hooks(self._backend, table)
             for hooked, layer in self._router.layers(namespace):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, identity, memory, subclass
-from autoshim.call import tensors_in
+from autoshim.ops.call import tensors_in
 from autoshim.tensor.storage import Storage
 
 

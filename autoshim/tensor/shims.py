@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -10,29 +9,28 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from autoshim import ops, patches
+from autoshim import ops
 from autoshim._torch import dispatch, subclass
-from autoshim.call import Call, map_tensors
-from autoshim.installation import Installation
-from autoshim.router import Router
-from autoshim.tensor import births, device, shim, triage, wrapping
-from autoshim.tensor.keeper import Keeper
+from autoshim.ops.call import Call, map_tensors
+from autoshim.routing.installation import Installation
+from autoshim.tensor import device, factories, selection, shim, wrapping
 from autoshim.tensor.shim import Content, ShimTensor
+from autoshim.tensor.stand_ins import StandIns
 
 Wrappable = TypeVar("Wrappable", Tensor, nn.Module)
 
 
 class Shims:
-    def __init__(self, router_for: Callable[[torch.device], Router | None]) -> None:
-        self._router_for = router_for
-        self._installed: dict[str, Keeper] = {}  #: By device type, as is the next.
-        self._unhooked: dict[str, Keeper] = {}
+    def __init__(self, unregistered: Callable[[torch.device], Installation | None]) -> None:
+        self._unregistered = unregistered
+        self._installed: dict[str, StandIns] = {}  #: By device type, as is the next.
+        self._unhooked: dict[str, StandIns] = {}
 
     def install(self, installation: Installation) -> None:
         """Add the layers that the policy's stand-ins need. It comes after the router's."""
-        keeper = Keeper(installation, self, hooked=True)
-        births.add_layers(installation, keeper)
-        births.register_sparse(installation, keeper)
+        keeper = StandIns(installation, self, hooked=True)
+        factories.add_layers(installation, keeper)
+        factories.register_sparse(installation, keeper)
         self._installed[keeper.backend.device_type] = keeper
 
         @installation.undo.callback
@@ -64,7 +62,7 @@ class Shims:
             else:
                 call.backend = keeper.backend
                 with keeper.scope():
-                    result = triage.serve(keeper, call)
+                    result = selection.serve(keeper, call)
             if not any(map(wrapping.is_wrapped, shims)):
                 return result
             leaves_device = not all(tensor.is_cpu for tensor in shims)
@@ -80,7 +78,7 @@ class Shims:
             return result
         return shim.make(Content(result, self, wrapped=True), result.dtype, result.device)
 
-    def _keeper(self, place: torch.device, tensors: list[ShimTensor]) -> Keeper | None:
+    def _keeper(self, place: torch.device, tensors: list[ShimTensor]) -> StandIns | None:
         """The device's present keeper, unless that would not store these tensors as they are stored."""
         keeper = self._installed.get(place.type) or self._unhooked.get(place.type) or self._new_keeper(place)
         for tensor in tensors:
@@ -89,17 +87,10 @@ class Shims:
                 return storage.keeper
         return keeper
 
-    def _new_keeper(self, place: torch.device) -> Keeper | None:
-        """For a device without hooks: an installation that is never registered."""
-        router = None if place.type in ("cpu", "meta") else self._router_for(place)
-        if router is None:
+    def _new_keeper(self, place: torch.device) -> StandIns | None:
+        installation = None if place.type in ("cpu", "meta") else self._unregistered(place)
+        if installation is None:
             return None
-        installation = Installation(router)
-        with installation.undo:  # The layers stay, and whatever a patch does to PyTorch itself goes.
-            for name in installation.policy.enabled_patches():
-                if "." in name:  # A backend's own patch, which mends its kernels.
-                    importlib.import_module(patches.names()[name]).install(installation)
-        installation.add_router()
-        keeper = Keeper(installation, self, hooked=False)
-        births.add_layers(installation, keeper)
+        keeper = StandIns(installation, self, hooked=False)
+        factories.add_layers(installation, keeper)
         return self._unhooked.setdefault(place.type, keeper)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import subclass
-from autoshim.call import dtype_name
+from autoshim.ops.call import dtype_name
 from autoshim.policy.model import StandIn
-from autoshim.reporting.ledger import Books
+from autoshim.reporting.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Storage:
     """It books the memory that the stand-in takes beyond its dtype's own, until the last view is gone."""
 
     def __init__(self, keeper: Any, stand_in: StandIn, dtype: torch.dtype, mirror: Mirror | None = None) -> None:
-        self.keeper = keeper  #: The `Keeper` that made it.
+        self.keeper = keeper  #: The `StandIns` that made it.
         self.stand_in = stand_in
         self.dtype = dtype
         self.mirror = mirror
-        self._books: Books = keeper.router.books
+        self._ledger: Ledger = keeper.router.ledger
         store = "host" if stand_in.store is None or mirror else dtype_name(stand_in.store)
         self._names = "sparse" if stand_in.sparse else dtype_name(dtype), store
         self._booked = 0
@@ -45,9 +45,9 @@ class Storage:
         else:
             extra = inner.nbytes - (0 if inner.is_cpu else inner.numel() * self.dtype.itemsize)
         if extra > self._booked:
-            self._books.hold(*self._names, extra - self._booked)
+            self._ledger.hold(*self._names, extra - self._booked)
             self._booked = extra
 
     def __del__(self) -> None:
         if self._booked:
-            self._books.hold(*self._names, -self._booked)
+            self._ledger.hold(*self._names, -self._booked)

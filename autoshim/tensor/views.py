@@ -9,11 +9,11 @@ from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch import memory
-from autoshim.call import Call, map_tensors
+from autoshim.ops.call import Call, map_tensors
 from autoshim.policy.model import StandIn
-from autoshim.tensor import families, shim
-from autoshim.tensor.keeper import Keeper
+from autoshim.tensor import precision, shim
 from autoshim.tensor.shim import Content, ShimTensor
+from autoshim.tensor.stand_ins import StandIns
 from autoshim.tensor.storage import Mirror, Storage
 
 #: The views whose dtype is not their input's.
@@ -22,10 +22,10 @@ REINTERPRETING = ("aten::view.dtype", "aten::view_as_complex")
 
 def is_view(call: Call) -> bool:
     op = call.op
-    return op.is_view or op.family in families.UNDECLARED_VIEWS
+    return op.is_view or op.family in precision.UNDECLARED_VIEWS
 
 
-def view(keeper: Keeper, call: Call) -> Any:
+def view(keeper: StandIns, call: Call) -> Any:
     name, source = next(iter(call.arguments.items()))
     # A view is an inference tensor just if its base is, whatever the thread's mode.
     if source.is_inference() != torch.is_inference_mode_enabled():
@@ -53,10 +53,10 @@ def view(keeper: Keeper, call: Call) -> Any:
 def _dtype_of_view(call: Call) -> torch.dtype:
     if "dtype" in call.arguments:
         return call.arguments["dtype"]
-    return families.complex_dtype(call.arguments["self"].dtype)
+    return precision.complex_dtype(call.arguments["self"].dtype)
 
 
-def _through_mirror(keeper: Keeper, call: Call, stand_in: StandIn) -> Tensor:
+def _through_mirror(keeper: StandIns, call: Call, stand_in: StandIn) -> Tensor:
     source = call.arguments["self"]
     # For PyTorch's own errors on strides that do not allow the view.
     call.replace(self=torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")).run()

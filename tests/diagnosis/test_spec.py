@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from autoshim import ops
-from autoshim.diagnosis import reproducer, spec
+from autoshim.diagnosis import spec
+from autoshim.diagnosis.crash import reproducer
 from autoshim.diagnosis.spec import CallSpec
 
 SECRET = 123456.0

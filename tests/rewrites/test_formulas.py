@@ -11,15 +11,16 @@ from support import assert_same_as_cpu, rand, with_gradients
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autoshim
-from autoshim import kinds, ops, rewrites
-from autoshim.backends.base import Backend
-from autoshim.call import Call
-from autoshim.detour import Detour
+from autoshim import ops, rewrites
+from autoshim.backend import Backend
 from autoshim.diagnosis.ties import ties_of
+from autoshim.dispatch.reroute import Reroute
 from autoshim.errors import Unservable
+from autoshim.ops import families
+from autoshim.ops.call import Call
 from autoshim.policy import Rule
-from autoshim.routes import rewrite
-from autoshim.routes.cpu import run_on_host
+from autoshim.routing.routes import rewrite
+from autoshim.routing.routes.cpu import run_on_host
 
 CPU = Backend("cpu", "cpu", "CPU")
 
@@ -28,7 +29,7 @@ PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forw
 
 
 def by_rewrite(call):
-    return rewrite.serve(call, Rule("rewrite", "Forced."), Detour(CPU, strict=True))
+    return rewrite.serve(call, Rule("rewrite", "Forced."), Reroute(CPU, strict=True))
 
 
 def outcome(run, call):
@@ -45,7 +46,9 @@ def outcome(run, call):
     return results, call.inputs
 
 
-@pytest.mark.parametrize("name", sorted(name for name in rewrites.table().keys() - kinds.DEVICE_ONLY if ops.find(name)))
+@pytest.mark.parametrize(
+    "name", sorted(name for name in rewrites.table().keys() - families.DEVICE_ONLY if ops.find(name))
+)
 def test_a_rewrite_gives_the_cpus_answer(name):
     served = 0
     for args, kwargs in recorded()[name]:
@@ -71,4 +74,6 @@ def test_the_fused_cells_give_the_cpus_answer(cell, gates, bias, device):
     inputs = [rand(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
     with autoshim.profile() as profile:
         assert_same_as_cpu(device, with_gradients(step), *inputs)
-    assert [row.route for row in profile.report.rows if row.op in kinds.DEVICE_ONLY] == ["rewrite"] * 2, profile.report
+    assert [row.route for row in profile.report.rows if row.op in families.DEVICE_ONLY] == ["rewrite"] * 2, (
+        profile.report
+    )

@@ -8,7 +8,7 @@ import torch
 from support import rand, routes
 
 import autoshim
-from autoshim import fingerprints
+from autoshim.routing import fingerprints
 from benchmarks import memory
 
 

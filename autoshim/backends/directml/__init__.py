@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import Backend
+from autoshim.backend import Backend
 from autoshim.backends.directml import aliasing, copying, native, outputs, records
 from autoshim.ops import Op
 
@@ -19,6 +19,7 @@ _ALWAYS_HELD = frozenset(
 
 
 class DirectML(Backend):
+    folder = "directml"
     reserved = frozenset(native.reserved)
     # Only the CPU's own `mse_loss_backward` calls that form, and it need not pay for a hook.
     uncallable = outputs.UNCALLABLE | {"aten::mse_loss_backward.grad_input"}

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
-from autoshim.backends.base import span
+from autoshim.backend import span
 from autoshim.backends.directml import native
 from autoshim.backends.directml.records import locate
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import span
+from autoshim.backend import span
 from autoshim.errors import AutoshimError
 
 DEVICE_TYPE = "privateuseone"

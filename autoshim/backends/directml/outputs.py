@@ -12,8 +12,8 @@ from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native
 from autoshim.backends.directml.records import is_window, locate
-from autoshim.call import map_tensors
 from autoshim.ops import Op
+from autoshim.ops.call import map_tensors
 
 #: These replace several outputs with new tensors and return references to them. When the caller is Python, PyTorch
 #: frees those tensors before it reads the references.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backends.base import span
+from autoshim.backend import span
 from autoshim.backends.directml import aliasing, converting, copying, native
 from autoshim.backends.directml.records import locate
 

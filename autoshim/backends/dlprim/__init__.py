@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from autoshim.backends.base import Backend
+from autoshim.backend import Backend
 
 DEVICE_TYPE = "ocl"
 
@@ -24,6 +24,8 @@ def device_count() -> int:
 
 
 class Dlprim(Backend):
+    folder = "dlprim"
+
     def adapters(self) -> list[str]:
         return [f"OpenCL device {index}" for index in range(device_count())]  # Their names are not exposed.
 

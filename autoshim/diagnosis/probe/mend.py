@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from autoshim.diagnosis import infer
+from autoshim.diagnosis.learn import infer
 from autoshim.diagnosis.probe.measure import Bench, Survey
 from autoshim.diagnosis.probe.results import Key, Result, Results
 from autoshim.diagnosis.trial import Fault, Target, trace

@@ -18,7 +18,7 @@ from autoshim._torch import dispatch, memory
 from autoshim.backends.directml import native, records
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 Function = Callable[..., Any]
 

@@ -15,7 +15,7 @@ from autoshim._torch import memory
 from autoshim.backends.directml import records
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 Function = Callable[..., Any]
 

@@ -9,12 +9,12 @@ import torch
 
 from autoshim import ops
 from autoshim._torch import dispatch
-from autoshim.backends.base import Backend
-from autoshim.call import Call
+from autoshim.backend import Backend
 from autoshim.ops import Op
+from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 # PyTorch's own kernels for these ask for a storage, or for a kernel that only its own backends have.
 _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from autoshim import hooks
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, native, outputs
-from autoshim.call import Call
+from autoshim.dispatch import hooks
 from autoshim.errors import AutoshimError, Unservable
-from autoshim.fingerprints import Fingerprint, Memo, fingerprint, has_floats
 from autoshim.ops import Op
+from autoshim.ops.call import Call
+from autoshim.routing.fingerprints import Fingerprint, Memo, fingerprint, has_floats
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 #: The plugin's kernel, and what allocates its destination, or None if that is the first argument.
 Plan = tuple[Kernel, Callable[[], Tensor] | None]
@@ -48,7 +48,7 @@ def _can_hand_on(form: Op) -> bool:
 
 def _shortcut(installation: Installation, form: Op, op: Op) -> Kernel:
     router, (out,) = installation.router, op.outs
-    books = router.books
+    ledger = router.ledger
     plans: Memo[Plan] = Memo()
     sightings: Memo[int] = Memo()
 
@@ -58,7 +58,7 @@ def _shortcut(installation: Installation, form: Op, op: Op) -> Kernel:
         if plan is None:
             return learn(key, args, kwargs)
         own, allocate = plan
-        books.device_calls += 1
+        ledger.device_calls += 1
         try:
             destination = kwargs[out] = args[0] if allocate is None else allocate()
             written = own(*args, **kwargs)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import framework, memory
-from autoshim.backends.base import span
+from autoshim.backend import span
 from autoshim.backends.directml import aliasing, records
 from autoshim.tensor.shim import ShimTensor, unwrapped
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 # A buffer's addresses start at its identity times this. So two buffers never overlap, and native code that is handed
 # such an address refuses it as too large instead of reading from it.

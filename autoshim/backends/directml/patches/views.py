@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from autoshim import hooks, ops
+from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import span
+from autoshim.backend import span
 from autoshim.backends.directml import aliasing, copying, native, reinterpreting
 from autoshim.backends.directml.records import is_window, locate
+from autoshim.dispatch import hooks
 from autoshim.ops import Op
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 # Pieces that interleave each get a copy of nearly the whole tensor. Past both limits they are not made views.
 MAX_SPLIT_GROWTH = 16

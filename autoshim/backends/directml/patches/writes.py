@@ -12,7 +12,7 @@ from autoshim.backends.directml import aliasing, copying, native, outputs
 from autoshim.backends.directml.records import is_window
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

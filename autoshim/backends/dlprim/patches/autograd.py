@@ -18,7 +18,7 @@ from autoshim.ops import Op
 from autoshim.rewrites.basics import per_axis
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 Sizes = list[int] | tuple[int, ...]
 

@@ -14,7 +14,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

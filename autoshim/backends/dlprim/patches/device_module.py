@@ -12,7 +12,7 @@ from autoshim.backends.dlprim import DEVICE_TYPE, device_count
 from autoshim.ops import Op
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

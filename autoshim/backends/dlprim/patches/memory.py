@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import Backend, span
-from autoshim.call import Call
+from autoshim.backend import Backend, span
 from autoshim.ops import Op
+from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
-    from autoshim.installation import Installation
+    from autoshim.routing.installation import Installation
 
 _MAX_RANK = 8
 

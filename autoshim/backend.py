@@ -1,0 +1,103 @@
+"""What autoshim needs to know about a device backend. The defaults suit one that behaves as CUDA does."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim._torch.dispatch import Kernel
+
+TRAITS = ("float64",)
+
+
+class Backend:
+    #: Its folder in `autoshim/backends`, if it has one.
+    folder = ""
+    #: Whether kernels that no rule names are hooked too, so that their errors can be retried and explained.
+    watched = True
+    #: Families that are not watched all the same, as a step calls them too often.
+    trusted: frozenset[str] = frozenset()
+    #: Ops whose own kernel must stay on the backend's key, because the methods below stand on it.
+    reserved: frozenset[str] = frozenset()
+    #: `out=` kernels that only C++ can call safely. Their functional forms are hooked instead.
+    uncallable: frozenset[str] = frozenset()
+
+    def __init__(self, name: str, device_type: str, key: str) -> None:
+        self.name = name  #: The module that loads it, or for one of PyTorch's own its device type.
+        self.device_type = device_type
+        self.key = key  #: Its dispatch key.
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def version(self) -> str:
+        if self.key != "PrivateUse1":
+            return str(torch.__version__)
+        try:
+            return importlib.metadata.version(self.name)
+        except importlib.metadata.PackageNotFoundError:
+            return str(getattr(sys.modules.get(self.name), "__version__", "0"))
+
+    def device(self) -> torch.device:
+        """The device that a program gets by default."""
+        return torch.device(self.device_type, 0)
+
+    def adapters(self) -> list[str]:
+        """The name of each device, by index."""
+        module = getattr(torch, self.device_type)
+        name_of = getattr(module, "get_device_name", None) or getattr(module, "device_name", str)
+        return [name_of(index).rstrip("\0") for index in range(module.device_count())]
+
+    def has_trait(self, trait: str, device: torch.device) -> bool:
+        """Whether a device has one of `TRAITS`."""
+        return True
+
+    def twins(self) -> Mapping[str, Kernel]:
+        """By op name, another way to the same kernel, for a torch on which a hook hides the original."""
+        return {}
+
+    def adapt(self, op: Any, kernel: Kernel) -> Kernel:
+        """Make one of the backend's own kernels fit to be called from a hook."""
+        return kernel
+
+    def synchronize(self, device: torch.device) -> bool:
+        """Wait for the device's queued work, or return False if the backend has no way to."""
+        wait = getattr(getattr(torch, self.device_type, None), "synchronize", None)
+        if wait is not None:
+            wait(device)
+        return wait is not None
+
+    def host_generator(self, generator: torch.Generator) -> torch.Generator:
+        """A CPU generator whose draws follow from this one's state, and advance it."""
+        if generator.device.type == "cpu":
+            return generator
+        seed = torch.randint(2**31 - 1, (), generator=generator, device=generator.device, dtype=torch.int32)
+        return torch.Generator().manual_seed(int(seed))
+
+    def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
+        """An exact copy on the CPU, and the bytes that crossed for it."""
+        return tensor.cpu(), tensor.nbytes
+
+    def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """An exact copy of a CPU tensor."""
+        return tensor.contiguous().to(device)
+
+    def write(self, destination: Tensor, source: Tensor) -> None:
+        """Fill a device tensor, and so its aliases, from one of the same shape and dtype, on the device or the CPU."""
+        destination.copy_(source)
+
+    def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
+        """Give an `out=` tensor a new shape. Its values need not survive."""
+        tensor.resize_(tuple(shape))
+
+
+def span(size: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements from a view's first to its last, gaps included."""
+    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))

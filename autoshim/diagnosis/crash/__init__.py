@@ -1,0 +1,1 @@
+"""Finding the call in which a process died."""

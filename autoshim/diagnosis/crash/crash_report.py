@@ -1,0 +1,94 @@
+"""A death in words. It is plain text, so that any part of it can be pasted into a policy or a bug report."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from autoshim import backends
+from autoshim.diagnosis import spec
+from autoshim.diagnosis.crash.postmortem import Death
+from autoshim.diagnosis.crash.recorder import Entry
+from autoshim.diagnosis.origins import place
+from autoshim.diagnosis.spec import TensorSpec
+from autoshim.reporting.sites import Site
+from autoshim.routing import messages
+
+_LABEL_WIDTH = 12
+_TENSORS_SHOWN = 8
+_FRAMES_SHOWN = 6
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
+
+
+def describe(death: Death, backend: str) -> str:
+    who = "a process that the program started" if death.in_child else "the program"
+    how = f"was killed by {death.cause}" if death.was_killed else f"died ({death.cause})"
+    if death.calls:
+        headline = f"{who} {how} {'while it was in' if death.was_killed else 'in'} {death.culprit.call.label}."
+        sections = dict(_culprit(death))
+    else:
+        headline = f"{who} {how} outside any device op, so no op is to blame."
+        frames = [site for site in death.stack if not site[0].startswith(_OWN_FOLDER)]
+        sections = {"Line": [line for site in frames[:_FRAMES_SHOWN] for line in _with_source(site)]}
+    sections["Backend"] = [death.last_words] if death.last_words else []
+    sections["Meaning"] = _meaning(death, backend)
+    sections["Meanwhile"] = [f"{_brief(entry)}, in another thread" for entry in death.elsewhere]
+    sections["Last ops"] = [_brief(entry) for entry in death.before]
+    rows = [
+        f"  {'' if position else label:{_LABEL_WIDTH}}{line}"
+        for label, lines in sections.items()
+        for position, line in enumerate(lines)
+    ]
+    return "\n".join([f"autoshim: {headline}", *([""] if rows else []), *rows])
+
+
+def _culprit(death: Death) -> Iterator[tuple[str, list[str]]]:
+    call, origin = death.culprit.call, death.culprit.origin
+    telling = {name: value for name, value in call.arguments.items() if call.is_telling(name)}
+    yield "Op", [call.op]
+    yield "Arguments", [line for name, value in telling.items() for line in _argument(name, value)]
+    position = death.calls.index(death.culprit)
+    yield "Called by", _distinct(death.calls[:position][::-1])
+    yield "It called", _distinct([entry for entry in death.calls[position:] if entry.call.label != call.label])
+    yield "Line", _with_source(origin.site)
+    if origin.node:
+        yield "Backward of", [origin.node]
+        yield "Forward", _with_source(origin.forward_site)
+
+
+def _distinct(entries: Sequence[Entry]) -> list[str]:
+    """A call passes through several forms of its op, which read alike."""
+    return list(dict.fromkeys(str(entry.call) for entry in entries))
+
+
+def _argument(name: str, value: Any) -> list[str]:
+    if isinstance(value, TensorSpec):
+        return [f"{name} = {value}, strides {list(value.stride)}" + (f", offset {value.offset}" * bool(value.offset))]
+    if isinstance(value, list) and any(isinstance(item, TensorSpec) for item in value):
+        lines = [line for i, item in enumerate(value[:_TENSORS_SHOWN]) for line in _argument(f"{name}[{i}]", item)]
+        return lines + ["..."] * (len(value) > _TENSORS_SHOWN)
+    return [f"{name} = {spec.show(value)}"]
+
+
+def _meaning(death: Death, backend: str) -> list[str]:
+    if message := messages.find(death.last_words, backends.MODULES.get(backend, "")):
+        return [message.meaning, *filter(None, [message.advice])]
+    if death.was_killed:
+        return ["It was stopped from outside. If not by you, then probably by the system, for lack of memory."]
+    if death.calls and not death.last_words:
+        return ["The backend crashed on these arguments, and left no message."]
+    return []
+
+
+def _with_source(site: Site | None) -> list[str]:
+    if site is None:
+        return []
+    source = linecache.getline(*site).strip()
+    return [place(site), *([f"    {source}"] if source else [])]
+
+
+def _brief(entry: Entry) -> str:
+    return f"{entry.call}" + (f"  {place(entry.origin.site)}" if entry.origin.site else "")

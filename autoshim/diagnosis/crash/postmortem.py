@@ -1,0 +1,84 @@
+"""Working out, from what a dead process left behind, where it died."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+from autoshim.diagnosis.crash import recorder
+from autoshim.diagnosis.crash.recorder import Entry, Recording
+from autoshim.launch.process import Ending
+from autoshim.reporting.sites import Site
+
+STACK_SUFFIX = ".stack"
+
+_CAUSE = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (.*)", re.MULTILINE)
+_DYING_THREAD = re.compile(r"^Current thread 0x([0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in')
+_LOG_LINE = re.compile(r"^(?:.*\[F\d{4} [^\]]*\] |terminate called.*\n\s*what\(\):\s*)(.*)", re.MULTILINE)
+_KILLS = ("SIGKILL", "SIGTERM")
+
+
+@dataclass(frozen=True)
+class Death:
+    cause: str
+    last_words: str  #: The backend's message, if it left one.
+    in_child: bool  #: Whether it was a process that the program started.
+    calls: tuple[Entry, ...]  #: The dying thread's open calls, outermost first. None if it died outside any op.
+    before: tuple[Entry, ...]  #: The last calls to return.
+    elsewhere: tuple[Entry, ...]  #: What other threads were in the middle of.
+    stack: tuple[Site, ...]  #: The dying thread's Python frames, innermost first.
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether the cause lay outside the process, so that an open call is not to blame."""
+        return self.cause in _KILLS
+
+    @property
+    def culprit(self) -> Entry:
+        return recorder.culprit(self.calls)
+
+
+def examine(folder: Path, ending: Ending) -> Death | None:
+    """The first of a job's processes to die, if any did."""
+    recordings = recorder.read(folder)
+    paths = sorted(folder.glob(f"*{STACK_SUFFIX}"), key=lambda path: path.stat().st_mtime)
+    dumps = {int(path.stem): path.read_text("utf-8", "replace") for path in paths}
+    cause = "SIGTERM" if ending.status == -signal.SIGTERM else ending.crash
+    # On Windows, an exception that someone went on to handle leaves a dump as well.
+    dead = [pid for pid, dump in dumps.items() if "Fatal Python error" in dump or (dump and ending.status)]
+    if not dead and cause is None:
+        return None
+    # On Windows, a virtual environment's python.exe is not the process that runs the script.
+    pid = dead[0] if dead else ending.pid if ending.pid in dumps else next(iter(dumps), ending.pid)
+    # A program that sets up faulthandler for itself, as pytest does, sends the dump to stderr.
+    dump = dumps.get(pid) or (ending.stderr if ending.crash and _DYING_THREAD.search(ending.stderr) else "")
+    threads = [recording for recording in recordings if recording.pid == pid]
+    dying = _dying_thread(threads, dump)
+    finished = [each.finished for each in threads if each.finished and each is not dying]
+    in_child = pid != ending.pid and (ending.pid in dumps or cause is None)
+    frames = _FRAME.findall(found[-1][1]) if (found := _DYING_THREAD.findall(dump)) else []
+    return Death(
+        cause=cause if cause and not in_child else "".join(_CAUSE.findall(dump)[-1:]).lower(),
+        last_words=_last_words(ending.stderr),
+        in_child=in_child,
+        calls=dying.open if dying else (),
+        before=(dying and dying.finished) or (finished[-1] if finished else ()),
+        elsewhere=tuple(each.open[0] for each in threads if each.open and each is not dying),
+        stack=tuple((file, int(line)) for file, line in frames),
+    )
+
+
+def _dying_thread(threads: list[Recording], dump: str) -> Recording | None:
+    """The thread that the dump names. With no dump, as after a kill, the last to enter an op and not come back."""
+    if not dump:
+        return next((each for each in reversed(threads) if each.open), None)
+    named = [int(number, 16) for number, _ in _DYING_THREAD.findall(dump)[-1:]]
+    return next((each for each in threads if each.thread in named), None)
+
+
+def _last_words(stderr: str) -> str:
+    found = _LOG_LINE.findall(stderr)
+    return found[-1].strip() if found else ""

@@ -1,0 +1,201 @@
+"""A flight recorder: each thread's open kernel calls and its last few finished ones, in a file that outlives it."""
+
+from __future__ import annotations
+
+import os
+import struct
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autoshim import ops
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.diagnosis import spec
+from autoshim.diagnosis.origins import Origin, Origins
+from autoshim.diagnosis.spec import CallSpec
+from autoshim.dispatch.hooks import Level
+from autoshim.files import StrPath
+from autoshim.launch import mapped
+from autoshim.ops import Op
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation
+
+# A result that has passed through Python can no longer be made a subclass, and `as_subclass` stands on these.
+_UNHOOKABLE = ("alias", "detach")
+
+_SUFFIX = ".tape"
+_MAX_DEPTH = 12
+_HISTORY = 8
+_SLOT_BYTES = 1 << 13
+_HEADER = struct.Struct("<QQQQd")  # Process, thread, open calls, finished calls, time of the last call.
+_SLOT_HEAD = struct.Struct("<?I")  # Whether the backend's own kernel got the call, and the length of its text.
+
+
+@dataclass(frozen=True)
+class Entry:
+    call: CallSpec
+    origin: Origin
+    is_native: bool = False  #: Whether it reached the backend's own kernel, as opposed to a route or a composite.
+
+    @property
+    def op(self) -> Op:
+        return ops.get(self.call.op)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What one thread was doing when it last wrote."""
+
+    pid: int
+    thread: int
+    time: float
+    open: tuple[Entry, ...]  #: The calls that had not returned, outermost first.
+    finished: tuple[Entry, ...]  #: The last outermost calls that had, oldest first.
+
+
+def culprit(calls: Sequence[Entry]) -> Entry:
+    """Of a dying thread's open calls, the one to blame."""
+    # A view or a copy is only a step of the call that makes it, but an allocation dies of its own dtype.
+    working = [i for i, entry in enumerate(calls) if not entry.op.is_plumbing or _allocates(entry.op)]
+    blamed = working[-1] if working else len(calls) - 1
+    if not calls[blamed].op.is_plumbing:
+        # A kernel answers for the calls that it makes. They may be nonsense, which a rule would only hide.
+        blamed = next((i for i in working if calls[i].is_native), blamed)
+    entry, caller = calls[blamed], calls[max(blamed - 1, 0)]
+    return caller if entry.op.outs and not caller.op.outs and caller.op.label == entry.op.label else entry
+
+
+def _allocates(op: Op) -> bool:
+    return op.family.startswith("empty")
+
+
+class _Tape:
+    """A header, a slot for each open call, and a ring of slots. A slot is counted only once it is whole."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self._memory = mapped.create(folder, _SUFFIX, _start_of(_MAX_DEPTH + _HISTORY + 1))
+        self._owner = os.getpid(), threading.get_ident()
+        self._depth = self._finished = 0
+
+    def enter(self, text: bytes) -> None:
+        self._write(min(self._depth, _MAX_DEPTH - 1), text)
+        self._depth += 1
+        self._publish()
+
+    def mark_native(self) -> None:
+        self._memory[_start_of(min(self._depth, _MAX_DEPTH) - 1)] = True
+
+    def leave(self, text: bytes, is_notable: bool) -> None:
+        self._depth -= 1
+        if is_notable and not self._depth:
+            self._write(_ring_slot(self._finished), text)
+            self._finished += 1
+        self._publish()
+
+    def _write(self, slot: int, text: bytes) -> None:
+        start = _start_of(slot)
+        self._memory[start : start + _SLOT_HEAD.size + len(text)] = _SLOT_HEAD.pack(False, len(text)) + text
+
+    def _publish(self) -> None:
+        self._memory[: _HEADER.size] = _HEADER.pack(*self._owner, self._depth, self._finished, time.time())
+
+
+def _start_of(slot: int) -> int:
+    return _HEADER.size + slot * _SLOT_BYTES
+
+
+def _ring_slot(count: int) -> int:
+    return _MAX_DEPTH + count % (_HISTORY + 1)
+
+
+class Recorder:
+    """Records every call that reaches a backend, allocations and views included, as any of them can abort."""
+
+    def __init__(self, folder: StrPath) -> None:
+        self._folder = folder
+        self._origins = Origins()
+        self._tapes: dict[int, _Tape] = {}  # The system reuses threads' numbers, and so their tapes.
+        mapped.after_fork(self._tapes.clear)
+
+    def install(self, installation: Installation) -> None:
+        table = installation.table
+        kernels = table.own | installation.hooks.layers.keys()
+        # These allocate their result before they reach a kernel, and a dtype can be fatal there already.
+        allocating = {form for op in kernels for form in op.forms if table.composite(form) == dispatch.STRUCTURED}
+        selecting = filter(None, map(ops.find, dispatch.names_with_kernel(dispatch.BACKEND_SELECT)))
+        factories = {
+            op for op in selecting if op.name.startswith("aten::") and table.composite(op) == dispatch.EXPLICIT
+        }
+        for op in kernels | allocating | factories:
+            if op.family not in _UNHOOKABLE or op in installation.hooks.layers:
+                installation.hook(op, self._recorded, Level.PROGRAM)
+            if op in table.own and not op.is_plumbing:
+                installation.hook(op, self._marked, Level.NATIVE)
+
+    def _recorded(self, op: Op, inner: Kernel) -> Kernel:
+        is_notable = not (op.is_view or _allocates(op) or op.family == "_unsafe_view")
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            thread = threading.get_ident()
+            tape = self._tapes.get(thread) or self._tapes.setdefault(thread, _Tape(self._folder))
+            self._origins.note_forward()
+            text = _serialized(op, args, kwargs, self._origins.current())
+            tape.enter(text)
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                tape.leave(text, is_notable)
+
+        return kernel
+
+    def _marked(self, op: Op, inner: Kernel) -> Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            self._tapes[threading.get_ident()].mark_native()
+            return inner(*args, **kwargs)
+
+        return kernel
+
+
+def _serialized(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> bytes:
+    """JSON that fits a slot. Only long lists can be too much, as in a `cat` of thousands, so they are cut short."""
+    keep = 64
+    with dispatch.no_torch_function():
+        while len(text := spec.dumps([[op.name, args, kwargs], origin])) > _SLOT_BYTES - _SLOT_HEAD.size:
+            args = tuple(value[:keep] if isinstance(value, list | str) else value for value in args)
+            if not keep:
+                args, kwargs, origin = (), {}, Origin(None)
+            keep //= 2
+    return text.encode("ascii")
+
+
+def read(folder: StrPath) -> list[Recording]:
+    """Each thread's recording, the most recently active last."""
+    recordings = (_recording(path.read_bytes()) for path in Path(folder).glob(f"*{_SUFFIX}"))
+    return sorted(filter(None, recordings), key=lambda recording: recording.time)
+
+
+def _recording(tape: bytes) -> Recording | None:
+    if len(tape) < _HEADER.size:
+        return None
+    pid, thread, depth, finished, when = _HEADER.unpack_from(tape)
+
+    def entries(slots: Iterable[int]) -> tuple[Entry, ...]:
+        found = []
+        for slot in slots:
+            is_native, length = _SLOT_HEAD.unpack_from(tape, _start_of(slot))
+            start = _start_of(slot) + _SLOT_HEAD.size
+            try:
+                call, origin = spec.loads(tape[start : start + length].decode("ascii"))
+            except ValueError:  # The thread is still running, and was writing this slot.
+                continue
+            if ops.find(call[0]):
+                found.append(Entry(CallSpec.from_list(call), Origin.from_list(origin), is_native))
+        return tuple(found)
+
+    ring = map(_ring_slot, range(max(finished - _HISTORY, 0), finished))
+    return Recording(pid, thread, when, entries(range(min(depth, _MAX_DEPTH))), entries(ring))

@@ -1,0 +1,1 @@
+"""Writing the narrowest rules that mend a failed call."""

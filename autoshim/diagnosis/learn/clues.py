@@ -1,0 +1,92 @@
+"""The single conditions from which a rule's `when` can be built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from autoshim.ops.call import Call, dtype_name
+from autoshim.policy import conditions
+
+# A fault seldom needs a call to be ordinary, so a flag in its ordinary state makes a poor explanation.
+_ORDINARILY_TRUE = ("contiguous", "contiguous_out")
+_ALL_RANKS = range(10)
+
+
+@dataclass(frozen=True)
+class Clue:
+    """One condition: `("min_rank",), 6` or `("arg", "keepdim", "is"), True`."""
+
+    path: tuple[str, ...]
+    value: Any
+    cost: float  #: How far-fetched it is as an explanation.
+
+    def holds(self, call: Call) -> bool:
+        try:
+            return self._condition.holds(call)
+        except (ArithmeticError, LookupError, RuntimeError, ValueError):  # A variation need not make sense.
+            return False
+
+    @cached_property
+    def _condition(self) -> conditions.Condition:
+        return conditions.parse(as_when([self]))[0]
+
+
+#: Where kernels tend to kill the process.
+HAZARDS = (
+    Clue(("min_rank",), 6, 2),
+    *(Clue((name,), True, 2) for name in ("zero_dim", "empty", "empty_out", "negative_dim", "scalar_first")),
+)
+
+
+def as_when(clues: Iterable[Clue]) -> dict[str, Any]:
+    """The `when` table under which all the clues hold."""
+    when: dict[str, Any] = {}
+    for clue in sorted(clues, key=lambda clue: (clue.path[0] == "arg", clue.path)):
+        table = when
+        for key in clue.path[:-1]:
+            table = table.setdefault(key, {})
+        table[clue.path[-1]] = clue.value
+    for name, tests in when.get("arg", {}).items():
+        if tests.keys() == {"is"}:
+            when["arg"][name] = tests["is"]
+    return when
+
+
+def suggested_by(call: Call) -> Iterator[Clue]:
+    """The conditions that might set this call apart from others of its op. Not all of them hold for it."""
+    for rank in _ALL_RANKS:
+        yield Clue(("min_rank",), rank + 1, 6 if rank == 0 else 4 if rank < 4 else 2)
+        yield Clue(("max_rank",), rank, 2 if rank == 0 else 4)
+    for name in conditions.FLAGS:
+        for value in (True, False):
+            if value or name != "empty":  # Nearly any kernel is right about nothing at all.
+                yield Clue((name,), value, 6 if value == (name in _ORDINARILY_TRUE) else 2)
+    yield from dtypes_of(call)
+    yield from (Clue(("dtype",), group, 2.5) for group in ("floating", "integer", "complex"))
+    for parameter in call.op.parameters:
+        if not parameter.is_out:
+            for test, value in _tests_of(parameter.name, call):
+                yield Clue(("arg", parameter.name, test), value, 3)
+
+
+def dtypes_of(call: Call) -> list[Clue]:
+    tensors = [tensor for tensor in call.operands if not tensor.is_cpu] or call.tensors(call.op.outs)
+    return [Clue(("dtype",), dtype_name(tensor.dtype), 2) for tensor in tensors]
+
+
+def _tests_of(name: str, call: Call) -> Iterator[tuple[str, Any]]:
+    value = call.arguments[name]
+    yield from (("given", True), ("given", False))
+    if isinstance(value, Tensor):
+        if len(call.inputs) > 1:
+            yield from (("dtype", dtype_name(value.dtype)), ("min_rank", value.dim()), ("max_rank", value.dim()))
+    elif isinstance(value, bool | str):
+        yield "is", value
+    elif isinstance(value, int | float | list) and name not in ("dim", "dims", "output_size", "input_size"):
+        # Only the numbers that tend to choose a code path: a rule for some other would fit one sample and no more.
+        yield from (("is", 0), ("is", 1), ("not", 0), ("not", 1), ("below", 0), ("above", 1))

@@ -1,0 +1,110 @@
+"""From calls that failed and calls that passed, the simplest conditions that cover every failure.
+
+A kernel's fault can pass by luck (a wrong divisor within tolerance, a flip of one element), so conditions that shut out
+every passing call would be too narrow, and let the next input through. The aim is the shortest description instead:
+each rule and each condition has a cost, and so has each passing call that is covered needlessly.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from autoshim.diagnosis.learn.clues import Clue
+
+Cause = frozenset[Clue]
+
+_RULE_COST = 3
+_NEEDLESS_COST = 0.8
+_MISSED_COST = 1
+_MOST_CLUES = 3
+_BEAM = 12
+
+
+def bits(flags: Iterable[object]) -> int:
+    """A set of calls as an integer, with a bit for each."""
+    return sum(1 << position for position, flag in enumerate(flags) if flag)
+
+
+class Evidence:
+    """Which clues hold for which calls, and which calls failed and passed."""
+
+    def __init__(self, holds: dict[Clue, int], failed: int, passed: int, common: int = 0) -> None:
+        self.holds, self.failed, self.passed = holds, failed, passed
+        self.common = common  #: Those that programs make all the time, and that a rule should leave alone if it can.
+
+    def suspects(self, position: int, hazards: Collection[Clue]) -> list[int]:
+        """For each smallest cause that would explain one call's death and no passing call refutes, what it covers.
+
+        If the call has hazards, one of them is taken to be part of the cause.
+        """
+        alike = self.union([frozenset([hazard]) for hazard in hazards]) or -1
+        clues = {calls for calls in self.holds.values() if calls >> position & 1}
+        alone = [calls for calls in clues if not calls & self.passed]
+        pairs = (a & b for a, b in itertools.combinations(clues, 2) if not a & b & self.passed)
+        return [calls & alike for calls in alone or pairs]
+
+    def explain(self, wanted: int) -> list[Cause]:
+        """Causes that between them cover the failures among the `wanted` calls."""
+        wanted &= self.failed
+        causes: list[Cause] = []
+        left = self.failed
+        while left & wanted:
+            causes.append(self._best(left, wanted))
+            left &= ~self._covered(causes[-1])
+        while True:
+            simpler = min(self._simplifications(causes, wanted), key=self._total_cost, default=causes)
+            if self._total_cost(simpler) >= self._total_cost(causes):
+                return causes
+            causes = simpler
+
+    def _total_cost(self, causes: Sequence[Cause]) -> float:
+        """A failure that was not asked about may be the same fault, on the program's next input."""
+        return self._cost(causes) + _MISSED_COST * (self.failed & ~self.union(causes)).bit_count()
+
+    def _cost(self, causes: Sequence[Cause]) -> float:
+        needless = self.union(causes) & self.passed
+        wording = sum(_RULE_COST + sum(clue.cost for clue in cause) for cause in causes)
+        return wording + _NEEDLESS_COST * (needless.bit_count() + 2 * (needless & self.common).bit_count())
+
+    def _covered(self, cause: Collection[Clue]) -> int:
+        return functools.reduce(operator.and_, (self.holds[clue] for clue in cause), -1)
+
+    def union(self, causes: Iterable[Cause]) -> int:
+        return functools.reduce(operator.or_, map(self._covered, causes), 0)
+
+    def _best(self, left: int, wanted: int) -> Cause:
+        """A beam search for the cause that costs least for each failure that it newly covers."""
+
+        def price(cause: Cause) -> float:
+            return self._cost([cause]) / (self._covered(cause) & left).bit_count()
+
+        beam: list[Cause] = [frozenset()]
+        found = list(beam)
+        for _ in range(_MOST_CLUES):
+            longer = dict.fromkeys(
+                cause | {clue}
+                for cause in beam
+                for clue, calls in self.holds.items()
+                if calls & self._covered(cause) & left & wanted and all(clue.path != other.path for other in cause)
+            )
+            beam = sorted(longer, key=price)[:_BEAM]
+            found += beam
+        return min(found, key=price)
+
+    def _simplifications(self, causes: list[Cause], wanted: int) -> Iterator[list[Cause]]:
+        """Widen one cause, or several into what they share, and drop the others that this makes needless."""
+        wider = [cause - {clue} for cause in causes for clue in sorted(cause, key=repr)]
+        wider += [a & b for a, b in itertools.combinations(causes, 2)]
+        failures = [self._covered(cause) & wanted for cause in causes]
+        wider += [frozenset([c]) for c, calls in self.holds.items() if sum(not each & ~calls for each in failures) > 1]
+        for cause in [*causes, *wider]:
+            kept = [cause, *causes]
+            for other in reversed(causes):
+                without = kept[::-1]
+                without.remove(other)
+                if not wanted & ~self.union(without):
+                    kept = without[::-1]
+            yield kept

@@ -1,0 +1,1 @@
+"""Finding silently wrong results, by repeating each device op on the CPU."""

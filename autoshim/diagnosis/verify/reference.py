@@ -1,0 +1,131 @@
+"""One device call, made on the CPU as well."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import memory
+from autoshim.backend import Backend
+from autoshim.diagnosis.compare import Difference, compare_call, is_random
+from autoshim.diagnosis.spec import CallSpec, TensorSpec
+from autoshim.diagnosis.verify import tolerance
+from autoshim.ops.call import Call, map_tensors, tensors_in
+from autoshim.routing.routes.cpu import run_on_host
+
+_CPU = torch.device("cpu")
+
+
+class Shadow:
+    """The CPU's answer to a call. Make it first, before the device has had the chance to change the inputs."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._outline = CallSpec.of(call.op, (), call.arguments)
+        inputs = {id(tensor): tensor for tensor in call.inputs}
+        self._copies = {key: _on_host(call.backend, tensor) for key, tensor in inputs.items()}
+        for out in call.tensors(call.op.outs):
+            # Some CPU kernels resize their output on the way, and warn unless it was empty.
+            self._copies.setdefault(id(out), torch.empty(0, dtype=out.dtype, device=_CPU))
+        self._before = self._with(self._copies)
+        self._expected = self._answers(self._copies)
+        views = (tensor for tensor in call.tensors(call.op.written) if id(tensor) in inputs and not tensor.is_cpu)
+        self._viewed = [
+            (view, base, _on_host(call.backend, base)) for view in views if (base := memory.base_of(view)) is not None
+        ]
+
+    @classmethod
+    def of(cls, call: Call) -> Shadow | None:
+        """None for tensors with no plain copy, or if the CPU could only answer by drawing the program's numbers."""
+        if not all(map(_is_ordinary, tensors_in(call.arguments.values()))):
+            return None
+        if "generator" not in call.arguments and is_random(call.op.overload, (), call.arguments):
+            return None
+        return cls(call)
+
+    def difference(self, result: Any) -> Difference | None:
+        """How the device's result differs from the CPU's, or else what it wrote."""
+        if not all(map(_is_ordinary, tensors_in([result]))):
+            return None
+        actual = map_tensors(lambda tensor: _on_host(self._call.backend, tensor), _outcome(self._call, result))
+        found = self._compare(actual)
+        if found is not None and found.kind == "value":
+            with contextlib.suppress(RuntimeError):  # With other inputs, the CPU may refuse the call.
+                return self._compare(self._excused(actual))
+        return found
+
+    def lost_its_write(self) -> bool:
+        """Whether the call changed a view and left all of its base as it was. A backend may not tell the offset."""
+
+        def is_still(tensor: Tensor, before: Tensor) -> bool:
+            now = _on_host(self._call.backend, tensor)
+            return now.shape != before.shape or bool(((now == before) | (now.isnan() & before.isnan())).all())
+
+        return any(
+            not is_still(view, self._copies[id(view)]) and is_still(base, before) for view, base, before in self._viewed
+        )
+
+    def spec(self) -> CallSpec:
+        """The call, with the range of each input's values."""
+
+        def bounded(outline: Any, value: Any) -> Any:
+            if isinstance(outline, list):
+                return list(map(bounded, outline, value))
+            if not isinstance(outline, TensorSpec) or not value.numel() or value.is_complex():
+                return outline
+            low, high = value.double().aminmax()
+            bounds = low.item(), high.item()
+            return dataclasses.replace(outline, bounds=bounds) if all(map(math.isfinite, bounds)) else outline
+
+        outlines = self._outline.arguments
+        return CallSpec(self._outline.op, {n: bounded(outlines[n], v) for n, v in self._before.arguments.items()})
+
+    def _with(self, copies: dict[int, Tensor]) -> Call:
+        arguments = {name: map_tensors(lambda t: copies[id(t)], value) for name, value in self._call.arguments.items()}
+        if "device" in arguments:
+            arguments["device"] = _CPU
+        if "generator" in arguments:
+            arguments["generator"] = torch.Generator()
+        return self._call.replace(**arguments)
+
+    def _answers(self, copies: dict[int, Tensor]) -> list[Any]:
+        written = self._call.tensors(self._call.op.written)
+        call = self._with(copies | {id(tensor): copies[id(tensor)].clone() for tensor in written})
+        return _outcome(call, run_on_host(call))
+
+    def _compare(self, actual: list[Any]) -> Difference | None:
+        args, kwargs = self._before.apply(lambda *args, **kwargs: (args, kwargs))
+        pairs = zip(actual, self._expected, strict=True)
+        return next(filter(None, (compare_call(self._call.op.overload, args, kwargs, *pair) for pair in pairs)), None)
+
+    def _excused(self, actual: list[Any]) -> list[Any]:
+        def rerun(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            return tensors_in(self._answers({key: change(tensor) for key, tensor in self._copies.items()}))
+
+        excused = iter(tolerance.excused(self._before, tensors_in(actual), tensors_in(self._expected), rerun))
+        return map_tensors(lambda _: next(excused), actual)
+
+
+def _outcome(call: Call, result: Any) -> list[Any]:
+    """What a call gave, and then whatever else it wrote. An `out=` is the result, whatever a kernel returns."""
+    op = call.op
+    results = zip(op.returned, result if len(op.returned) > 1 else [result], strict=False)
+    given = tuple(call.arguments[name] if name else value for name, value in results)
+    others = ([call.arguments[name]] for name in sorted(op.written) if name not in op.returned)
+    return [given[0] if len(given) == 1 else given, *others]
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _on_host(backend: Backend, tensor: Tensor) -> Tensor:
+    if not tensor.numel():  # Reading nothing is an error on some backends.
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+    return tensor if tensor.is_cpu else backend.to_host(tensor)[0]

@@ -1,0 +1,103 @@
+"""One rerouted call in progress, through which every copy between host and device is made and counted."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim import ops
+from autoshim._torch import dispatch
+from autoshim.backend import Backend
+
+# Where a backend cannot be asked to finish its queue, the first read waits for it. What that read takes beyond a slow
+# bus's time for the same bytes is booked as waiting.
+_SLOWEST_LATENCY = 5e-4
+_SLOWEST_BYTES_PER_SECOND = 1e9
+
+
+class Reroute:
+    """The ops that a route calls may be rerouted in turn. They share its reroute, so a call and a byte count once."""
+
+    native_family = ""  #: The op whose own kernel a rewrite is calling.
+    note = ""  #: Why the first choice of route did not serve.
+    bytes_to_host = 0
+    bytes_to_device = 0
+    waited: float | None = None
+
+    def __init__(
+        self, backend: Backend, strict: bool, may_leave: bool = True, serving: dict[Any, str | None] | None = None
+    ) -> None:
+        self.backend = backend
+        self.strict = strict
+        self.may_leave = may_leave  #: False while an on-device route runs, which counts only if all of it stays there.
+        self.serving = serving or {}  #: The route at work for each rule and family, which stops a loop.
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        if is_recorded(tensor):
+            copy, size = tensor.cpu(), tensor.nbytes
+        elif self.waited is not None:
+            copy, size = self.backend.to_host(tensor)
+        else:
+            start = time.perf_counter()
+            synchronized = self.backend.synchronize(tensor.device)
+            self.waited = time.perf_counter() - start
+            copy, size = self.backend.to_host(tensor)
+            if not synchronized:
+                transfer = _SLOWEST_LATENCY + size / _SLOWEST_BYTES_PER_SECOND
+                self.waited = max(time.perf_counter() - start - transfer, 0.0)
+        self.bytes_to_host += size
+        return copy
+
+    def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
+        self.bytes_to_device += tensor.nbytes
+        return tensor.to(device) if is_recorded(tensor) else self.backend.to_device(_resolved(tensor), device)
+
+    def write(self, destination: Tensor, source: Tensor) -> None:
+        """Make `destination` hold `source`, which may be on the CPU, resizing it as `out=` does."""
+        if destination.shape != source.shape:
+            self.backend.resize(destination, source.shape)
+        if source.is_cpu:
+            self.bytes_to_device += source.nbytes
+        if is_recorded(source):
+            destination.copy_(source)
+        elif source.numel():
+            self.backend.write(destination, _resolved(source))
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """A rule on a composite such as `matmul` acts above autograd, where a copy has to be one that autograd sees."""
+    return tensor.requires_grad and dispatch.is_above_autograd()
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    """Backends copy memory, and would miss the bits that stand for a pending conjugation or negation."""
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+
+
+class _ThisThread(threading.local):
+    reroute: Reroute | None = None
+
+
+this_thread = _ThisThread()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a table that a rewrite has built on the CPU, so that its bytes are counted."""
+    reroute = this_thread.reroute
+    return reroute.to_device(tensor, device) if reroute and device.type != "cpu" else tensor.to(device)
+
+
+def natively(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op past the rules that would rewrite it, for a rewrite that only corrects the backend's own kernel."""
+    op, reroute = ops.get(name), this_thread.reroute
+    if reroute is None:
+        return op(*args, **kwargs)
+    outer, reroute.native_family = reroute.native_family, op.family
+    try:
+        return op(*args, **kwargs)
+    finally:
+        reroute.native_family = outer

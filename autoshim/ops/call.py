@@ -1,0 +1,182 @@
+"""One call of an op, with its arguments by name."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.backend import Backend
+from autoshim.ops import families
+from autoshim.ops.schema import Op
+
+_NAMED_BY_TYPE = frozenset({bool, int, float, type(None)})
+_NAMED_BY_VALUE = (torch.dtype, torch.device)
+_PROMOTING_SCALARS = ("self", "other", "exponent", "min", "max")
+
+
+class Call:
+    __slots__ = ("arguments", "backend", "op")
+
+    def __init__(self, backend: Backend, op: Op, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+        self.backend = backend
+        self.op = op
+        # The dispatcher leaves out arguments that have their default value.
+        self.arguments = arguments = op.defaults | kwargs
+        arguments.update(zip(op.positional, args))  # noqa: B905  # Naming `strict` makes `zip` twice as slow.
+
+    def __str__(self) -> str:
+        given = {name: value for name, value in self.arguments.items() if value is not None}
+        shown = (f"{name}={describe(value)}" for name, value in given.items() if name not in self.op.outs)
+        return f"{self.op.label}({', '.join(shown)})"
+
+    def replace(self, /, **changes: Any) -> Call:
+        return Call(self.backend, self.op, (), self.arguments | changes)
+
+    def apply(self, function: Callable[..., Any]) -> Any:
+        """Call a function that has the op's signature."""
+        values, count = self.arguments, len(self.op.positional)
+        if count == len(values):
+            return function(*values.values())
+        items = list(values.items())
+        return function(*[value for _, value in items[:count]], **dict(items[count:]))
+
+    def run(self) -> Any:
+        """Make the call through the dispatcher, hooks and all."""
+        return self.apply(self.op)
+
+    def as_functional(self) -> Call | None:
+        """The same computation in the form that returns new tensors."""
+        op = self.op.functional
+        if op is None or op is self.op:
+            return None if op is None else self
+        values = [value for name, value in self.arguments.items() if name not in self.op.outs]
+        return Call(self.backend, op, (), dict(zip(op.defaults, values, strict=True)))
+
+    def tensors(self, names: Iterable[str]) -> list[Tensor]:
+        return tensors_in([self.arguments[name] for name in names])
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self.tensors(self.op.tensor_inputs)
+
+    @property
+    def operand_names(self) -> list[str]:
+        """The tensor inputs that hold data, as opposed to indices, masks and class labels."""
+        names = [name for name in self.op.tensor_inputs if name not in families.SELECTORS]
+        if "target" in names and not self.arguments["target"].is_floating_point():
+            names.remove("target")
+        return names
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return self.tensors(self.operand_names)
+
+    @property
+    def numbers(self) -> list[complex]:
+        """The Python numbers that take part in type promotion."""
+        values = map(self.arguments.get, _PROMOTING_SCALARS)
+        return [value for value in values if isinstance(value, int | float | complex)]
+
+    @property
+    def common_dtype(self) -> torch.dtype:
+        """The dtype to which PyTorch promotes the operands."""
+        operands: list[Any] = sorted(self.operands, key=lambda tensor: tensor.dim() == 0)
+        first = operands[0]
+        for other in operands[1:] + self.numbers:
+            first = torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, other), device="cpu")
+        return first.dtype
+
+    @property
+    def rank(self) -> int:
+        """The highest rank among the inputs, or among the `out=` tensors if there is no input."""
+        return max((tensor.dim() for tensor in self.inputs or self.tensors(self.op.outs)), default=0)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the results belong."""
+        named = self.arguments.get("device")
+        if named is not None:
+            return named
+        devices = (tensor.device for tensor in tensors_in(self.arguments.values()) if not tensor.is_cpu)
+        return next(devices, torch.device("cpu"))
+
+    def require_one_device(self) -> None:
+        """Raise as PyTorch does when a program mixes devices: a route must not hide that mistake."""
+        device = None
+        for name in self.op.tensor_inputs + self.op.outs:
+            value = self.arguments[name]
+            for tensor in (value,) if isinstance(value, Tensor) else tensors_in([value]):
+                here = tensor.device
+                if here == device or (tensor.is_cpu and self._may_be_on_the_cpu(name, tensor)):
+                    continue
+                if device is not None and self.op.family != "copy":
+                    raise RuntimeError(
+                        "Expected all tensors to be on the same device, but found at least two devices, "
+                        f"{device} and {here}! (in {self.op.label})"
+                    )
+                device = here
+
+    def _may_be_on_the_cpu(self, name: str, tensor: Tensor) -> bool:
+        is_scalar = tensor.dim() == 0 and name not in self.op.written
+        return is_scalar or name in families.MAY_BE_ON_THE_CPU or tensor.shape == (0,)
+
+
+def signature(values: Iterable[Any]) -> tuple[Any, ...]:
+    """What most conditions look at: types, ranks and devices, but no size or value. An op meets only a few."""
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _NAMED_BY_TYPE:
+            parts.append(kind)
+        elif kind is list:
+            parts.append(frozenset(signature(value)))
+        elif isinstance(value, Tensor):
+            parts.append((value.dtype, value.ndim, value.get_device(), value.is_contiguous(), not value.numel()))
+        else:
+            parts.append(value if kind in _NAMED_BY_VALUE else kind)
+    return tuple(parts)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among arguments or results, lists included."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply a function to each tensor of an argument or a result."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def broadcast_shape(tensors: Iterable[Tensor]) -> tuple[int, ...] | None:
+    """The shape to which tensors broadcast, or None if they do not."""
+    columns = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    sizes = [set(column) - {1} or {1} for column in columns]
+    return None if any(len(size) > 1 for size in sizes) else tuple(size.pop() for size in reversed(sizes))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(value: Any) -> str:
+    """An argument as a message shows it: `float32[2, 3]` for a tensor, never its data."""
+    if isinstance(value, Tensor):
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(describe, value[:8]))}{', ...' if len(value) > 8 else ''}]"
+    return repr(value) if isinstance(value, str) else str(value).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""The path of a call from its hook: a cached `plan`, the `router` and its `routes`, and then the ledger."""

@@ -1,0 +1,120 @@
+"""Telling a backend's errors apart, and making them readable."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.backend import Backend
+from autoshim.dispatch.hooks import Level
+from autoshim.errors import AutoshimError, Unservable
+from autoshim.ops import Op
+from autoshim.ops.call import Call
+from autoshim.routing import messages
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation
+
+_MARK = "\nautoshim: "
+
+
+def is_fatal(error: Exception, backend: Backend) -> bool:
+    """Out of memory and a lost device are not gaps to route around."""
+    message = _message(error, backend)
+    return message is not None and message.fatal
+
+
+def leaves_other_routes(error: Exception, backend: Backend) -> bool:
+    """Whether the next route may try a call on which one has failed."""
+    return not (isinstance(error, AutoshimError) or is_fatal(error, backend))
+
+
+def summary(error: Exception, backend: Backend) -> str:
+    """An error on one line, with its meaning where that is known."""
+    message = _message(error, backend)
+    line = _own_words(error, backend).strip().partition("\n")[0][:160] or "(no text)"
+    return f"{type(error).__name__}: {line}" + (f" ({message.meaning})" if message else "")
+
+
+def explained(error: Exception, call: Call, advice: str = "") -> Exception:
+    """The same error, which now also names the op and its arguments, and says what it means and what to do."""
+    if _MARK in str(error):  # The call that failed was made for this one.
+        return error if str(call) in str(error) else _extended(error, f"that was part of {call}")
+    lines = [f"in {call}"]
+    if isinstance(error, UnicodeDecodeError):
+        lines.append(f'The backend\'s message is not UTF-8. It reads: "{_own_words(error, call.backend)}"')
+    if message := _message(error, call.backend):
+        lines += [message.meaning, advice or message.advice]
+    else:
+        lines.append(advice)
+    return _extended(error, "\n".join(filter(None, lines)))
+
+
+def install(installation: Installation) -> None:
+    """Explain the errors that arise where the router does not look: in allocations, copies and the autograd engine."""
+    backend = installation.backend
+
+    def explain(op: Op, args: Any, kwargs: Any, error: Exception) -> None:
+        if isinstance(error, UnicodeDecodeError) or _message(error, backend):
+            explained(error, Call(backend, op, args, kwargs))
+
+    # Plumbing is called too often for a hook of its own. Allocation is the exception, as memory runs out there.
+    allocators = {op for op in installation.table.own if op.name in backend.twins() and op.family.startswith("empty")}
+    for op in allocators | installation.hooks.layers.keys():
+        if op.is_plumbing and not op.is_view:
+            installation.hook(op, on_error(explain), Level.PROGRAM)
+
+    engine = getattr(torch.autograd, dispatch.BACKWARD_ENTRY)
+
+    @functools.wraps(engine)  # A wrapper from wrapt would cost a small step on the CPU 2%.
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return engine(*args, **kwargs)
+        except RuntimeError as error:
+            if _MARK not in str(error) and (message := _message(error, backend)):
+                _extended(error, f"in backward on {backend}\n{message.meaning}\n{message.advice}".rstrip())
+            raise
+
+    installation.replace(torch.autograd, dispatch.BACKWARD_ENTRY, run_backward)
+
+
+def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Callable[[Op, Kernel], Kernel]:
+    """A layer that calls `react(op, args, kwargs, error)` when a kernel raises. autoshim's own errors pass by."""
+
+    def wrap(op: Op, inner: Kernel) -> Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return inner(*args, **kwargs)
+            except (AutoshimError, Unservable):
+                raise
+            except Exception as error:
+                react(op, args, kwargs, error)
+                raise
+
+        return kernel
+
+    return wrap
+
+
+def _own_words(error: Exception, backend: Backend) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return messages.decode(bytes(error.object), backend.folder)
+    return str(error).partition(_MARK)[0]
+
+
+def _message(error: Exception, backend: Backend) -> messages.Message | None:
+    return messages.find(f"{type(error).__name__}: {_own_words(error, backend)}", backend.folder)
+
+
+def _extended(error: Exception, text: str) -> Exception:
+    """Add to an error's text in place, so that its type and traceback stay and whoever catches it still does."""
+    if isinstance(error, UnicodeError) and hasattr(error, "reason"):
+        error.reason += _MARK + text
+    else:
+        error.args = (f"{error}{_MARK}{text}",)
+    return error

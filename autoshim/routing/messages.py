@@ -1,0 +1,60 @@
+"""What a backend's error texts mean. They are data, so a supervisor can read them without loading the backend."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import locale
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_CODE_PAGES = ("gbk", "cp950", "cp932", "cp949", "cp1251", "cp1252")
+
+
+@dataclass(frozen=True)
+class Message:
+    meaning: str
+    advice: str = ""
+    fatal: bool = False
+    text: Sequence[str] = ()
+    hresult: Sequence[int] = ()
+
+    def spellings(self) -> Iterator[str]:
+        yield from self.text
+        for code in self.hresult:
+            signed = ctypes.c_int32(code).value
+            yield from (f"{code:08x}", str(signed), str(code))
+            if sys.platform == "win32":
+                yield ctypes.FormatError(signed)
+
+
+@functools.cache
+def known(folder: str) -> tuple[Message, ...]:
+    """The messages of the backend that has this folder in `autoshim/backends`, and then those of any backend."""
+    backends = Path(__file__).parents[1] / "backends"
+    paths = [path for each in dict.fromkeys([folder, ""]) if (path := backends / each / "messages.toml").is_file()]
+    return tuple(Message(**table) for path in paths for table in tomllib.loads(path.read_text("utf-8"))["message"])
+
+
+def find(text: str, folder: str) -> Message | None:
+    """What a backend means by an error or a last line, if that is known."""
+    lowered = text.lower()
+    return next((each for each in known(folder) if any(word.lower() in lowered for word in each.spellings())), None)
+
+
+def decode(localized: bytes, folder: str) -> str:
+    """Windows words its errors in the user's code page, which a plugin then fails to read as UTF-8."""
+    readings = []
+    for encoding in ("mbcs", locale.getpreferredencoding(False), *_CODE_PAGES):
+        with contextlib.suppress(LookupError, UnicodeDecodeError):
+            readings.append(localized.decode(encoding).strip())
+    recognized = (reading for reading in readings if find(reading, folder))
+    return next(recognized, readings[0] if readings else repr(localized))

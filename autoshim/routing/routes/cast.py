@@ -1,0 +1,70 @@
+"""The cast route: the same op in a dtype for which the device's kernel is right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autoshim.dispatch.reroute import Reroute
+from autoshim.ops.call import Call, map_tensors
+from autoshim.policy import Rule
+from autoshim.routing.routes.forms import Variant, first_that_escapes, serve_with
+from autoshim.routing.routes.outline import outline
+
+# Each holds every value of the one before. Nothing is narrowed unless a rule says `to`.
+_WIDER = {
+    torch.bool: (torch.int32, torch.int64, torch.float32),
+    torch.uint8: (torch.int32, torch.int64, torch.float32),
+    torch.int8: (torch.int32, torch.int64, torch.float32),
+    torch.int16: (torch.int32, torch.int64, torch.float32),
+    torch.int32: (torch.int64,),
+    torch.float16: (torch.float32,),
+    torch.bfloat16: (torch.float32,),
+}
+
+# Their results depend on how many bits the dtype has.
+_WIDTH_MATTERS = ("bitwise_not", "random", "nextafter", "nan_to_num")
+
+
+def serve(call: Call, rule: Rule, reroute: Reroute) -> Any:
+    return serve_with(lambda functional: first_that_escapes(rule, _variants(functional, rule)), call, reroute)
+
+
+def _variants(call: Call, rule: Rule) -> Iterator[Variant]:
+    # The results are cast back by their outline, so without one their dtype would be a guess.
+    first = next(filter(None, outline(call)), None)
+    if first is None or not (call.operands or "dtype" in call.arguments):
+        return
+    if rule.to is not None:
+        yield _in(call, rule.to)
+        return
+    common = call.arguments.get("dtype") or (call.common_dtype if call.operands else first)
+    if first.is_floating_point and not common.is_floating_point:
+        common = first  # As `sin` and true division do with integers.
+    if any(tensor.dtype != common for tensor in call.operands):
+        yield _in(call, common)
+    if call.op.family not in _WIDTH_MATTERS:
+        # float32 holds a small integer, but not a sum or a product of many.
+        exact_in_float = call.op.family not in ("sum", "prod", "cumsum", "cumprod", "mm", "bmm", "dot", "pow", "mul")
+        for wider in _WIDER.get(common, ()):
+            if exact_in_float or wider.is_floating_point == common.is_floating_point:
+                yield _in(call, wider)
+
+
+def _in(call: Call, dtype: torch.dtype) -> Variant:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+    changes = {name: map_tensors(cast, call.arguments[name]) for name in call.operand_names}
+    if not call.op.takes_numbers:  # Such a number would be boxed in the widest dtype, and be mixed again.
+        numbers = {name: value for name, value in changes.items() if isinstance(value, int | float)}
+        changes |= {name: torch.tensor(value, dtype=dtype, device="cpu") for name, value in numbers.items()}
+    asked = call.arguments.get("dtype")
+    if asked is not None or not call.operands:
+        changes["dtype"] = dtype
+    if asked is not None and call.operands and asked != dtype:
+        # `sum(x, dtype=d)` rounds its input to `d` first.
+        changes["self"] = cast(call.arguments["self"].to(asked))
+    return call.replace(**changes), lambda result: result

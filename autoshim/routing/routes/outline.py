@@ -1,0 +1,74 @@
+"""What a call would return, found without its data. A route must not accept a call that the CPU would refuse."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim.errors import Unservable
+from autoshim.ops import Op, families
+from autoshim.ops.call import Call, broadcast_shape, map_tensors
+from autoshim.routing.fingerprints import Memo
+
+Dtypes = tuple[torch.dtype | None, ...]
+
+# A learning rate changes at every step, and would fill the memory.
+_VALUE_DECIDES_NOTHING = frozenset({float, complex, torch.Generator, type(None)})
+_remembered: defaultdict[Op, Memo[Dtypes]] = defaultdict(Memo)
+
+
+def outline(call: Call) -> Dtypes:
+    """The dtype of each result, or nothing if only data could tell. Raises `Unservable` if the call is invalid."""
+    memo, key = _remembered[call.op], (torch.get_default_dtype(), *map(_shape_of, call.arguments.values()))
+    dtypes = memo.get(key)
+    return memo.remember(key, _work_out(call)) if dtypes is None else dtypes
+
+
+def _shape_of(value: Any) -> Any:
+    kind = type(value)
+    if kind in _VALUE_DECIDES_NOTHING:
+        return kind
+    if kind is list or kind is tuple:
+        return tuple(map(_shape_of, value))
+    return (value.dtype, value.shape) if isinstance(value, Tensor) else (kind, value)
+
+
+def _work_out(call: Call) -> Dtypes:
+    op = call.op
+    if op.has_tag(torch.Tag.dynamic_output_shape) or op.has_tag(torch.Tag.data_dependent_output):
+        return ()
+    if op.name in families.DEVICE_ONLY:  # PyTorch has checked the call, and their meta kernels fail without a bias.
+        return ()
+    if op.family in families.PRODUCTS and len({tensor.dtype for tensor in call.inputs}) > 1:
+        raise Unservable("a product does not promote its operands")
+    if op.is_pointwise:
+        shape = broadcast_shape(call.inputs)
+        if shape is None or (op.is_in_place and shape != call.inputs[0].shape):
+            raise Unservable("the shapes do not broadcast")
+    # The CPU itself is the better judge where sizes do not matter: meta kernels are lax about dtypes, and slow to load.
+    is_simple = op.is_pointwise or op.is_reduction or op.family == "flip"
+    sizes_matter = not is_simple or "k" in op.defaults or "correction" in op.defaults
+    dummy = _without_data if sizes_matter or op.is_random else _miniature
+    changes = {name: map_tensors(dummy, call.arguments[name]) for name in op.tensor_inputs}
+    if "device" in call.arguments:
+        changes["device"] = torch.device("meta")
+    try:
+        result = call.replace(**changes).run()
+    except NotImplementedError as error:
+        if dummy is _miniature:
+            raise Unservable(f"the CPU does not implement it: {error}") from error
+        return ()  # There is no meta kernel.
+    except Exception as error:
+        raise Unservable(f"the call looks invalid: {error}") from error
+    return tuple(getattr(item, "dtype", None) for item in (result if isinstance(result, tuple) else (result,)))
+
+
+def _miniature(tensor: Tensor) -> Tensor:
+    return torch.ones([min(size, 1) for size in tensor.shape], dtype=tensor.dtype, device="cpu")
+
+
+def _without_data(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -1,0 +1,48 @@
+"""Families of ops by what they mean for a stand-in."""
+
+import torch
+
+from autoshim.ops.families import PRODUCTS, names
+
+#: They return complex tensors for real ones.
+MAKING_COMPLEX = names("complex view_as_complex polar _fft_r2c linalg_eig _linalg_eigvals")
+
+#: They return sparse tensors for dense ones.
+MAKING_SPARSE = names("_to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _spdiags")
+
+#: Their results share memory with their input, though their schemas do not say so.
+UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+
+#: Their results depend on the format of a float, and so cannot be had from a wider one.
+BITWISE_IN_FLOATS = names("histc nextafter random view_copy")
+
+#: Other devices have one kernel for this composite, which does not round the scores on its way.
+ATTENTION = "scaled_dot_product_attention"
+
+#: They refuse operands of different dtypes, and the dtypes that store those may well be the same.
+ONE_DTYPE = PRODUCTS | names("""
+    convolution lerp grid_sampler_2d grid_sampler_3d index_put _index_put_impl index_add index_copy scatter scatter_add
+    scatter_reduce masked_scatter put _prelu_kernel
+""")
+
+#: They convert these arguments to the dtype of the result before they compute.
+CONVERTING = names("""
+    add sub rsub eq ne lt le gt ge remainder fmod maximum minimum clamp clamp_min clamp_max hardtanh threshold where
+    fill masked_fill index_fill scatter constant_pad_nd
+""")
+CONVERTED_ARGUMENTS = names("self other value min max min_val max_val")
+
+#: They only select and arrange values, which then need no rounding.
+MOVING = names("""
+    abs neg relu sign sgn floor ceil trunc max min amax amin maximum minimum clamp clamp_min clamp_max hardtanh
+    threshold threshold_backward where fill zero masked_fill index_fill masked_select masked_scatter nan_to_num
+    clone cat stack repeat flip roll tril triu constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d index index_select gather take embedding index_put _index_put_impl index_copy scatter sort topk
+    slice_backward select_backward slice_scatter select_scatter max_pool2d_with_indices upsample_nearest1d
+    upsample_nearest2d pixel_shuffle pixel_unshuffle im2col bernoulli
+""")
+
+
+def complex_dtype(real: torch.dtype) -> torch.dtype:
+    """The dtype that the ops which make complex tensors give for this one."""
+    return {torch.float16: torch.complex32, torch.float64: torch.complex128}.get(real, torch.complex64)

@@ -1,0 +1,88 @@
+"""A backend's error keeps its type, and gains the op, the shapes and what to do."""
+
+import pytest
+import torch
+from support import ROOT, python, script
+
+from autoshim import backends, ops
+from autoshim.backend import Backend
+from autoshim.ops.call import Call
+from autoshim.routing import advice, messages
+
+DIRECTML = Backend("torch_directml", "privateuseone", "PrivateUse1")
+DIRECTML.folder = "directml"
+
+
+def undecodable(text, code_page):
+    with pytest.raises(UnicodeDecodeError) as raised:
+        text.encode(code_page).decode("utf-8")
+    return raised.value
+
+
+# The software device runs no Windows and is never removed, so these errors are made as the plugin makes them.
+@pytest.mark.parametrize(
+    ("error", "words", "fatal"),
+    [
+        (RuntimeError("Unknown error -2147024809"), ["E_INVALIDARG", "--learn"], False),
+        (RuntimeError("Unknown error -2147024882"), ["out of memory", "smaller batch"], True),
+        (RuntimeError("Unknown error -2005270523"), ["GPU was removed", "again"], True),
+        (RuntimeError("The GPU device instance has been suspended."), ["GPU was removed"], True),
+        (RuntimeError("CHECK failed: ((((HRESULT)0x80070057L))) == (((HRESULT)0L))"), ["E_INVALIDARG"], False),
+        (RuntimeError("CHECK failed: ((((HRESULT)0x8007000EL))) == (((HRESULT)0L))"), ["out of memory"], True),
+        (RuntimeError("CHECK failed: ((HRESULT)0x88000001L)"), ["own checks failed"], False),
+        (undecodable("参数错误。", "gbk"), ["参数错误", "E_INVALIDARG"], False),
+        (undecodable("パラメーターが間違っています。", "cp932"), ["パラメーター", "E_INVALIDARG"], False),
+        (undecodable("Параметр задан неверно.", "cp1251"), ["Параметр", "E_INVALIDARG"], False),
+        (undecodable("内存资源不足，无法完成此操作。", "gbk"), ["out of memory"], True),  # noqa: RUF001
+        (undecodable("Erreur non spécifiée", "cp1252"), ["is not UTF-8"], False),
+        (MemoryError(), ["not enough memory"], True),
+        (TypeError(), [], False),
+    ],
+)
+def test_an_error_is_explained_and_keeps_its_type(error, words, fatal):
+    kind, original = type(error), str(error)
+    call = Call(DIRECTML, ops.get("sum.dim_IntList"), (torch.ones(2, 3), [1]), {})
+    explained = advice.explained(advice.explained(error, call), call)
+    assert type(explained) is kind and str(explained).startswith(original)
+    assert str(explained).count("aten::sum.dim_IntList(self=float32[2, 3], dim=[1]") == 1
+    assert all(word in str(explained) for word in words)
+    assert advice.is_fatal(explained, DIRECTML) == fatal
+
+
+@pytest.mark.directml
+def test_an_invalid_argument_that_cannot_be_retried_is_explained(device, enable):
+    enable(builtin=False)
+    counts = torch.ones(3, dtype=torch.uint8).to(device)
+    with pytest.raises(RuntimeError, match=r"(?s)-2147024809.*cumsum.*uint8\[3\].*E_INVALIDARG"):
+        counts.cumsum_(0)
+
+
+@pytest.mark.directml
+def test_no_memory_and_a_backward_before_the_import_are_explained(tmp_path):
+    source = """
+        import autoshim, torch
+        torch.ones(1, requires_grad=True).backward()
+        import torch_directml
+        autoshim.enable(builtin=False)
+        column = torch.ones(10000, 1).to(torch_directml.device()).requires_grad_()
+        for attempt in (lambda: column @ column.T, lambda: column.repeat(1, 9999), column.sum().backward):
+            try:
+                attempt()
+            except RuntimeError as error:
+                print(repr(error))
+        print(len(autoshim.report().rows))
+    """
+    product, repeat, backward, rows = python(
+        script(tmp_path, source), env={"SOFTDML_MEMORY_MB": "300"}
+    ).stdout.splitlines()
+    assert product.startswith("RuntimeError") and "Could not allocate" in product and "[10000, 10000]" in product
+    assert "aten::repeat(self=float32[10000, 1]" in repeat and "smaller batch" in repeat
+    assert "device_ready_queues_" in backward and "Import the backend at the top" in backward
+    assert rows == "0"
+
+
+@pytest.mark.parametrize("backend_name", backends.MODULES)
+def test_the_docs_answer_a_search_for_each_known_message(backend_name):
+    page = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8")
+    for message in messages.known(backends.MODULES[backend_name]):
+        assert any(word.lower() in page.lower() for word in message.spellings()), message.meaning
