@@ -38,7 +38,8 @@ def _digest(value):
         return repr(value)
     traits = f"{value.dtype} {list(value.shape)} {value.device}"
     if value.layout != torch.strided:
-        return f"{value.layout} {_digest(value.detach().to_dense())}"
+        with torch.inference_mode():
+            return f"{value.layout} {_digest(value.to_dense())}"
     data = value.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
     bits = data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
     return f"{traits} stride {value.stride()} grad {value.requires_grad} bits {zlib.crc32(bits):x}"

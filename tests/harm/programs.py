@@ -83,7 +83,7 @@ class Run:
 class Memory:
     """What is known of one storage."""
 
-    #: The tolerance of the coarsest dtype that has been rounded into it, and the largest number. It is exact if `eps` is 0.
+    #: The tolerance of the coarsest dtype that was rounded on the way, or 0 if it is exact, and the largest number.
     eps: float = 0.0
     scale: float = 1.0
     #: Whether every backend lays it out alike.
