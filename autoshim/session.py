@@ -6,6 +6,7 @@ import atexit
 import dataclasses
 import faulthandler
 import importlib
+import multiprocessing
 import os
 import sys
 import threading
@@ -25,6 +26,7 @@ from autoshim.backend import Backend
 from autoshim.errors import AutoshimError
 from autoshim.launch.job import Job
 from autoshim.launch.ledger import JobLedger
+from autoshim.launch.saving import save_report
 from autoshim.policy import Policy, load, patch_names
 from autoshim.policy.sources import shipped
 from autoshim.reporting.ledger import Ledger
@@ -191,9 +193,10 @@ class Session:
         report = self.ledger.report()
         if report.rows and not self.job.folder:  # The command prints one table for all of a job's processes.
             report.print(file=sys.stderr)
-        if isinstance(destination, Path):
+        # A spawned worker runs its parent's `enable()` again, and so has the same destination.
+        if isinstance(destination, Path) and (report.rows or multiprocessing.parent_process() is None):
             try:
-                report.save(destination)
+                save_report(report, destination, completed=not hasattr(sys, "last_value"))  # An uncaught exception.
             except AutoshimError as error:
                 print(f"autoshim: {error}", file=sys.stderr)
 

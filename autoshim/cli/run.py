@@ -11,6 +11,7 @@ from autoshim.cli import program
 from autoshim.errors import AutoshimError
 from autoshim.launch import journal, process
 from autoshim.launch.job import Job
+from autoshim.launch.saving import save_report
 from autoshim.reporting.report import Report
 
 
@@ -44,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
     if ending.crash and not args.learn:
         print(f"autoshim: the program died ({ending.crash}). To find out where:\n  {_debug(args)}", file=sys.stderr)
     if destination is not None:
-        (report or Report()).save(destination)
+        save_report(report or Report(), destination, completed=not ending.status and not ending.interrupted)
     return process.exit_status(status)
 
 

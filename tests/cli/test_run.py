@@ -12,6 +12,8 @@ from autoshim.launch import journal
 
 # One trip to the CPU for each call of `trip`, on any backend.
 POLICY = '[[rule]]\nop = "tan"\nroute = "cpu"\n'
+# A suite that a shell starts in the background has SIGINT ignored, and its children inherit that.
+HEED_CTRL_C = "signal.signal(signal.SIGINT, signal.default_int_handler)"
 PRELUDE = """
     import {backend}
     import torch
@@ -77,10 +79,34 @@ def test_workers_threads_and_launched_scripts_are_in_one_report_and_nothing_coun
 
 def test_a_script_may_set_the_environment_and_change_folder_and_its_report_survives_ctrl_c(run):
     first = "import os, signal; os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '2'; os.chdir('..')"
+    first += f"; {HEED_CTRL_C}"
     finished, rows = run("    trip(3); print(torch.get_num_threads()); signal.raise_signal(signal.SIGINT)", first=first)
     assert (finished.stdout, rows["aten::tan"]["calls"]) == (f"{min(os.cpu_count(), 2)}\n", 3)
     assert "KeyboardInterrupt" in finished.stderr
     assert finished.returncode == -signal.SIGINT or sys.platform == "win32"
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize(
+    ("source", "is_kept"),
+    [
+        (f"import signal; {HEED_CTRL_C}; signal.raise_signal(signal.SIGINT)", True),
+        ("import torch; raise SystemExit('no such data set')", True),
+        ("def (", True),
+        ("pass", False),
+    ],
+)
+def test_a_run_that_is_cut_short_with_nothing_to_report_keeps_the_old_report(tmp_path, source, is_kept):
+    old = script(tmp_path, "yesterday's", "report.json")
+    finished = python("-m", "autoshim", "run", "--report", old, script(tmp_path, source))
+    assert (old.read_text(encoding="utf-8") == "yesterday's") == ("was kept" in finished.stderr) == is_kept
+
+
+@pytest.mark.vulkan
+def test_ctrl_c_keeps_the_old_report_under_enable_too(tmp_path):
+    old = script(tmp_path, "yesterday's", "report.json")
+    python("-c", "import autoshim; autoshim.enable(report='report.json'); raise KeyboardInterrupt", cwd=tmp_path)
+    assert old.read_text(encoding="utf-8") == "yesterday's"
 
 
 @pytest.mark.directml

@@ -75,7 +75,11 @@ def test_a_child_whose_python_cannot_load_autoshim_still_runs(tmp_path):
 
 def start(folder, source):
     command = [sys.executable, "-m", "autoshim", "run", script(folder, source)]
-    running = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # If it is ignored here, it would be there.
+    try:
+        running = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    finally:
+        signal.signal(signal.SIGINT, handler)
     return running, running.stdout.readline()
 
 
