@@ -1,22 +1,18 @@
-"""Reading and writing users' files: any encoding that an editor saves, a bounded size, no half-written result."""
+"""Reading and writing users' files: a bounded size, and no half-written result."""
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from autoshim.errors import AutoshimError
 
 StrPath = str | os.PathLike[str]
 
-_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_LINE_END = re.compile("\r\n?|\n")
 
 
 def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:
@@ -29,7 +25,31 @@ def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:
 
 
 def read_text(path: StrPath, max_bytes: int, error: type[AutoshimError] = AutoshimError) -> str:
-    """Return a file's text with `\\n` line ends, or raise `error` with the file and the cause."""
+    """Return a file's text with `\\n` line ends. A byte that is no Unicode becomes U+FFFD."""
+    data = _read_bytes(path, max_bytes, error)
+    return _LINE_END.sub("\n", data.decode(json.detect_encoding(data), "replace").lstrip("\ufeff"))
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Replace a file in one step, so that a crash leaves either the old text or the new."""
+    _write_bytes(path, text.replace("\n", os.linesep).encode("utf-8", "backslashreplace"))
+
+
+def edit(path: Path, max_bytes: int, change: Callable[[str], str]) -> None:
+    """Replace a file's text with `change(text)`, in the file's own encoding and line ends. It need not exist."""
+    data = _read_bytes(path, max_bytes, AutoshimError) if path.exists() else b""
+    encoding: str = json.detect_encoding(data)
+    if encoding in ("utf-16", "utf-32"):  # These would write this machine's byte order.
+        encoding += "-le" if data[0] == 0xFF else "-be"
+    whole = data.decode(encoding, "surrogateescape")  # Any other byte is written back as it was.
+    body = whole.lstrip("\ufeff")
+    before = _LINE_END.sub("\n", body)
+    if (after := change(before)) != before:
+        after = after.replace("\n", found[0] if (found := _LINE_END.search(body)) else os.linesep)
+        _write_bytes(path, (whole.removesuffix(body) + after).encode(encoding, "surrogateescape"))
+
+
+def _read_bytes(path: StrPath, max_bytes: int, error: type[AutoshimError]) -> bytes:
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
@@ -37,30 +57,14 @@ def read_text(path: StrPath, max_bytes: int, error: type[AutoshimError] = Autosh
         raise error(f"{path}: cannot be read: {cause.strerror}") from None
     if len(data) > max_bytes:
         raise error(f"{path}: is larger than the limit of {max_bytes >> 20} MiB")
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    raise error(f"{path}: is not a text file; save it as UTF-8")
+    return data
 
 
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return (encoding,)
-    if b"\0" in data[:2]:
-        return ("utf-16-be" if data[0] == 0 else "utf-16-le",)
-    return ("utf-8", "cp1252")
-
-
-def write_text(path: StrPath, text: str) -> None:
-    """Replace a file in one step, so that a crash leaves either the old text or the new."""
+def _write_bytes(path: StrPath, data: bytes) -> None:
     target = Path(path).resolve()
     draft = _draft_of(target)
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.write_bytes(data)
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)

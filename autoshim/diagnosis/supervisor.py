@@ -18,6 +18,7 @@ from autoshim.launch import journal, process
 from autoshim.launch.job import Job
 from autoshim.launch.process import Ending
 from autoshim.launch.replay import Replay
+from autoshim.policy import editor
 from autoshim.reporting.report import Report
 
 _STUDYING = "autoshim: trying similar calls, to find the narrowest rule..."
@@ -113,7 +114,7 @@ def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Att
             break
         if attempt.faults:
             _say(_STUDYING)
-        added = learning.add_to_file(path, learner.entries(attempt.faults, attempt.target))
+        added = editor.add(path, learner.entries(attempt.faults, attempt.target))
         if added:
             _say(f"autoshim: added to {path}:", *added)
         if not attempt.status:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from autoshim import files
 from autoshim.errors import PolicyError
-from autoshim.policy import conditions, patch_names, selectors, values
+from autoshim.policy import backend_names, conditions, patch_names, selectors, values
 from autoshim.policy.model import FORMAT, ROUTES, Patch, Policy, Rule, StandIn
 
 if sys.version_info >= (3, 11):
@@ -25,6 +25,8 @@ MAX_NESTING = 16
 # The parser takes quadratic time over a long dotted key, so one is refused unread.
 _DEEP_KEY = re.compile(rf"""\.(?:[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.){{{MAX_NESTING}}}""")
 _TOO_DEEP = f"is nested more deeply than the limit of {MAX_NESTING} levels"
+# As pasted from a web page. In a file that is no Unicode, it is one of the bytes that could not be decoded.
+_NO_BREAK_SPACE = re.compile("[\xa0\ufffd\udca0]")
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ def parse(text: str, name: str, shipped: bool = False) -> Policy:
         top = values.table(_toml(text), ("format", "backend", "rule", "stand_in", "patch"))
         if str(top.get("format", FORMAT)) != str(FORMAT):
             raise PolicyError(f"has format = {top['format']!r}, but this autoshim reads format = {FORMAT}")
-        backends = tuple(_backend(item) for item in values.listed(top["backend"])) if "backend" in top else ()
+        backends = tuple(map(backend_names.parse, values.listed(top["backend"]))) if "backend" in top else ()
 
     def entries(kind: str, build: Callable[[Any, str], T]) -> tuple[T, ...]:
         tables = top.get(kind, [])
@@ -59,8 +61,8 @@ def _toml(text: str) -> dict[str, Any]:
     except RecursionError:
         raise PolicyError(_TOO_DEEP) from None
     except ValueError as error:
-        if "\N{NO-BREAK SPACE}" in text:  # As pasted from a web page.
-            return _toml(text.replace("\N{NO-BREAK SPACE}", " "))
+        if _NO_BREAK_SPACE.search(text):
+            return _toml(_NO_BREAK_SPACE.sub(" ", text))
         raise PolicyError(f"is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     if files.nesting(document) > MAX_NESTING:
         raise PolicyError(_TOO_DEEP)
@@ -144,10 +146,6 @@ def _patch(table: Any, source: str) -> Patch:
         _require(entry, name='"module_to"')
         name = values.choice("patch", entry["name"], patch_names.modules())
         return Patch(name, values.flag(entry.get("enabled", True)), values.text(entry.get("reason", "")))
-
-
-def _backend(value: Any) -> str:
-    return values.text(value).strip().lower().replace("-", "_")
 
 
 def _selectors(entry: dict[str, Any], key: str, shipped: bool) -> tuple[selectors.Selector, ...]:

@@ -1,5 +1,7 @@
 """Reading policies as people write and save them."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given
@@ -21,10 +23,55 @@ def read(tmp_path, content):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_any_encoding_and_line_end_reads_like_a_clean_file(tmp_path, encoding, newline):
     (rule,) = read(tmp_path, CLEAN.replace("\n", newline).encode(encoding)).rules
     assert rule.table == {"op": "sum", "when": {"min_rank": 6}, "route": "reshape", "reason": "caf\u00e9"}
+
+
+@pytest.mark.parametrize(("word", "page"), [("caf\u00e9", "cp1252"), ("\u0403\u0436", "cp1251"), ("\u53c2", "gbk")])
+def test_a_file_in_a_code_page_opens_and_only_its_own_letters_are_marked_as_unreadable(tmp_path, word, page):
+    text = f"# {word}\n" + CLEAN.replace("caf\u00e9", f"<{word}>")
+    (rule,) = read(tmp_path, text.encode(page)).rules
+    assert (rule.route, rule.table["when"]) == ("reshape", {"min_rank": 6})
+    assert re.fullmatch("<(caf)?\ufffd+>", rule.reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("torch_diretcml", "torch_directml"),
+        ("troch_directml", "torch_directml"),
+        ("torchdirectml", "torch_directml"),
+        ("DirectX", "directml"),
+        ("torch_vulkan", "torchvulkan"),
+        ("vulcan", "vulkan"),
+        ("torch_ocl", "pytorch_ocl"),
+        ("cdua", "cuda"),
+    ],
+)
+def test_a_mistyped_backend_is_refused_with_the_likely_name(tmp_path, name, meant):
+    with pytest.raises(autoshim.PolicyError, match=f"mine.toml: unknown backend '{name}'. Did you mean '{meant}'"):
+        read(tmp_path, f'backend = "{name}"')
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_known_backend_need_not_be_installed_and_goes_by_any_of_its_names(tmp_path):
+    policy = read(tmp_path, 'backend = ["Torch-DirectML", "dml", "dlprim", "torchvulkan", "cuda:0", "mps"]')
+    assert policy.backends == ("torch_directml", "torch_directml", "pytorch_ocl", "torchvulkan", "cuda", "mps")
+
+
+@pytest.mark.parametrize("name", ["torch_npu", "npu", "torch_musa", "torch_opencl", "opencl", "hpu", "amd"])
+def test_a_backend_that_is_neither_known_nor_installed_opens_with_a_warning(tmp_path, name):
+    with pytest.warns(UserWarning, match=f"'{name}', which is neither installed"):
+        assert read(tmp_path, f'backend = "{name}"').backends == (name,)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_installed_backend_may_have_any_name(tmp_path, monkeypatch):
+    (tmp_path / "torch_vulkan.py").write_text("raise SystemExit('imported')", encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert read(tmp_path, 'backend = "torch_vulkan"').backends == ("torch_vulkan",)
 
 
 def test_letter_case_does_not_matter(tmp_path, backend, device):
@@ -138,7 +185,7 @@ def test_users_files_come_first_in_their_order(tmp_path, monkeypatch):
         ("", "{ torch_version = '>=2.4' }", True),
         ("", "{ backend_version = '>99' }", False),
         ("", "{ device.float64 = false }", False),
-        ("backend = 'some_other'", "{}", False),
+        ("backend = 'mps'", "{}", False),
     ],
 )
 def test_a_rule_applies_only_where_its_conditions_hold(enable, device, header, when, applies):
@@ -164,10 +211,11 @@ def test_the_first_matching_rule_wins(enable, device):
         rand(3, 3).to(device).exp()
 
 
-def test_a_rule_pasted_from_a_web_page_reads_like_a_clean_one(tmp_path):
-    assert (
-        read(tmp_path, CLEAN.replace(" ", "\N{NO-BREAK SPACE}")).rules[0].table == read(tmp_path, CLEAN).rules[0].table
-    )
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_rule_pasted_from_a_web_page_reads_like_a_clean_one(tmp_path, encoding):
+    clean = CLEAN.replace("\u00e9", "e")
+    pasted = clean.replace(" ", "\N{NO-BREAK SPACE}").encode(encoding)
+    assert read(tmp_path, pasted).rules[0].table == read(tmp_path, clean).rules[0].table
 
 
 def test_each_shipped_policy_is_found_by_the_backend_that_it_names():

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from autoshim import files, ops
+from autoshim import ops
 from autoshim.diagnosis.learn import infer
 from autoshim.diagnosis.trial import Fault, Target
 from autoshim.diagnosis.worker import Died, WorkerError
-from autoshim.errors import PolicyError
 from autoshim.ops.call import dtype_name
-from autoshim.policy import reader, to_toml
-from autoshim.policy.model import FORMAT
+from autoshim.policy import to_toml
 
 
 class Learner:
@@ -48,26 +43,3 @@ def _bluntest(fault: Fault) -> str | None:
     when = {"min_rank": rank, "max_rank": rank} | ({"dtype": dtypes} if dtypes else {})
     reason = f"{'Differs from the CPU' if fault.status == 'wrong' else 'Aborts'}: {fault.reason}"
     return to_toml({"op": op.label, "when": when, "route": "cpu", "reason": reason, "evidence": "learned"})
-
-
-def add_to_file(path: Path, entries: Sequence[str]) -> list[str]:
-    """Add the entries that the file lacks, and return those. What it says already stays, comments included."""
-    text = files.read_text(path, reader.MAX_BYTES, PolicyError) if path.exists() else f"format = {FORMAT}\n"
-    new = [entry for entry in dict.fromkeys(entries) if entry.strip() not in text]
-    if new:
-        text = functools.reduce(_with_entry, new, text.rstrip("\n") + "\n")
-        try:
-            reader.parse(text, str(path))
-        except PolicyError as error:
-            raise PolicyError(f"{error}\nSo the file is unchanged. Add this by hand:\n\n" + "\n".join(new)) from None
-        files.write_text(path, text)
-    return new
-
-
-def _with_entry(text: str, entry: str) -> str:
-    """At the end, unless it is for the CPU and the op has a learned rule, which would go on taking its calls."""
-    opening = "".join(entry.splitlines(keepends=True)[:2])
-    learned = re.search(rf'^{re.escape(opening)}(.+\n)*?evidence = "learned"', text, re.MULTILINE)
-    if learned and '\nroute = "cpu"\n' in entry:
-        return f"{text[: learned.start()]}{entry}\n{text[learned.start() :]}"
-    return f"{text}\n{entry}"

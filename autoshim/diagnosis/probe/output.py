@@ -8,10 +8,10 @@ from pathlib import Path
 from autoshim import files
 from autoshim.backend import Backend
 from autoshim.errors import AutoshimError, PolicyError
-from autoshim.policy import Policy, reader, to_toml
+from autoshim.policy import Policy, editor, reader, to_toml
 from autoshim.policy.model import FORMAT
 
-_ANY_ENTRIES = to_toml({"op": "add", "route": "cpu"}) + to_toml({"dtype": "bfloat16", "store": "host"}, "stand_in")
+_ANY_ENTRIES = [to_toml({"op": "add", "route": "cpu"}), to_toml({"dtype": "bfloat16", "store": "host"}, "stand_in")]
 
 
 class Output:
@@ -19,25 +19,21 @@ class Output:
 
     def __init__(self, path: Path) -> None:
         self.path = files.require_writable(path)
-        self._earlier = files.read_text(path, reader.MAX_BYTES, PolicyError).strip() if self.path.exists() else ""
-        self._policy = reader.parse(self._earlier, str(path))
+        self.as_policy = (str(self.path),) if self.path.exists() else ()
+        text = files.read_text(path, reader.MAX_BYTES, PolicyError) if self.as_policy else ""
+        self._policy = reader.parse(text, str(path))
         try:
-            reader.parse(f"{self._earlier}\n{_ANY_ENTRIES}", str(path))
+            editor.with_entries(text, _ANY_ENTRIES, path)
         except PolicyError:
-            raise PolicyError(
-                f"{path}: cannot be added to: write its entries as [[rule]], not as rule = [...]"
-            ) from None
-
-    @property
-    def as_policy(self) -> tuple[str, ...]:
-        return (str(self.path),) if self._earlier else ()
+            raise PolicyError(f"{path}: cannot be added to: start each entry with [[rule]] or [[stand_in]]") from None
 
     def require_for(self, backend: Backend) -> None:
         if not Policy.merge([self._policy], backend).files:
             raise AutoshimError(f"{self.path} is for {', '.join(self._policy.backends)}, and the device is {backend}'s")
 
     def write(self, backend: Backend, entries: Sequence[str]) -> None:
-        head = f"# Written by `autoshim probe` for {backend} {backend.version}.\n"
-        head += f'format = {FORMAT}\nbackend = "{backend}"'
-        if entries or not self._earlier:
-            files.write_text(self.path, "\n".join([(self._earlier or head) + "\n", *entries]))
+        header = f"# Written by `autoshim probe` for {backend} {backend.version}.\n"
+        header += f'format = {FORMAT}\nbackend = "{backend}"\n'
+        if not self.path.exists():
+            files.write_text(self.path, header)
+        editor.add(self.path, entries, header)

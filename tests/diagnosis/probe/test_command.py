@@ -17,7 +17,7 @@ from autoshim.policy import reader, to_toml
         ("--out missing/rules.toml", "rules.toml: cannot be written: No such file"),
         ("--out .", "it is a folder"),
         ("--out broken.toml", "broken.toml"),
-        ("--out inline.toml", "inline.toml: cannot be added to"),
+        ("--out single.toml", "single.toml: cannot be added to"),
         ("--policy broken.toml", "broken.toml"),
         ("--results missing/results.jsonl", "results.jsonl: cannot be written"),
         ("--results same --out same", "name the same file"),
@@ -27,7 +27,7 @@ from autoshim.policy import reader, to_toml
     ],
 )
 def test_bad_input_is_refused_before_any_worker_starts(arguments, message, tmp_path, monkeypatch, capsys):
-    files = {"broken.toml": "[[rule]\n", "inline.toml": 'rule = [{ op = "add", route = "cpu" }]\n'}
+    files = {"broken.toml": "[[rule]\n", "single.toml": '[rule]\nop = "add"\nroute = "cpu"\n'}
     for name, text in files.items():
         (tmp_path / name).write_text(text, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
@@ -49,7 +49,7 @@ def test_new_rules_follow_what_the_file_says_already(tmp_path, backend):
     mine = '# Mine, café.\n[[rule]]\nop = "add"\nroute = "cpu"\n'
     path.write_text(mine, encoding="utf-16")
     Output(path).write(backend, [to_toml({"op": "flip", "route": "reshape"})])
-    assert path.read_text(encoding="utf-8").startswith(mine)
+    assert path.read_text(encoding="utf-16").startswith(mine)
     assert [rule.route for rule in reader.read(path).rules] == ["cpu", "reshape"]
 
 
