@@ -1,4 +1,4 @@
-"""`autoshim probe`: measure a device against the CPU, and write the rules that mend it."""
+"""`autoshim probe`: measure a device against the CPU, and write the rules that fix it."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ def _seed(text: str) -> int:
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
-    summary = "run PyTorch's operator samples on a device against the CPU, and write the rules that mend it"
+    summary = "run PyTorch's operator samples on a device against the CPU, and write the rules that fix it"
     parser: argparse.ArgumentParser = subparsers.add_parser("probe", help=summary, description=summary)
-    parser.add_argument("--out", metavar="F", type=Path, help="add the rules that mend the failures to this policy")
-    add = parser.add_argument_group("what is on trial").add_argument
+    parser.add_argument("--out", metavar="F", type=Path, help="add the rules that fix the failures to this policy")
+    add = parser.add_argument_group("what is tested").add_argument
     add("--device", metavar="D", help="a device or a backend's name (default: the backend that is installed)")
     add("--policy", metavar="F", action="append", default=[], help="a policy file that comes before the shipped ones")
     add("--no-builtin", action="store_true", help="drop the shipped policies")
@@ -104,10 +104,10 @@ def _check(args: argparse.Namespace) -> None:
 def _probe(args: argparse.Namespace) -> int:
     import torch
 
-    from autoshim.diagnosis.probe.measure import Benches, Selection, Survey
-    from autoshim.diagnosis.probe.mend import Mender
+    from autoshim.diagnosis.probe.measure import Selection, Suite, WorkerPool
     from autoshim.diagnosis.probe.output import Output
     from autoshim.diagnosis.probe.results import Results
+    from autoshim.diagnosis.probe.rule_finder import RuleFinder
     from autoshim.diagnosis.trial import Target, backend_of
 
     _check(args)
@@ -117,23 +117,23 @@ def _probe(args: argparse.Namespace) -> int:
     target = Target(
         args.device, not args.bare, (*args.policy, *(output.as_policy if output else ())), not args.no_builtin
     )
-    with contextlib.closing(Benches(target, args.seed, args.jobs, args.timeout, _progress)) as benches:
-        backend = benches.first.device.call(backend_of, target)
-        survey = Survey(benches, selection)
+    with contextlib.closing(WorkerPool(target, args.seed, args.jobs, args.timeout, _progress)) as pool:
+        backend = pool.first.device.call(backend_of, target)
+        suite = Suite(pool, selection)
         trial = {"backend": f"{backend} {backend.version}", "torch": str(torch.__version__), "seed": args.seed}
         known = Results(args.results, **trial, shim=target.shim, builtin=target.builtin, policy=args.policy or None)
         if known.damaged:
             print(f"{args.results}: skipped damaged lines: {known.damaged}.", file=sys.stderr)
         if output:
             output.require_for(backend)
-            mender = Mender(survey, target)
+            finder = RuleFinder(suite, target)
             try:
-                results = mender.run(known)
+                results = finder.run(known)
             finally:  # Not sooner, as the workers read this file.
-                output.write(backend, mender.entries)
-                print(f"New entries in {args.out}: {len(mender.entries)}.")
+                output.write(backend, finder.entries)
+                print(f"New entries in {args.out}: {len(finder.entries)}.")
         else:
-            results = survey.run(target, known, lambda result: args.retry and result.shows_fault)
+            results = suite.run(target, known, lambda result: args.retry and result.shows_fault)
     return _conclude(results, f"{trial['backend']} on torch {trial['torch']}, {_setting(args)}:", args.fail_under)
 
 

@@ -1,1 +1,1 @@
-"""Finding out what a backend gets wrong, and writing the rules that mend it."""
+"""Finding out what a backend gets wrong, and writing the rules that fix it."""

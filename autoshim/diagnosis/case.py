@@ -5,21 +5,20 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from autoshim._torch.opinfo import Watch
-from autoshim.diagnosis.compare import Difference, Tolerance, compare, is_random
+from autoshim._torch.pytree import tree_leaves, tree_map
+from autoshim._torch.subclass import nested_tensors
+from autoshim.diagnosis.compare import CPU, Difference, Tolerance, compare, is_random
 from autoshim.diagnosis.ties import Ties, ties_of
-from autoshim.ops.call import tensors_in
 
 Layout = Literal["plain", "strided", "offset", "transposed", "expanded"]
 Form = Literal["forward", "backward", "in-place", "out", "out-empty", "arguments"]
-
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Case:
     form: Form = "forward"
     layout: Layout = "plain"
     tolerance: Tolerance | None = None
-    # What the CPU made of it.
+    # Set by `solved`, from a run on the CPU.
     expected: Any = None
     random: bool = False
     ties: Ties | None = None
@@ -45,17 +44,19 @@ class Case:
 
     def run(self, device: torch.device) -> Any:
         """Call the function on copies of the arguments on `device`, and return whatever is to be judged."""
-        args, kwargs = map_leaves(lambda leaf: self._place(leaf, device), (self.args, self.kwargs))
+        args, kwargs = tree_map(lambda leaf: self._place(leaf, device), (self.args, self.kwargs))
         if "device" in kwargs:
             kwargs["device"] = device
         if self.form in ("out", "out-empty"):
             kwargs["out"] = self._destination(args, kwargs, device)
         result = self.function(*args, **kwargs)
         if self.form == "backward":
-            return self._gradients(result, all_tensors((args, kwargs)), device)
+            return self._gradients(result, nested_tensors((args, kwargs)), device)
         if self.form == "arguments":
-            originals = leaves((self.args, self.kwargs))
-            return [new for old, new in zip(originals, leaves((args, kwargs)), strict=False) if torch.is_tensor(old)]
+            originals = tree_leaves((self.args, self.kwargs))
+            return [
+                new for old, new in zip(originals, tree_leaves((args, kwargs)), strict=False) if torch.is_tensor(old)
+            ]
         # What was written is judged beside what was returned: a kernel may get either wrong alone.
         if self.form == "in-place":
             return args[0], result
@@ -66,12 +67,14 @@ class Case:
         case = replace(self)
         try:
             case.expected = case.run(CPU)
-            case._find_freedoms()
+            case._find_nondeterminism()
             # Some kernels take arguments that make no sense, and return whatever was in memory.
             steady = case.judge(case.run(CPU), CPU) is None
         except Exception:
             return None
-        return case if steady and all(tensor.layout == torch.strided for tensor in all_tensors(case.expected)) else None
+        return (
+            case if steady and all(tensor.layout == torch.strided for tensor in nested_tensors(case.expected)) else None
+        )
 
     def judge(self, actual: Any, device: torch.device) -> Difference | None:
         return compare(actual, self.expected, self.tolerance, values=not self.random, ties=self.ties, device=device)
@@ -87,7 +90,7 @@ class Case:
         _Packer(buffer).dump(self)
         return buffer.getvalue()
 
-    def _find_freedoms(self) -> None:
+    def _find_nondeterminism(self) -> None:
         """Note whether the ops that run draw random numbers or choose among ties."""
 
         def around(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -110,10 +113,10 @@ class Case:
         def blank(like: torch.Tensor) -> torch.Tensor:
             return torch.ones(like.shape if self.form == "out" else 0, dtype=like.dtype).to(device)
 
-        return map_leaves(blank, self.function(*args, **kwargs) if self.expected is None else self.expected[0])
+        return tree_map(blank, self.function(*args, **kwargs) if self.expected is None else self.expected[0])
 
     def _gradients(self, result: Any, inputs: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-        outputs = [output for output in all_tensors(result) if output.requires_grad]
+        outputs = [output for output in nested_tensors(result) if output.requires_grad]
         inputs = [tensor for tensor in inputs if tensor.requires_grad]
         if not self.cotangents:
             self.cotangents = [torch.randn(output.shape, dtype=output.dtype) for output in outputs]
@@ -125,29 +128,6 @@ class Case:
             torch.zeros(tensor.shape, dtype=tensor.dtype).to(device) if gradient is None else gradient
             for tensor, gradient in zip(inputs, gradients, strict=True)
         ]
-
-
-def leaves(nest: Any) -> Iterator[Any]:
-    """Everything inside nested lists, tuples and dicts."""
-    if isinstance(nest, (list, tuple, dict)):
-        for item in nest.values() if isinstance(nest, dict) else nest:
-            yield from leaves(item)
-    else:
-        yield nest
-
-
-def all_tensors(nest: Any) -> list[torch.Tensor]:
-    return tensors_in(leaves(nest))
-
-
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """`nest` with `function` applied to everything inside its lists, tuples and dicts."""
-    if isinstance(nest, dict):
-        return {name: map_leaves(function, value) for name, value in nest.items()}
-    if isinstance(nest, (list, tuple)) and not isinstance(nest, torch.Size):
-        items = [map_leaves(function, item) for item in nest]
-        return items if isinstance(nest, list) else tuple(items)
-    return function(nest)
 
 
 def _lay_out(tensor: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:

@@ -12,6 +12,8 @@ import torch
 from autoshim.diagnosis.ties import Ties, bind, ties_of
 from autoshim.ops.call import dtype_name, tensors_in
 
+CPU = torch.device("cpu")
+
 
 class Tolerance(NamedTuple):
     rtol: float
@@ -71,7 +73,7 @@ def compare(
     """
     if isinstance(expected, (list, tuple)):
         if not isinstance(actual, (list, tuple)) or len(actual) != len(expected):
-            return Difference("structure", _versus(_outline(actual), _outline(expected)))
+            return Difference("structure", _versus(_structure(actual), _structure(expected)))
         for position, pair in enumerate(zip(actual, expected, strict=True)):
             if found := compare(*pair, tolerance, values=values, ties=ties, device=device):
                 return Difference(found.kind, f"{found.detail} in output {position}") if len(expected) > 1 else found
@@ -80,7 +82,7 @@ def compare(
         if device is not None and actual.device.type != device.type:
             return Difference("device", f"{actual.device} in place of {device}")
     elif type(actual) is not type(expected):
-        return Difference("structure", _versus(_outline(actual), _outline(expected)))
+        return Difference("structure", _versus(_structure(actual), _structure(expected)))
     elif isinstance(expected, (float, complex)):
         tolerance = tolerance or tolerance_for(torch.float32)
         actual, expected = (torch.tensor(x, dtype=torch.complex128, device="cpu") for x in (actual, expected))
@@ -182,5 +184,5 @@ def _versus(got: object, wanted: object) -> str:
     return f"{got} where the CPU gives {wanted}"
 
 
-def _outline(value: Any) -> str:
+def _structure(value: Any) -> str:
     return f"{len(value)} outputs" if isinstance(value, (list, tuple)) else type(value).__name__

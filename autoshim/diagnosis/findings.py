@@ -20,7 +20,7 @@ _KEPT_PER_OP = 4
 
 @dataclass(frozen=True)
 class Finding:
-    """A call that the backend got wrong, and lived."""
+    """A call that the backend got wrong without crashing."""
 
     call: CallSpec
     problem: str
@@ -71,11 +71,11 @@ class Log:
         """Keep a few calls of each op that differ in dtype or rank: a loop would repeat one without end."""
         call = finding.call
         subject = call.label, finding.kind
-        outline = subject, *((tensor.dtype, len(tensor.shape)) for tensor in call.tensors)
+        kind_of_call = subject, *((tensor.dtype, len(tensor.shape)) for tensor in call.tensors)
         with self._lock:
-            if outline in self._seen or self._kept[subject] == _KEPT_PER_OP:
+            if kind_of_call in self._seen or self._kept[subject] == _KEPT_PER_OP:
                 return
-            self._seen.add(outline)
+            self._seen.add(kind_of_call)
             self._kept[subject] += 1
             is_first = self._kept[subject] == 1
             self.findings.items.append(finding)

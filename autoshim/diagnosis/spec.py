@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
+from autoshim._torch.pytree import tree_leaves, tree_map
 from autoshim.ops import Op, families
 from autoshim.ops.call import dtype_name
 
@@ -68,36 +70,33 @@ class CallSpec:
     arguments: dict[str, Any]  #: All of them by name, with a `TensorSpec` for each tensor.
 
     def __str__(self) -> str:
-        shown = (f"{name}={show(value)}" for name, value in self.arguments.items() if self.is_telling(name))
+        shown = (f"{name}={show(value)}" for name, value in self.arguments.items() if self.is_shown(name))
         return f"{self.label}({', '.join(shown)})"
 
     @property
     def label(self) -> str:
         return ops.get(self.op).label
 
-    def is_telling(self, name: str) -> bool:
-        """Whether an argument says anything: it is no `out=`, and differs from its default."""
+    def is_shown(self, name: str) -> bool:
+        """Whether an argument is worth printing: it is no `out=`, and differs from its default."""
         op = ops.get(self.op)
         value, default = self.arguments[name], op.defaults[name]
         return name not in op.outs and value not in (default, _IMPLIED.get(name, default))
 
     @property
     def tensors(self) -> list[TensorSpec]:
-        values = (item for value in self.arguments.values() for item in (value if type(value) is list else [value]))
-        return [value for value in values if isinstance(value, TensorSpec)]
+        return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, TensorSpec)]
 
     def build(self, device: torch.device, seed: int = 0) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments for `ops.get(spec.op)(*args, **kwargs)`. One seed gives the same values on any device."""
         generator = torch.Generator().manual_seed(seed)
 
         def make(name: str, value: Any) -> Any:
-            if isinstance(value, list):
-                return [make(name, item) for item in value]
             if isinstance(value, torch.device):
                 return value if value.type == "cpu" else device
             return value.build(name, device, generator) if isinstance(value, TensorSpec) else value
 
-        made = {name: make(name, value) for name, value in self.arguments.items()}
+        made = {name: tree_map(functools.partial(make, name), value) for name, value in self.arguments.items()}
         return tuple(made.pop(name) for name in ops.get(self.op).positional), made
 
     @classmethod

@@ -12,7 +12,7 @@ from autoshim.diagnosis import findings
 from autoshim.diagnosis.crash import crash_report, postmortem, reproducer
 from autoshim.diagnosis.crash.postmortem import Death
 from autoshim.diagnosis.findings import Findings
-from autoshim.diagnosis.learn import learning
+from autoshim.diagnosis.learn.learner import Learner
 from autoshim.diagnosis.trial import Fault, Target
 from autoshim.launch import journal, process
 from autoshim.launch.job import Job
@@ -21,7 +21,7 @@ from autoshim.launch.replay import Replay
 from autoshim.policy import editor
 from autoshim.reporting.report import Report
 
-_STUDYING = "autoshim: trying similar calls, to find the narrowest rule..."
+_SEARCHING = "autoshim: trying similar calls, to find the narrowest rule..."
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Attempt:
 
     @property
     def faults(self) -> list[Fault]:
-        """What a rule might mend. A write is lost where its view is made, which no route changes."""
+        """What a rule might fix. A write is lost where its view is made, which no route changes."""
         survived = [Fault(each.call, each.kind, each.problem) for each in self.findings.items if each.kind != "lost"]
         return [*survived, self.fatal] if self.fatal else survived
 
@@ -68,7 +68,7 @@ def supervise(arguments: Sequence[str], job: Job, learn: str | None, max_runs: i
         return _learn(arguments, job, Path(learn).expanduser().resolve(), max_runs)
     attempt = _watch(arguments, job)
     if any(fault.status == "wrong" for fault in attempt.faults):
-        _say("To have the rules written that mend this, add --learn autoshim.toml.\n")
+        _say("To have the rules written that fix this, add --learn autoshim.toml.\n")
     return attempt
 
 
@@ -91,9 +91,9 @@ def advise(attempt: Attempt, offer_rule: bool) -> str | None:
     if attempt.fatal is None:
         return None
     if offer_rule:
-        _say(_STUDYING)
-        if entries := learning.Learner().entries([attempt.fatal], attempt.target):
-            _say("To mend it, put this in autoshim.toml, or run again with --learn autoshim.toml:", *entries)
+        _say(_SEARCHING)
+        if entries := Learner().entries([attempt.fatal], attempt.target):
+            _say("To fix it, put this in autoshim.toml, or run again with --learn autoshim.toml:", *entries)
     source = reproducer.script(attempt.fatal.call, attempt.backend)
     if reproducer.status_of(source) in (0, 1, None):
         note = "makes the same call. It survives here, so the data or an earlier op must matter"
@@ -105,7 +105,7 @@ def advise(attempt: Attempt, offer_rule: bool) -> str | None:
 
 def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Attempt:
     """Run the program and add rules to the file, until it is right, nothing helps, or it has run too often."""
-    learner, replay = learning.Learner(), Replay()
+    learner, replay = Learner(), Replay()
     for run in range(1, max_runs + 1):
         policy = dict.fromkeys([*([str(path)] if path.exists() else []), *job.policy])
         with replay.stdin() as stdin:
@@ -113,7 +113,7 @@ def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Att
         if attempt.ending.interrupted:
             break
         if attempt.faults:
-            _say(_STUDYING)
+            _say(_SEARCHING)
         added = editor.add(path, learner.entries(attempt.faults, attempt.target))
         if added:
             _say(f"autoshim: added to {path}:", *added)
@@ -123,7 +123,7 @@ def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Att
             break
         if not added:
             hint = (
-                "" if job.builtin else " The shipped policy, which --no-builtin leaves out, also mends what is no op."
+                "" if job.builtin else " The shipped policy, which --no-builtin leaves out, also fixes what is no op."
             )
             _say(f"autoshim: stopping, with no progress: there is no new rule to learn from this run.{hint}")
             break

@@ -43,7 +43,7 @@ class Ties:
 
 
 def ties_of(op: Any, args: tuple, kwargs: dict[str, Any]) -> Ties | None:
-    """The freedom that this call has in its indices, if any. The arguments are on the CPU."""
+    """What this call's indices point into, if it may choose among ties. The arguments are on the CPU."""
     name = op.overloadpacket.__name__
     if pool := _POOL.fullmatch(name):
         return Ties(args[0].detach().flatten(-int(pool[1])), -1)

@@ -47,9 +47,9 @@ def describe(death: Death, backend: str) -> str:
 
 def _culprit(death: Death) -> Iterator[tuple[str, list[str]]]:
     call, origin = death.culprit.call, death.culprit.origin
-    telling = {name: value for name, value in call.arguments.items() if call.is_telling(name)}
+    shown = {name: value for name, value in call.arguments.items() if call.is_shown(name)}
     yield "Op", [call.op]
-    yield "Arguments", [line for name, value in telling.items() for line in _argument(name, value)]
+    yield "Arguments", [line for name, value in shown.items() for line in _argument(name, value)]
     position = death.calls.index(death.culprit)
     yield "Called by", _distinct(death.calls[:position][::-1])
     yield "It called", _distinct([entry for entry in death.calls[position:] if entry.call.label != call.label])

@@ -12,14 +12,14 @@ import itertools
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from autoshim.diagnosis.learn.clues import Clue
+from autoshim.diagnosis.learn.predicates import Predicate
 
-Cause = frozenset[Clue]
+Cause = frozenset[Predicate]
 
 _RULE_COST = 3
 _NEEDLESS_COST = 0.8
 _MISSED_COST = 1
-_MOST_CLUES = 3
+_MAX_PREDICATES = 3
 _BEAM = 12
 
 
@@ -29,21 +29,21 @@ def bits(flags: Iterable[object]) -> int:
 
 
 class Evidence:
-    """Which clues hold for which calls, and which calls failed and passed."""
+    """Which predicates hold for which calls, and which calls failed and passed."""
 
-    def __init__(self, holds: dict[Clue, int], failed: int, passed: int, common: int = 0) -> None:
+    def __init__(self, holds: dict[Predicate, int], failed: int, passed: int, common: int = 0) -> None:
         self.holds, self.failed, self.passed = holds, failed, passed
         self.common = common  #: Those that programs make all the time, and that a rule should leave alone if it can.
 
-    def suspects(self, position: int, hazards: Collection[Clue]) -> list[int]:
-        """For each smallest cause that would explain one call's death and no passing call refutes, what it covers.
+    def suspects(self, position: int, edge_cases: Collection[Predicate]) -> list[int]:
+        """For each smallest cause that would explain one call's crash and no passing call refutes, what it covers.
 
-        If the call has hazards, one of them is taken to be part of the cause.
+        If the call has edge cases, one of them is taken to be part of the cause.
         """
-        alike = self.union([frozenset([hazard]) for hazard in hazards]) or -1
-        clues = {calls for calls in self.holds.values() if calls >> position & 1}
-        alone = [calls for calls in clues if not calls & self.passed]
-        pairs = (a & b for a, b in itertools.combinations(clues, 2) if not a & b & self.passed)
+        alike = self.union([frozenset([edge_case]) for edge_case in edge_cases]) or -1
+        predicates = {calls for calls in self.holds.values() if calls >> position & 1}
+        alone = [calls for calls in predicates if not calls & self.passed]
+        pairs = (a & b for a, b in itertools.combinations(predicates, 2) if not a & b & self.passed)
         return [calls & alike for calls in alone or pairs]
 
     def explain(self, wanted: int) -> list[Cause]:
@@ -66,11 +66,11 @@ class Evidence:
 
     def _cost(self, causes: Sequence[Cause]) -> float:
         needless = self.union(causes) & self.passed
-        wording = sum(_RULE_COST + sum(clue.cost for clue in cause) for cause in causes)
+        wording = sum(_RULE_COST + sum(predicate.cost for predicate in cause) for cause in causes)
         return wording + _NEEDLESS_COST * (needless.bit_count() + 2 * (needless & self.common).bit_count())
 
-    def _covered(self, cause: Collection[Clue]) -> int:
-        return functools.reduce(operator.and_, (self.holds[clue] for clue in cause), -1)
+    def _covered(self, cause: Collection[Predicate]) -> int:
+        return functools.reduce(operator.and_, (self.holds[predicate] for predicate in cause), -1)
 
     def union(self, causes: Iterable[Cause]) -> int:
         return functools.reduce(operator.or_, map(self._covered, causes), 0)
@@ -83,12 +83,12 @@ class Evidence:
 
         beam: list[Cause] = [frozenset()]
         found = list(beam)
-        for _ in range(_MOST_CLUES):
+        for _ in range(_MAX_PREDICATES):
             longer = dict.fromkeys(
-                cause | {clue}
+                cause | {predicate}
                 for cause in beam
-                for clue, calls in self.holds.items()
-                if calls & self._covered(cause) & left & wanted and all(clue.path != other.path for other in cause)
+                for predicate, calls in self.holds.items()
+                if calls & self._covered(cause) & left & wanted and all(predicate.path != other.path for other in cause)
             )
             beam = sorted(longer, key=price)[:_BEAM]
             found += beam
@@ -96,7 +96,7 @@ class Evidence:
 
     def _simplifications(self, causes: list[Cause], wanted: int) -> Iterator[list[Cause]]:
         """Widen one cause, or several into what they share, and drop the others that this makes needless."""
-        wider = [cause - {clue} for cause in causes for clue in sorted(cause, key=repr)]
+        wider = [cause - {predicate} for cause in causes for predicate in sorted(cause, key=repr)]
         wider += [a & b for a, b in itertools.combinations(causes, 2)]
         failures = [self._covered(cause) & wanted for cause in causes]
         wider += [frozenset([c]) for c, calls in self.holds.items() if sum(not each & ~calls for each in failures) > 1]

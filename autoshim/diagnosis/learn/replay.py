@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from autoshim import backends, ops
+from autoshim._torch.subclass import nested_tensors
 from autoshim.diagnosis import spec
-from autoshim.diagnosis.case import CPU, all_tensors
-from autoshim.diagnosis.compare import Difference, compare, compare_call
-from autoshim.diagnosis.learn.variants import shaped, with_hard_values
+from autoshim.diagnosis.compare import CPU, Difference, compare, compare_call
+from autoshim.diagnosis.learn.variants import shaped, with_extreme_values
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.trial import Target, open_device
 from autoshim.ops.call import Call, tensors_in
@@ -25,7 +25,7 @@ class Replay:
 
     text: str
     seed: int = 0
-    hard: bool = False  #: Whether it is also made with values that few kernels get right by luck.
+    extreme: bool = False  #: Whether it is also made with values that few kernels get right by luck.
 
     @property
     def call(self) -> CallSpec:
@@ -43,7 +43,7 @@ class Replay:
         return None
 
     def calls(self) -> list[CallSpec]:
-        return [self.call, *(with_hard_values(self.call) if self.hard else ())]
+        return [self.call, *(with_extreme_values(self.call) if self.extreme else ())]
 
 
 def cpu_accepts(replay: Replay) -> bool:
@@ -54,17 +54,17 @@ def cpu_accepts(replay: Replay) -> bool:
     return True
 
 
-def fair_trial(target: Target, replay: Replay) -> Replay | None:
+def validated(target: Target, replay: Replay) -> Replay | None:
     """The call with `out=` tensors that suit it, or None if a failure would not be the kernel's fault."""
     device, seed = open_device(target), replay.seed
     try:
         call = _with_outs(replay.call, seed)
         results = tensors_in([run_on_host(_on_host(call, seed))])
-        replay = Replay(spec.dumps(call), seed, hard=_is_exact(call, results))
+        replay = Replay(spec.dumps(call), seed, extreme=_is_exact(call, results))
         # Some CPU kernels take arguments that make no sense, and return whatever was in memory.
         if replay.judge([run_on_host(_on_host(each, seed)) for each in replay.calls()], CPU):
             return None
-        arrived = compare(all_tensors(call.build(device, seed)), all_tensors(call.build(CPU, seed))) is None
+        arrived = compare(nested_tensors(call.build(device, seed)), nested_tensors(call.build(CPU, seed))) is None
     except Exception:
         return None
     return replay if arrived else None
@@ -75,7 +75,7 @@ def _on_host(call: CallSpec, seed: int) -> Call:
 
 
 def _is_exact(call: CallSpec, results: list[torch.Tensor]) -> bool:
-    """Whether rounding cannot excuse a result. Not where a large value could ask for a large tensor."""
+    """Whether rounding cannot explain a difference. Not where a large value could ask for a large tensor."""
     if ops.get(call.op).has_tag(torch.Tag.dynamic_output_shape):
         return False
     return not any(result.is_floating_point() or result.is_complex() for result in results)

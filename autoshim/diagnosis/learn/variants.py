@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from autoshim import ops
+from autoshim._torch.pytree import tree_map_only
 from autoshim.diagnosis.spec import CallSpec, TensorSpec
 from autoshim.ops import families
 
@@ -23,20 +24,26 @@ _DTYPES = (
 _AXES = ("dim", "dims")
 _PER_SPATIAL_AXIS = ("stride", "padding", "dilation", "output_padding")
 _SMALL = 8
-_MOST_ELEMENTS = 20_000
+_MAX_ELEMENTS = 20_000
 _HIGHEST_RANK = 9
 
 
 def vary(call: CallSpec, random: Random) -> CallSpec | None:
     """A small call of the same op that differs in a few ways, or None if it came out too large."""
-    draft = _Draft(call, random)
-    if draft.elements > _MOST_ELEMENTS or random.random() < 0.5:
+    draft = _Arguments(call, random)
+    if draft.elements > _MAX_ELEMENTS or random.random() < 0.5:
         draft.resize()
     changes = [draft.change_rank] * 3 + [draft.change_dtype] * 3 + [draft.change_axes, draft.change_option] * 2
-    changes += [draft.change_one_dtype, draft.change_layout, draft.change_one_shape, draft.simplify, draft.rarity]
+    changes += [
+        draft.change_one_dtype,
+        draft.change_layout,
+        draft.change_one_shape,
+        draft.simplify,
+        draft.make_edge_case,
+    ]
     for change in random.sample(changes, random.choice((1, 2, 2, 3, 4))):
         change()
-    return CallSpec(call.op, draft.arguments) if draft.elements <= _MOST_ELEMENTS else None
+    return CallSpec(call.op, draft.arguments) if draft.elements <= _MAX_ELEMENTS else None
 
 
 def shaped(tensor: TensorSpec, shape: Any) -> TensorSpec:
@@ -45,10 +52,10 @@ def shaped(tensor: TensorSpec, shape: Any) -> TensorSpec:
     return replace(tensor, shape=tuple(shape), stride=tuple(stride), offset=0)
 
 
-def with_hard_values(call: CallSpec) -> list[CallSpec]:
+def with_extreme_values(call: CallSpec) -> list[CallSpec]:
     """The call with large values, which show a kernel that computes in fewer bits, and then with close ones."""
 
-    def harden(tensor: TensorSpec, close: bool) -> TensorSpec:
+    def make_extreme(tensor: TensorSpec, close: bool) -> TensorSpec:
         if tensor.dtype == torch.float64:
             return replace(tensor, bounds=(1, 1 + 1e-10))
         if tensor.dtype == torch.bool or tensor.dtype.is_floating_point or tensor.dtype.is_complex:
@@ -58,9 +65,9 @@ def with_hard_values(call: CallSpec) -> list[CallSpec]:
 
     calls = [call]
     for close in (False, True):
-        draft = _Draft(call, Random())
-        draft.map(functools.partial(harden, close=close), draft.operands)
-        calls += [hard for hard in [CallSpec(call.op, draft.arguments)] if hard not in calls]
+        draft = _Arguments(call, Random())
+        draft.map(functools.partial(make_extreme, close=close), draft.operands)
+        calls += [extreme for extreme in [CallSpec(call.op, draft.arguments)] if extreme not in calls]
     return calls[1:]
 
 
@@ -70,7 +77,7 @@ def _retyped(tensor: TensorSpec, dtype: torch.dtype) -> TensorSpec:
     return replace(tensor, dtype=dtype, bounds=(0, 1) if dtype == torch.bool else (-9 * dtype.is_signed, 9))
 
 
-class _Draft:
+class _Arguments:
     """The arguments of a call, while they are being changed."""
 
     def __init__(self, call: CallSpec, random: Random) -> None:
@@ -81,13 +88,8 @@ class _Draft:
         return CallSpec(self.op.name, chosen).tensors
 
     def map(self, change: Callable[[TensorSpec], TensorSpec], names: Any = None) -> None:
-        def visit(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(visit, value))
-            return change(value) if isinstance(value, TensorSpec) else value
-
         for name in self.op.tensor_inputs if names is None else names:
-            self.arguments[name] = visit(self.arguments[name])
+            self.arguments[name] = tree_map_only(TensorSpec, change, self.arguments[name])
 
     def change_one(self, change: Callable[[TensorSpec], TensorSpec], names: Any = None) -> None:
         if tensors := self.tensors(names):
@@ -242,7 +244,7 @@ class _Draft:
                 self.arguments[name] = value % rank if isinstance(value, int) else [dim % rank for dim in value]
         self.map(lambda tensor: shaped(tensor, ()), self.op.outs)
 
-    def rarity(self) -> None:
+    def make_edge_case(self) -> None:
         """An empty input, an `out=` that has to be resized, or an operand that is a scalar on the host."""
         sizes = [size for tensor in self.tensors() for size in tensor.shape]
         kind = self.random.randrange(3)

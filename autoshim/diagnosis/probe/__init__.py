@@ -1,1 +1,1 @@
-"""Measures a device against the CPU on PyTorch's own operator samples, and writes the rules that mend it."""
+"""Measures a device against the CPU on PyTorch's own operator samples, and writes the rules that fix it."""

@@ -28,7 +28,7 @@ R = TypeVar("R")
 Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
 _ORACLE_SECONDS = 300
-_PATIENCE = 5  # An op that opens a column with this many deaths is not tried further there.
+_MAX_FIRST_CRASHES = 5  # An op that opens a column with this many crashes is not tried further there.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Selection:
     share: float = 1  #: Of the pairs of op and column.
 
 
-class Bench:
+class WorkerPair:
     """A CPU worker and a device worker."""
 
     def __init__(self, target: Target, seed: int, seconds: float) -> None:
@@ -53,8 +53,8 @@ class Bench:
         """The samples' numbers, shuffled so that the first few are a fair choice."""
         try:
             count = self.cpu.call(oracle.count, op, column, self.seed)
-        except Died as death:
-            raise AutoshimError(f"PyTorch died while making the {column} samples of {op} ({death})") from None
+        except Died as crash:
+            raise AutoshimError(f"PyTorch died while making the {column} samples of {op} ({crash})") from None
         return random.Random(f"{self.seed} {op} {column}").sample(range(count), count)
 
     def solve(self, op: str, column: str, index: int) -> tuple[str, bytes] | None:
@@ -64,25 +64,25 @@ class Bench:
             return None
 
 
-class Benches:
-    """Shares work among several benches."""
+class WorkerPool:
+    """Shares work among several pairs of workers."""
 
     def __init__(self, target: Target, seed: int, jobs: int, seconds: float, progress: Progress) -> None:
-        self._all = [Bench(target, seed, seconds) for _ in range(jobs)]
+        self._all = [WorkerPair(target, seed, seconds) for _ in range(jobs)]
         self._progress = progress
         self.first = self._all[0]
 
-    def map(self, function: Callable[[Bench, T], R], items: Sequence[T], label: str) -> list[R]:
-        idle: queue.SimpleQueue[Bench] = queue.SimpleQueue()
-        for bench in self._all:
-            idle.put(bench)
+    def map(self, function: Callable[[WorkerPair, T], R], items: Sequence[T], label: str) -> list[R]:
+        idle: queue.SimpleQueue[WorkerPair] = queue.SimpleQueue()
+        for workers in self._all:
+            idle.put(workers)
 
         def serve(item: T) -> R:
-            bench = idle.get()
+            workers = idle.get()
             try:
-                return function(bench, item)
+                return function(workers, item)
             finally:
-                idle.put(bench)
+                idle.put(workers)
 
         threads = ThreadPoolExecutor(len(self._all))
         try:
@@ -91,32 +91,32 @@ class Benches:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def close(self) -> None:
-        for bench in self._all:
-            bench.cpu.close()
-            bench.device.close()
+        for workers in self._all:
+            workers.cpu.close()
+            workers.device.close()
 
 
-class Survey:
+class Suite:
     """A selection of samples, which can be run with one target after another."""
 
-    def __init__(self, benches: Benches, selection: Selection) -> None:
-        self.benches = benches
+    def __init__(self, pool: WorkerPool, selection: Selection) -> None:
+        self.pool = pool
         self._cap = selection.samples
         self._round_trips: dict[Target, dict[torch.dtype, Outcome]] = {}
-        catalogue = benches.first.cpu.call(oracle.catalogue)
+        catalogue = pool.first.cpu.call(oracle.catalogue)
         ops = [op for pattern in selection.ops for op in _matching(pattern, catalogue)] or catalogue
         self._pairs = [
             (op, column)
             for op in dict.fromkeys(ops)
             for column in selection.columns
-            if random.Random(f"{benches.first.seed} {op} {column}").random() < selection.share
+            if random.Random(f"{pool.first.seed} {op} {column}").random() < selection.share
         ]
 
     def round_trips(self, target: Target) -> dict[torch.dtype, Outcome]:
         """For each dtype of the selection, what becomes of merely moving such a tensor to the device and back."""
         if target not in self._round_trips:
             dtypes = dict.fromkeys(COLUMNS[column].dtype for _, column in self._pairs)
-            self._round_trips[target] = {d: round_trip(d, self.benches.first.device, target) for d in dtypes}
+            self._round_trips[target] = {d: round_trip(d, self.pool.first.device, target) for d in dtypes}
         return self._round_trips[target]
 
     def run(
@@ -124,39 +124,39 @@ class Survey:
         target: Target,
         known: Results,
         redo: Callable[[Result], bool] = lambda result: False,
-        deaths_per_op: float = float("inf"),
+        crashes_per_op: float = float("inf"),
     ) -> list[Result]:
         """Every sample's result. A known one is reused, unless `redo` picks it or it was never tried."""
         fatal = {dtype: trip.reason for dtype, trip in self.round_trips(target).items() if trip.died}
-        deaths: Counter[str] = Counter()
+        crashes: Counter[str] = Counter()
 
-        def excuse(op: str, column: str, found: list[Result]) -> str | None:
+        def skip_reason(op: str, column: str, found: list[Result]) -> str | None:
             if (dtype := COLUMNS[column].dtype) in fatal:
                 return f"any {dtype} tensor kills the process ({fatal[dtype]})"
-            if len(found) >= _PATIENCE and all(result.died for result in found[:_PATIENCE]):
-                return f"the first {_PATIENCE} samples all killed the process"
-            return "put off after other samples killed the process" if deaths[op] >= deaths_per_op else None
+            if len(found) >= _MAX_FIRST_CRASHES and all(result.died for result in found[:_MAX_FIRST_CRASHES]):
+                return f"the first {_MAX_FIRST_CRASHES} samples all killed the process"
+            return "put off after other samples killed the process" if crashes[op] >= crashes_per_op else None
 
-        def run_pair(bench: Bench, pair: tuple[str, str]) -> list[Result]:
+        def run_pair(workers: WorkerPair, pair: tuple[str, str]) -> list[Result]:
             found: list[Result] = []
-            for index in bench.order(*pair):
+            for index in workers.order(*pair):
                 key: Key = (*pair, index)
                 result = known.get(key)
                 if result is None or result.outcome.status == "untried" or redo(result):
-                    if not (solved := bench.solve(*key)):
+                    if not (solved := workers.solve(*key)):
                         continue
                     inputs, case = solved
-                    why = excuse(*pair, found)
-                    outcome = Outcome("untried", why) if why else attempt(bench.device, target, case)
+                    why = skip_reason(*pair, found)
+                    outcome = Outcome("untried", why) if why else attempt(workers.device, target, case)
                     result = Result(*key, inputs, outcome)
-                    deaths[result.op] += result.died
+                    crashes[result.op] += result.died
                     known.add(result)
                 found.append(result)
                 if len(found) == self._cap:
                     break
             return found
 
-        return [result for batch in self.benches.map(run_pair, self._pairs, "Measuring") for result in batch]
+        return [result for batch in self.pool.map(run_pair, self._pairs, "Measuring") for result in batch]
 
 
 def _matching(pattern: str, catalogue: dict[str, str]) -> list[str]:

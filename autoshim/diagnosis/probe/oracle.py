@@ -8,7 +8,8 @@ import re
 import torch
 
 from autoshim._torch import opinfo
-from autoshim.diagnosis.case import Case, OnHost, all_tensors
+from autoshim._torch.subclass import nested_tensors
+from autoshim.diagnosis.case import Case, OnHost
 from autoshim.diagnosis.compare import Tolerance, tolerance_for
 from autoshim.diagnosis.probe.columns import COLUMNS
 
@@ -44,7 +45,7 @@ def _cases(op: str, name: str, seed: int) -> list[Case]:
         return []
     cases = []
     for number, sample in enumerate(entry.samples(column.dtype, backward, seed)):
-        tensors = all_tensors(sample)
+        tensors = nested_tensors(sample)
         if any(tensor.layout != torch.strided for tensor in tensors):
             continue
         if not tensors and (column.variation or "device" not in sample[1]):
@@ -52,7 +53,7 @@ def _cases(op: str, name: str, seed: int) -> list[Case]:
         for args, kwargs in column.variation(entry, sample, number) if column.variation else [sample]:
             if op == "tensor_split" and isinstance(args[1], torch.Tensor):  # PyTorch wants these indices on the CPU
                 args = (args[0], OnHost(args[1]), *args[2:])
-            tolerance = column.tolerance or (None if entry.binary else _loosest_for(all_tensors((args, kwargs))))
+            tolerance = column.tolerance or (None if entry.binary else _loosest_for(nested_tensors((args, kwargs))))
             cases.append(Case(function, args, kwargs, column.form, column.layout, tolerance))
     # A variation makes many samples alike.
     return list({case.describe(): case for case in cases}.values()) if column.variation else cases

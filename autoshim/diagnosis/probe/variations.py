@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from autoshim._torch.opinfo import Entry, names_axes
-from autoshim.diagnosis.case import OnHost, all_tensors, map_leaves
+from autoshim._torch.pytree import tree_map
+from autoshim._torch.subclass import map_nested_tensors, nested_tensors
+from autoshim.diagnosis.case import OnHost
 
 Arguments = tuple[tuple, dict[str, Any]]
 # Takes the op, a sample, and the sample's number, by which successive samples are varied in different ways.
@@ -29,13 +31,9 @@ _MIXTURES = [
 ]
 
 
-def _map_tensors(function: Callable[[torch.Tensor], Any], sample: Arguments) -> Arguments:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, sample)
-
-
 def _map_axes(function: Callable[[int], int], entry: Entry, sample: Arguments) -> Arguments:
     def change(value: Any) -> Any:
-        return map_leaves(lambda leaf: function(leaf) if type(leaf) is int else leaf, value)
+        return tree_map(lambda leaf: function(leaf) if type(leaf) is int else leaf, value)
 
     args, kwargs = sample
     positions = entry.dim_positions()
@@ -53,24 +51,24 @@ def _convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def mixed_dtypes(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """The first float operand in one dtype and the others in another."""
-    floats = [tensor for tensor in all_tensors(sample) if tensor.is_floating_point()]
+    floats = [tensor for tensor in nested_tensors(sample) if tensor.is_floating_point()]
     if len(floats) > 1:
         for first, rest in _MIXTURES[number % 3 :: 3]:
             converted = {id(tensor): _convert(tensor, rest if i else first) for i, tensor in enumerate(floats)}
-            yield _map_tensors(lambda tensor, converted=converted: converted.get(id(tensor), tensor), sample)  # type: ignore[misc]
+            yield map_nested_tensors(lambda tensor, converted=converted: converted.get(id(tensor), tensor), sample)  # type: ignore[misc]
 
 
 def host_scalars(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """One operand of a pointwise op as a 0-dim CPU tensor, which PyTorch lets mix with any device."""
     (*operands,), kwargs = sample
-    if entry.binary and len(all_tensors(operands)) == len(operands) == 2:
+    if entry.binary and len(nested_tensors(operands)) == len(operands) == 2:
         for position, operand in enumerate(operands):
             if operand.numel():
                 yield (*operands[:position], OnHost(operand.flatten()[0]), *operands[position + 1 :]), kwargs
 
 
 def negative_dims(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
-    rank = max(all_tensors(sample)[0].dim(), 1)
+    rank = max(nested_tensors(sample)[0].dim(), 1)
     axes: list[int] = []
 
     def from_the_end(axis: int) -> int:
@@ -84,23 +82,25 @@ def negative_dims(entry: Entry, sample: Arguments, number: int) -> Iterator[Argu
 
 def zero_dim(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """Every tensor cut to its first element, and then only the first tensor."""
-    tensors = all_tensors(sample)
+    tensors = nested_tensors(sample)
     if all(tensor.numel() for tensor in tensors):
         sample = _map_axes(lambda axis: -(axis < 0), entry, sample)
-        yield _map_tensors(lambda tensor: tensor.flatten()[0], sample)
-        yield _map_tensors(lambda tensor: tensor.flatten()[0] if tensor is tensors[0] else tensor, sample)
+        yield map_nested_tensors(lambda tensor: tensor.flatten()[0], sample)
+        yield map_nested_tensors(lambda tensor: tensor.flatten()[0] if tensor is tensors[0] else tensor, sample)
 
 
 def empty(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """The first tensor's first or last size made 0, wherever that size occurs."""
-    if shape := all_tensors(sample)[0].shape:
+    if shape := nested_tensors(sample)[0].shape:
         size = shape[-(number % 2)]
-        yield _map_tensors(lambda tensor: tensor[tuple(slice(0 if n == size else n) for n in tensor.shape)], sample)
+        yield map_nested_tensors(
+            lambda tensor: tensor[tuple(slice(0 if n == size else n) for n in tensor.shape)], sample
+        )
 
 
 def high_rank(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
     """Leading axes added to the tensors of the first one's rank, up to rank 5 to 9."""
-    first = all_tensors(sample)[0]
+    first = nested_tensors(sample)[0]
     for rank in (5 + number % 5, 5 + (number + 2) % 5):
         added = rank - first.dim()
         if added > 0 and 0 < first.numel() <= 2000:
@@ -113,4 +113,5 @@ def high_rank(entry: Entry, sample: Arguments, number: int) -> Iterator[Argument
                 copies = [tensor.flatten().roll(shift) for shift in range(math.prod(leading))]
                 return torch.stack(copies).reshape(*leading, *tensor.shape)
 
-            yield _map_axes(lambda axis, added=added: axis + added * (axis >= 0), entry, _map_tensors(lift, sample))  # type: ignore[misc]
+            lifted = map_nested_tensors(lift, sample)
+            yield _map_axes(lambda axis, added=added: axis + added * (axis >= 0), entry, lifted)  # type: ignore[misc]

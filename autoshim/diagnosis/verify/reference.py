@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
+from autoshim._torch.pytree import tree_map_only
 from autoshim.backend import Backend
-from autoshim.diagnosis.compare import Difference, compare_call, is_random
+from autoshim.diagnosis.compare import CPU, Difference, compare_call, is_random
 from autoshim.diagnosis.spec import CallSpec, TensorSpec
 from autoshim.diagnosis.verify import tolerance
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.routing.routes.cpu import run_on_host
-
-_CPU = torch.device("cpu")
 
 
 class Shadow:
@@ -27,12 +26,12 @@ class Shadow:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._outline = CallSpec.of(call.op, (), call.arguments)
+        self._spec = CallSpec.of(call.op, (), call.arguments)
         inputs = {id(tensor): tensor for tensor in call.inputs}
         self._copies = {key: _on_host(call.backend, tensor) for key, tensor in inputs.items()}
         for out in call.tensors(call.op.outs):
             # Some CPU kernels resize their output on the way, and warn unless it was empty.
-            self._copies.setdefault(id(out), torch.empty(0, dtype=out.dtype, device=_CPU))
+            self._copies.setdefault(id(out), torch.empty(0, dtype=out.dtype, device=CPU))
         self._before = self._with(self._copies)
         self._expected = self._answers(self._copies)
         views = (tensor for tensor in call.tensors(call.op.written) if id(tensor) in inputs and not tensor.is_cpu)
@@ -57,7 +56,7 @@ class Shadow:
         found = self._compare(actual)
         if found is not None and found.kind == "value":
             with contextlib.suppress(RuntimeError):  # With other inputs, the CPU may refuse the call.
-                return self._compare(self._excused(actual))
+                return self._compare(self._without_rounding(actual))
         return found
 
     def lost_its_write(self) -> bool:
@@ -74,22 +73,19 @@ class Shadow:
     def spec(self) -> CallSpec:
         """The call, with the range of each input's values."""
 
-        def bounded(outline: Any, value: Any) -> Any:
-            if isinstance(outline, list):
-                return list(map(bounded, outline, value))
-            if not isinstance(outline, TensorSpec) or not value.numel() or value.is_complex():
-                return outline
-            low, high = value.double().aminmax()
-            bounds = low.item(), high.item()
-            return dataclasses.replace(outline, bounds=bounds) if all(map(math.isfinite, bounds)) else outline
+        def bounded(spec: TensorSpec) -> TensorSpec:
+            if not (tensor := next(tensors)).numel() or tensor.is_complex():
+                return spec
+            bounds = tuple(bound.item() for bound in tensor.double().aminmax())
+            return dataclasses.replace(spec, bounds=bounds) if all(map(math.isfinite, bounds)) else spec  # type: ignore[arg-type]
 
-        outlines = self._outline.arguments
-        return CallSpec(self._outline.op, {n: bounded(outlines[n], v) for n, v in self._before.arguments.items()})
+        tensors = iter(tensors_in(self._before.arguments[name] for name in self._spec.arguments))
+        return CallSpec(self._spec.op, tree_map_only(TensorSpec, bounded, self._spec.arguments))
 
     def _with(self, copies: dict[int, Tensor]) -> Call:
         arguments = {name: map_tensors(lambda t: copies[id(t)], value) for name, value in self._call.arguments.items()}
         if "device" in arguments:
-            arguments["device"] = _CPU
+            arguments["device"] = CPU
         if "generator" in arguments:
             arguments["generator"] = torch.Generator()
         return self._call.replace(**arguments)
@@ -104,12 +100,12 @@ class Shadow:
         pairs = zip(actual, self._expected, strict=True)
         return next(filter(None, (compare_call(self._call.op.overload, args, kwargs, *pair) for pair in pairs)), None)
 
-    def _excused(self, actual: list[Any]) -> list[Any]:
+    def _without_rounding(self, actual: list[Any]) -> list[Any]:
         def rerun(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
             return tensors_in(self._answers({key: change(tensor) for key, tensor in self._copies.items()}))
 
-        excused = iter(tolerance.excused(self._before, tensors_in(actual), tensors_in(self._expected), rerun))
-        return map_tensors(lambda _: next(excused), actual)
+        accepted = iter(tolerance.without_rounding(self._before, tensors_in(actual), tensors_in(self._expected), rerun))
+        return map_tensors(lambda _: next(accepted), actual)
 
 
 def _outcome(call: Call, result: Any) -> list[Any]:
@@ -127,5 +123,5 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def _on_host(backend: Backend, tensor: Tensor) -> Tensor:
     if not tensor.numel():  # Reading nothing is an error on some backends.
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     return tensor if tensor.is_cpu else backend.to_host(tensor)[0]

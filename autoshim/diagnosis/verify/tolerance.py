@@ -17,7 +17,7 @@ _ROUNDINGS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 128, torch.flo
 _JITTERED_RUNS = 4
 
 
-def excused(call: Call, actual: list[Tensor], expected: list[Tensor], rerun: Rerun) -> list[Tensor]:
+def without_rounding(call: Call, actual: list[Tensor], expected: list[Tensor], rerun: Rerun) -> list[Tensor]:
     """The device's results, with the CPU's value for each element that is as good. All of them are on the CPU."""
     is_as_good: Callable[[Tensor, Tensor, Tensor], Tensor]
     if call.op.is_plumbing:

@@ -31,7 +31,7 @@ def test_bad_input_is_refused_before_any_worker_starts(arguments, message, tmp_p
     for name, text in files.items():
         (tmp_path / name).write_text(text, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(measure, "Benches", lambda *args: pytest.fail("the work began"))
+    monkeypatch.setattr(measure, "WorkerPool", lambda *args: pytest.fail("the work began"))
     assert main(["probe", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert {path.name: path.read_text(encoding="utf-8") for path in tmp_path.iterdir()} == files

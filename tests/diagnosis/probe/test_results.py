@@ -62,5 +62,5 @@ def test_results_from_other_settings_are_not_mixed_in(path):
         ({"right": 999, "hung": 1, "untried": 1}, "2 of the samples kill or hang the process"),
     ],
 )
-def test_a_target_is_missed_by_too_few_right_or_by_any_death(counts, shortfall):
+def test_a_target_is_missed_by_too_few_right_or_by_any_crash(counts, shortfall):
     assert summary.shortfall(results(**counts), 99.5) == shortfall

@@ -18,7 +18,7 @@ _ALL_RANKS = range(10)
 
 
 @dataclass(frozen=True)
-class Clue:
+class Predicate:
     """One condition: `("min_rank",), 6` or `("arg", "keepdim", "is"), True`."""
 
     path: tuple[str, ...]
@@ -37,46 +37,46 @@ class Clue:
 
 
 #: Where kernels tend to kill the process.
-HAZARDS = (
-    Clue(("min_rank",), 6, 2),
-    *(Clue((name,), True, 2) for name in ("zero_dim", "empty", "empty_out", "negative_dim", "scalar_first")),
+EDGE_CASES = (
+    Predicate(("min_rank",), 6, 2),
+    *(Predicate((name,), True, 2) for name in ("zero_dim", "empty", "empty_out", "negative_dim", "scalar_first")),
 )
 
 
-def as_when(clues: Iterable[Clue]) -> dict[str, Any]:
-    """The `when` table under which all the clues hold."""
+def as_when(predicates: Iterable[Predicate]) -> dict[str, Any]:
+    """The `when` table under which all the predicates hold."""
     when: dict[str, Any] = {}
-    for clue in sorted(clues, key=lambda clue: (clue.path[0] == "arg", clue.path)):
+    for predicate in sorted(predicates, key=lambda predicate: (predicate.path[0] == "arg", predicate.path)):
         table = when
-        for key in clue.path[:-1]:
+        for key in predicate.path[:-1]:
             table = table.setdefault(key, {})
-        table[clue.path[-1]] = clue.value
+        table[predicate.path[-1]] = predicate.value
     for name, tests in when.get("arg", {}).items():
         if tests.keys() == {"is"}:
             when["arg"][name] = tests["is"]
     return when
 
 
-def suggested_by(call: Call) -> Iterator[Clue]:
+def candidates_for(call: Call) -> Iterator[Predicate]:
     """The conditions that might set this call apart from others of its op. Not all of them hold for it."""
     for rank in _ALL_RANKS:
-        yield Clue(("min_rank",), rank + 1, 6 if rank == 0 else 4 if rank < 4 else 2)
-        yield Clue(("max_rank",), rank, 2 if rank == 0 else 4)
+        yield Predicate(("min_rank",), rank + 1, 6 if rank == 0 else 4 if rank < 4 else 2)
+        yield Predicate(("max_rank",), rank, 2 if rank == 0 else 4)
     for name in conditions.FLAGS:
         for value in (True, False):
             if value or name != "empty":  # Nearly any kernel is right about nothing at all.
-                yield Clue((name,), value, 6 if value == (name in _ORDINARILY_TRUE) else 2)
+                yield Predicate((name,), value, 6 if value == (name in _ORDINARILY_TRUE) else 2)
     yield from dtypes_of(call)
-    yield from (Clue(("dtype",), group, 2.5) for group in ("floating", "integer", "complex"))
+    yield from (Predicate(("dtype",), group, 2.5) for group in ("floating", "integer", "complex"))
     for parameter in call.op.parameters:
         if not parameter.is_out:
             for test, value in _tests_of(parameter.name, call):
-                yield Clue(("arg", parameter.name, test), value, 3)
+                yield Predicate(("arg", parameter.name, test), value, 3)
 
 
-def dtypes_of(call: Call) -> list[Clue]:
+def dtypes_of(call: Call) -> list[Predicate]:
     tensors = [tensor for tensor in call.operands if not tensor.is_cpu] or call.tensors(call.op.outs)
-    return [Clue(("dtype",), dtype_name(tensor.dtype), 2) for tensor in tensors]
+    return [Predicate(("dtype",), dtype_name(tensor.dtype), 2) for tensor in tensors]
 
 
 def _tests_of(name: str, call: Call) -> Iterator[tuple[str, Any]]:

@@ -8,21 +8,25 @@ from support import rand
 
 from autoshim.cli import main
 from autoshim.diagnosis.case import Case
-from autoshim.diagnosis.learn import infer
-from autoshim.diagnosis.learn.clues import Clue
+from autoshim.diagnosis.learn import learner
 from autoshim.diagnosis.learn.fit import Evidence, bits
+from autoshim.diagnosis.learn.predicates import Predicate
 from autoshim.diagnosis.trial import Target, attempt, trace
 from autoshim.policy import reader
 
-HIGH, NEGATIVE, HALF = Clue(("min_rank",), 6, 2), Clue(("negative_dim",), True, 2), Clue(("dtype",), "float16", 2)
+HIGH, NEGATIVE, HALF = (
+    Predicate(("min_rank",), 6, 2),
+    Predicate(("negative_dim",), True, 2),
+    Predicate(("dtype",), "float16", 2),
+)
 
 
 def explain(fails, wanted=lambda call: True):
-    """The causes found among ten calls for each combination of the three clues."""
-    clues = (HIGH, NEGATIVE, HALF)
-    calls = [set(itertools.compress(clues, flags)) for flags in itertools.product((0, 1), repeat=3)] * 10
+    """The causes found among ten calls for each combination of the three predicates."""
+    predicates = (HIGH, NEGATIVE, HALF)
+    calls = [set(itertools.compress(predicates, flags)) for flags in itertools.product((0, 1), repeat=3)] * 10
     failed = bits(fails(call, number) for number, call in enumerate(calls))
-    holds = {clue: bits(clue in call for call in calls) for clue in clues}
+    holds = {predicate: bits(predicate in call for call in calls) for predicate in predicates}
     return set(Evidence(holds, failed, bits([True] * len(calls)) & ~failed).explain(bits(map(wanted, calls))))
 
 
@@ -61,7 +65,7 @@ def run_probed(worker, tmp_path_factory):
 SHAPES = [(7,), (3, 11), (2, 3, 2, 7, 2), (3, 2, 2, 3, 2, 7), (2, 3, 1, 2, 7, 2, 2), (2,) * 8, (2, 2, 1, *(2,) * 5, 3)]
 
 
-def assert_mended(run_probed, dtype):
+def assert_fixed(run_probed, dtype):
     stayed = []
     for shape in SHAPES:
         x, last = rand(*shape, dtype=dtype), len(shape) - 1
@@ -87,10 +91,10 @@ def assert_mended(run_probed, dtype):
 
 @pytest.mark.directml
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-def test_probed_rules_mend_calls_that_were_not_tried_and_leave_right_ones_alone(run_probed):
+def test_probed_rules_fix_calls_that_were_not_tried_and_leave_right_ones_alone(run_probed):
     """One test, since each of pytest's workers would run the probe again."""
     for dtype in (torch.float32, torch.float16, torch.float64, torch.int64, torch.uint8):
-        assert_mended(run_probed, dtype)
+        assert_fixed(run_probed, dtype)
     assert run_probed(torch.argmax, rand(2, 3, 2, 7, 2), 1).routes == []
     assert run_probed(torch.flip, rand(2, 3, 2, 7, 2), [1, 4]).routes == []
 
@@ -99,6 +103,6 @@ def test_probed_rules_mend_calls_that_were_not_tried_and_leave_right_ones_alone(
 def test_one_failure_is_traced_to_its_kernel_and_yields_a_rule_for_its_kind(worker):
     target = Target(builtin=False)
     fault = trace(worker, target, Case(torch.mul, (rand(3, 4), rand(3, 4) > 0), {}).solved().pack())
-    (rule,) = reader.parse("".join(infer.learn([fault], target)), "learned").rules
+    (rule,) = reader.parse("".join(learner.learn([fault], target)), "learned").rules
     assert (rule.table["op"], rule.route) == ("aten::mul.Tensor", "cast")
     assert rule.table["when"] == {"dtype": "bool", "mixed_dtypes": True}

@@ -1,4 +1,4 @@
-"""From the causes of an op's failures to rules: each gets the route that mends it and stays on the device the most."""
+"""From the causes of an op's failures to rules: each gets the route that fixes it and stays on the device the most."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoshim.diagnosis.learn.clues import as_when, dtypes_of
 from autoshim.diagnosis.learn.fit import Cause
-from autoshim.diagnosis.learn.specimen import Outcomes, Specimen, causes_in, try_safely
-from autoshim.diagnosis.learn.study import Study
+from autoshim.diagnosis.learn.predicates import as_when, dtypes_of
+from autoshim.diagnosis.learn.samples import Outcomes, Sample, causes_in, try_safely
+from autoshim.diagnosis.learn.search import Search
 from autoshim.diagnosis.trial import Outcome, Target
 from autoshim.diagnosis.worker import Worker
 from autoshim.ops.call import dtype_name
 from autoshim.policy import to_toml
 from autoshim.policy.values import listed
 
-_MOST_PASSES = 4
-_AUDITIONS = 10  # Calls by which a route is chosen.
-_MOST_CHECKS = 100  # Calls on which the chosen route is then checked.
+_MAX_PASSES = 4
+_CALLS_SCORED = 10  # Calls by which a route is chosen.
+_MAX_CHECKS = 100  # Calls on which the chosen route is then checked.
 _OPENINGS = {"aborted": "Aborts: ", "hung": "Hangs: ", "raised": "Raises ", "wrong": "Gives a "}
 # The CPU is right whatever else is wrong. A rewrite should get a call only once other rules have made it ordinary.
 _PLACES = {"cpu": 0, "reshape": 1, "cast": 1, "rewrite": 2}
@@ -33,19 +33,19 @@ class _Rule(NamedTuple):
     reason: str = ""
 
 
-def rules_for(study: Study, worker: Worker, target: Target, evidence: str) -> list[str]:
-    """The op's rules as TOML, in order. Each was seen to mend calls, unless made-up values cannot show its fault."""
-    cure = _Cure(study, worker, target)
-    for specimen, outcome in study.irreproducible.items():
+def rules_for(search: Search, worker: Worker, target: Target, evidence: str) -> list[str]:
+    """The op's rules as TOML, in order. Each was seen to fix calls, unless made-up values cannot show its fault."""
+    rule_set = _RuleSet(search, worker, target)
+    for sample, outcome in search.irreproducible.items():
         # Where the values matter, variations say nothing, and the dtype is the only condition that can be trusted.
-        cure.add(_Rule(frozenset(dtypes_of(specimen.outline)[:1]), "cpu", _reason({specimen: outcome})))
-    causes, preface = study.causes(), ""
-    for _ in range(_MOST_PASSES):
-        if not [cause for i, cause in enumerate(causes) if cure.treat(cause, causes[i + 1 :], preface)]:
+        rule_set.add(_Rule(frozenset(dtypes_of(sample.on_meta)[:1]), "cpu", _reason({sample: outcome})))
+    causes, preface = search.causes(), ""
+    for _ in range(_MAX_PASSES):
+        if not [cause for i, cause in enumerate(causes) if rule_set.add_for(cause, causes[i + 1 :], preface)]:
             break
         # What a route gets wrong has causes too, such as a fault in a kernel on which a rewrite leans.
-        causes, preface = cure.remaining_causes(), "The later rules do not mend this. "
-    tables = _with_dtypes_merged([_table(study.label, rule) for rule in cure.rules])
+        causes, preface = rule_set.remaining_causes(), "The later rules do not fix this. "
+    tables = _with_dtypes_merged([_table(search.label, rule) for rule in rule_set.rules])
     return [to_toml(table | {"evidence": evidence}) for table in tables]
 
 
@@ -61,66 +61,66 @@ def stand_ins_for(round_trips: Mapping[torch.dtype, Outcome], evidence: str) -> 
     return entries
 
 
-class _Cure:
-    """The rules so far, and what becomes of the study's calls under them."""
+class _RuleSet:
+    """The rules so far, and what becomes of the search's calls under them."""
 
-    def __init__(self, study: Study, worker: Worker, target: Target) -> None:
+    def __init__(self, search: Search, worker: Worker, target: Target) -> None:
         self.rules: list[_Rule] = []
-        self._study, self._worker, self._target = study, worker, target
-        self._outcomes = dict(study.outcomes)
+        self._search, self._worker, self._target = search, worker, target
+        self._outcomes = dict(search.outcomes)
 
-    def treat(self, cause: Cause, later: Sequence[Cause], preface: str) -> bool:
-        """Add a rule for a cause, if any route mends it. A call that has a later cause too waits for that one."""
+    def add_for(self, cause: Cause, later: Sequence[Cause], preface: str) -> bool:
+        """Add a rule for a cause, if any route fixes it. A call that has a later cause too waits for that one."""
         covered = [s for s in self._outcomes if s.matches(cause) and not any(map(s.matches, later))]
         failures = {s: self._outcomes[s] for s in covered if self._outcomes[s].status != "right"}
-        plainest = sorted(failures, key=lambda s: (len(s.hazards), not s.is_original))
-        route = self._best_route(cause, plainest[:_AUDITIONS]) if failures else None
+        plainest = sorted(failures, key=lambda s: (len(s.edge_cases), not s.is_original))
+        route = self._best_route(cause, plainest[:_CALLS_SCORED]) if failures else None
         if route is not None:
             self.add(_Rule(cause, route, preface + _reason(failures)), covered)
         return route is not None
 
-    def add(self, rule: _Rule, covered: Sequence[Specimen] = ()) -> None:
+    def add(self, rule: _Rule, covered: Sequence[Sample] = ()) -> None:
         """Put a rule in force, and find out what it does to these calls."""
         self.rules = self._with(rule)
         if rule.route == "cpu":
             self._outcomes = {s: outcome for s, outcome in self._outcomes.items() if not s.matches(rule.cause)}
             return
-        for specimen in covered:
-            del self._outcomes[specimen]
-        checks = sorted(filter(self._is_wanted, covered), key=lambda s: not s.is_original)[:_MOST_CHECKS]
+        for sample in covered:
+            del self._outcomes[sample]
+        checks = sorted(filter(self._is_wanted, covered), key=lambda s: not s.is_original)[:_MAX_CHECKS]
         passed = {s: outcome for s, outcome in self._outcomes.items() if outcome.status == "right"}
-        self._outcomes |= try_safely(checks, passed, self._worker, self._under(self.rules), self._study.most_deaths)
+        self._outcomes |= try_safely(checks, passed, self._worker, self._under(self.rules), self._search.max_crashes)
 
     def remaining_causes(self) -> list[Cause]:
         return causes_in(self._outcomes, self._is_wanted)
 
-    def _is_wanted(self, specimen: Specimen) -> bool:
+    def _is_wanted(self, sample: Sample) -> bool:
         """Whether the rules must get it right. They may never spoil a call that was right without them."""
-        return self._study.thorough or specimen.is_original or self._study.outcomes[specimen].status == "right"
+        return self._search.thorough or sample.is_original or self._search.outcomes[sample].status == "right"
 
-    def _best_route(self, cause: Cause, failures: Sequence[Specimen]) -> str | None:
+    def _best_route(self, cause: Cause, failures: Sequence[Sample]) -> str | None:
         best, most = None, 0
-        for route in ("reshape", "cast", "rewrite") if self._study.has_rewrite else ("reshape", "cast"):
+        for route in ("reshape", "cast", "rewrite") if self._search.has_rewrite else ("reshape", "cast"):
             if not any((other.cause, other.route) == (cause, route) for other in self.rules):
-                if (kept := self._audition(_Rule(cause, route), failures)) > most:
+                if (kept := self._score(_Rule(cause, route), failures)) > most:
                     best, most = route, kept
                 if most == len(failures):
                     break
-        # If not even the CPU mends it, the fault lies in the copies or the views.
+        # If not even the CPU fixes it, the fault lies in the copies or the views.
         if not best and failures[0].attempt(self._worker, self._under([_Rule(cause, "cpu")])).status == "right":
             return "cpu"
         return best
 
-    def _audition(self, rule: _Rule, failures: Sequence[Specimen]) -> int:
-        """How many of the failures the rule mends on the device; 0 if it leaves most of them failing."""
+    def _score(self, rule: _Rule, failures: Sequence[Sample]) -> int:
+        """How many of the failures the rule fixes on the device; 0 if it leaves most of them failing."""
         target = self._under(self._with(rule))
-        kept = unmended = 0
-        for specimen in failures:
-            outcome = specimen.attempt(self._worker, target)
+        kept = unfixed = 0
+        for sample in failures:
+            outcome = sample.attempt(self._worker, target)
             served = any(route.endswith(f" {rule.route}") for route in outcome.routes)  # It may have passed it on.
             kept += outcome.status == "right" and bool(outcome.on_device) and served
-            unmended += outcome.status != "right"
-            if 2 * unmended > len(failures):
+            unfixed += outcome.status != "right"
+            if 2 * unfixed > len(failures):
                 return 0
             if outcome.died:
                 break
@@ -132,7 +132,7 @@ class _Cure:
         return sorted([rule, *others], key=lambda each: _PLACES[each.route])
 
     def _under(self, rules: Sequence[_Rule]) -> Target:
-        drafts = [to_toml(_table(self._study.label, rule)) for rule in rules]
+        drafts = [to_toml(_table(self._search.label, rule)) for rule in rules]
         return dataclasses.replace(self._target, draft="".join(drafts) + self._target.draft)
 
 
@@ -147,13 +147,13 @@ def _symptom(outcome: Outcome) -> str:
 def _reason(failures: Outcomes) -> str:
     """The commonest symptom, with the simplest call that showed it."""
     counts = Counter[str]("aborted" if outcome.status == "untried" else outcome.status for outcome in failures.values())
-    seen = [specimen for specimen, outcome in failures.items() if outcome.status != "untried"]
+    seen = [sample for sample, outcome in failures.items() if outcome.status != "untried"]
     if not seen:
         return "Like other calls that kill the process."
 
-    def plainness(specimen: Specimen) -> tuple[int, ...]:
-        rarity = -counts[failures[specimen].status]
-        return rarity, len(specimen.hazards), not specimen.is_original, len(str(specimen.replay.call))
+    def plainness(sample: Sample) -> tuple[int, ...]:
+        rarity = -counts[failures[sample].status]
+        return rarity, len(sample.edge_cases), not sample.is_original, len(str(sample.replay.call))
 
     example = min(seen, key=plainness)
     return f"{_symptom(failures[example])} Seen in {str(example.replay.call).removeprefix('aten::')}."

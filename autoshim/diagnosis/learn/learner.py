@@ -1,0 +1,82 @@
+"""From a program's failed calls to the narrowest policy entries that fix them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from autoshim import ops
+from autoshim.diagnosis.learn.rules import rules_for, stand_ins_for
+from autoshim.diagnosis.learn.search import Search
+from autoshim.diagnosis.trial import Fault, Target, round_trip
+from autoshim.diagnosis.worker import Died, WorkerError
+from autoshim.ops.call import dtype_name
+from autoshim.policy import to_toml
+
+_HELD_BY_ANY_DEVICE = {torch.float32, torch.int64, torch.bool}
+# Of the plumbing, a route can serve only those that make a new tensor from one other.
+_ROUTABLE_PLUMBING = ("clone", "_to_copy")
+
+
+class Learner:
+    """Proposes the narrowest entries for a fault, and if it comes back all the same, a rule for the CPU."""
+
+    def __init__(self) -> None:
+        self.searched: set[str] = set()  #: The calls that have had their narrowest entries.
+
+    def entries(self, faults: Sequence[Fault], target: Target) -> list[str]:
+        """Policy entries as TOML, in order."""
+        new = [fault for fault in faults if str(fault.call) not in self.searched]
+        self.searched.update(str(fault.call) for fault in new)
+        narrowest = []
+        with contextlib.suppress(Died, WorkerError):  # A call can crash the CPU's kernel too.
+            narrowest = learn(new, target) if new else []
+        # An error may be the program's own mistake, so it gets no rule that has not been seen to help.
+        unfixed = [fault for fault in faults if fault.status != "raised" and not (narrowest and fault in new)]
+        return narrowest + list(filter(None, map(_cpu_rule, unfixed)))
+
+
+def learn(faults: Sequence[Fault], target: Target) -> list[str]:
+    """Policy entries, as TOML and in order, that were seen to fix these faults. Empty if nothing does."""
+    target = dataclasses.replace(target, retry=False)
+    with target.worker() as worker:
+        unusual = {dtype for fault in faults for dtype in _dtypes(fault)} - _HELD_BY_ANY_DEVICE
+        unheld = stand_ins_for({d: round_trip(d, worker, target) for d in sorted(unusual, key=str)}, "learned")
+        entries = list(unheld.values())
+        for label, group in by_op(fault for fault in faults if unheld.keys().isdisjoint(_dtypes(fault))).items():
+            search = Search(label, thorough=False)
+            search.add(group, worker, target)
+            entries += rules_for(search, worker, target, "learned")
+    return entries
+
+
+def by_op(faults: Iterable[Fault]) -> dict[str, list[Fault]]:
+    """The faults that a rule could fix, by the name that such a rule would give their op."""
+    groups = defaultdict(list)
+    for fault in faults:
+        op = ops.find(fault.call.op) if fault.call.op.startswith("aten::") else None  # Workers load no other library.
+        if op and (not op.is_plumbing or op.family in _ROUTABLE_PLUMBING):
+            groups[op.label].append(fault)
+    return groups
+
+
+def _dtypes(fault: Fault) -> set[torch.dtype]:
+    named = {value for value in fault.call.arguments.values() if isinstance(value, torch.dtype)}
+    return named | {tensor.dtype for tensor in fault.call.tensors}
+
+
+def _cpu_rule(fault: Fault) -> str | None:
+    """For a failure that depends on more than the call shows: the CPU, for this op at these dtypes and this rank."""
+    call, op = fault.call, ops.get(fault.call.op)
+    if op.is_view or op.family.startswith("empty"):  # No route can replace these.
+        return None
+    inputs = dataclasses.replace(call, arguments={name: call.arguments[name] for name in op.tensor_inputs}).tensors
+    rank = max((len(tensor.shape) for tensor in inputs or call.tensors), default=0)
+    dtypes = sorted({dtype_name(tensor.dtype) for tensor in inputs if tensor.on_device})
+    when = {"min_rank": rank, "max_rank": rank} | ({"dtype": dtypes} if dtypes else {})
+    reason = f"{'Differs from the CPU' if fault.status == 'wrong' else 'Aborts'}: {fault.reason}"
+    return to_toml({"op": op.label, "when": when, "route": "cpu", "reason": reason, "evidence": "learned"})

@@ -1,0 +1,141 @@
+"""The calls that a search runs, and the order in which to try them so that few kill the process."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from autoshim import ops
+from autoshim._torch.pytree import tree_map_only
+from autoshim.backend import Backend
+from autoshim.diagnosis.learn import predicates
+from autoshim.diagnosis.learn.fit import Cause, Evidence, bits
+from autoshim.diagnosis.learn.predicates import Predicate
+from autoshim.diagnosis.learn.replay import Replay
+from autoshim.diagnosis.spec import TensorSpec
+from autoshim.diagnosis.trial import Outcome, Target, attempt
+from autoshim.diagnosis.worker import Worker
+from autoshim.ops.call import Call
+
+
+class Sample:
+    """A call with made-up values. An original was seen to fail in a real run."""
+
+    def __init__(self, replay: Replay, is_original: bool = False) -> None:
+        self.replay = replay
+        self.is_original = is_original
+        self._holds: dict[Predicate, bool] = {}
+
+    @cached_property
+    def on_meta(self) -> Call:
+        """The call with tensors that have no data, which is enough for a rule's conditions."""
+
+        def empty(tensor: TensorSpec) -> torch.Tensor:
+            place = "meta" if tensor.on_device else "cpu"
+            return torch.empty_strided(tensor.shape, tensor.stride, dtype=tensor.dtype, device=place)
+
+        call = self.replay.call
+        return Call(
+            Backend("meta", "meta", "Meta"), ops.get(call.op), (), tree_map_only(TensorSpec, empty, call.arguments)
+        )
+
+    @cached_property
+    def candidates(self) -> list[Predicate]:
+        return list(predicates.candidates_for(self.on_meta))
+
+    @cached_property
+    def edge_cases(self) -> set[Predicate]:
+        return set(filter(self.holds, predicates.EDGE_CASES))
+
+    @cached_property
+    def is_common(self) -> bool:
+        """Whether it is the kind of call that programs make all the time."""
+        return not self.edge_cases and all(tensor.dtype == torch.float32 for tensor in self.on_meta.operands)
+
+    @cached_property
+    def is_empty(self) -> bool:
+        """With no element, even a faulty kernel is likely to be right."""
+        return any(tensor.numel() == 0 for tensor in self.on_meta.inputs)
+
+    def holds(self, predicate: Predicate) -> bool:
+        if predicate not in self._holds:
+            self._holds[predicate] = predicate.holds(self.on_meta)
+        return self._holds[predicate]
+
+    def matches(self, cause: Cause) -> bool:
+        return all(map(self.holds, cause))
+
+    def attempt(self, worker: Worker, target: Target) -> Outcome:
+        return attempt(worker, target, pickle.dumps(self.replay))
+
+
+#: An `untried` call is one that is presumed to be fatal.
+Outcomes = dict[Sample, Outcome]
+_Verdict = Callable[[Outcome], bool]
+
+
+def causes_in(outcomes: Outcomes, is_wanted: Callable[[Sample], bool]) -> list[Cause]:
+    """The simplest causes that between them cover the wanted failures. A crash is a fault apart from the others."""
+    wanted = bits(map(is_wanted, outcomes))
+    crashes = _evidence(list(outcomes), outcomes, _is_fatal, _survives)
+    others = _evidence(list(outcomes), outcomes, lambda outcome: outcome.status in ("wrong", "raised"), _is_sound)
+    causes = crashes.explain(wanted)
+    others.failed &= ~others.union(causes)
+    return list(dict.fromkeys(causes + others.explain(wanted)))
+
+
+def try_safely(new: Sequence[Sample], known: Outcomes, worker: Worker, target: Target, max_crashes: int) -> Outcomes:
+    """Try the ordinary calls first, and of those the least like any fatal one.
+
+    Each that survives clears some suspects. A call for which all the remaining suspects of a crash hold is not tried,
+    since a crash costs the seconds that a new process takes to start.
+    """
+    samples = [*known, *new]
+    evidence = _evidence(samples, known, _is_fatal, _survives)
+    fatal = [position for position, outcome in enumerate(known.values()) if outcome.died]
+    max_fatal = len(fatal) + max_crashes
+    waiting = set(range(len(known), len(samples)))
+    outcomes: Outcomes = {}
+    while waiting:
+        suspects = [evidence.suspects(position, samples[position].edge_cases) for position in fatal]
+        _, risk, position = min((len(samples[i].edge_cases), _risk(i, suspects), i) for i in waiting)
+        waiting.remove(position)
+        sample = samples[position]
+        if risk == 1:
+            outcomes[sample] = Outcome("untried")
+        elif len(fatal) < max_fatal:
+            outcome = outcomes[sample] = sample.attempt(worker, target)
+            fatal += [position] * outcome.died
+            evidence.passed |= (_survives(outcome) and not sample.is_empty) << position
+    return outcomes
+
+
+def _evidence(samples: Sequence[Sample], outcomes: Outcomes, fails: _Verdict, passes: _Verdict) -> Evidence:
+    candidates = dict.fromkeys(predicate for sample in samples for predicate in sample.candidates)
+    return Evidence(
+        {predicate: bits(sample.holds(predicate) for sample in samples) for predicate in candidates},
+        failed=bits(s in outcomes and fails(outcomes[s]) for s in samples),
+        passed=bits(s in outcomes and passes(outcomes[s]) and not s.is_empty for s in samples),
+        common=bits(sample.is_common for sample in samples),
+    )
+
+
+def _is_fatal(outcome: Outcome) -> bool:
+    return outcome.died or outcome.status == "untried"
+
+
+def _survives(outcome: Outcome) -> bool:
+    """Whether the kernel ran to its end."""
+    return outcome.status in ("right", "wrong") and bool(outcome.on_device)
+
+
+def _is_sound(outcome: Outcome) -> bool:
+    return outcome.status == "right" and bool(outcome.on_device)
+
+
+def _risk(position: int, suspects: list[list[int]]) -> float:
+    """The largest share of any crash's suspects that hold for this call too."""
+    return max((sum(calls >> position & 1 for calls in found) / len(found) for found in suspects if found), default=0)
