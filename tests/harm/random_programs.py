@@ -58,9 +58,7 @@ def _device():
 
 @functools.cache
 def _caches():
-    from autoshim.routing.fingerprints import Memo
-
-    return [found for found in gc.get_objects() if type(found) is Memo]
+    return [found for found in gc.get_objects() if type(found).__name__ in ("Memo", "PlanCache")]
 
 
 def _start_shimmed():
