@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, either, positions
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, arange, where
 
 # Up to this many elements, comparing every index with every slot is quicker than a sort and its many small steps.
 _DENSE_LIMIT = 2**20
@@ -45,13 +45,13 @@ def accumulate(values: Tensor, index: Tensor, size: int, reduce: str = "sum") ->
     if size >= EXACT_IN_FLOAT32 or values.dtype == torch.bool or values.is_complex():
         raise Unservable("it accumulates real numbers, in fewer than 2**24 slots")
     if reduce == "sum" and values.is_floating_point() and values.numel() * size <= _DENSE_LIMIT:
-        hits = index.unsqueeze(1) == positions(size, index, index.dtype).view(size, 1, 1)
-        return either(hits, values.unsqueeze(1), 0).sum(2)
+        hits = index.unsqueeze(1) == arange(size, index, index.dtype).view(size, 1, 1)
+        return where(hits, values.unsqueeze(1), 0).sum(2)
 
     keys, order = index.float().sort(dim=1)
     totals = _scan_runs(values.gather(1, order.expand(values.shape)), keys, reduce)
     # The last of each run holds its total. The others go to a spare slot.
-    slots = either(keys != pad(keys, (0, 0, 0, 1), value=-1)[:, 1:], keys, size).long()
+    slots = where(keys != pad(keys, (0, 0, 0, 1), value=-1)[:, 1:], keys, size).long()
     before, length, after = values.shape
     result = values.new_full((before, max(length, size + 1), after), neutral(reduce, values.dtype))
     return result.scatter(1, slots.expand(values.shape), totals)[:, :size].contiguous()

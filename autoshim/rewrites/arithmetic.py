@@ -10,21 +10,14 @@ from torch import Tensor
 from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites import integers
-from autoshim.rewrites.basics import (
-    Operand,
-    either,
-    fresh,
-    is_integer,
-    number,
-    promoted,
-)
+from autoshim.rewrites.basics import Operand, clone, is_integer, item, promote, where
 from autoshim.rewrites.registry import rewrite
 
 
 @rewrite("lerp.Scalar")
 def lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
     """From the nearer end, so that both ends are exact."""
-    start, end = promoted(start, end)
+    start, end = promote(start, end)
     return start.add(end - start, alpha=weight) if abs(weight) < 0.5 else end.add(end - start, alpha=weight - 1)
 
 
@@ -38,14 +31,14 @@ def lerp_(start: Tensor, end: Tensor, weight: float) -> Tensor:
 
 @rewrite("lerp.Tensor")
 def lerp_by_tensor(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    start, end, weight = promoted(start, end, weight)
+    start, end, weight = promote(start, end, weight)
     near = weight.abs() < 0.5
     return torch.where(near, start, end) + torch.where(near, weight, weight - 1) * (end - start)
 
 
 @rewrite("add.Tensor", "add.Scalar")
 def add(first: Operand, second: Operand, alpha: float) -> Tensor:
-    first, second = promoted(first, second)
+    first, second = promote(first, second)
     return (
         first + integers.scaled(second, alpha)
         if is_integer(first)
@@ -70,21 +63,21 @@ def neg(tensor: Tensor) -> Tensor:
 
 @rewrite("addcmul")
 def addcmul(tensor: Tensor, first: Tensor, second: Tensor, value: float) -> Tensor:
-    tensor, first, second = promoted(tensor, first, second)
+    tensor, first, second = promote(tensor, first, second)
     return add(tensor, first * second, int(value) if is_integer(tensor) else value)
 
 
 def _division(dividend: Operand, divisor: Operand) -> list[Tensor]:
-    operands = promoted(dividend, divisor)
+    operands = promote(dividend, divisor)
     is_known = not isinstance(divisor, Tensor) or (divisor.is_cpu and divisor.dim() == 0)
-    if is_integer(operands[0]) and is_known and number(divisor) == 0:
+    if is_integer(operands[0]) and is_known and item(divisor) == 0:
         raise Unservable("an integer is divided by zero")
     return operands
 
 
 @rewrite("div.Tensor", "div.Tensor_mode")
 def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -> Tensor:
-    dividend, divisor = _division(dividend, divisor) if rounding_mode else promoted(dividend, divisor, floating=True)
+    dividend, divisor = _division(dividend, divisor) if rounding_mode else promote(dividend, divisor, floating=True)
     if is_integer(dividend):
         return integers.divide(dividend, divisor, floor=rounding_mode == "floor")[0]
     return (
@@ -118,15 +111,15 @@ def fmod(dividend: Operand, divisor: Operand) -> Tensor:
 
 @rewrite("pow.Tensor_Scalar", "pow.Tensor_Tensor")
 def power(base: Operand, exponent: Operand) -> Tensor:
-    bases, exponents = promoted(base, exponent)
+    bases, exponents = promote(base, exponent)
     if is_integer(bases):
         return integers.power(bases, exponents if isinstance(exponent, Tensor) else int(exponent))
-    return either(exponents == 0, 1, natively("pow.Tensor_Tensor", bases, exponents))  # exp(0 * log(0)) is NaN.
+    return where(exponents == 0, 1, natively("pow.Tensor_Tensor", bases, exponents))  # exp(0 * log(0)) is NaN.
 
 
 @rewrite("pow.Scalar")
 def power_of_a_number(base: float, exponent: Tensor) -> Tensor:
-    bases, exponent = promoted(base, exponent)
+    bases, exponent = promote(base, exponent)
     if not exponent.is_floating_point() or not 0 < base < math.inf:
         return power(bases, exponent)
     # Whole powers of 2 are exact this way.
@@ -137,12 +130,12 @@ def power_of_a_number(base: float, exponent: Tensor) -> Tensor:
 def ceil_of_integers(tensor: Tensor) -> Tensor:
     if not is_integer(tensor):
         raise Unservable("it is for integers, which are whole already")
-    return fresh(tensor)
+    return clone(tensor)
 
 
 @rewrite("trunc")
 def trunc(tensor: Tensor) -> Tensor:
-    return torch.where(tensor < 0, tensor.ceil(), tensor.floor()) if tensor.is_floating_point() else fresh(tensor)
+    return torch.where(tensor < 0, tensor.ceil(), tensor.floor()) if tensor.is_floating_point() else clone(tensor)
 
 
 @rewrite("frac")
@@ -154,5 +147,5 @@ def frac(tensor: Tensor) -> Tensor:
 def round_decimals(tensor: Tensor, decimals: int) -> Tensor:
     if not tensor.is_floating_point():
         raise Unservable("only floats are rounded to decimals")
-    tensor, unit = promoted(tensor, 10.0 ** abs(decimals))
+    tensor, unit = promote(tensor, 10.0 ** abs(decimals))
     return (tensor * unit).round() / unit if decimals >= 0 else (tensor / unit).round() * unit

@@ -22,12 +22,12 @@ _NARROW = (torch.float16, torch.bfloat16)
 EXACT_IN_FLOAT32 = 2**24
 
 
-def wide(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """In float32 if it is narrower, so that a formula rounds once, as a fused kernel does."""
     return tensor.float() if tensor.dtype in _NARROW else tensor
 
 
-def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
+def promote(*operands: Operand, floating: bool = False) -> list[Tensor]:
     """The operands on one device, and in the dtype that their op computes in."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     device = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
@@ -39,21 +39,21 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
     return [
         operand.to(dtype)
         if isinstance(operand, Tensor) and operand.device == device
-        else torch.full((), number(operand), dtype=dtype, device=device)
+        else torch.full((), item(operand), dtype=dtype, device=device)
         for operand in operands
     ]
 
 
 def _common_dtype(tensors: list[Tensor], numbers: list[float]) -> torch.dtype:
-    def promote(first: Any, second: Any) -> Tensor:
+    def step(first: Any, second: Any) -> Tensor:
         return torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, second), device="cpu")
 
     first, *rest = sorted(tensors, key=lambda tensor: tensor.dim() == 0)
     others = [tensor for tensor in rest if tensor.dtype != first.dtype]
-    return functools.reduce(promote, [*others, *numbers], first).dtype
+    return functools.reduce(step, [*others, *numbers], first).dtype
 
 
-def number(operand: Operand) -> float:
+def item(operand: Operand) -> float:
     """The value of a scalar that is on the host already."""
     return operand.item() if isinstance(operand, Tensor) else operand
 
@@ -62,7 +62,7 @@ def constant(value: float, like: Tensor) -> Tensor:
     return torch.full((), value, dtype=like.dtype, device=like.device)
 
 
-def either(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
+def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     """`torch.where`, which by itself would make a float64 tensor of a number."""
     if not isinstance(chosen, Tensor):
         assert isinstance(otherwise, Tensor)
@@ -70,28 +70,28 @@ def either(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     return torch.where(condition, chosen, otherwise if isinstance(otherwise, Tensor) else constant(otherwise, chosen))
 
 
-def at_least(tensor: Tensor, bound: Operand) -> Tensor:
+def clamp_min(tensor: Tensor, bound: Operand) -> Tensor:
     """Keeps NaN, which a GPU's own maximum drops."""
-    return either(tensor < bound, bound, tensor)
+    return where(tensor < bound, bound, tensor)
 
 
-def at_most(tensor: Tensor, bound: Operand) -> Tensor:
-    return either(tensor > bound, bound, tensor)
+def clamp_max(tensor: Tensor, bound: Operand) -> Tensor:
+    return where(tensor > bound, bound, tensor)
 
 
-def positions(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+def arange(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     """0, 1, ... on the device."""
     if count > EXACT_IN_FLOAT32:
         raise Unservable("an axis is too long to count exactly")
     return torch.arange(count, dtype=dtype, device=like.device)
 
 
-def fresh(tensor: Tensor) -> Tensor:
+def clone(tensor: Tensor) -> Tensor:
     """A contiguous copy: a result may alias no input."""
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def axis(dim: int, tensor: Tensor) -> int:
+def wrap_dim(dim: int, tensor: Tensor) -> int:
     """A dim counted from the front. A 0-dim tensor passes for one of shape (1,)."""
     rank = max(tensor.dim(), 1)
     if not -rank <= dim < rank:
@@ -99,13 +99,13 @@ def axis(dim: int, tensor: Tensor) -> int:
     return dim % rank
 
 
-def around(tensor: Tensor, dim: int) -> Tensor:
+def flatten_around(tensor: Tensor, dim: int) -> Tensor:
     """As (before, dim, after), which is within every backend's limit on rank."""
     shape = tensor.shape or (1,)
     return tensor.reshape(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
 
 
-def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
+def with_size(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
@@ -127,14 +127,14 @@ def require_real(tensor: Tensor) -> None:
         raise Unservable("the formula is for real numbers")
 
 
-def complement(tensor: Tensor) -> Tensor:
+def one_minus(tensor: Tensor) -> Tensor:
     """`1 - tensor`, without the number in front that backends stumble over."""
     return tensor.neg().add_(1)
 
 
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
-    return either(mask, torch.full((), 1, dtype=dtype, device=mask.device), 0)
+    return where(mask, torch.full((), 1, dtype=dtype, device=mask.device), 0)
 
 
 @functools.cache
@@ -163,4 +163,4 @@ def nan_greatest(tensor: Tensor) -> Tensor:
     """Keys that order as PyTorch orders the values, with NaN above infinity. A GPU's comparisons pass over NaN."""
     if not tensor.is_floating_point():
         return tensor
-    return either(tensor.isnan(), math.inf, at_most(tensor, torch.finfo(tensor.dtype).max))
+    return where(tensor.isnan(), math.inf, clamp_max(tensor, torch.finfo(tensor.dtype).max))

@@ -12,16 +12,14 @@ from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     Operand,
-    at_least,
-    at_most,
+    clone,
     comparable,
-    either,
-    fresh,
     indicator,
     is_integer,
-    promoted,
+    promote,
     require_real,
-    wide,
+    upcast,
+    where,
 )
 from autoshim.rewrites.registry import rewrite
 
@@ -29,7 +27,7 @@ from autoshim.rewrites.registry import rewrite
 def _register(name: str) -> None:
     @rewrite(f"{name}.Tensor", f"{name}.Scalar")
     def compare(first: Operand, second: Operand) -> Tensor:
-        operands = promoted(first, second)
+        operands = promote(first, second)
         if not is_integer(operands[0]):
             raise Unservable("it corrects the order of integers")
         return natively(f"{name}.Tensor", *map(comparable, operands))
@@ -41,7 +39,7 @@ for _name in ("lt", "le", "gt", "ge"):
 
 def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: Operand) -> Tensor:
     may_be_nan = isinstance(bound, Tensor) or math.isnan(bound)
-    tensor, bound = promoted(tensor, bound)
+    tensor, bound = promote(tensor, bound)
     result = limit(tensor, bound)
     return torch.where(bound.isnan(), bound, result) if may_be_nan and bound.is_floating_point() else result
 
@@ -64,13 +62,13 @@ def clamp(tensor: Tensor, min: Operand | None, max: Operand | None) -> Tensor:
 
 @rewrite("fmax")
 def fmax(first: Operand, second: Operand) -> Tensor:
-    first, second = promoted(first, second)
+    first, second = promote(first, second)
     return torch.where((first > second) | (second != second), first, second)
 
 
 @rewrite("fmin")
 def fmin(first: Operand, second: Operand) -> Tensor:
-    first, second = promoted(first, second)
+    first, second = promote(first, second)
     return torch.where((first < second) | (second != second), first, second)
 
 
@@ -78,26 +76,26 @@ def fmin(first: Operand, second: Operand) -> Tensor:
 def nan_to_num(tensor: Tensor, nan: float | None, posinf: float | None, neginf: float | None) -> Tensor:
     require_real(tensor)
     if not tensor.is_floating_point():
-        return fresh(tensor)
-    limits, tensor = torch.finfo(tensor.dtype), wide(tensor)
-    result = either(tensor.isnan(), nan or 0, tensor)
-    result = either(tensor == math.inf, limits.max if posinf is None else posinf, result)
-    return either(tensor == -math.inf, limits.min if neginf is None else neginf, result)
+        return clone(tensor)
+    limits, tensor = torch.finfo(tensor.dtype), upcast(tensor)
+    result = where(tensor.isnan(), nan or 0, tensor)
+    result = where(tensor == math.inf, limits.max if posinf is None else posinf, result)
+    return where(tensor == -math.inf, limits.min if neginf is None else neginf, result)
 
 
 @rewrite("isposinf")
 def isposinf(tensor: Tensor) -> Tensor:
-    return promoted(tensor, floating=True)[0] == math.inf
+    return promote(tensor, floating=True)[0] == math.inf
 
 
 @rewrite("isneginf")
 def isneginf(tensor: Tensor) -> Tensor:
-    return promoted(tensor, floating=True)[0] == -math.inf
+    return promote(tensor, floating=True)[0] == -math.inf
 
 
 @rewrite("heaviside")
 def heaviside(tensor: Tensor, values: Tensor) -> Tensor:
-    tensor, values = promoted(tensor, values)
+    tensor, values = promote(tensor, values)
     return torch.where(tensor == 0, values, indicator(tensor > 0, tensor.dtype))
 
 
@@ -109,7 +107,7 @@ def signbit(tensor: Tensor) -> Tensor:
 
 @rewrite("copysign.Tensor")
 def copysign(magnitude: Operand, sign: Operand) -> Tensor:
-    magnitude, sign = promoted(magnitude, sign, floating=True)
+    magnitude, sign = promote(magnitude, sign, floating=True)
     return torch.where(signbit(sign), -magnitude.abs(), magnitude.abs())
 
 

@@ -10,7 +10,7 @@ from torch.nn.functional import conv2d, pad
 
 from autoshim import ops
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import wide
+from autoshim.rewrites.basics import upcast
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, unrolled, window_count
 
@@ -125,5 +125,5 @@ def convolution_backward(
         _, of_weight = plain.backward(fitted, grad.contiguous(), weight, [False, output_mask[1]])
     else:
         of_image, of_weight = plain.backward(grad, image, weight, output_mask[:2])
-    of_bias = wide(grad).flatten(2).sum((0, 2)).to(grad.dtype) if output_mask[2] else None
+    of_bias = upcast(grad).flatten(2).sum((0, 2)).to(grad.dtype) if output_mask[2] else None
     return of_image, of_weight, of_bias

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import at_least, either, indicator, positions, wide
+from autoshim.rewrites.basics import arange, clamp_min, indicator, upcast, where
 from autoshim.rewrites.registry import rewrite
 
 _SUM, _MEAN, _MAX = range(3)
@@ -19,11 +19,11 @@ def embedding_dense_backward(
     grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
     index = indices.reshape(1, -1, 1)
-    total = accumulate(wide(grad).reshape(1, index.shape[1], -1), index, num_weights)
+    total = accumulate(upcast(grad).reshape(1, index.shape[1], -1), index, num_weights)
     if scale_grad_by_freq:
-        total = total / at_least(accumulate(torch.ones_like(index, dtype=total.dtype), index, num_weights), 1)
+        total = total / clamp_min(accumulate(torch.ones_like(index, dtype=total.dtype), index, num_weights), 1)
     if padding_idx >= 0:
-        total = either(positions(num_weights, total).view(-1, 1) == padding_idx, 0, total)
+        total = where(arange(num_weights, total).view(-1, 1) == padding_idx, 0, total)
     return total.view(num_weights, -1)
 
 
@@ -46,13 +46,13 @@ def embedding_bag(
     starts = accumulate(torch.ones_like(offsets, dtype=torch.float32).view(1, -1, 1), offsets.view(1, -1, 1), count + 1)
     bag = (starts[:, :count].cumsum(1) - 1).long()
     counted = (indices != padding_idx).view(1, -1, 1)
-    rows = wide(weight.index_select(0, indices)).unsqueeze(0)
+    rows = upcast(weight.index_select(0, indices)).unsqueeze(0)
     if per_sample_weights is not None:
-        rows = rows * wide(per_sample_weights).reshape(-1, 1)
-    total = accumulate(either(counted, rows, 0), bag, bags + 1)[0, :bags]
+        rows = rows * upcast(per_sample_weights).reshape(-1, 1)
+    total = accumulate(where(counted, rows, 0), bag, bags + 1)[0, :bags]
     sizes = accumulate(indicator(counted), bag, bags + 1)[0, :bags]
     sizes_as_indices = sizes.view(-1).to(offsets.dtype)
-    result = total / at_least(sizes, 1) if mode == _MEAN else total
+    result = total / clamp_min(sizes, 1) if mode == _MEAN else total
     return result, bag.view(-1).to(offsets.dtype), sizes_as_indices, torch.zeros_like(sizes_as_indices)
 
 
@@ -71,10 +71,10 @@ def embedding_bag_backward(
 ) -> Tensor:
     if mode == _MAX or scale_grad_by_freq or not indices.numel():
         raise Unservable("it serves sums and means of some indices")
-    shares = wide(grad)
+    shares = upcast(grad)
     if mode == _MEAN:
-        shares = shares / at_least(bag_size[: len(grad)].to(shares.dtype), 1).view(-1, 1)
+        shares = shares / clamp_min(bag_size[: len(grad)].to(shares.dtype), 1).view(-1, 1)
     shares = pad(shares, (0, 0, 0, 1)).index_select(0, offset2bag)  # Indices after the last offset are in no bag.
     if per_sample_weights is not None:
-        shares = shares * wide(per_sample_weights).reshape(-1, 1)
+        shares = shares * upcast(per_sample_weights).reshape(-1, 1)
     return embedding_dense_backward(shares, indices, num_weights, padding_idx, False).to(grad.dtype)

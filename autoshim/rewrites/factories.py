@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autoshim.dispatch.reroute import upload
-from autoshim.rewrites.basics import indicator, positions
+from autoshim.rewrites.basics import arange, indicator
 from autoshim.rewrites.registry import rewrite
 
 
@@ -15,11 +15,11 @@ def eye(*sizes: int, out: Tensor) -> Tensor:
     rows, columns = sizes[0], sizes[-1]
     if not rows * columns:
         return out.new_empty((rows, columns))
-    diagonal = positions(rows, out, torch.float32).view(-1, 1) == positions(columns, out, torch.float32)
+    diagonal = arange(rows, out, torch.float32).view(-1, 1) == arange(columns, out, torch.float32)
     return indicator(diagonal, out.dtype)
 
 
 @rewrite("arange.start_out")
-def arange(start: float, end: float, step: float, out: Tensor) -> Tensor:
+def arange_on_the_cpu(start: float, end: float, step: float, out: Tensor) -> Tensor:
     """Counted on the CPU, since no other op counts. The upload does not make the program wait for the device."""
     return upload(torch.arange(start, end, step, dtype=out.dtype, device="cpu"), out.device)

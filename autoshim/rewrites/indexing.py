@@ -11,7 +11,18 @@ from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate, combine
-from autoshim.rewrites.basics import Operand, around, at_least, axis, either, fresh, is_negative, number, resized, wide
+from autoshim.rewrites.basics import (
+    Operand,
+    clamp_min,
+    clone,
+    flatten_around,
+    is_negative,
+    item,
+    upcast,
+    where,
+    with_size,
+    wrap_dim,
+)
 from autoshim.rewrites.registry import rewrite
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
@@ -35,27 +46,29 @@ def _compact(index: Tensor, dim: int) -> Tensor:
         if all(index.stride(other) == 0 or shape[other] == 1 for other in side):
             for other in side:
                 shape[other] = 1
-    return around(_corner(index, tuple(shape)), dim)
+    return flatten_around(_corner(index, tuple(shape)), dim)
 
 
 def _scattered(
     tensor: Tensor, dim: int, index: Tensor, source: Operand, update: Callable[[Tensor, Tensor, Tensor], Tensor]
 ) -> Tensor:
     """Apply `update(part, index, source)`, at rank 3, to the part of the tensor that the index covers."""
-    dim, index, whole = axis(dim, tensor), _lifted(index), _lifted(tensor)
-    shape = resized(index.shape, dim, whole.shape[dim])
+    dim, index, whole = wrap_dim(dim, tensor), _lifted(index), _lifted(tensor)
+    shape = with_size(index.shape, dim, whole.shape[dim])
     source = (
         _corner(_lifted(source), index.shape) if isinstance(source, Tensor) else whole.new_full(index.shape, source)
     )
-    part = update(around(_corner(whole, shape), dim), _compact(index, dim), around(source, dim)).view(shape)
+    part = update(flatten_around(_corner(whole, shape), dim), _compact(index, dim), flatten_around(source, dim)).view(
+        shape
+    )
     if shape != whole.shape:
-        whole = fresh(whole)
+        whole = clone(whole)
         _corner(whole, shape).copy_(part)
         return whole
     return part.view(tensor.shape)
 
 
-def overwritten(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
+def scatter_3d(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
     # A backend may refuse an index that is longer than the axis.
     size, excess = part.shape[1], source.shape[1] - part.shape[1]
     if excess <= 0:
@@ -64,8 +77,8 @@ def overwritten(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
 
 
 def _reduced(part: Tensor, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
-    part, size, how = wide(part), part.shape[1], "sum" if reduce == "mean" else reduce
-    result = accumulate(wide(source), index, size, how)
+    part, size, how = upcast(part), part.shape[1], "sum" if reduce == "mean" else reduce
+    result = accumulate(upcast(source), index, size, how)
     if include_self and reduce != "mean":
         return combine(how, part, result)
     counts = accumulate(torch.ones_like(index, dtype=torch.float32), index, size)
@@ -73,20 +86,20 @@ def _reduced(part: Tensor, index: Tensor, source: Tensor, reduce: str, include_s
         result, counts = part + result, counts + 1
     if reduce == "mean":
         rounding = None if part.is_floating_point() else "floor"
-        result = result.div(at_least(counts, 1).to(part.dtype), rounding_mode=rounding)
+        result = result.div(clamp_min(counts, 1).to(part.dtype), rounding_mode=rounding)
     return torch.where(counts > 0, result, part)
 
 
 @rewrite("gather")
 def gather(tensor: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
-    dim, tensor, picks = axis(dim, tensor), _lifted(tensor), _lifted(index)
-    part = _corner(tensor, resized(picks.shape, dim, tensor.shape[dim]))
-    return around(part, dim).gather(1, around(picks, dim)).view(index.shape)
+    dim, tensor, picks = wrap_dim(dim, tensor), _lifted(tensor), _lifted(index)
+    part = _corner(tensor, with_size(picks.shape, dim, tensor.shape[dim]))
+    return flatten_around(part, dim).gather(1, flatten_around(picks, dim)).view(index.shape)
 
 
 @rewrite("scatter.src", "scatter.value")
 def scatter(tensor: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
-    return _scattered(tensor, dim, index, source, overwritten)
+    return _scattered(tensor, dim, index, source, scatter_3d)
 
 
 @rewrite("scatter_add", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
@@ -99,17 +112,17 @@ def scatter_reduce(
 
 def _rows(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The arguments of an `index_*` op as those of a scatter at rank 3."""
-    dim = axis(dim, tensor)
-    shape = resized(_lifted(tensor).shape, dim, index.numel())
+    dim = wrap_dim(dim, tensor)
+    shape = with_size(_lifted(tensor).shape, dim, index.numel())
     if index.dim() > 1 or _lifted(source).shape != shape or source.dtype != tensor.dtype:
         raise Unservable("the source does not match the index")
-    return around(tensor, dim), index.long().view(1, -1, 1), around(source, dim)
+    return flatten_around(tensor, dim), index.long().view(1, -1, 1), flatten_around(source, dim)
 
 
 @rewrite("index_add")
 def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     part, index, source = _rows(tensor, dim, index, source)
-    return _reduced(part, index, source if alpha == 1 else wide(source) * alpha, "sum").view(tensor.shape)
+    return _reduced(part, index, source if alpha == 1 else upcast(source) * alpha, "sum").view(tensor.shape)
 
 
 @rewrite("index_reduce")
@@ -119,25 +132,25 @@ def index_reduce(tensor: Tensor, dim: int, index: Tensor, source: Tensor, reduce
 
 @rewrite("index_copy")
 def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return overwritten(*_rows(tensor, dim, index, source)).view(tensor.shape)
+    return scatter_3d(*_rows(tensor, dim, index, source)).view(tensor.shape)
 
 
-def from_the_front(index: Tensor, size: int) -> Tensor:
+def wrap_index(index: Tensor, size: int) -> Tensor:
     index = index.long()
     return torch.where(is_negative(index), index + index.new_full((), size), index)
 
 
 @rewrite("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(tensor: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    rows = around(tensor, axis(dim, tensor))
-    index = from_the_front(index, rows.shape[1]).view(1, -1, 1)
-    marks = overwritten(
+    rows = flatten_around(tensor, wrap_dim(dim, tensor))
+    index = wrap_index(index, rows.shape[1]).view(1, -1, 1)
+    marks = scatter_3d(
         rows.new_zeros((1, rows.shape[1], 1), dtype=torch.float32), index, torch.ones_like(index).float()
     )
-    value = value.to(tensor.dtype) if isinstance(value, Tensor) and not value.is_cpu else number(value)
-    return either(marks > 0, value, rows).view(tensor.shape)
+    value = value.to(tensor.dtype) if isinstance(value, Tensor) and not value.is_cpu else item(value)
+    return where(marks > 0, value, rows).view(tensor.shape)
 
 
 @rewrite("take")
 def take(tensor: Tensor, index: Tensor) -> Tensor:
-    return tensor.reshape(-1).index_select(0, from_the_front(index, tensor.numel()).reshape(-1)).view(index.shape)
+    return tensor.reshape(-1).index_select(0, wrap_index(index, tensor.numel()).reshape(-1)).view(index.shape)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import Operand, constant, either, is_integer, promoted
+from autoshim.rewrites.basics import Operand, constant, is_integer, promote, where
 from autoshim.rewrites.registry import rewrite
 
 # An estimate of a quotient in float32 is good for this many bits, even on a GPU.
@@ -38,7 +38,7 @@ def divide(dividend: Tensor, divisor: Tensor, floor: bool) -> tuple[Tensor, Tens
     # One more divisor may still fit, and then the rest keeps its sign or vanishes.
     negative = dividend.float() < 0  # Signs are read in float32: a 64-bit comparison may take bit 31 for one.
     opposite = negative ^ (inverse < 0)
-    digit = either(opposite, constant(-1, rest), 1)
+    digit = where(opposite, constant(-1, rest), 1)
     less = rest + digit * minus_divisor
     fits = torch.where(negative, less.float() <= 0, less.float() >= 0)
     if floor:  # Rounding down is one more step away from zero.
@@ -60,7 +60,7 @@ def power(base: Tensor, exponent: Tensor | int) -> Tensor:
     for bit in range(torch.iinfo(base.dtype).max.bit_length()):
         result = torch.where(exponent & constant(1 << bit, base) != zero, result * square, result)
         square = square * square
-    return either((exponent < zero) & (base != 1) & (base != -1), 0, result)
+    return where((exponent < zero) & (base != 1) & (base != -1), 0, result)
 
 
 def _by_places(table: Callable[[Tensor], Tensor], places: Tensor) -> Tensor:
@@ -68,21 +68,21 @@ def _by_places(table: Callable[[Tensor], Tensor], places: Tensor) -> Tensor:
     if not is_integer(places):
         raise Unservable("only integers are shifted")
     bits = torch.iinfo(places.dtype).bits
-    index = either((places >= 0) & (places < bits), places, bits).long()
+    index = where((places >= 0) & (places < bits), places, bits).long()
     entries = upload(table(torch.arange(bits + 1, dtype=places.dtype, device="cpu")), places.device)
     return entries.index_select(0, index.reshape(-1)).view(index.shape)
 
 
 @rewrite("bitwise_left_shift.Tensor", "__lshift__.Tensor", "__lshift__.Scalar")
 def left_shift(tensor: Operand, places: Operand) -> Tensor:
-    tensor, places = promoted(tensor, places)
+    tensor, places = promote(tensor, places)
     return tensor * _by_places(lambda shifts: 1 << shifts, places)
 
 
 @rewrite("bitwise_right_shift.Tensor", "__rshift__.Tensor", "__rshift__.Scalar")
 def right_shift(tensor: Operand, places: Operand) -> Tensor:
     """Sixteen bits at a time, which float32 scales exactly. Quantized models unpack their weights this way."""
-    tensor, places = promoted(tensor, places)
+    tensor, places = promote(tensor, places)
     factor = _by_places(lambda shifts: 0.5 ** shifts.float(), places)
     top = max(torch.iinfo(tensor.dtype).bits - 16, 0)
     masks = [-1 << top, *(0xFFFF << start for start in range(0, top, 16))]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.registry import rewrite
-from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table
+from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, cpu_arange, table
 
 
 def _step(size: int, outputs: int, scale: float | None, aligned: bool, dtype: torch.dtype) -> Tensor:
@@ -25,7 +25,7 @@ def _step(size: int, outputs: int, scale: float | None, aligned: bool, dtype: to
 
 
 def _sources(size: int, outputs: int, scale: float | None, aligned: bool, dtype: torch.dtype) -> Tensor:
-    step, at = _step(size, outputs, scale, aligned, dtype), count(outputs, dtype)[:, None]
+    step, at = _step(size, outputs, scale, aligned, dtype), cpu_arange(outputs, dtype)[:, None]
     return step * at if aligned else step * (at + 0.5) - 0.5
 
 
@@ -33,18 +33,18 @@ def _sources(size: int, outputs: int, scale: float | None, aligned: bool, dtype:
 def _nearest(size: int, outputs: int, scale: float | None, dtype: torch.dtype, offset: float = 0) -> Taps:
     if not offset and outputs in (size, 2 * size):
         scale = None
-    source = _step(size, outputs, scale, False, torch.float32) * (count(outputs, torch.float32) + offset)
+    source = _step(size, outputs, scale, False, torch.float32) * (cpu_arange(outputs, torch.float32) + offset)
     return Taps(size, source.long().clamp(max=size - 1)[:, None])
 
 
 @table
 def _linear(size: int, outputs: int, scale: float | None, dtype: torch.dtype, aligned: bool) -> Taps:
     if size == outputs:
-        return Taps(size, count(size)[:, None])
+        return Taps(size, cpu_arange(size)[:, None])
     source = _sources(size, outputs, scale, aligned, dtype).clamp(min=0)
     left = source.floor().clamp(max=size - 1)
     share = (source - left).clamp(0, 1)
-    return Taps(size, (left.long() + count(2)).clamp(max=size - 1), torch.cat([1 - share, share], 1))
+    return Taps(size, (left.long() + cpu_arange(2)).clamp(max=size - 1), torch.cat([1 - share, share], 1))
 
 
 def cubic_near(distance: Tensor, a: float = -0.75) -> Tensor:
@@ -65,7 +65,7 @@ def _cubic_kernel(distance: Tensor, a: float) -> Tensor:
 def _cubic(size: int, outputs: int, scale: float | None, dtype: torch.dtype, aligned: bool) -> Taps:
     source = _sources(size, outputs, scale, aligned, dtype)
     left = source.floor().clamp(max=size - 1)
-    offsets = count(4) - 1
+    offsets = cpu_arange(4) - 1
     distance = ((source - left).clamp(0, 1) - offsets).abs()
     return Taps(size, (left.long() + offsets).clamp(0, size - 1), _cubic_kernel(distance, -0.75))
 
@@ -74,11 +74,11 @@ def _cubic(size: int, outputs: int, scale: float | None, dtype: torch.dtype, ali
 def _antialiased(size: int, outputs: int, scale: float | None, dtype: torch.dtype, aligned: bool, radius: int) -> Taps:
     """The kernel is stretched to cover all the inputs that fall to one output."""
     if size == outputs:
-        return Taps(size, count(size)[:, None])
+        return Taps(size, cpu_arange(size)[:, None])
     step = _step(size, outputs, scale, aligned, dtype)
     stretch = step.clamp(min=1)
-    centre, reach = step * (count(outputs, dtype)[:, None] + 0.5), radius * stretch
-    index = (centre - reach + 0.5).long().clamp(min=0) + count(2 * math.ceil(reach) + 1)
+    centre, reach = step * (cpu_arange(outputs, dtype)[:, None] + 0.5), radius * stretch
+    index = (centre - reach + 0.5).long().clamp(min=0) + cpu_arange(2 * math.ceil(reach) + 1)
     inside = index < (centre + reach + 0.5).long().clamp(max=size)
     distance = ((index - centre + 0.5) / stretch).abs()
     weight = inside * ((1 - distance).clamp(min=0) if radius == 1 else _cubic_kernel(distance, -0.5))

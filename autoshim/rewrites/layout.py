@@ -9,9 +9,17 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import around, axis, either, fresh, per_axis, positions, resized
+from autoshim.rewrites.basics import arange, clone, flatten_around, per_axis, where, with_size, wrap_dim
 from autoshim.rewrites.registry import rewrite
-from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, unrolled, window_count
+from autoshim.rewrites.taps import (
+    Taps,
+    along_last_axes,
+    backward_along_last_axes,
+    cpu_arange,
+    table,
+    unrolled,
+    window_count,
+)
 
 
 @rewrite("roll")
@@ -20,24 +28,24 @@ def roll(tensor: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
         return roll(tensor.reshape(-1), shifts, [0]).view(tensor.shape)
     rolled = tensor
     for shift, dim in zip(shifts, dims, strict=True):
-        dim = axis(dim, tensor)
+        dim = wrap_dim(dim, tensor)
         size = tensor.shape[dim]
         if cut := -shift % size:
             rolled = torch.cat(rolled.split_with_sizes((cut, size - cut), dim)[::-1], dim)
-    return fresh(tensor) if rolled is tensor else rolled
+    return clone(tensor) if rolled is tensor else rolled
 
 
 @table
 def _reversed(size: int) -> Taps:
-    return Taps(size, count(size).flip(0)[:, None])
+    return Taps(size, cpu_arange(size).flip(0)[:, None])
 
 
 @rewrite("flip")
 def flip(tensor: Tensor, dims: list[int]) -> Tensor:
     flipped = tensor
-    for dim in (axis(dim, tensor) for dim in dims if tensor.dim()):
+    for dim in (wrap_dim(dim, tensor) for dim in dims if tensor.dim()):
         flipped = _reversed(tensor.shape[dim]).apply(flipped, dim)
-    return fresh(tensor) if flipped is tensor else flipped
+    return clone(tensor) if flipped is tensor else flipped
 
 
 @rewrite("repeat")
@@ -48,22 +56,22 @@ def repeat(tensor: Tensor, repeats: list[int]) -> Tensor:
     tiled = tensor
     for dim, times in reversed(list(enumerate(repeats))):
         if times > 1:
-            tiled = fresh(tiled.reshape(math.prod(shape[:dim]), 1, -1).expand(-1, times, -1))
-            shape = resized(shape, dim, shape[dim] * times)
-    return (fresh(tensor) if tiled is tensor else tiled).view(shape)
+            tiled = clone(tiled.reshape(math.prod(shape[:dim]), 1, -1).expand(-1, times, -1))
+            shape = with_size(shape, dim, shape[dim] * times)
+    return (clone(tensor) if tiled is tensor else tiled).view(shape)
 
 
 @rewrite("channel_shuffle")
 def channel_shuffle(tensor: Tensor, groups: int) -> Tensor:
-    return fresh(around(tensor, 1).unflatten(1, (groups, -1)).transpose(1, 2)).view(tensor.shape)
+    return clone(flatten_around(tensor, 1).unflatten(1, (groups, -1)).transpose(1, 2)).view(tensor.shape)
 
 
 @rewrite("unfold_backward")
 def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> Tensor:
     if not input_sizes:
-        return fresh(grad).view(())
+        return clone(grad).view(())
     dim %= len(input_sizes)
-    taps = around(grad, dim).unflatten(2, (-1, size)).transpose(2, 3).flatten(1, 2)
+    taps = flatten_around(grad, dim).unflatten(2, (-1, size)).transpose(2, 3).flatten(1, 2)
     return unrolled(input_sizes[dim], size, step, 0, 1, grad.shape[dim]).transposed.apply(taps, 1).view(input_sizes)
 
 
@@ -92,23 +100,23 @@ def col2im(patches: Tensor, output_size: list[int], *geometry: list[int]) -> Ten
 
 
 def _above_diagonal(matrices: Tensor, diagonal: int) -> Tensor:
-    rows, columns = (positions(size, matrices, torch.float32) for size in matrices.shape[-2:])
+    rows, columns = (arange(size, matrices, torch.float32) for size in matrices.shape[-2:])
     return columns - rows.view(-1, 1) > diagonal
 
 
 @rewrite("tril")
 def tril(tensor: Tensor, diagonal: int) -> Tensor:
     """By selection: a product with a mask would turn an infinity into NaN."""
-    return either(_above_diagonal(tensor, diagonal), 0, tensor.reshape(-1, *tensor.shape[-2:])).view(tensor.shape)
+    return where(_above_diagonal(tensor, diagonal), 0, tensor.reshape(-1, *tensor.shape[-2:])).view(tensor.shape)
 
 
 @rewrite("triu")
 def triu(tensor: Tensor, diagonal: int) -> Tensor:
-    return either(_above_diagonal(tensor, diagonal - 1), tensor.reshape(-1, *tensor.shape[-2:]), 0).view(tensor.shape)
+    return where(_above_diagonal(tensor, diagonal - 1), tensor.reshape(-1, *tensor.shape[-2:]), 0).view(tensor.shape)
 
 
 def _with_part(tensor: Tensor, source: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
-    whole = fresh(tensor)
+    whole = clone(tensor)
     part = part_of(whole)
     if part.shape != source.shape:
         raise Unservable("the source does not have the part's shape")

@@ -5,7 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import around, at_least, at_most, complement, either, indicator, positions, promoted, wide
+from autoshim.rewrites.basics import (
+    arange,
+    clamp_max,
+    clamp_min,
+    flatten_around,
+    indicator,
+    one_minus,
+    promote,
+    upcast,
+    where,
+)
 from autoshim.rewrites.registry import rewrite
 
 _NONE, _MEAN, _SUM = range(3)
@@ -17,18 +27,23 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 
 def _spread(grad: Tensor, losses: Tensor, reduction: int) -> Tensor:
     """The gradient of each loss before `_reduced`."""
-    return wide(grad) / losses.numel() if reduction == _MEAN else wide(grad)
+    return upcast(grad) / losses.numel() if reduction == _MEAN else upcast(grad)
 
 
 def _classes(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, ...]:
     """The scores as (batch, class, place), and for each place: whether it counts, its class and its weight."""
-    scores = around(scores, min(scores.dim() - 1, 1))
+    scores = flatten_around(scores, min(scores.dim() - 1, 1))
     target = target.long().reshape(scores.shape[0], 1, -1)
     counted = target != ignore_index
-    target = either(counted, target, 0)
+    target = where(counted, target, 0)
     if weight is None:
         return scores, counted, target, indicator(counted)
-    return scores, counted, target, either(counted, wide(weight).index_select(0, target.view(-1)).view(target.shape), 0)
+    return (
+        scores,
+        counted,
+        target,
+        where(counted, upcast(weight).index_select(0, target.view(-1)).view(target.shape), 0),
+    )
 
 
 @rewrite("nll_loss_forward", "nll_loss2d_forward")
@@ -37,9 +52,9 @@ def nll_loss(
 ) -> tuple[Tensor, Tensor]:
     rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
     # Selected and not gathered: the backends whose own loss needs mending may have no gather.
-    picked = either(classes == positions(rows.shape[1], classes).view(-1, 1), wide(rows), 0).sum(1, keepdim=True)
+    picked = where(classes == arange(rows.shape[1], classes).view(-1, 1), upcast(rows), 0).sum(1, keepdim=True)
     weights = weights.to(picked.dtype)
-    losses = either(counted, -picked * weights, 0)
+    losses = where(counted, -picked * weights, 0)
     if reduction == _NONE and scores.dim() > 1:
         return losses.view(target.shape), losses.new_zeros(())
     total = weights.sum()
@@ -57,64 +72,64 @@ def nll_loss_backward(
     total_weight: Tensor,
 ) -> Tensor:
     rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
-    grad = wide(grad).reshape(classes.shape if reduction == _NONE else ())
+    grad = upcast(grad).reshape(classes.shape if reduction == _NONE else ())
     weights = weights.to(grad.dtype)
     if reduction == _MEAN:
         grad = grad / weights.sum()  # `total_weight` overflows in half.
-    pulls = either(counted, -grad * weights, 0).to(scores.dtype)
-    return either(classes == positions(rows.shape[1], classes).view(-1, 1), pulls, 0).view(scores.shape)
+    pulls = where(counted, -grad * weights, 0).to(scores.dtype)
+    return where(classes == arange(rows.shape[1], classes).view(-1, 1), pulls, 0).view(scores.shape)
 
 
 @rewrite("binary_cross_entropy")
 def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
-    p, target = wide(p), wide(target).reshape(p.shape)
-    losses = (target - 1) * at_least(p.neg().log1p(), -100) - target * at_least(p.log(), -100)
-    return _reduced(losses if weight is None else losses * wide(weight), reduction)
+    p, target = upcast(p), upcast(target).reshape(p.shape)
+    losses = (target - 1) * clamp_min(p.neg().log1p(), -100) - target * clamp_min(p.log(), -100)
+    return _reduced(losses if weight is None else losses * upcast(weight), reduction)
 
 
 @rewrite("binary_cross_entropy_backward")
 def binary_cross_entropy_backward(
     grad: Tensor, p: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
-    p, target = wide(p), wide(target).reshape(p.shape)
-    slopes = _spread(grad, p, reduction) * (p - target) / at_least(p * complement(p), 1e-12)
-    return slopes if weight is None else slopes * wide(weight)
+    p, target = upcast(p), upcast(target).reshape(p.shape)
+    slopes = _spread(grad, p, reduction) * (p - target) / clamp_min(p * one_minus(p), 1e-12)
+    return slopes if weight is None else slopes * upcast(weight)
 
 
 @rewrite("mse_loss")
 def mse_loss(value: Tensor, target: Tensor, reduction: int) -> Tensor:
-    error = torch.sub(*promoted(value, target))
+    error = torch.sub(*promote(value, target))
     return _reduced(error * error, reduction)
 
 
 @rewrite("mse_loss_backward")
 def mse_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int) -> Tensor:
-    error = torch.sub(*promoted(value, target))
+    error = torch.sub(*promote(value, target))
     return error * (_spread(grad, value, reduction) * 2)
 
 
 @rewrite("huber_loss")
 def huber_loss(value: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
-    error = torch.sub(*promoted(value, target)).abs()
-    near = at_most(error, delta)
+    error = torch.sub(*promote(value, target)).abs()
+    near = clamp_max(error, delta)
     return _reduced(near * error.sub(near, alpha=0.5), reduction)
 
 
 @rewrite("huber_loss_backward")
 def huber_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
-    error = torch.sub(*promoted(value, target))
-    return at_most(at_least(error, -delta), delta) * _spread(grad, value, reduction)
+    error = torch.sub(*promote(value, target))
+    return clamp_max(clamp_min(error, -delta), delta) * _spread(grad, value, reduction)
 
 
 @rewrite("smooth_l1_loss")
 def smooth_l1_loss(value: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     if beta == 0:
-        return _reduced(torch.sub(*promoted(value, target)).abs(), reduction)
+        return _reduced(torch.sub(*promote(value, target)).abs(), reduction)
     return huber_loss(value, target, reduction, beta) / beta
 
 
 @rewrite("smooth_l1_loss_backward")
 def smooth_l1_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     if beta == 0:
-        return torch.sub(*promoted(value, target)).sign() * _spread(grad, value, reduction)
+        return torch.sub(*promote(value, target)).sign() * _spread(grad, value, reduction)
     return huber_loss_backward(grad, value, target, reduction, beta) / beta

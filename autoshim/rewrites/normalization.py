@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autoshim.dispatch.reroute import natively
-from autoshim.rewrites.basics import around, axis, either, wide
+from autoshim.rewrites.basics import flatten_around, upcast, where, wrap_dim
 from autoshim.rewrites.registry import rewrite
 
 
@@ -18,13 +18,13 @@ from autoshim.rewrites.registry import rewrite
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grouped = wide(x).reshape(batch, groups, channels // groups, area)
+    grouped = upcast(x).reshape(batch, groups, channels // groups, area)
     mean = grouped.mean((2, 3), keepdim=True)
     centred = grouped - mean
     rstd = ((centred * centred).mean((2, 3), keepdim=True) + eps).rsqrt()
-    result = centred * (rstd if weight is None else rstd * wide(weight).reshape(groups, -1, 1))
+    result = centred * (rstd if weight is None else rstd * upcast(weight).reshape(groups, -1, 1))
     if bias is not None:
-        result += wide(bias).reshape(groups, -1, 1)
+        result += upcast(bias).reshape(groups, -1, 1)
     return result.view(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
 
 
@@ -43,13 +43,13 @@ def group_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     """Two sums over each channel hold all that is needed, which keeps the passes over the image to six."""
     shape = (batch, groups, channels // groups, area)
-    grad, rstd = wide(grad).reshape(shape), wide(rstd).reshape(batch, groups, 1, 1)
-    centred = wide(x).reshape(shape) - wide(mean).reshape(batch, groups, 1, 1)
+    grad, rstd = upcast(grad).reshape(shape), upcast(rstd).reshape(batch, groups, 1, 1)
+    centred = upcast(x).reshape(shape) - upcast(mean).reshape(batch, groups, 1, 1)
     of_bias = grad.sum(3, keepdim=True)
     of_weight = (grad * centred).sum(3, keepdim=True) * rstd
     of_x = None
     if output_mask[0]:
-        scale = rstd if weight is None else rstd * wide(weight).reshape(groups, -1, 1)
+        scale = rstd if weight is None else rstd * upcast(weight).reshape(groups, -1, 1)
         share = scale * (-1 / (shape[2] * area))
         shift, slope = (of_bias * share).sum(2, keepdim=True), (of_weight * share).sum(2, keepdim=True) * rstd
         of_x = shift.addcmul(centred, slope).addcmul_(grad, scale).view(x.shape)
@@ -62,19 +62,19 @@ def group_norm_backward(
 
 @rewrite("_weight_norm_interface")
 def weight_norm(direction: Tensor, magnitude: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    rows = around(wide(direction), dim)
+    rows = flatten_around(upcast(direction), dim)
     norms = (rows * rows).sum((0, 2), keepdim=True).sqrt()
-    return (rows * (wide(magnitude).reshape(norms.shape) / norms)).view(direction.shape), norms.view(magnitude.shape)
+    return (rows * (upcast(magnitude).reshape(norms.shape) / norms)).view(direction.shape), norms.view(magnitude.shape)
 
 
 @rewrite("_weight_norm_interface_backward")
 def weight_norm_backward(
     grad: Tensor, direction: Tensor, magnitude: Tensor, norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
-    grad, norms = around(wide(grad), dim), wide(norms).reshape(1, -1, 1)
-    unit = around(wide(direction), dim) / norms
+    grad, norms = flatten_around(upcast(grad), dim), upcast(norms).reshape(1, -1, 1)
+    unit = flatten_around(upcast(direction), dim) / norms
     of_magnitude = (grad * unit).sum((0, 2), keepdim=True)
-    of_direction = (grad - unit * of_magnitude) * (wide(magnitude).reshape(norms.shape) / norms)
+    of_direction = (grad - unit * of_magnitude) * (upcast(magnitude).reshape(norms.shape) / norms)
     return of_direction.view(direction.shape).to(direction.dtype), of_magnitude.view(magnitude.shape).to(
         magnitude.dtype
     )
@@ -82,9 +82,9 @@ def weight_norm_backward(
 
 @rewrite("renorm")
 def renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    rows = around(wide(tensor), axis(dim, tensor))
+    rows = flatten_around(upcast(tensor), wrap_dim(dim, tensor))
     norms = torch.linalg.vector_norm(rows, p, (0, 2), keepdim=True)
-    return (rows * either(norms > maxnorm, (norms + 1e-7).reciprocal() * maxnorm, 1)).view(tensor.shape)
+    return (rows * where(norms > maxnorm, (norms + 1e-7).reciprocal() * maxnorm, 1)).view(tensor.shape)
 
 
 @rewrite("native_layer_norm")
@@ -134,11 +134,11 @@ def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list
 @rewrite("native_batch_norm")
 def batch_norm(x: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
     """At rank 3. It also restores the axes that a kernel squeezes away when there is one channel."""
-    result, mean, rstd = natively("native_batch_norm", around(x, 1), *settings)
+    result, mean, rstd = natively("native_batch_norm", flatten_around(x, 1), *settings)
     return result.view(x.shape), mean.view(mean.numel()), rstd.view(rstd.numel())
 
 
 @rewrite("native_batch_norm_backward")
 def batch_norm_backward(grad: Tensor, x: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
-    grads = natively("native_batch_norm_backward", around(grad, 1), around(x, 1), *settings)
+    grads = natively("native_batch_norm_backward", flatten_around(grad, 1), flatten_around(x, 1), *settings)
     return _wanted(grads, (x.shape, x.shape[1:2], x.shape[1:2]), settings[-1])

@@ -12,14 +12,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import Operand, at_least, complement, either, indicator, number, wide
+from autoshim.rewrites.basics import Operand, clamp_min, indicator, item, one_minus, upcast, where
 from autoshim.rewrites.registry import rewrite
 
 
 def _commit(updates: Iterable[tuple[Tensor, Tensor]], found_inf: Tensor | None = None) -> None:
     """Give each tensor its new value, unless the step is skipped for an overflow."""
     values = [
-        (old, new if found_inf is None else torch.where(found_inf.view(()) == 1, wide(old), new))
+        (old, new if found_inf is None else torch.where(found_inf.view(()) == 1, upcast(old), new))
         for old, new in updates
     ]
     for tensor, value in values:
@@ -27,12 +27,12 @@ def _commit(updates: Iterable[tuple[Tensor, Tensor]], found_inf: Tensor | None =
 
 
 def _rate(lr: Operand) -> Operand:
-    return lr if isinstance(lr, Tensor) and not lr.is_cpu else number(lr)
+    return lr if isinstance(lr, Tensor) and not lr.is_cpu else item(lr)
 
 
 def _descent(grad: Tensor, grad_scale: Tensor | None, maximize: bool, updates: list[tuple[Tensor, Tensor]]) -> Tensor:
     """The gradient to descend along. Unscaling it is an update too."""
-    unscaled = wide(grad)
+    unscaled = upcast(grad)
     if grad_scale is not None:
         unscaled = unscaled / grad_scale.view(())
         updates.append((grad, unscaled))
@@ -40,7 +40,7 @@ def _descent(grad: Tensor, grad_scale: Tensor | None, maximize: bool, updates: l
 
 
 def _bias_correction(beta: float, step: Tensor) -> Tensor:
-    return complement((step * math.log(beta)).exp()) if beta else torch.ones_like(step)
+    return one_minus((step * math.log(beta)).exp()) if beta else torch.ones_like(step)
 
 
 def _adam(
@@ -64,16 +64,16 @@ def _adam(
 ) -> None:
     updates: list[tuple[Tensor, Tensor]] = []
     for i, step in enumerate(steps):
-        param, grad = wide(params[i]), _descent(grads[i], grad_scale, maximize, updates)
+        param, grad = upcast(params[i]), _descent(grads[i], grad_scale, maximize, updates)
         if weight_decay and decoupled:
             param = param - param * (_rate(lr) * weight_decay)
         elif weight_decay:
             grad = grad.add(param, alpha=weight_decay)
-        mean = (wide(means[i]) * beta1).add_(grad, alpha=1 - beta1)
-        square = (wide(squares[i]) * beta2).addcmul_(grad, grad, value=1 - beta2)
+        mean = (upcast(means[i]) * beta1).add_(grad, alpha=1 - beta1)
+        square = (upcast(squares[i]) * beta2).addcmul_(grad, grad, value=1 - beta2)
         updates += [(means[i], mean), (squares[i], square)]
         if amsgrad:
-            square = at_least(square, wide(max_squares[i]))
+            square = clamp_min(square, upcast(max_squares[i]))
             updates.append((max_squares[i], square))
         spread = (square / _bias_correction(beta2, step)).sqrt() + eps
         updates.append((params[i], param - mean / spread * (_bias_correction(beta1, step).reciprocal() * _rate(lr))))
@@ -104,12 +104,12 @@ def sgd(
     for i, param in enumerate(params):
         grad = _descent(grads[i], grad_scale, maximize, updates)
         if weight_decay:
-            grad = grad.add(wide(param), alpha=weight_decay)
+            grad = grad.add(upcast(param), alpha=weight_decay)
         if momentum:
-            velocity = grad if is_first_step else (wide(velocities[i]) * momentum).add_(grad, alpha=1 - dampening)
+            velocity = grad if is_first_step else (upcast(velocities[i]) * momentum).add_(grad, alpha=1 - dampening)
             updates.append((velocities[i], velocity))
             grad = grad.add(velocity, alpha=momentum) if nesterov else velocity
-        updates.append((param, wide(param) - grad * _rate(lr)))
+        updates.append((param, upcast(param) - grad * _rate(lr)))
     _commit(updates, found_inf)
 
 
@@ -117,8 +117,8 @@ def sgd(
 def check_and_unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     found = found_inf
     for grad in grads:
-        found = either(indicator(grad.isnan() | grad.isinf()).sum() > 0, 1, found)
-    _commit([(found_inf, found), *((grad, wide(grad) * inv_scale.view(())) for grad in grads)])
+        found = where(indicator(grad.isnan() | grad.isinf()).sum() > 0, 1, found)
+    _commit([(found_inf, found), *((grad, upcast(grad) * inv_scale.view(())) for grad in grads)])
 
 
 @rewrite("_amp_update_scale_")
@@ -131,7 +131,7 @@ def update_scale(
     _commit(
         [
             (scale, torch.where(overflowed, scale * backoff_factor, kept)),
-            (streak, either(overflowed | is_due, 0, longer)),
+            (streak, where(overflowed | is_due, 0, longer)),
         ]
     )
     return scale

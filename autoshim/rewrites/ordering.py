@@ -12,19 +12,19 @@ from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     Operand,
-    around,
-    at_most,
-    axis,
-    fresh,
+    clamp_max,
+    clone,
+    flatten_around,
     is_integer,
     order_keys,
-    promoted,
+    promote,
     reduced_shape,
     require_real,
-    resized,
-    wide,
+    upcast,
+    with_size,
+    wrap_dim,
 )
-from autoshim.rewrites.reductions import picked
+from autoshim.rewrites.reductions import values_at
 from autoshim.rewrites.registry import rewrite
 
 
@@ -34,15 +34,15 @@ def _order(rows: Tensor, descending: bool = False) -> Tensor:
 
 @rewrite("sort.stable")
 def sort(tensor: Tensor, stable: bool | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
-    rows = around(tensor, axis(dim, tensor))
+    rows = flatten_around(tensor, wrap_dim(dim, tensor))
     places = _order(rows, descending)
     return rows.gather(1, places).view(tensor.shape), places.view(tensor.shape)
 
 
 @rewrite("topk")
 def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
-    dim = axis(dim, tensor)
-    rows, shape = around(tensor, dim), resized(tensor.shape, dim, k)[: tensor.dim()]
+    dim = wrap_dim(dim, tensor)
+    rows, shape = flatten_around(tensor, dim), with_size(tensor.shape, dim, k)[: tensor.dim()]
     if not k:
         raise Unservable("the result is empty")
     places = natively("topk", order_keys(rows), k, 1, largest, sorted)[1]
@@ -51,27 +51,27 @@ def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple
 
 @rewrite("argsort.stable")
 def argsort(tensor: Tensor, stable: bool, dim: int, descending: bool) -> Tensor:
-    return tensor.sort(stable=stable, dim=axis(dim, tensor), descending=descending).indices
+    return tensor.sort(stable=stable, dim=wrap_dim(dim, tensor), descending=descending).indices
 
 
 @rewrite("kthvalue")
 def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    dim = axis(dim, tensor)
-    rows = around(tensor, dim)
+    dim = wrap_dim(dim, tensor)
+    rows = flatten_around(tensor, dim)
     if not 1 <= k <= rows.shape[1]:
         raise Unservable("k is out of range")
     places = _order(rows)[:, k - 1 : k]
-    return picked(tensor, dim, fresh(places).view(reduced_shape(tensor, [dim], keepdim)))
+    return values_at(tensor, dim, clone(places).view(reduced_shape(tensor, [dim], keepdim)))
 
 
 @rewrite("median.dim")
 def median_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    dim = axis(dim, tensor)
-    rows = around(tensor, dim)
+    dim = wrap_dim(dim, tensor)
+    rows = flatten_around(tensor, dim)
     order, middle = _order(rows), (rows.shape[1] - 1) // 2
     last = order[:, -1:]
     places = torch.where(rows.gather(1, last).isnan(), last, order[:, middle : middle + 1])
-    return picked(tensor, dim, places.view(reduced_shape(tensor, [dim], keepdim)))
+    return values_at(tensor, dim, places.view(reduced_shape(tensor, [dim], keepdim)))
 
 
 @rewrite("median")
@@ -89,12 +89,12 @@ def searchsorted(
         raise Unservable("the sequence or the side does not suit a search")
     if sequence.dim() > 1 and sequence.shape[:-1] != shape[:-1]:
         raise Unservable("the values do not match the sequences")
-    rows, wanted = promoted(sequence if sorter is None else sequence.gather(sequence.dim() - 1, sorter), values)
+    rows, wanted = promote(sequence if sorter is None else sequence.gather(sequence.dim() - 1, sorter), values)
     rows = rows.reshape(-1, length)
     wanted = wanted.reshape(len(rows), -1)
     passed = wanted.new_zeros(wanted.shape, dtype=torch.float32)
     for bit in reversed(range(length.bit_length())):
-        further = at_most(passed + 2**bit, length)
+        further = clamp_max(passed + 2**bit, length)
         last = rows.gather(1, (further - 1).long())
         passed = torch.where(last > wanted if right or side == "right" else last >= wanted, passed, further)
     return passed.to(torch.int32 if out_int32 else torch.int64).view(shape)
@@ -109,11 +109,11 @@ def bucketize(values: Tensor, boundaries: Tensor, out_int32: bool, right: bool) 
 
 def _running(step: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, dim: int) -> Tensor:
     """An inclusive scan, in strides that double."""
-    rows = around(wide(tensor), axis(dim, tensor))
+    rows = flatten_around(upcast(tensor), wrap_dim(dim, tensor))
     length = rows.shape[1]
     for stride in (2**power for power in range((length - 1).bit_length())):
         rows = torch.cat([rows[:, :stride], step(rows[:, : length - stride], rows[:, stride:])], 1)
-    return (rows if length > 1 else fresh(rows)).view(tensor.shape)
+    return (rows if length > 1 else clone(rows)).view(tensor.shape)
 
 
 @rewrite("cumprod")
@@ -130,7 +130,7 @@ def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
 
 @rewrite("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
 def isin(elements: Operand, tests: Operand, assume_unique: bool, invert: bool) -> Tensor:
-    elements, tests = promoted(elements, tests)
+    elements, tests = promote(elements, tests)
     if elements.dtype == torch.bool or elements.numel() * tests.numel() > EXACT_IN_FLOAT32:
         raise Unservable("it compares every element with every test")
     found = (elements.reshape(-1, 1) == tests.reshape(1, -1)).any(1).view(elements.shape)

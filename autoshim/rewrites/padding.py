@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import around, fresh, resized, wide
+from autoshim.rewrites.basics import clone, flatten_around, upcast, with_size
 from autoshim.rewrites.registry import rewrite
-from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table
+from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, cpu_arange, table
 
 
 def _sides(tensor: Tensor, widths: list[int]) -> Iterator[tuple[int, int, int]]:
@@ -24,7 +24,7 @@ def constant_pad_nd(tensor: Tensor, widths: list[int], value: float = 0) -> Tens
     padded = tensor
     for dim, left, right in _sides(tensor, widths):
         if left or right:
-            rows = around(padded, dim)
+            rows = flatten_around(padded, dim)
             before, size, after = rows.shape
             kept = rows.narrow(1, max(-left, 0), size + min(left, 0) + min(right, 0))
             pieces = [kept] if kept.numel() else []
@@ -32,21 +32,21 @@ def constant_pad_nd(tensor: Tensor, widths: list[int], value: float = 0) -> Tens
                 pieces.insert(0, rows.new_full((before, left, after), value))
             if right > 0:
                 pieces.append(rows.new_full((before, right, after), value))
-            padded = torch.cat(pieces or [kept], 1).view(resized(padded.shape, dim, size + left + right))
-    return fresh(tensor) if padded is tensor else padded
+            padded = torch.cat(pieces or [kept], 1).view(with_size(padded.shape, dim, size + left + right))
+    return clone(tensor) if padded is tensor else padded
 
 
 @table
 def _reflected(size: int, left: int, right: int) -> Taps:
     if max(left, right) >= size or size + left + right < 1:
         raise Unservable("the padding does not fit the input")
-    at = (count(size + left + right) - left).abs()
+    at = (cpu_arange(size + left + right) - left).abs()
     return Taps(size, (size - 1 - (size - 1 - at).abs())[:, None])
 
 
 @table
 def _replicated(size: int, left: int, right: int) -> Taps:
-    return Taps(size, (count(size + left + right) - left).clamp(0, size - 1)[:, None])
+    return Taps(size, (cpu_arange(size + left + right) - left).clamp(0, size - 1)[:, None])
 
 
 @rewrite("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
@@ -69,12 +69,12 @@ def replication_pad(tensor: Tensor, widths: list[int]) -> Tensor:
 def replication_pad_backward(grad: Tensor, tensor: Tensor, widths: list[int]) -> Tensor:
     # An edge collects a whole border, so the transposed table would be as wide as that in every row.
     for dim, left, right in _sides(tensor, widths):
-        size, rows = tensor.shape[dim], around(wide(grad), dim)
+        size, rows = tensor.shape[dim], flatten_around(upcast(grad), dim)
         if size == 1:
             pieces = [rows.sum(1, keepdim=True)]
         else:
             rows = constant_pad_nd(rows, [0, 0, max(-left, 0), max(-right, 0)]) if min(left, right) < 0 else rows
             first, last = max(left, 0) + 1, max(left, 0) + size - 1
             pieces = [rows[:, :first].sum(1, keepdim=True), rows[:, first:last], rows[:, last:].sum(1, keepdim=True)]
-        grad = torch.cat([piece for piece in pieces if piece.shape[1]], 1).view(resized(grad.shape, dim, size))
+        grad = torch.cat([piece for piece in pieces if piece.shape[1]], 1).view(with_size(grad.shape, dim, size))
     return grad

@@ -12,19 +12,27 @@ from torch import Tensor
 from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import constant, fresh, is_negative, nan_greatest, per_axis, positions, resized, wide
-from autoshim.rewrites.indexing import overwritten
+from autoshim.rewrites.basics import arange, clone, constant, is_negative, nan_greatest, per_axis, upcast, with_size
+from autoshim.rewrites.indexing import scatter_3d
 from autoshim.rewrites.registry import rewrite
-from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, count, table, window_count, windows
+from autoshim.rewrites.taps import (
+    Taps,
+    along_last_axes,
+    backward_along_last_axes,
+    cpu_arange,
+    table,
+    window_count,
+    windows,
+)
 
 
 @table
 def _adaptive(size: int, outputs: int) -> Taps:
     if not outputs:
         raise Unservable("the result is empty")
-    at = count(outputs)[:, None]
+    at = cpu_arange(outputs)[:, None]
     start, end = at * size // outputs, -(-(at + 1) * size // outputs)
-    index = start + count(int((end - start).max()))
+    index = start + cpu_arange(int((end - start).max()))
     return Taps(size, torch.where(index < end, index, size), (index < end) / (end - start).double())
 
 
@@ -35,14 +43,14 @@ def _adaptive_tables(image: Tensor, output_size: list[int]) -> list[Taps]:
 @rewrite("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
     if list(image.shape[-len(output_size) :]) == output_size:  # As in VGG and AlexNet at their usual size.
-        return fresh(image)
+        return clone(image)
     return along_last_axes(image, _adaptive_tables(image, output_size))
 
 
 @rewrite("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_avg_pool_backward(grad: Tensor, image: Tensor) -> Tensor:
     if grad.shape == image.shape:
-        return fresh(grad)
+        return clone(grad)
     # The third axis from the end is the depth or else the channels, which pool to themselves.
     sizes = list(grad.shape[-2:] if grad.shape[-3] == image.shape[-3] else grad.shape[-3:])
     return backward_along_last_axes(grad, _adaptive_tables(image, sizes))
@@ -63,7 +71,7 @@ def _averaging(geometry: tuple[int, ...], count_include_pad: bool, divisor: floa
     if divisor is not None:
         divisors = torch.full((outputs,), divisor, dtype=torch.float64, device="cpu")
     elif count_include_pad:
-        divisors = (size + 2 * padding - count(outputs) * stride).clamp(max=kernel)
+        divisors = (size + 2 * padding - cpu_arange(outputs) * stride).clamp(max=kernel)
     else:
         divisors = (taps.index < size).sum(1)
     return Taps(size, taps.index, (1 / divisors.double())[:, None].expand(taps.index.shape))
@@ -82,9 +90,9 @@ def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
     if not image.is_floating_point():
         raise Unservable("it pads with minus infinity")
     plane = image.shape[-len(tables) :]
-    places = positions(math.prod(plane), image, torch.float32).view(plane).expand(image.shape)
+    places = arange(math.prod(plane), image, torch.float32).view(plane).expand(image.shape)
     for dim, taps in reversed(list(enumerate(tables, image.dim() - len(tables)))):
-        shape = resized(image.shape, dim, len(taps.index))
+        shape = with_size(image.shape, dim, len(taps.index))
         candidates = taps.gather(image, dim, -math.inf)
         winner = natively("argmax", nan_greatest(candidates), 2, True)
         image = candidates.gather(2, winner).view(shape)
@@ -106,7 +114,7 @@ def _suits_the_kernel(
 
 def _within_the_plane(places: Tensor, area: int) -> Tensor:
     """A kernel may count places from the start of the whole tensor. This needs no division, which may be inexact."""
-    starts = positions(math.prod(places.shape[:2]), places).view(*places.shape[:2], 1, 1) * constant(-area, places)
+    starts = arange(math.prod(places.shape[:2]), places).view(*places.shape[:2], 1, 1) * constant(-area, places)
     shifted = places + starts
     return torch.where(is_negative(shifted), places, shifted)
 
@@ -154,13 +162,13 @@ def _register(rank: int) -> None:
     @rewrite(f"adaptive_max_pool{rank}d_backward")
     def to_places(grad: Tensor, image: Tensor, places: Tensor) -> Tensor:
         planes, area = math.prod(image.shape[:-rank]), math.prod(image.shape[-rank:])
-        return accumulate(wide(grad).reshape(planes, -1, 1), places.reshape(planes, -1, 1), area).view(image.shape)
+        return accumulate(upcast(grad).reshape(planes, -1, 1), places.reshape(planes, -1, 1), area).view(image.shape)
 
     @rewrite(f"max_unpool{rank}d")
     def max_unpool(values: Tensor, places: Tensor, output_size: list[int], *settings: Any) -> Tensor:
         planes = math.prod(values.shape[:-rank])
         blank = values.new_zeros((planes, math.prod(output_size), 1))
-        unpooled = overwritten(blank, places.reshape(planes, -1, 1), values.reshape(planes, -1, 1))
+        unpooled = scatter_3d(blank, places.reshape(planes, -1, 1), values.reshape(planes, -1, 1))
         return unpooled.view(*values.shape[:-rank], *output_size)
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autoshim.rewrites.basics import Operand, either, fresh, is_integer, number, promoted, require_real, wide
+from autoshim.rewrites.basics import Operand, clone, is_integer, item, promote, require_real, upcast, where
 from autoshim.rewrites.registry import rewrite
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @rewrite("where.self")
-def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
+def where_by_bits(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     """By masking bits. Multiplying by 0 and 1 would let an infinity or a NaN of the other side through."""
-    chosen, otherwise = (side.to(condition.device) for side in promoted(chosen, otherwise))
+    chosen, otherwise = (side.to(condition.device) for side in promote(chosen, otherwise))
     require_real(chosen)
     bits = _BITS[chosen.element_size()]
     first, second = chosen.view(bits), otherwise.view(bits)
@@ -24,7 +24,7 @@ def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
 @rewrite("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(tensor: Tensor, mask: Tensor, value: Operand) -> Tensor:
     is_on_the_device = isinstance(value, Tensor) and not value.is_cpu
-    return either(mask, value.to(tensor.dtype) if is_on_the_device else number(value), tensor)  # type: ignore[union-attr]
+    return where(mask, value.to(tensor.dtype) if is_on_the_device else item(value), tensor)  # type: ignore[union-attr]
 
 
 @rewrite("logical_not")
@@ -49,37 +49,37 @@ def logical_xor(first: Tensor, second: Tensor) -> Tensor:
 
 @rewrite("sign")
 def sign(tensor: Tensor) -> Tensor:
-    return fresh(tensor) if tensor.dtype == torch.bool else (tensor > 0).int() - (tensor < 0).int()
+    return clone(tensor) if tensor.dtype == torch.bool else (tensor > 0).int() - (tensor < 0).int()
 
 
 @rewrite("floor")
 def floor(tensor: Tensor) -> Tensor:
-    return fresh(tensor) if is_integer(tensor) else tensor.neg().ceil().neg()
+    return clone(tensor) if is_integer(tensor) else tensor.neg().ceil().neg()
 
 
 @rewrite("round")
 def round_to_even(tensor: Tensor) -> Tensor:
     """Adding the least number that has no fraction bits makes the hardware round, and it rounds halves to even."""
     if is_integer(tensor):
-        return fresh(tensor)
-    tensor = wide(tensor)
+        return clone(tensor)
+    tensor = upcast(tensor)
     size, whole = tensor.abs(), 1 / torch.finfo(tensor.dtype).eps
     return torch.where(size < whole, (size + whole - whole) * tensor.sgn(), tensor)
 
 
 @rewrite("rsqrt")
 def rsqrt(tensor: Tensor) -> Tensor:
-    return promoted(tensor, floating=True)[0].sqrt().reciprocal()
+    return promote(tensor, floating=True)[0].sqrt().reciprocal()
 
 
 @rewrite("hardswish")
 def hardswish(tensor: Tensor) -> Tensor:
-    return wide(tensor) * torch.nn.functional.hardsigmoid(wide(tensor))
+    return upcast(tensor) * torch.nn.functional.hardsigmoid(upcast(tensor))
 
 
 @rewrite("hardtanh_backward")
 def hardtanh_backward(grad: Tensor, tensor: Tensor, low: float, high: float) -> Tensor:
-    return either((tensor <= low) | (tensor >= high), 0, grad)
+    return where((tensor <= low) | (tensor >= high), 0, grad)
 
 
 @rewrite("prod")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import axis, either, indicator, is_integer, require_real, wide
+from autoshim.rewrites.basics import indicator, is_integer, require_real, upcast, where, wrap_dim
 from autoshim.rewrites.registry import rewrite
 
 _MAX_TERMS = 2**26
@@ -23,12 +23,14 @@ def _added(product: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor
 
 @rewrite("addmv")
 def addmv(addend: Tensor, matrix: Tensor, vector: Tensor, beta: float, alpha: float) -> Tensor:
-    return _added(wide(matrix).mm(wide(vector).unsqueeze(1)).view(-1), wide(addend), beta, alpha)
+    return _added(upcast(matrix).mm(upcast(vector).unsqueeze(1)).view(-1), upcast(addend), beta, alpha)
 
 
 @rewrite("addbmm")
 def addbmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
-    return _added(wide(first).transpose(0, 1).flatten(1).mm(wide(second).flatten(0, 1)), wide(addend), beta, alpha)
+    return _added(
+        upcast(first).transpose(0, 1).flatten(1).mm(upcast(second).flatten(0, 1)), upcast(addend), beta, alpha
+    )
 
 
 @rewrite("vdot")
@@ -44,8 +46,8 @@ def trace(matrix: Tensor) -> Tensor:
 
 @rewrite("linalg_cross")
 def cross(first: Tensor, second: Tensor, dim: int) -> Tensor:
-    dim = axis(dim, first)
-    (a, b, c), (x, y, z) = wide(first).split(1, dim), wide(second).split(1, dim)
+    dim = wrap_dim(dim, first)
+    (a, b, c), (x, y, z) = upcast(first).split(1, dim), upcast(second).split(1, dim)
     return torch.cat([b * z - c * y, c * x - a * z, a * y - b * x], dim)
 
 
@@ -59,12 +61,12 @@ def integer_product(first: Tensor, second: Tensor) -> Tensor:
 
 @rewrite("dot")
 def dot(first: Tensor, second: Tensor) -> Tensor:
-    return (wide(first) * wide(second)).sum()
+    return (upcast(first) * upcast(second)).sum()
 
 
 @rewrite("addmm", "baddbmm")
 def addmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
-    return _added(wide(first @ second), wide(addend), beta, alpha)
+    return _added(upcast(first @ second), upcast(addend), beta, alpha)
 
 
 def _differences(first: Tensor, second: Tensor) -> Tensor:
@@ -88,5 +90,5 @@ def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distan
     shape = (*differences.shape[:3], 1)
     shares = differences.abs() / distances.reshape(shape)
     slopes = indicator(shares == 1, shares.dtype) if p == math.inf else shares.pow(p - 1) * bool(p)
-    pulls = either(differences == 0, 0, differences.sign() * slopes) * grad.reshape(shape)
+    pulls = where(differences == 0, 0, differences.sign() * slopes) * grad.reshape(shape)
     return pulls.sum(2).view(*distances.shape[:-1], -1)

@@ -12,16 +12,16 @@ from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
-    around,
-    axis,
-    either,
-    fresh,
+    clone,
+    flatten_around,
     indicator,
     is_negative,
     order_keys,
     reduced_shape,
     require_real,
-    wide,
+    upcast,
+    where,
+    wrap_dim,
 )
 from autoshim.rewrites.registry import rewrite
 
@@ -31,7 +31,7 @@ Dims = Sequence[int] | int | None
 def _axes(tensor: Tensor, dim: Dims) -> list[int]:
     """The reduced axes from the front. None named means all."""
     named = [dim] if isinstance(dim, int) else dim or range(tensor.dim())
-    return sorted(axis(each, tensor) for each in named) if tensor.dim() else []
+    return sorted(wrap_dim(each, tensor) for each in named) if tensor.dim() else []
 
 
 def _count(tensor: Tensor, axes: list[int]) -> int:
@@ -42,7 +42,7 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
 def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     """In two passes: the mean of the squares would cancel where the mean is large."""
     require_real(tensor)
-    tensor, axes = wide(tensor), _axes(tensor, dim)
+    tensor, axes = upcast(tensor), _axes(tensor, dim)
     mean = tensor.mean(axes, keepdim=True)
     centred = tensor - mean
     freedom = _count(tensor, axes) - (1 if correction is None else correction)
@@ -74,7 +74,7 @@ def _true_count(mask: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 @rewrite("any", "any.dim", "any.dims")
 def any_(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     mask = tensor if tensor.dtype == torch.bool else tensor != 0
-    return fresh(mask) if dim == [] else _true_count(mask, dim, keepdim) > 0
+    return clone(mask) if dim == [] else _true_count(mask, dim, keepdim) > 0
 
 
 @rewrite("all", "all.dim", "all.dims")
@@ -91,7 +91,7 @@ def count_nonzero(tensor: Tensor, dim: Dims) -> Tensor:
 
 @rewrite("nansum")
 def nansum(tensor: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    numbers = either(tensor.isnan(), 0, tensor) if tensor.is_floating_point() else tensor
+    numbers = where(tensor.isnan(), 0, tensor) if tensor.is_floating_point() else tensor
     return numbers.sum(_axes(tensor, dim), keepdim, dtype=dtype)
 
 
@@ -130,10 +130,10 @@ def aminmax(tensor: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Ten
 
 @rewrite("argmax")
 def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    rows = tensor.reshape(1, -1, 1) if dim is None else around(tensor, axis(dim, tensor))
+    rows = tensor.reshape(1, -1, 1) if dim is None else flatten_around(tensor, wrap_dim(dim, tensor))
     places = natively("argmax", order_keys(rows), 1)
     # A kernel may find no greatest in a row of minus infinity.
-    return either(is_negative(places), 0, places).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
+    return where(is_negative(places), 0, places).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
 
 
 @rewrite("argmin")
@@ -141,20 +141,20 @@ def argmin(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return argmax(_reversed(tensor), dim, keepdim)
 
 
-def picked(tensor: Tensor, dim: int, places: Tensor) -> tuple[Tensor, Tensor]:
+def values_at(tensor: Tensor, dim: int, places: Tensor) -> tuple[Tensor, Tensor]:
     """One element of each row along a dim, and its place."""
-    rows = around(tensor, axis(dim, tensor))
+    rows = flatten_around(tensor, wrap_dim(dim, tensor))
     return rows.gather(1, places.view(len(rows), 1, -1)).view(places.shape), places
 
 
 @rewrite("max.dim")
 def max_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return picked(tensor, dim, argmax(tensor, dim, keepdim))
+    return values_at(tensor, dim, argmax(tensor, dim, keepdim))
 
 
 @rewrite("min.dim")
 def min_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return picked(tensor, dim, argmin(tensor, dim, keepdim))
+    return values_at(tensor, dim, argmin(tensor, dim, keepdim))
 
 
 @rewrite("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
@@ -162,7 +162,7 @@ def vector_norm(
     tensor: Tensor, ord: float | None, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None
 ) -> Tensor:
     require_real(tensor)
-    sizes, axes = wide(tensor.to(dtype or tensor.dtype)).abs(), _axes(tensor, dim)
+    sizes, axes = upcast(tensor.to(dtype or tensor.dtype)).abs(), _axes(tensor, dim)
     ord = 2 if ord is None else ord
     if math.isinf(ord):
         return amax(sizes, axes, keepdim) if ord > 0 else amin(sizes, axes, keepdim)

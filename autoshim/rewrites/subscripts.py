@@ -11,8 +11,8 @@ from torch import Tensor
 from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate as summed
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, at_least, indicator, number, wide
-from autoshim.rewrites.indexing import from_the_front, overwritten
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, clamp_min, indicator, item, upcast
+from autoshim.rewrites.indexing import scatter_3d, wrap_index
 from autoshim.rewrites.registry import rewrite
 
 Indices = list[Tensor | None]
@@ -45,7 +45,7 @@ def _rows(tensor: Tensor, indices: Indices) -> _Rows:
         size = tensor.shape[dim]
         if index.is_cpu and not -size <= int(index.min()) <= int(index.max()) < size:
             raise Unservable("an index is out of bounds")
-        index = from_the_front(upload(index, tensor.device) if index.is_cpu else index, size)
+        index = wrap_index(upload(index, tensor.device) if index.is_cpu else index, size)
         chosen = index if chosen is None else chosen * chosen.new_full((), size) + index
     assert chosen is not None
     moved = tensor.permute(order)
@@ -79,14 +79,16 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
     if values.dtype != tensor.dtype or not indices:
         raise Unservable("the values do not have the tensor's dtype")
     if values.is_cpu and not tensor.is_cpu:
-        values = tensor.new_full((), number(values))
+        values = tensor.new_full((), item(values))
     masked = _masked_put(tensor, indices, values, accumulate)
     if masked is not None:
         return masked
     order, table, chosen, shape = _rows(tensor, indices)
     source, chosen = values.expand(shape).reshape(table.shape[0], -1, table.shape[2]), chosen.view(1, -1, 1)
     table = (
-        wide(table) + summed(wide(source), chosen, table.shape[1]) if accumulate else overwritten(table, chosen, source)
+        upcast(table) + summed(upcast(source), chosen, table.shape[1])
+        if accumulate
+        else scatter_3d(table, chosen, source)
     )
     moved = table.view([tensor.shape[dim] for dim in order])
     return moved.permute([order.index(dim) for dim in range(tensor.dim())]).contiguous()
@@ -102,5 +104,5 @@ def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     ):
         raise Unservable("only the host can tell whether the source is long enough")
     mask = mask.reshape(-1)
-    turns = at_least(indicator(mask).cumsum(0) - 1, 0).long()
+    turns = clamp_min(indicator(mask).cumsum(0) - 1, 0).long()
     return torch.where(mask, source.reshape(-1).index_select(0, turns), tensor.reshape(-1)).view(tensor.shape)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from autoshim.dispatch.reroute import upload
-from autoshim.rewrites.basics import around, resized, wide
+from autoshim.rewrites.basics import flatten_around, upcast, with_size
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Taps:
 
     def gather(self, tensor: Tensor, dim: int, filler: float = 0) -> Tensor:
         """Every tap, as (before, outputs, taps, after)."""
-        tensor = around(tensor, dim)
+        tensor = flatten_around(tensor, dim)
         if self.is_ragged:
             tensor = pad(tensor, (0, 0, 0, 1), value=filler)
         picked = tensor.index_select(1, upload(self.index.flatten(), tensor.device))
@@ -48,10 +48,10 @@ class Taps:
 
     def apply(self, tensor: Tensor, dim: int) -> Tensor:
         outputs, width = self.index.shape
-        terms = self.gather(tensor if width == 1 and self.weight is None else wide(tensor), dim)
+        terms = self.gather(tensor if width == 1 and self.weight is None else upcast(tensor), dim)
         if self.weight is not None:
             terms = terms * upload(self.weight.to(terms.dtype)[..., None], terms.device)
-        return (terms.sum(2) if width > 1 else terms).view(resized(tensor.shape, dim, outputs))
+        return (terms.sum(2) if width > 1 else terms).view(with_size(tensor.shape, dim, outputs))
 
 
 def table(build: Callable[..., Taps]) -> Callable[..., Taps]:
@@ -59,7 +59,7 @@ def table(build: Callable[..., Taps]) -> Callable[..., Taps]:
     return functools.lru_cache(maxsize=64)(build)
 
 
-def count(size: int, dtype: torch.dtype = torch.int64) -> Tensor:
+def cpu_arange(size: int, dtype: torch.dtype = torch.int64) -> Tensor:
     """0, 1, ... on the CPU, whatever the default device."""
     return torch.arange(size, dtype=dtype, device="cpu")
 
@@ -78,7 +78,7 @@ def backward_along_last_axes(grad: Tensor, tables: list[Taps]) -> Tensor:
 @table
 def windows(size: int, kernel: int, stride: int, padding: int, dilation: int, outputs: int) -> Taps:
     """The sliding windows of a convolution or a pool."""
-    index = count(outputs)[:, None] * stride - padding + count(kernel) * dilation
+    index = cpu_arange(outputs)[:, None] * stride - padding + cpu_arange(kernel) * dilation
     return Taps(size, torch.where((index >= 0) & (index < size), index, size))
 
 

@@ -8,30 +8,30 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import Operand, at_most, complement, either, promoted, require_real
+from autoshim.rewrites.basics import Operand, clamp_max, one_minus, promote, require_real, where
 from autoshim.rewrites.registry import rewrite
 
 
 @rewrite("hypot")
 def hypot(first: Operand, second: Operand) -> Tensor:
     """By the ratio of the sides, whose squares could overflow."""
-    a, b = (side.abs() for side in promoted(first, second))
+    a, b = (side.abs() for side in promote(first, second))
     longer, shorter = torch.where(a > b, a, b), torch.where(a > b, b, a)
-    ratio = either(shorter == 0, 0, shorter / longer)
-    return either(a.isinf() | b.isinf(), math.inf, longer * (ratio * ratio + 1).sqrt())
+    ratio = where(shorter == 0, 0, shorter / longer)
+    return where(a.isinf() | b.isinf(), math.inf, longer * (ratio * ratio + 1).sqrt())
 
 
 @rewrite("xlogy.Tensor")
 def xlogy(x: Operand, y: Operand) -> Tensor:
-    x, y = promoted(x, y, floating=True)
-    return either((x == 0) & (y == y), 0, x * y.log())
+    x, y = promote(x, y, floating=True)
+    return where((x == 0) & (y == y), 0, x * y.log())
 
 
 @rewrite("logaddexp")
 def logaddexp(first: Operand, second: Operand, unit: float = 1) -> Tensor:
-    a, b = promoted(first, second)
+    a, b = promote(first, second)
     require_real(a)
-    gap = either(a == b, 0, (a - b).abs())  # Equal infinities have no difference.
+    gap = where(a == b, 0, (a - b).abs())  # Equal infinities have no difference.
     return torch.where(a > b, a, b).add((gap * -unit).exp().log1p(), alpha=1 / unit)
 
 
@@ -42,26 +42,26 @@ def logaddexp2(first: Operand, second: Operand) -> Tensor:
 
 @rewrite("logit")
 def logit(tensor: Tensor, eps: float | None) -> Tensor:
-    (p,) = promoted(tensor, floating=True)
+    (p,) = promote(tensor, floating=True)
     if eps is not None and eps >= 0:
-        p = either(p < eps, eps, at_most(p, 1 - eps))
-    return (p / complement(p)).log()
+        p = where(p < eps, eps, clamp_max(p, 1 - eps))
+    return (p / one_minus(p)).log()
 
 
 @rewrite("logit_backward")
 def logit_backward(grad: Tensor, tensor: Tensor, eps: float | None) -> Tensor:
-    grad, p = promoted(grad, tensor)
+    grad, p = promote(grad, tensor)
     low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
-    return either((p < low) | (p > 1 - low), outside, grad / (p * complement(p)))
+    return where((p < low) | (p > 1 - low), outside, grad / (p * one_minus(p)))
 
 
 @rewrite("exp2")
 def exp2(tensor: Tensor) -> Tensor:
-    return (promoted(tensor, floating=True)[0] * math.log(2)).exp()
+    return (promote(tensor, floating=True)[0] * math.log(2)).exp()
 
 
 def _single(tensor: Tensor) -> Tensor:
-    (x,) = promoted(tensor, floating=True)
+    (x,) = promote(tensor, floating=True)
     if x.dtype != torch.float32:
         raise Unservable("its series is as exact as float32 only")
     return x
