@@ -94,10 +94,16 @@ def _kernel_spans_input(call: Call) -> bool:
 
 
 def _inexact_number(call: Call) -> bool:
-    """A number is too large for float32 to count to, or has a fraction although the tensors are integers."""
+    """A number is NaN or too large for float32 to count to, or has a fraction although the tensors are integers."""
     numbers = _numbers(list(call.arguments.values()))
     integers = not any(tensor.is_floating_point() for tensor in tensors_in(call.arguments.values()))
-    return any(abs(number) >= 2**24 or (integers and number % 1) for number in numbers)
+    return any(not abs(number) < 2**24 or (integers and number % 1) for number in numbers)
+
+
+def requires_grad(call: Call) -> bool:
+    """Autograd records the call. Under `verify` every call counts, so that none is allowed a shortcut."""
+    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
+    return is_recorded or getattr(call.backend, "is_verifying", False)
 
 
 def _numbers(value: Any) -> list[float]:
@@ -117,6 +123,7 @@ FLAGS = {
     "empty_out": Condition(lambda call: any(t.numel() == 0 for t in call.tensors(call.op.outs)), True),
     "contiguous_out": Condition(lambda call: all(t.is_contiguous() for t in call.tensors(call.op.written)), True),
     "other_out_dtype": Condition(_other_out_dtype, True),
+    "requires_grad": Condition(requires_grad, False),
     "broadcast": Condition(_broadcast, False),
     "negative_dim": Condition(_negative_dim, False),
     "partial_index": Condition(lambda call: {"index", "dim"} <= call.arguments.keys() and _partial_index(call), False),

@@ -7,10 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites import integers
-from autoshim.rewrites.basics import Operand, clone, is_integer, item, promote, where
+from autoshim.rewrites.basics import Operand, clone, constant, is_integer, item, promote, where
 from autoshim.rewrites.registry import rewrite
 
 
@@ -39,11 +38,9 @@ def lerp_by_tensor(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 @rewrite("add.Tensor", "add.Scalar")
 def add(first: Operand, second: Operand, alpha: float) -> Tensor:
     first, second = promote(first, second)
-    return (
-        first + integers.scaled(second, alpha)
-        if is_integer(first)
-        else natively("add.Tensor", first, second, alpha=alpha)
-    )
+    if alpha != 1:
+        second = second * alpha if second.is_floating_point() else integers.scaled(second, alpha)
+    return first + second
 
 
 @rewrite("sub.Tensor", "sub.Scalar")
@@ -67,6 +64,12 @@ def addcmul(tensor: Tensor, first: Tensor, second: Tensor, value: float) -> Tens
     return add(tensor, first * second, int(value) if is_integer(tensor) else value)
 
 
+@rewrite("addcdiv")
+def addcdiv(tensor: Tensor, first: Tensor, second: Tensor, value: float) -> Tensor:
+    tensor, first, second = promote(tensor, first, second)
+    return add(tensor, first / second, value)
+
+
 def _division(dividend: Operand, divisor: Operand) -> list[Tensor]:
     operands = promote(dividend, divisor)
     is_known = not isinstance(divisor, Tensor) or (divisor.is_cpu and divisor.dim() == 0)
@@ -77,14 +80,18 @@ def _division(dividend: Operand, divisor: Operand) -> list[Tensor]:
 
 @rewrite("div.Tensor", "div.Tensor_mode")
 def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -> Tensor:
-    dividend, divisor = _division(dividend, divisor) if rounding_mode else promote(dividend, divisor, floating=True)
+    if not rounding_mode:
+        return torch.div(*promote(dividend, divisor, floating=True))
+    dividend, divisor = _division(dividend, divisor)
     if is_integer(dividend):
         return integers.divide(dividend, divisor, floor=rounding_mode == "floor")[0]
-    return (
-        natively("div.Tensor_mode", dividend, divisor, rounding_mode=rounding_mode)
-        if rounding_mode
-        else natively("div.Tensor", dividend, divisor)
-    )
+    quotient = dividend / divisor
+    if rounding_mode == "trunc":
+        return trunc(quotient)
+    # A negative quotient that has vanished still rounds down. PyTorch goes by the remainder, which infinity lacks.
+    zero = constant(0, quotient)
+    floor = where((quotient == zero) & (dividend * divisor.sign() < zero), -1, quotient.floor())
+    return where(dividend.isinf() & (divisor != zero), math.nan, floor)
 
 
 @rewrite("floor_divide")
@@ -97,7 +104,8 @@ def remainder(dividend: Operand, divisor: Operand) -> Tensor:
     dividend, divisor = _division(dividend, divisor)
     if is_integer(dividend):
         return integers.divide(dividend, divisor, floor=True)[1]
-    return natively("remainder.Tensor", dividend, divisor)
+    rest = dividend.fmod(divisor)
+    return torch.where(rest * divisor.sign() < 0, rest + divisor, rest)
 
 
 @rewrite("fmod.Tensor")
@@ -105,7 +113,7 @@ def fmod(dividend: Operand, divisor: Operand) -> Tensor:
     dividend, divisor = _division(dividend, divisor)
     if is_integer(dividend):
         return integers.divide(dividend, divisor, floor=False)[1]
-    rest = torch.where(divisor.isinf() & ~dividend.isinf(), dividend.abs(), dividend.abs().remainder(divisor.abs()))
+    rest = dividend.abs().remainder(divisor.abs())
     return torch.where(dividend < 0, -rest, rest)
 
 
@@ -114,7 +122,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     bases, exponents = promote(base, exponent)
     if is_integer(bases):
         return integers.power(bases, exponents if isinstance(exponent, Tensor) else int(exponent))
-    return where(exponents == 0, 1, natively("pow.Tensor_Tensor", bases, exponents))  # exp(0 * log(0)) is NaN.
+    return bases.pow(exponents)
 
 
 @rewrite("pow.Scalar")
@@ -136,11 +144,6 @@ def ceil_of_integers(tensor: Tensor) -> Tensor:
 @rewrite("trunc")
 def trunc(tensor: Tensor) -> Tensor:
     return torch.where(tensor < 0, tensor.ceil(), tensor.floor()) if tensor.is_floating_point() else clone(tensor)
-
-
-@rewrite("frac")
-def frac(tensor: Tensor) -> Tensor:
-    return tensor - trunc(tensor)
 
 
 @rewrite("round.decimals")

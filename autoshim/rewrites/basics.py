@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 
 #: A kernel receives a Python number or a 0-dim CPU tensor where the schema says Tensor.
 Operand = Tensor | float
 
 _NARROW = (torch.float16, torch.bfloat16)
+_NEVER_STAND_INS = (torch.float32, torch.int64, torch.int32, torch.bool)
 
 #: float32 holds every integer up to here, and some backends do integer arithmetic in it.
 EXACT_IN_FLOAT32 = 2**24
@@ -28,7 +28,7 @@ def upcast(tensor: Tensor) -> Tensor:
 
 
 def promote(*operands: Operand, floating: bool = False) -> list[Tensor]:
-    """The operands on one device, and in the dtype that their op computes in."""
+    """The operands on one device, and in the dtype that their op computes in. None may be written to."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     device = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
     dtype = _common_dtype(tensors, [operand for operand in operands if not isinstance(operand, Tensor)])
@@ -39,7 +39,7 @@ def promote(*operands: Operand, floating: bool = False) -> list[Tensor]:
     return [
         operand.to(dtype)
         if isinstance(operand, Tensor) and operand.device == device
-        else torch.full((), item(operand), dtype=dtype, device=device)
+        else scalar_tensor(item(operand), dtype, device)
         for operand in operands
     ]
 
@@ -58,25 +58,39 @@ def item(operand: Operand) -> float:
     return operand.item() if isinstance(operand, Tensor) else operand
 
 
+def scalar_tensor(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A 0-dim tensor that calls share, since making one costs as much as an op. Never write to it or return it."""
+    if dtype not in _NEVER_STAND_INS or (value == 0 and str(value).startswith("-")):  # As a key, -0.0 is 0.0.
+        return torch.full((), value, dtype=dtype, device=device)
+    return _cached_scalar(value, dtype, device)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((), value, dtype=dtype, device=device)
+
+
 def constant(value: float, like: Tensor) -> Tensor:
-    return torch.full((), value, dtype=like.dtype, device=like.device)
+    return scalar_tensor(value, like.dtype, like.device)
 
 
 def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     """`torch.where`, which by itself would make a float64 tensor of a number."""
     if not isinstance(chosen, Tensor):
-        assert isinstance(otherwise, Tensor)
-        chosen = constant(chosen, otherwise)
+        chosen = constant(chosen, cast(Tensor, otherwise))
     return torch.where(condition, chosen, otherwise if isinstance(otherwise, Tensor) else constant(otherwise, chosen))
 
 
 def clamp_min(tensor: Tensor, bound: Operand) -> Tensor:
-    """Keeps NaN, which a GPU's own maximum drops."""
-    return where(tensor < bound, bound, tensor)
+    """By selection, which keeps NaN."""
+    bound = bound if isinstance(bound, Tensor) else constant(bound, tensor)
+    return torch.where(tensor < bound, bound, tensor)
 
 
 def clamp_max(tensor: Tensor, bound: Operand) -> Tensor:
-    return where(tensor > bound, bound, tensor)
+    bound = bound if isinstance(bound, Tensor) else constant(bound, tensor)
+    return torch.where(tensor > bound, bound, tensor)
 
 
 def arange(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -134,33 +148,4 @@ def one_minus(tensor: Tensor) -> Tensor:
 
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
-    return where(mask, torch.full((), 1, dtype=dtype, device=mask.device), 0)
-
-
-@functools.cache
-def _misread_bit(device: torch.device) -> Tensor:
-    """Bit 31 if the device takes it for a sign when it compares int64, and otherwise 0. The host never learns which."""
-    bit, zero = (torch.full((), value, dtype=torch.int64, device=device) for value in (2**31, 0))
-    return torch.where(natively("lt.Tensor", bit, zero), bit, zero)
-
-
-def comparable(tensor: Tensor) -> Tensor:
-    """Integers that the device orders as PyTorch orders these. Applied twice, it gives the tensor back."""
-    return tensor ^ _misread_bit(tensor.device) if tensor.dtype == torch.int64 else tensor
-
-
-def is_negative(index: Tensor) -> Tensor:
-    """For an index, which is too small to need `comparable`."""
-    return natively("lt.Scalar", index, 0)
-
-
-def order_keys(tensor: Tensor) -> Tensor:
-    """What the device's own sort or argmax orders as PyTorch orders the tensor."""
-    return indicator(tensor) if tensor.dtype == torch.bool else comparable(nan_greatest(tensor))
-
-
-def nan_greatest(tensor: Tensor) -> Tensor:
-    """Keys that order as PyTorch orders the values, with NaN above infinity. A GPU's comparisons pass over NaN."""
-    if not tensor.is_floating_point():
-        return tensor
-    return where(tensor.isnan(), math.inf, clamp_max(tensor, torch.finfo(tensor.dtype).max))
+    return where(mask, scalar_tensor(1, dtype, mask.device), 0)

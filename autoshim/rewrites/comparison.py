@@ -1,4 +1,4 @@
-"""Bounds, signs, and tests for special values. A GPU's own minimum and maximum drop NaN, so these select."""
+"""Bounds, signs, and tests for special values."""
 
 from __future__ import annotations
 
@@ -8,33 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
-from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     Operand,
+    clamp_max,
+    clamp_min,
     clone,
-    comparable,
     indicator,
-    is_integer,
     promote,
     require_real,
     upcast,
     where,
 )
 from autoshim.rewrites.registry import rewrite
-
-
-def _register(name: str) -> None:
-    @rewrite(f"{name}.Tensor", f"{name}.Scalar")
-    def compare(first: Operand, second: Operand) -> Tensor:
-        operands = promote(first, second)
-        if not is_integer(operands[0]):
-            raise Unservable("it corrects the order of integers")
-        return natively(f"{name}.Tensor", *map(comparable, operands))
-
-
-for _name in ("lt", "le", "gt", "ge"):
-    _register(_name)
 
 
 def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: Operand) -> Tensor:
@@ -46,12 +31,12 @@ def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: 
 
 @rewrite("clamp_min", "clamp_min.Tensor", "maximum")
 def maximum(tensor: Operand, bound: Operand) -> Tensor:
-    return _bounded(at_least, tensor, bound)
+    return _bounded(clamp_min, tensor, bound)
 
 
 @rewrite("clamp_max", "clamp_max.Tensor", "minimum")
 def minimum(tensor: Operand, bound: Operand) -> Tensor:
-    return _bounded(at_most, tensor, bound)
+    return _bounded(clamp_max, tensor, bound)
 
 
 @rewrite("clamp", "clamp.Tensor")

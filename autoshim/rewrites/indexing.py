@@ -15,8 +15,8 @@ from autoshim.rewrites.basics import (
     Operand,
     clamp_min,
     clone,
+    constant,
     flatten_around,
-    is_negative,
     item,
     upcast,
     where,
@@ -137,7 +137,7 @@ def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
 
 def wrap_index(index: Tensor, size: int) -> Tensor:
     index = index.long()
-    return torch.where(is_negative(index), index + index.new_full((), size), index)
+    return torch.where(index < constant(0, index), index + constant(size, index), index)
 
 
 @rewrite("index_fill.int_Scalar", "index_fill.int_Tensor")

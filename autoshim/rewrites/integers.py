@@ -36,11 +36,11 @@ def divide(dividend: Tensor, divisor: Tensor, floor: bool) -> tuple[Tensor, Tens
         digit = (rest.float() * inverse).to(rest.dtype)
         quotient, rest = quotient + digit, rest + digit * minus_divisor
     # One more divisor may still fit, and then the rest keeps its sign or vanishes.
-    negative = dividend.float() < 0  # Signs are read in float32: a 64-bit comparison may take bit 31 for one.
+    negative = dividend < zero
     opposite = negative ^ (inverse < 0)
     digit = where(opposite, constant(-1, rest), 1)
     less = rest + digit * minus_divisor
-    fits = torch.where(negative, less.float() <= 0, less.float() >= 0)
+    fits = torch.where(negative, less <= zero, less >= zero)
     if floor:  # Rounding down is one more step away from zero.
         quotient, rest = torch.where(fits, quotient + digit, quotient), torch.where(fits, less, rest)
         fits, less = opposite & (rest != zero), rest + divisor

@@ -102,12 +102,6 @@ def mse_loss(value: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _reduced(error * error, reduction)
 
 
-@rewrite("mse_loss_backward")
-def mse_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int) -> Tensor:
-    error = torch.sub(*promote(value, target))
-    return error * (_spread(grad, value, reduction) * 2)
-
-
 @rewrite("huber_loss")
 def huber_loss(value: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     error = torch.sub(*promote(value, target)).abs()

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
 from autoshim.rewrites.basics import flatten_around, upcast, where, wrap_dim
 from autoshim.rewrites.registry import rewrite
+
+
+def _centred(rows: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The deviations from the mean as a new tensor, the mean, and the inverse of the standard deviation."""
+    widened = upcast(rows)
+    mean = widened.mean(dims, keepdim=True)
+    centred = widened - mean if widened is rows else widened.sub_(mean)
+    length = torch.linalg.vector_norm(centred, 2, dims, keepdim=True)
+    return centred, mean, length.mul_(length).mul_(mean.numel() / rows.numel()).add_(eps).rsqrt_()
 
 
 @rewrite("native_group_norm")
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grouped = upcast(x).reshape(batch, groups, channels // groups, area)
-    mean = grouped.mean((2, 3), keepdim=True)
-    centred = grouped - mean
-    rstd = ((centred * centred).mean((2, 3), keepdim=True) + eps).rsqrt()
-    result = centred * (rstd if weight is None else rstd * upcast(weight).reshape(groups, -1, 1))
+    result, mean, rstd = _centred(x.reshape(batch, groups, channels // groups, area), [2, 3], eps)
+    result *= rstd if weight is None else rstd * upcast(weight).reshape(groups, -1, 1)
     if bias is not None:
         result += upcast(bias).reshape(groups, -1, 1)
     return result.view(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
@@ -91,54 +94,11 @@ def renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 def layer_norm(
     x: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    width = math.prod(normalized_shape)
-    affine = (None if each is None else each.reshape(width) for each in (weight, bias))
-    result, mean, rstd = natively("native_layer_norm", x.reshape(-1, width), [width], *affine, eps)
+    result, mean, rstd = _centred(x.reshape(-1, math.prod(normalized_shape)), [1], eps)
+    result *= rstd
+    if weight is not None:
+        result *= upcast(weight).reshape(-1)
+    if bias is not None:
+        result += upcast(bias).reshape(-1)
     shape = (*x.shape[: -len(normalized_shape)], *[1] * len(normalized_shape))
     return result.view(x.shape), mean.view(shape), rstd.view(shape)
-
-
-@rewrite("native_layer_norm_backward")
-def layer_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    normalized_shape: list[int],
-    mean: Tensor,
-    rstd: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    output_mask: list[bool],
-) -> tuple[Tensor | None, ...]:
-    """The one case that every kernel has: a matrix, with a weight, a bias and all three gradients."""
-    width = math.prod(normalized_shape)
-    grads = natively(
-        "native_layer_norm_backward",
-        grad.reshape(-1, width),
-        x.reshape(-1, width),
-        [width],
-        mean.reshape(-1, 1),
-        rstd.reshape(-1, 1),
-        x.new_ones(width) if weight is None else weight.reshape(width),
-        x.new_zeros(width) if bias is None else bias.reshape(width),
-        [True] * 3,
-    )
-    return _wanted(grads, (x.shape, normalized_shape, normalized_shape), output_mask)
-
-
-def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list[bool]) -> tuple[Tensor | None, ...]:
-    return tuple(
-        grad.view(tuple(shape)) if want else None for grad, shape, want in zip(grads, shapes, mask, strict=True)
-    )
-
-
-@rewrite("native_batch_norm")
-def batch_norm(x: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """At rank 3. It also restores the axes that a kernel squeezes away when there is one channel."""
-    result, mean, rstd = natively("native_batch_norm", flatten_around(x, 1), *settings)
-    return result.view(x.shape), mean.view(mean.numel()), rstd.view(rstd.numel())
-
-
-@rewrite("native_batch_norm_backward")
-def batch_norm_backward(grad: Tensor, x: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
-    grads = natively("native_batch_norm_backward", flatten_around(grad, 1), flatten_around(x, 1), *settings)
-    return _wanted(grads, (x.shape, x.shape[1:2], x.shape[1:2]), settings[-1])

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
@@ -16,37 +15,24 @@ from autoshim.rewrites.basics import (
     clone,
     flatten_around,
     is_integer,
-    order_keys,
     promote,
     reduced_shape,
     require_real,
     upcast,
-    with_size,
     wrap_dim,
 )
 from autoshim.rewrites.reductions import values_at
 from autoshim.rewrites.registry import rewrite
 
 
-def _order(rows: Tensor, descending: bool = False) -> Tensor:
-    return natively("sort.stable", order_keys(rows), stable=True, dim=1, descending=descending)[1]
-
-
-@rewrite("sort.stable")
-def sort(tensor: Tensor, stable: bool | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
-    rows = flatten_around(tensor, wrap_dim(dim, tensor))
-    places = _order(rows, descending)
-    return rows.gather(1, places).view(tensor.shape), places.view(tensor.shape)
+def _order(rows: Tensor) -> Tensor:
+    return rows.sort(stable=True, dim=1).indices
 
 
 @rewrite("topk")
-def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
-    dim = wrap_dim(dim, tensor)
-    rows, shape = flatten_around(tensor, dim), with_size(tensor.shape, dim, k)[: tensor.dim()]
-    if not k:
-        raise Unservable("the result is empty")
-    places = natively("topk", order_keys(rows), k, 1, largest, sorted)[1]
-    return rows.gather(1, places).view(shape), places.view(shape)
+def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, ...]:
+    ordered = tensor.sort(stable=True, dim=wrap_dim(dim, tensor), descending=largest)
+    return tuple(clone(each.narrow(dim, 0, k)) if each.dim() else each for each in ordered)
 
 
 @rewrite("argsort.stable")

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import arange, clone, constant, is_negative, nan_greatest, per_axis, upcast, with_size
+from autoshim.rewrites.basics import arange, clone, per_axis, upcast, with_size
 from autoshim.rewrites.indexing import scatter_3d
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import (
@@ -94,7 +92,7 @@ def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
     for dim, taps in reversed(list(enumerate(tables, image.dim() - len(tables)))):
         shape = with_size(image.shape, dim, len(taps.index))
         candidates = taps.gather(image, dim, -math.inf)
-        winner = natively("argmax", nan_greatest(candidates), 2, True)
+        winner = candidates.argmax(2, keepdim=True)
         image = candidates.gather(2, winner).view(shape)
         places = taps.gather(places, dim).gather(2, winner).view(shape)
     return image, places.long()
@@ -103,20 +101,6 @@ def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
 @rewrite("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(image: Tensor, output_size: list[int]) -> tuple[Tensor, Tensor]:
     return _maxima(image, _adaptive_tables(image, output_size))
-
-
-def _suits_the_kernel(
-    image: Tensor, rank: int, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil: bool
-) -> bool:
-    """The plain max pool of most convolutional nets, which is worth the speed of the backend's own kernel."""
-    return rank == 2 and image.dim() == 4 and image.is_floating_point() and not ceil and set(dilation) == {1}
-
-
-def _within_the_plane(places: Tensor, area: int) -> Tensor:
-    """A kernel may count places from the start of the whole tensor. This needs no division, which may be inexact."""
-    starts = arange(math.prod(places.shape[:2]), places).view(*places.shape[:2], 1, 1) * constant(-area, places)
-    shifted = places + starts
-    return torch.where(is_negative(shifted), places, shifted)
 
 
 def _register(rank: int) -> None:
@@ -145,22 +129,11 @@ def _register(rank: int) -> None:
 
     @rewrite(f"max_pool{rank}d_with_indices")
     def max_pool(image: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-        if _suits_the_kernel(image, rank, *settings):
-            with contextlib.suppress(Unservable):
-                maxima, places = natively("max_pool2d_with_indices", image, *settings)
-                return maxima, _within_the_plane(places, math.prod(image.shape[2:]))
         return _maxima(image, [_without_padding(*axis) for axis in _geometry(image, rank, *settings)])
 
-    @rewrite(f"max_pool{rank}d_with_indices_backward")
+    @rewrite(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
     def max_pool_backward(grad: Tensor, image: Tensor, *settings_then_places: Any) -> Tensor:
-        *settings, places = settings_then_places
-        if _suits_the_kernel(image, rank, *settings):
-            with contextlib.suppress(Unservable):
-                return natively("max_pool2d_with_indices_backward", grad, image, *settings, places)
-        return to_places(grad, image, places)
-
-    @rewrite(f"adaptive_max_pool{rank}d_backward")
-    def to_places(grad: Tensor, image: Tensor, places: Tensor) -> Tensor:
+        places = settings_then_places[-1]
         planes, area = math.prod(image.shape[:-rank]), math.prod(image.shape[-rank:])
         return accumulate(upcast(grad).reshape(planes, -1, 1), places.reshape(planes, -1, 1), area).view(image.shape)
 

@@ -29,7 +29,7 @@ def masked_fill(tensor: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 @rewrite("logical_not")
 def logical_not(tensor: Tensor) -> Tensor:
-    return ~tensor.bool()
+    return ~tensor if tensor.dtype == torch.bool else tensor == 0
 
 
 @rewrite("logical_and")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import indicator, is_integer, require_real, upcast, where, wrap_dim
+from autoshim.rewrites.basics import indicator, is_integer, upcast, where, wrap_dim
 from autoshim.rewrites.registry import rewrite
 
 _MAX_TERMS = 2**26
@@ -17,8 +17,9 @@ _MAX_TERMS = 2**26
 def _added(product: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor:
     if is_integer(product):
         beta, alpha = int(beta), int(alpha)
-    scaled = product if alpha == 1 else product * alpha
-    return scaled.add(addend, alpha=beta) if beta else scaled  # At 0 the addend is ignored, NaN and all.
+    # As in BLAS, a term whose factor is 0 is ignored, NaN and all.
+    scaled = product if alpha == 1 else product * alpha if alpha else torch.zeros_like(product)
+    return scaled.add(addend, alpha=beta) if beta else scaled
 
 
 @rewrite("addmv")
@@ -31,12 +32,6 @@ def addbmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: fl
     return _added(
         upcast(first).transpose(0, 1).flatten(1).mm(upcast(second).flatten(0, 1)), upcast(addend), beta, alpha
     )
-
-
-@rewrite("vdot")
-def vdot(first: Tensor, second: Tensor) -> Tensor:
-    require_real(first)
-    return first.dot(second)
 
 
 @rewrite("trace")

@@ -8,15 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     clone,
     flatten_around,
     indicator,
-    is_negative,
-    order_keys,
     reduced_shape,
     require_real,
     upcast,
@@ -28,7 +25,7 @@ from autoshim.rewrites.registry import rewrite
 Dims = Sequence[int] | int | None
 
 
-def _axes(tensor: Tensor, dim: Dims) -> list[int]:
+def reduced_dims(tensor: Tensor, dim: Dims) -> list[int]:
     """The reduced axes from the front. None named means all."""
     named = [dim] if isinstance(dim, int) else dim or range(tensor.dim())
     return sorted(wrap_dim(each, tensor) for each in named) if tensor.dim() else []
@@ -42,7 +39,7 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
 def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     """In two passes: the mean of the squares would cancel where the mean is large."""
     require_real(tensor)
-    tensor, axes = upcast(tensor), _axes(tensor, dim)
+    tensor, axes = upcast(tensor), reduced_dims(tensor, dim)
     mean = tensor.mean(axes, keepdim=True)
     centred = tensor - mean
     freedom = _count(tensor, axes) - (1 if correction is None else correction)
@@ -68,7 +65,7 @@ def std(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> T
 
 def _true_count(mask: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     """In float32, where a backend's own reduction of bools would use the CPU. Exact only up to 2**24."""
-    return indicator(mask).sum(_axes(mask, dim), keepdim)
+    return indicator(mask).sum(reduced_dims(mask, dim), keepdim)
 
 
 @rewrite("any", "any.dim", "any.dims")
@@ -84,7 +81,7 @@ def all_(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 @rewrite("count_nonzero.dim_IntList")
 def count_nonzero(tensor: Tensor, dim: Dims) -> Tensor:
-    if _count(tensor, _axes(tensor, dim)) > EXACT_IN_FLOAT32:
+    if _count(tensor, reduced_dims(tensor, dim)) > EXACT_IN_FLOAT32:
         raise Unservable("there are too many to count exactly")
     return _true_count(tensor if tensor.dtype == torch.bool else tensor != 0, dim, False).long()
 
@@ -92,7 +89,7 @@ def count_nonzero(tensor: Tensor, dim: Dims) -> Tensor:
 @rewrite("nansum")
 def nansum(tensor: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
     numbers = where(tensor.isnan(), 0, tensor) if tensor.is_floating_point() else tensor
-    return numbers.sum(_axes(tensor, dim), keepdim, dtype=dtype)
+    return numbers.sum(reduced_dims(tensor, dim), keepdim, dtype=dtype)
 
 
 def _reversed(tensor: Tensor) -> Tensor:
@@ -100,45 +97,32 @@ def _reversed(tensor: Tensor) -> Tensor:
     return -tensor if tensor.is_floating_point() else ~tensor
 
 
-@rewrite("amax", "max")
-def amax(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """A GPU's maximum passes over NaN. The sum of the magnitudes is NaN exactly where one is."""
-    axes = _axes(tensor, dim)
-    if tensor.dtype == torch.bool:
-        return any_(tensor, axes, keepdim)
-    if tensor.dtype == torch.int64:  # By place: among keys, the kernel's starting value would not be the least.
-        greatest = tensor
-        for each in axes or [0]:
-            greatest = max_along(greatest, each, keepdim=True)[0]
-        return greatest.view(reduced_shape(tensor, axes, keepdim))
-    greatest = natively("amax", tensor, axes, keepdim)
-    if not tensor.is_floating_point():
-        return greatest
-    total = torch.linalg.vector_norm(tensor, 1, axes or None, keepdim)
-    return torch.where(total.isnan(), total, greatest)
+@rewrite("amax")
+def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    axes, greatest = reduced_dims(tensor, dim), tensor
+    for each in axes or [0]:
+        greatest = max_along(greatest, each, keepdim=True)[0]
+    return greatest.view(reduced_shape(tensor, axes, keepdim))
+
+
+@rewrite("max")
+def max_(tensor: Tensor) -> Tensor:
+    return tensor.amax()
 
 
 @rewrite("amin", "min")
 def amin(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reversed(amax(_reversed(tensor), dim, keepdim))
+    return _reversed(_reversed(tensor).amax(reduced_dims(tensor, dim), keepdim))
 
 
 @rewrite("aminmax")
 def aminmax(tensor: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return amin(tensor, dim, keepdim), amax(tensor, dim, keepdim)
-
-
-@rewrite("argmax")
-def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    rows = tensor.reshape(1, -1, 1) if dim is None else flatten_around(tensor, wrap_dim(dim, tensor))
-    places = natively("argmax", order_keys(rows), 1)
-    # A kernel may find no greatest in a row of minus infinity.
-    return where(is_negative(places), 0, places).view(reduced_shape(tensor, _axes(tensor, dim), keepdim))
+    return amin(tensor, dim, keepdim), tensor.amax(reduced_dims(tensor, dim), keepdim)
 
 
 @rewrite("argmin")
 def argmin(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    return argmax(_reversed(tensor), dim, keepdim)
+    return _reversed(tensor).argmax(dim, keepdim)
 
 
 def values_at(tensor: Tensor, dim: int, places: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,12 +133,14 @@ def values_at(tensor: Tensor, dim: int, places: Tensor) -> tuple[Tensor, Tensor]
 
 @rewrite("max.dim")
 def max_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return values_at(tensor, dim, argmax(tensor, dim, keepdim))
+    keys = indicator(tensor) if tensor.dtype == torch.bool else tensor
+    return values_at(tensor, dim, keys.argmax(dim, keepdim))
 
 
 @rewrite("min.dim")
 def min_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return values_at(tensor, dim, argmin(tensor, dim, keepdim))
+    keys = indicator(tensor) if tensor.dtype == torch.bool else tensor
+    return values_at(tensor, dim, argmin(keys, dim, keepdim))
 
 
 @rewrite("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
@@ -162,10 +148,10 @@ def vector_norm(
     tensor: Tensor, ord: float | None, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None
 ) -> Tensor:
     require_real(tensor)
-    sizes, axes = upcast(tensor.to(dtype or tensor.dtype)).abs(), _axes(tensor, dim)
+    sizes, axes = upcast(tensor.to(dtype or tensor.dtype)).abs(), reduced_dims(tensor, dim)
     ord = 2 if ord is None else ord
     if math.isinf(ord):
-        return amax(sizes, axes, keepdim) if ord > 0 else amin(sizes, axes, keepdim)
+        return sizes.amax(axes, keepdim) if ord > 0 else amin(sizes, axes, keepdim)
     if ord in (0, 1):
         return (sizes if ord else indicator(sizes != 0, sizes.dtype)).sum(axes, keepdim)
     return sizes.pow(ord).sum(axes, keepdim).pow(1 / ord)

@@ -3,7 +3,7 @@
 A formula takes its op's arguments as the schema orders them, defaults filled in, and returns new tensors. The route
 has checked the call, casts the results to the right dtype, and derives the in-place and `out=` forms. A formula that
 is registered for an in-place overload writes by itself, and last. One that cannot serve a call raises `Unservable`,
-and the next is tried.
+and the next is tried. Any other exception is a bug, and reaches the program.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from torch import Tensor
 from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate as summed
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, clamp_min, indicator, item, upcast
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, clamp_min, constant, indicator, item, upcast
 from autoshim.rewrites.indexing import scatter_3d, wrap_index
 from autoshim.rewrites.registry import rewrite
 
@@ -46,7 +46,7 @@ def _rows(tensor: Tensor, indices: Indices) -> _Rows:
         if index.is_cpu and not -size <= int(index.min()) <= int(index.max()) < size:
             raise Unservable("an index is out of bounds")
         index = wrap_index(upload(index, tensor.device) if index.is_cpu else index, size)
-        chosen = index if chosen is None else chosen * chosen.new_full((), size) + index
+        chosen = index if chosen is None else chosen * constant(size, chosen) + index
     assert chosen is not None
     moved = tensor.permute(order)
     before, after = moved.shape[:first], moved.shape[first + len(dims) :]

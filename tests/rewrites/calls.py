@@ -25,6 +25,7 @@ MAX_ELEMENTS = 10_000
 INDIRECT = """
     __getitem__ index_put bucketize cdist cross fold unfold gelu hardtanh prelu logsigmoid logcumsumexp grid_sample
     interpolate pad embedding embedding_bag group_norm layer_norm nll_loss max_pool2d max_pool3d
+    batch_norm
 """.split()  # noqa: SIM905
 
 
@@ -127,6 +128,8 @@ def _unsampled():
     for name in ("lt", "le", "gt", "ge"):
         yield f"{name}.Tensor", (mask.long(), (x * 2).long()), {}
         yield f"{name}.Scalar", (mask.long(), 1), {}
+    yield "relu_", (x,), {}
+    yield "leaky_relu_backward", (x, x.round(), 0.2, False), {}
     yield "clamp_min", (x, 0.2), {}
     yield "clamp_max", (x, 0.2), {}
     yield "clamp", (x, -0.2, 0.2), {}

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autoshim
 from autoshim import ops, rewrites
+from autoshim._torch import opinfo
 from autoshim.backend import Backend
 from autoshim.diagnosis.ties import ties_of
 from autoshim.dispatch.reroute import Reroute
@@ -19,17 +20,18 @@ from autoshim.errors import Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call
 from autoshim.policy import Rule
+from autoshim.rewrites import decompositions
 from autoshim.routing.routes import rewrite
 from autoshim.routing.routes.cpu import run_on_host
 
-CPU = Backend("cpu", "cpu", "CPU")
+CORRECTED = ("directml", "dlprim")
 
 # What these return after their first result is for their own backward, and differs between PyTorch's devices too.
 PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only")
 
 
 def by_rewrite(call):
-    return rewrite.serve(call, Rule("rewrite", "Forced."), Reroute(CPU, strict=True))
+    return rewrite.serve(call, Rule("rewrite", "Forced."), Reroute(call.backend, strict=True))
 
 
 def outcome(run, call):
@@ -46,13 +48,21 @@ def outcome(run, call):
     return results, call.inputs
 
 
-@pytest.mark.parametrize(
-    "name", sorted(name for name in rewrites.table().keys() - families.DEVICE_ONLY if ops.find(name))
-)
-def test_a_rewrite_gives_the_cpus_answer(name):
-    served = 0
+def overloads_by_backend():
+    """The general formulas, and then each backend's corrections."""
+    for folder in ("", *CORRECTED):
+        for name, formulas in sorted(rewrites.table(folder).items()):
+            is_its_own = any((formula.backend or "") == folder for formula in formulas)
+            if is_its_own and name not in families.DEVICE_ONLY and ops.find(name):
+                yield pytest.param(folder, name, id=f"{folder} {name}".strip())
+
+
+@pytest.mark.parametrize(("folder", "name"), list(overloads_by_backend()))
+def test_a_rewrite_gives_the_cpus_answer(folder, name):
+    backend, served = Backend("cpu", "cpu", "CPU"), 0
+    backend.folder = folder
     for args, kwargs in recorded()[name]:
-        call = Call(CPU, ops.get(name), args, kwargs)
+        call = Call(backend, ops.get(name), args, kwargs)
         try:
             got = outcome(by_rewrite, call)
         except Unservable:
@@ -61,6 +71,22 @@ def test_a_rewrite_gives_the_cpus_answer(name):
         want = outcome(run_on_host, call)
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True, msg=f"{call}: {{}}".format)
     assert served
+
+
+@pytest.mark.parametrize("name", decompositions.ALLOWED)
+def test_a_formula_of_pytorchs_calls_neither_a_prim_nor_its_own_op(name):
+    op, called = ops.get(name), set()
+
+    def record(overload, args, kwargs):
+        called.add(overload.name())
+        return overload(*args, **kwargs)
+
+    for args, kwargs in recorded()[op.name]:
+        call = Call(Backend("cpu", "cpu", "CPU"), op, args, kwargs)
+        with opinfo.Watch(record):
+            call.apply(rewrites.find(call)[0])
+    assert called
+    assert [each for each in called if each == op.name or not each.startswith("aten::")] == []
 
 
 @pytest.mark.usefixtures("shimmed")

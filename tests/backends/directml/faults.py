@@ -12,6 +12,9 @@ INDEX = torch.tensor([[0, 2, 2], [1, 1, 0]])
 RANK_5, RANK_6 = (2, 1, 2, 3, 2), (2, 2, 1, 2, 3, 2)
 
 
+SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0, 0.5, -2.0, 3.0])
+
+
 def leaf(*shape, seed=0):
     return rand(*shape, seed=seed).requires_grad_()
 
@@ -51,6 +54,7 @@ FAULTS = {
     "hardswish under a transposed gradient": trained(lambda x: F.hardswish(x * 4).t(), leaf(3, 4)),
     "hardsigmoid under a transposed gradient": trained(lambda x: F.hardsigmoid(x * 4).t(), leaf(3, 4)),
     "gradient of a float16 tanh": (aten.tanh_backward, rand(4).half(), rand(4, seed=1).half()),
+    "float16 addcmul of large factors": (lambda x: x.addcmul(x, x, value=1e-3), rand(4).half() * 2000),
     "gelu of a transposed input": trained(lambda x: F.gelu(x.t()), leaf(3, 4)),
     "tanh gelu of a transposed input": (lambda x: F.gelu(x.t(), approximate="tanh"), rand(3, 4)),
     "nll_loss with a strided weight": trained(
@@ -139,6 +143,16 @@ FAULTS = {
     "clamp of special values": (lambda x: x.clamp(min=0), torch.tensor([math.inf, math.nan, -1.0])),
     "zero to a tensor of zeros": (lambda x: x**x, torch.tensor([0.0, 2.0])),
     "zero to the power 0": (lambda x: x**0, torch.tensor([0.0, 2.0])),
+    "a number to special powers": (lambda x: (0.0**x, (-1.0) ** x), SPECIAL),
+    "infinite and undefined powers": (lambda x: (x**math.inf, x**math.nan, math.inf**x), SPECIAL),
+    "remainder by infinity": (lambda x: x % math.inf, SPECIAL),
+    "relu of NaN in training": trained(F.relu, SPECIAL.clone().requires_grad_()),
+    "gradient of a large softplus": trained(F.softplus, torch.tensor([100.0], requires_grad=True)),
+    "gradient of leaky_relu at 0": trained(F.leaky_relu, torch.zeros(2, requires_grad=True)),
+    "add with alpha=0": (lambda x, y: x.add(y, alpha=0), rand(3), rand(2, 3)),
+    "addcmul with value=0": (lambda x, y: x.addcmul(y, y, value=0), rand(3), rand(2, 3)),
+    "masked_fill of bools with 0.5": (lambda x: x.masked_fill(~x, 0.5), rand(6, dtype=torch.bool)),
+    "logical_not of floats": (torch.logical_not, rand(4).relu()),
     "log1p of a small number": (lambda x: x.log1p() / x, torch.tensor([1e-8, -1e-6])),
     "index": (lambda x, i: x[i], rand(3, 2), INDEX),
     "bicubic interpolate": (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), rand(1, 1, 3, 4)),

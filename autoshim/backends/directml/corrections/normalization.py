@@ -1,0 +1,72 @@
+"""Layer and batch norm, brought to the one rank and dtype for which the plugin's kernels are right."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from autoshim.dispatch.reroute import natively
+from autoshim.rewrites.basics import flatten_around, upcast
+from autoshim.rewrites.registry import rewrite
+
+
+def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list[bool]) -> tuple[Tensor | None, ...]:
+    return tuple(
+        grad.view(tuple(shape)) if want else None for grad, shape, want in zip(grads, shapes, mask, strict=True)
+    )
+
+
+def _upcast_all(*arguments: Any) -> list[Any]:
+    return [upcast(each) if isinstance(each, Tensor) else each for each in arguments]
+
+
+@rewrite("native_layer_norm_backward", backend="directml")
+def layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    normalized_shape: list[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: list[bool],
+) -> tuple[Tensor | None, ...]:
+    """The kernel needs a matrix, a weight and a bias, and must be asked for all three gradients."""
+    width = math.prod(normalized_shape)
+    arguments = _upcast_all(
+        grad.reshape(-1, width),
+        x.reshape(-1, width),
+        [width],
+        mean.reshape(-1, 1),
+        rstd.reshape(-1, 1),
+        x.new_ones(width) if weight is None else weight.reshape(width),
+        x.new_zeros(width) if bias is None else bias.reshape(width),
+    )
+    grads = natively("native_layer_norm_backward", *arguments, [True] * 3)
+    return _wanted(grads, (x.shape, normalized_shape, normalized_shape), output_mask)
+
+
+@rewrite("native_batch_norm", backend="directml")
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics_then_settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """It also restores the axes that the kernel squeezes away when there is one channel."""
+    *running, training, momentum, eps = statistics_then_settings
+    updated = _upcast_all(*running)
+    arguments = _upcast_all(flatten_around(x, 1), weight, bias)
+    result, mean, rstd = natively("native_batch_norm", *arguments, *updated, training, momentum, eps)
+    for old, new in zip(running, updated, strict=True):
+        if training and new is not old:
+            old.copy_(new)
+    return result.view(x.shape), mean.view(mean.numel()), rstd.view(rstd.numel())
+
+
+@rewrite("native_batch_norm_backward", backend="directml")
+def batch_norm_backward(grad: Tensor, x: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
+    arguments = _upcast_all(flatten_around(grad, 1), flatten_around(x, 1), *settings)
+    return _wanted(
+        natively("native_batch_norm_backward", *arguments), (x.shape, x.shape[1:2], x.shape[1:2]), settings[-1]
+    )

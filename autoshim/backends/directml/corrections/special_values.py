@@ -1,0 +1,44 @@
+"""Pointwise kernels that are wrong for NaN, infinity or zero."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from autoshim.dispatch.reroute import natively
+from autoshim.ops.call import Call
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, Operand, promote, where
+from autoshim.rewrites.registry import rewrite
+
+
+def _is_floating(call: Call) -> bool:
+    return call.common_dtype.is_floating_point
+
+
+def _keeping_nan(name: str, *operands: Operand) -> Tensor:
+    tensors = promote(*operands, floating=True)
+    return where(functools.reduce(torch.bitwise_or, map(torch.isnan, tensors)), math.nan, natively(name, *tensors))
+
+
+for _name in ("atan", "atan2", "hardsigmoid"):
+    rewrite(_name, backend="directml")(functools.partial(_keeping_nan, _name))
+
+
+@rewrite("remainder.Tensor", "remainder.Scalar_Tensor", when=_is_floating, backend="directml")
+def remainder(dividend: Operand, divisor: Operand) -> Tensor:
+    """The kernel multiplies the divisor by the quotient, which gives NaN for infinity."""
+    a, b = promote(dividend, divisor)
+    return torch.where(a.abs() < b.abs(), torch.where(a * b.sign() < 0, a + b, a), natively("remainder.Tensor", a, b))
+
+
+@rewrite("pow.Tensor_Tensor", when=_is_floating, backend="directml")
+def power(base: Operand, exponent: Operand) -> Tensor:
+    """The kernel computes exp(exponent * log(base)), and takes only small whole powers of a negative base."""
+    base, exponent = promote(base, exponent)
+    is_even = exponent.abs() >= EXACT_IN_FLOAT32
+    base = torch.where(is_even | (base.isinf() & (exponent != exponent.floor())), base.abs(), base)
+    result = torch.where(exponent == 1, base, natively("pow.Tensor_Tensor", base, exponent))
+    return where((exponent == 0) | (base == 1), 1, result)

@@ -1,0 +1,38 @@
+"""The formulas of `torch._decomp` that are as right as one of our own could be, in no more kernels.
+
+Most are not. They call prims, which no backend has, index with tensors, or make a new tensor for each constant.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from autoshim import ops
+from autoshim._torch.decompositions import decomposition
+from autoshim._torch.dispatch import Kernel
+from autoshim.rewrites.basics import upcast
+from autoshim.rewrites.registry import rewrite
+
+ALLOWED = (
+    "_prelu_kernel",
+    "elu",
+    "frac",
+    "gelu_backward",
+    "glu",
+    "mish_backward",
+    "mse_loss_backward",
+    "silu",
+    "softplus",
+    "vdot",
+)
+
+
+def _in_float32(formula: Kernel, *args: Any, **kwargs: Any) -> Any:
+    return formula(*[upcast(each) if isinstance(each, Tensor) else each for each in args], **kwargs)
+
+
+for _name in ALLOWED:
+    rewrite(_name)(functools.partial(_in_float32, decomposition(ops.get(_name).overload)))
