@@ -25,8 +25,11 @@ class Backend:
     trusted: frozenset[str] = frozenset()
     #: Ops whose own kernel must stay on the backend's key, because the methods below stand on it.
     reserved: frozenset[str] = frozenset()
-    #: `out=` kernels that only C++ can call safely. Their functional forms are hooked instead.
+    #: `out=` kernels that must have no hook, so that their functional forms are hooked instead.
     uncallable: frozenset[str] = frozenset()
+
+    #: Whether `verify` is on, which holds the kernels to what is otherwise asked only when autograd records.
+    is_verifying = False
 
     def __init__(self, name: str, device_type: str, key: str) -> None:
         self.name = name  #: The module that loads it, or for one of PyTorch's own its device type.
@@ -63,8 +66,8 @@ class Backend:
         """By op name, another way to the same kernel, for a torch on which a hook hides the original."""
         return {}
 
-    def adapt(self, op: Any, kernel: Kernel) -> Kernel:
-        """Make one of the backend's own kernels fit to be called from a hook."""
+    def adapt(self, call: Any, kernel: Kernel) -> Kernel:
+        """The innermost layer: it makes one of the backend's own kernels fit to be called from a hook."""
         return kernel
 
     def synchronize(self, device: torch.device) -> bool:

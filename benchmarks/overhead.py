@@ -45,8 +45,8 @@ print(*map(seconds, ["import torch", "import {backend}", "from autoshim import e
 """
 
 
-def trainer(device: torch.device, loss_name: str) -> Callable[[], torch.Tensor]:
-    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4)).to(device)
+def trainer(device: torch.device, loss_name: str, activation: type = torch.nn.ReLU) -> Callable[[], torch.Tensor]:
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32), activation(), torch.nn.Linear(32, 4)).to(device)
     batch = torch.randn(8, 16).to(device)
     target = (torch.randn(8, 4) if loss_name == "mse_loss" else torch.randint(4, (8,))).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

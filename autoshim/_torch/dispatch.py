@@ -23,6 +23,7 @@ BACKEND_SELECT = "BackendSelect"
 
 CAN_SAVE_KERNELS = hasattr(torch.library, "get_kernel")
 
+below_autograd = _C._AutoDispatchBelowAutograd
 no_torch_function = _C.DisableTorchFunction
 profiler_is_running = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 takes_numbers = _C._should_allow_numbers_as_tensors
@@ -88,6 +89,11 @@ def saved_kernel(name: str, key: str) -> Kernel:
     """The kernel that serves `key` now, which stays reachable after a hook takes its place."""
     at = key_named(key)
     return functools.partial(torch.library.get_kernel(name, at).call_boxed, _C.DispatchKeySet(at))
+
+
+def backend_kernel(op: Overload, key: str) -> Kernel:
+    """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
+    return functools.partial(redispatcher(op), _C.DispatchKeySet(key_named(key)))
 
 
 def redispatcher(op: Overload) -> Kernel:

@@ -15,13 +15,16 @@ from torch import Tensor, nn
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _STATE = "_shim"  # Where a ShimTensor keeps its values.
 
+#: Exchanges all of two tensors but their Python objects.
+swap = torch._C._swap_tensor_impl
+
 
 def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None:
     """Make a leaf share `data`'s memory, device and dtype. It keeps its attributes, hooks and `requires_grad`."""
     displaced = data.data.requires_grad_(tensor.requires_grad)
     with torch._C.DisableTorchFunction():
         hooks = {name: getattr(tensor, name) for name in _HOOKS}
-        torch._C._swap_tensor_impl(tensor, displaced)
+        swap(tensor, displaced)
         if _STATE in vars(tensor) or _STATE in vars(displaced):
             _swap_classes(tensor, displaced)
         for name, table in hooks.items():
@@ -36,7 +39,7 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
 def can_become(tensor: Tensor) -> bool:
     """False while C++ holds a weak reference to the tensor, as the profiler does."""
     try:
-        torch._C._swap_tensor_impl(tensor, tensor)
+        swap(tensor, tensor)
     except RuntimeError:
         return False
     return True

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 
 import torch
 from torch import _C, Tensor
-
-from autoshim._torch.dispatch import Kernel, Overload
 
 #: The address of a tensor's `c10::TensorImpl`.
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
@@ -31,11 +28,6 @@ _capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New",
 def tensor_at(address: int) -> Tensor:
     """The tensor whose `c10::TensorImpl` is at an address. Something else must be keeping it alive."""
     return _C._wrap_tensor_impl(_capsule(address, None, None))  # type: ignore[attr-defined]
-
-
-def backend_kernel(op: Overload, key: str) -> Kernel:
-    """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
-    return functools.partial(op._handle.redispatch_boxed, _C.DispatchKeySet(getattr(_C.DispatchKey, key)))
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ LAYOUT_QUERY = torch.ops.prim.layout.default
 
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 no_torch_dispatch = _C._DisableTorchDispatch
+leaves = tree_leaves
 add_suffixes = torch._tensor_str._add_suffixes
 
 _Key: Any = _C.DispatchKey

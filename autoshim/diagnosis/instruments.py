@@ -16,12 +16,12 @@ from autoshim.diagnosis.findings import Finding, Log
 from autoshim.diagnosis.origins import Origin
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
-from autoshim.dispatch.hooks import Level
 from autoshim.launch import mapped
 from autoshim.launch.job import Job
 from autoshim.ops import Op
 from autoshim.routing import advice
 from autoshim.routing.installation import Installation
+from autoshim.routing.plan import Level
 
 
 class Instruments:
@@ -43,7 +43,7 @@ class Instruments:
             self._verifiers.append(verifier)
         if self._recorder is not None:
             noting = advice.on_error(functools.partial(self._on_error, installation.backend))
-            for op in installation.table.own & installation.hooks.layers.keys():
+            for op in installation.table.own & installation.hooked:
                 installation.hook(op, noting, Level.NATIVE)
             self._recorder.install(installation)
 

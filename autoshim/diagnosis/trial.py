@@ -23,12 +23,12 @@ from autoshim.diagnosis.crash import recorder
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
 from autoshim.diagnosis.worker import Died, Worker
-from autoshim.dispatch.hooks import Level
 from autoshim.errors import AutoshimError
 from autoshim.policy import reader, sources
 from autoshim.reporting.profile import Profile
 from autoshim.routing import advice
 from autoshim.routing.installation import Installation
+from autoshim.routing.plan import Level
 from autoshim.routing.router import RETRIED
 from autoshim.session import Settings, session
 

@@ -1,20 +1,17 @@
-"""Putting Python code around single ops of one backend, where autograd, every thread and C++ callers all pass."""
+"""Registering Python kernels for one backend's ops, where autograd, every thread and C++ callers all pass."""
 
 from __future__ import annotations
 
-import enum
 import functools
 import logging
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
 from autoshim.dispatch.kernel_table import KernelTable
@@ -24,174 +21,125 @@ from autoshim.ops.call import Call
 
 log = logging.getLogger("autoshim")
 
-
-class Level(enum.IntEnum):
-    """The order of the layers around a kernel, from the inside out."""
-
-    PATCH = enum.auto()  #: Mends the backend's plumbing.
-    NATIVE = enum.auto()  #: Sees the calls that the router lets through.
-    ROUTER = enum.auto()
-    STAND_IN = enum.auto()  #: Takes the calls that make a dtype which the device cannot hold.
-    PROGRAM = enum.auto()  #: Sees what the program sees.
-
-
-@dataclass(frozen=True)
-class Layer:
-    level: Level
-    wrap: Callable[[Op, Kernel], Kernel]  #: From the op and the kernel beneath, makes the kernel above.
-    needs_inner: bool = True  #: False if it never calls the kernel beneath, which lets the hook be cheaper.
-    #: Whether it does nothing for any call with this one's fingerprint, so that those may skip it. None for never.
-    passes: Callable[[Call], bool] | None = None
-    dormant: bool = False  #: True if it has nothing to do until `Hooks.wake` is called.
+#: Gives the kernel that a hook has taken the place of, in the form that is quickest for calls like this one.
+Original = Callable[[Call], Kernel]
 
 
 class Hooks:
-    """Collects layers by op, then registers one kernel for each op."""
+    """The kernels that autoshim has registered for a backend. They are removed when `undo` closes."""
 
-    def __init__(self, backend: Backend, table: KernelTable) -> None:
+    def __init__(self, backend: Backend, undo: ExitStack) -> None:
         self._backend = backend
-        self._table = table
         self._twins = backend.twins()
-        self.layers: dict[Op, list[Layer]] = defaultdict(list)
-        self._shortcuts: dict[Op, tuple[Op, Kernel]] = {}
-        self._library: torch.library.Library | None = None
-        self._is_awake = False
-        self._waking = threading.Lock()
+        self._undo = undo
+        self._libraries: dict[str, torch.library.Library] = {}
 
-    def add(self, op: Op, layer: Layer) -> None:
-        if layer.needs_inner and op.name in self._backend.uncallable:
-            op = op.functional or op
-        if layer not in self.layers[op]:
-            self.layers[op].append(layer)
+    def register(self, name: str, kernel: Kernel, key: str) -> None:
+        """Make `kernel` serve an overload at a dispatch key."""
+        namespace = name.partition("::")[0]
+        if namespace not in self._libraries:
+            self._libraries[namespace] = self._undo.enter_context(dispatch.library(namespace))
+        dispatch.register(self._libraries[namespace], name, kernel, key)
 
-    def add_shortcut(self, op: Op, past: Op, kernel: Kernel) -> None:
-        """Offer a kernel for `op` that skips the layers of `past` for the calls which they let through."""
-        self._shortcuts[op] = past, kernel
+    def wrap(self, op: Op, table: KernelTable, make: Callable[[Original], Kernel], needs_original: bool) -> None:
+        """Register the hook that `make` returns.
 
-    def lets_through(self, call: Call) -> bool:
-        """Whether no layer does anything for the calls with this one's fingerprint."""
-        return all(layer.passes and layer.passes(call) for layer in self.layers.get(call.op, ()))
-
-    def register(self, undo: ExitStack) -> None:
-        """Register the hooks, until `undo` closes."""
-        library = self._library = undo.enter_context(dispatch.library(self._table.namespace))
-        undo.callback(setattr, self, "_library", None)
-        self._register(op for op in self.layers if self._is_awake or not self._is_dormant(op))
-        for op, (past, kernel) in self._shortcuts.items():
-            if op not in self.layers and all(layer.passes for layer in self.layers.get(past, ())):
-                dispatch.register(library, op.name, kernel, self._table.key)
-
-    def wake(self) -> None:
-        """Put the dormant layers to work. They stay, as a kernel that another thread is in must not be removed."""
-        if not self._is_awake:
-            with self._waking:
-                self._register(op for op in self.layers if not self._is_awake and self._is_dormant(op))
-                self._is_awake = True
-
-    def _is_dormant(self, op: Op) -> bool:
-        return all(layer.dormant for layer in self.layers[op])
-
-    def _register(self, ops: Iterable[Op]) -> None:
-        if self._library is not None:
-            with dispatch.overriding_quietly():
-                for op in ops:
-                    for key, kernel in self._place(op, self.layers[op]):
-                        dispatch.register(self._library, op.name, kernel, key)
-
-    def stack(self, op: Op, inner: Kernel) -> Kernel:
-        """The op's layers around the backend's own kernel."""
-        if op in self._table.own and inner is not _unreachable:
-            inner = self._backend.adapt(op, inner)
-        for layer in sorted(self.layers.get(op, ()), key=lambda layer: layer.level):
-            inner = layer.wrap(op, inner)
-        return inner
-
-    def _place(self, op: Op, layers: list[Layer]) -> list[tuple[str, Kernel]]:
-        """Prefer the backend's own key, which other devices never pass. That needs a way to the hidden original."""
-        table, key = self._table, self._table.key
+        It goes on the backend's own key, which other devices never pass, if the kernel there is not needed or stays
+        within reach. Otherwise it goes on BackendSelect, above that kernel.
+        """
+        key, composite = table.key, table.composite(op)
         keys = [key, f"Autograd{key}"] if table.is_above_autograd(op) else [key]
-        composite = table.composite(op)
-        stack = functools.partial(self.stack, op)
-
-        def around(inner: Kernel) -> Kernel:
-            # Most of the ops that a backend lacks are never called, and `enable()` must be quick.
-            return stack(inner) if op in table.own else _made_at_first_call(lambda: stack(inner))
-
+        originals: dict[str, Original] = {}
         if op.name in self._backend.reserved:
-            return [(dispatch.BACKEND_SELECT, _selecting_hook(op, key, stack))]
-        if not all(layer.needs_inner for layer in layers):
-            return [(at, around(_unreachable)) for at in keys]
-        if dispatch.CAN_SAVE_KERNELS:
-            return [(at, around(raw(op, dispatch.saved_kernel(op.name, at), takes_numbers=False))) for at in keys]
-        if op.name in self._twins:
-            return [(key, stack(self._twins[op.name]))]
-        if composite and (op not in table.own or table.selects_backend(op)):
-            return [(at, around(raw(op, dispatch.kernel_at(op.overload, composite)))) for at in keys]
-        if table.selects_backend(op):
-            log.debug("%s cannot be hooked on this torch", op)
-            return []
-        return [(dispatch.BACKEND_SELECT, _selecting_hook(op, key, stack))]
+            pass
+        elif not needs_original:
+            originals = dict.fromkeys(keys, _hidden)
+        elif dispatch.CAN_SAVE_KERNELS:
+            originals = {at: functools.partial(boxed, dispatch.saved_kernel(op.name, at)) for at in keys}
+        elif op.name in self._twins:
+            originals = {key: lambda call: self._twins[op.name]}
+        elif composite and (op not in table.own or table.selects_backend(op)):
+            originals = dict.fromkeys(keys, lambda call: kernel_at(op, composite))
+        # With several `out=` tensors, the kernel of a backend that is not served may not survive a call from Python.
+        elif table.selects_backend(op) or (len(op.outs) > 1 and key != "PrivateUse1"):
+            return log.debug("%s cannot be hooked on this torch", op)
+        for at, original in originals.items():
+            self.register(op.name, make(original), at)
+        if not originals:
+            hook = _only_for(key, op, make(functools.partial(backend_kernel, key)))
+            self.register(op.name, hook, dispatch.BACKEND_SELECT)
 
 
-def _made_at_first_call(make: Callable[[], Kernel]) -> Kernel:
-    kernel = None
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        nonlocal kernel
-        kernel = kernel or make()
-        return kernel(*args, **kwargs)
-
-    return hook
+def backend_kernel(key: str, call: Call) -> Kernel:
+    """What serves a backend's key, for calls like this one."""
+    op = call.op
+    if op.takes_numbers and call.has_numbers_for_tensors and dispatch.has_kernel(op.name, key):
+        return kernel_at(op, key)
+    return boxed(dispatch.backend_kernel(op.overload, key), call)
 
 
-def _selecting_hook(op: Op, key: str, stack: Callable[[Kernel], Kernel]) -> Kernel:
-    """A hook that the tensors of every device pass, and that sends all but the backend's straight on."""
-    kernels: dict[int, Kernel] = {}
+def boxed(kernel: Kernel, call: Call) -> Kernel:
+    """A hook is given a Python number where C++ had wrapped one in a tensor. This kernel wants the tensor."""
+    op = call.op
+    return (lambda *args, **kwargs: kernel(*op.box_numbers(args), **kwargs)) if call.has_numbers_for_tensors else kernel
+
+
+@functools.cache
+def kernel_at(op: Op, key: str) -> Kernel:
+    """What is registered at a key, called without `__torch_function__`, which would dispatch the op again."""
+    kernel, no_torch_function = dispatch.kernel_at(op.overload, key), dispatch.no_torch_function
+    takes_numbers = op.takes_numbers
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with no_torch_function():
+            return kernel(*(args if takes_numbers else op.box_numbers(args)), **kwargs)
+
+    return call
+
+
+def _hidden(call: Call) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        raise Unservable("it needs the backend's own kernel, which is missing or hidden by a rule without conditions")
+
+    return kernel
+
+
+def _only_for(key: str, op: Op, ours: Kernel) -> Kernel:
+    """A kernel for BackendSelect, which the tensors of every device pass. All but the backend's go straight on."""
+    kernels = {dispatch.key_named(key).value: ours}
     below_backend_select = dispatch.BELOW_BACKEND_SELECT
-
-    def resolve(keyset: Any, next_key: str) -> Kernel:
-        if op.takes_numbers and next_key in (key, "CPU") and dispatch.has_kernel(op.name, next_key):
-            kernel = raw(op, dispatch.kernel_at(op.overload, next_key))
-        else:
-            kernel = _boxing(op, functools.partial(dispatch.redispatcher(op.overload), keyset))
-        return stack(kernel) if next_key == key else kernel
 
     def hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         keyset = keyset & below_backend_select
         next_key = keyset.highestPriorityTypeId()
         kernel = kernels.get(next_key.value)  # The enum itself is slow to hash and compare.
         if kernel is None:
-            kernel = kernels[next_key.value] = resolve(keyset, next_key.name)
+            kernel = kernels[next_key.value] = _passing_on(op, keyset, next_key.name)
         return kernel(*args, **kwargs)
 
-    if not (op.outs and op.is_reduction):
-        return hook
-    ours, redispatch = dispatch.key_named(key), dispatch.redispatcher(op.overload)
-
-    def lean_hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The CPU's losses end in one of these. No number is reduced, so the call can go on as it is."""
-        if keyset.has(ours):
-            return hook(keyset, *args, **kwargs)
-        return redispatch(keyset & below_backend_select, *args, **kwargs)
-
-    return lean_hook
+    return hook
 
 
-def _boxing(op: Op, kernel: Kernel) -> Kernel:
-    return lambda *args, **kwargs: kernel(*op.box_numbers(args), **kwargs)
+def _passing_on(op: Op, keyset: Any, key: str) -> Kernel:
+    """Another device's kernel, as if C++ had called it.
 
+    A kernel may assign a new tensor to its caller's variable in place of writing to the old one, as the CPU's float16
+    `mean.out` does. A hook stands between the two, and so has to hand that tensor on.
+    """
+    if op.takes_numbers and dispatch.has_kernel(op.name, key):
+        kernel = kernel_at(op, key)
+    else:
+        redispatch = functools.partial(dispatch.redispatcher(op.overload), keyset)
 
-def raw(op: Op, kernel: Kernel, takes_numbers: bool = True) -> Kernel:
-    """Call a kernel without `__torch_function__`, which would dispatch the op again from the top."""
-    no_torch_function = dispatch.no_torch_function
-    refuses_numbers = not (takes_numbers and op.takes_numbers)
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            return redispatch(*op.box_numbers(args), **kwargs)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with no_torch_function():
-            return kernel(*(op.box_numbers(args) if refuses_numbers else args), **kwargs)
+    def handing_on(*args: Any, **kwargs: Any) -> Any:
+        result = kernel(*args, **kwargs)
+        for name, value in zip(op.returned, result if len(op.returned) > 1 else (result,), strict=True):
+            given = kwargs[name] if name in kwargs else args[op.positional.index(name)] if name else value
+            if given is not value and isinstance(given, Tensor):
+                subclass.copy_metadata(given, value)
+        return result
 
-    return call
-
-
-def _unreachable(*args: Any, **kwargs: Any) -> Any:
-    raise Unservable("it needs the backend's own kernel, which is missing or is hidden by a rule without conditions")
+    return handing_on if op.written and any(op.returned) else kernel

@@ -14,7 +14,7 @@ from autoshim._torch import dispatch
 from autoshim.backend import Backend
 
 # Where a backend cannot be asked to finish its queue, the first read waits for it. What that read takes beyond a slow
-# bus's time for the same bytes is booked as waiting.
+# bus's time for the same bytes is recorded as waiting.
 _SLOWEST_LATENCY = 5e-4
 _SLOWEST_BYTES_PER_SECOND = 1e9
 
@@ -24,17 +24,15 @@ class Reroute:
 
     native_family = ""  #: The op whose own kernel a rewrite is calling.
     note = ""  #: Why the first choice of route did not serve.
+    may_leave = True  #: False while an on-device route runs, which counts only if all of it stays there.
     bytes_to_host = 0
     bytes_to_device = 0
     waited: float | None = None
 
-    def __init__(
-        self, backend: Backend, strict: bool, may_leave: bool = True, serving: dict[Any, str | None] | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, strict: bool) -> None:
         self.backend = backend
         self.strict = strict
-        self.may_leave = may_leave  #: False while an on-device route runs, which counts only if all of it stays there.
-        self.serving = serving or {}  #: The route at work for each rule and family, which stops a loop.
+        self.serving: dict[Any, str | None] = {}  #: The route at work for each rule and family, which stops a loop.
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if is_recorded(tensor):

@@ -6,10 +6,9 @@ import threading
 import time
 from collections.abc import Iterable
 
-from autoshim.dispatch.reroute import Reroute
 from autoshim.launch import mapped
 from autoshim.launch.journal import Journal
-from autoshim.reporting.ledger import Item, Ledger, spent
+from autoshim.reporting.ledger import Cost, Item, Ledger
 from autoshim.reporting.sites import Site
 
 
@@ -33,19 +32,25 @@ class JobLedger(Ledger):
         with self._lock:
             self._journal.amounts("backend", backend, *policies)
 
-    def record(self, item: Item, seconds: float, reroute: Reroute, site: Site | None) -> None:
-        super().record(item, seconds, reroute, site)
+    def record(self, item: Item, site: Site | None, cost: Cost) -> None:
+        super().record(item, site, cost)
         with self._lock:
-            cost = self._journal.amounts("row", item, site)
-            for position, amount in enumerate((1, *spent(seconds, reroute))):
-                cost[position] += amount
+            amounts = self._journal.amounts("row", item, site)
+            for position, amount in enumerate(cost):
+                amounts[position] += amount
             self.note_progress()
 
-    def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
+    def refund(self, item: Item, site: Site | None, epoch: int, seconds: float) -> None:
         with self._lock:
-            super().hold(dtype, store, extra_bytes)
-            peak = self._journal.amounts("storage", dtype, store)
-            peak[0] = max(peak[0], self._extra_bytes[dtype, store])
+            super().refund(item, site, epoch, seconds)
+            amounts = self._journal.amounts("row", item, site)
+            amounts[1] = max(amounts[1] - seconds, 0)
+
+    def hold(self, key: tuple[str, str], extra_bytes: int) -> None:
+        with self._lock:
+            super().hold(key, extra_bytes)
+            peak = self._journal.amounts("storage", *key)
+            peak[0] = max(peak[0], self._extra_bytes[key])
 
     def note_progress(self) -> None:
         """Bring the process's totals up to date. They change too often to be copied at each change."""

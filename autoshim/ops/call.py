@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,13 +14,12 @@ from autoshim.backend import Backend
 from autoshim.ops import families
 from autoshim.ops.schema import Op
 
-_NAMED_BY_TYPE = frozenset({bool, int, float, type(None)})
-_NAMED_BY_VALUE = (torch.dtype, torch.device)
 _PROMOTING_SCALARS = ("self", "other", "exponent", "min", "max")
 
 
 class Call:
-    __slots__ = ("arguments", "backend", "op")
+    has_fitting_outs = False  #: True if its `out=` tensors are known to have the results' shapes and dtypes,
+    has_new_outs = False  #: and if they are new too, so that nothing else shares their memory.
 
     def __init__(self, backend: Backend, op: Op, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self.backend = backend
@@ -44,6 +44,28 @@ class Call:
         items = list(values.items())
         return function(*[value for _, value in items[:count]], **dict(items[count:]))
 
+    def kernel(self, serve: Callable[[Call], Any]) -> Callable[..., Any]:
+        """A kernel that hands `serve` each call of this op."""
+        backend, op = self.backend, self.op
+        return lambda *args, **kwargs: serve(Call(backend, op, args, kwargs))
+
+    def converting(self, converters: dict[str, Callable[[Any], Any]], kernel: Callable[..., Any]) -> Callable[..., Any]:
+        """A kernel that converts the named arguments of a call of this op, and then calls `kernel`."""
+        op = self.op
+        by_position = [(op.positional.index(name), each) for name, each in converters.items() if name in op.positional]
+        by_name = [(name, each) for name, each in converters.items() if name not in op.positional]
+        defaults = [op.defaults[name] for name in op.positional[: max([i + 1 for i, _ in by_position], default=0)]]
+
+        def converted(*args: Any, **kwargs: Any) -> Any:
+            values = [*args, *defaults[len(args) :]]
+            for position, convert in by_position:
+                values[position] = convert(values[position])
+            for name, convert in by_name:
+                kwargs[name] = convert(kwargs.get(name, op.defaults[name]))
+            return kernel(*values, **kwargs)
+
+        return converted if converters else kernel
+
     def run(self) -> Any:
         """Make the call through the dispatcher, hooks and all."""
         return self.apply(self.op)
@@ -59,11 +81,17 @@ class Call:
     def tensors(self, names: Iterable[str]) -> list[Tensor]:
         return tensors_in([self.arguments[name] for name in names])
 
-    @property
+    @cached_property
     def inputs(self) -> list[Tensor]:
         return self.tensors(self.op.tensor_inputs)
 
     @property
+    def written(self) -> frozenset[str]:
+        """The arguments that this call writes. Batch norm leaves its statistics alone unless it trains."""
+        is_inference = self.arguments.get("training") is False and "running_mean" in self.arguments
+        return frozenset(self.op.outs) if is_inference else self.op.written
+
+    @cached_property
     def operand_names(self) -> list[str]:
         """The tensor inputs that hold data, as opposed to indices, masks and class labels."""
         names = [name for name in self.op.tensor_inputs if name not in families.SELECTORS]
@@ -71,7 +99,7 @@ class Call:
             names.remove("target")
         return names
 
-    @property
+    @cached_property
     def operands(self) -> list[Tensor]:
         return self.tensors(self.operand_names)
 
@@ -81,16 +109,16 @@ class Call:
         values = map(self.arguments.get, _PROMOTING_SCALARS)
         return [value for value in values if isinstance(value, int | float | complex)]
 
-    @property
+    @cached_property
     def common_dtype(self) -> torch.dtype:
         """The dtype to which PyTorch promotes the operands."""
-        operands: list[Any] = sorted(self.operands, key=lambda tensor: tensor.dim() == 0)
-        first = operands[0]
-        for other in operands[1:] + self.numbers:
+        first, *rest = sorted(self.operands, key=lambda tensor: tensor.dim() == 0)
+        others: list[Any] = [tensor for tensor in rest if tensor.dtype != first.dtype]
+        for other in others + self.numbers:
             first = torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, other), device="cpu")
         return first.dtype
 
-    @property
+    @cached_property
     def rank(self) -> int:
         """The highest rank among the inputs, or among the `out=` tensors if there is no input."""
         return max((tensor.dim() for tensor in self.inputs or self.tensors(self.op.outs)), default=0)
@@ -103,6 +131,11 @@ class Call:
             return named
         devices = (tensor.device for tensor in tensors_in(self.arguments.values()) if not tensor.is_cpu)
         return next(devices, torch.device("cpu"))
+
+    @property
+    def has_numbers_for_tensors(self) -> bool:
+        """Whether a Python number stands where the schema says Tensor, as the 2 of `x * 2` does."""
+        return any(isinstance(self.arguments[name], int | float | complex) for name in self.op.tensor_inputs)
 
     def require_one_device(self) -> None:
         """Raise as PyTorch does when a program mixes devices: a route must not hide that mistake."""
@@ -123,22 +156,6 @@ class Call:
     def _may_be_on_the_cpu(self, name: str, tensor: Tensor) -> bool:
         is_scalar = tensor.dim() == 0 and name not in self.op.written
         return is_scalar or name in families.MAY_BE_ON_THE_CPU or tensor.shape == (0,)
-
-
-def signature(values: Iterable[Any]) -> tuple[Any, ...]:
-    """What most conditions look at: types, ranks and devices, but no size or value. An op meets only a few."""
-    parts: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind in _NAMED_BY_TYPE:
-            parts.append(kind)
-        elif kind is list:
-            parts.append(frozenset(signature(value)))
-        elif isinstance(value, Tensor):
-            parts.append((value.dtype, value.ndim, value.get_device(), value.is_contiguous(), not value.numel()))
-        else:
-            parts.append(value if kind in _NAMED_BY_VALUE else kind)
-    return tuple(parts)
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

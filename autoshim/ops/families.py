@@ -30,6 +30,9 @@ REDUCTIONS = names("""
     mode nanmedian nansum norm prod std std_mean sum var var_mean
 """)
 
+# They only compute with their floats, which a program may change at every step, as it does a learning rate.
+ARITHMETIC = names("add sub rsub mul div addcmul addcdiv lerp fill full masked_fill eq ne lt le gt ge")
+
 PRODUCTS = names("mm bmm addmm baddbmm addbmm addmv mv dot vdot")
 
 # They work along `dim`, and treat every other axis alike.

@@ -78,6 +78,10 @@ class Op:
         return tuple(owners.get(_alias_label(result)) for result in self.schema.returns)
 
     @cached_property
+    def returns_a_tensor(self) -> bool:
+        return [str(result.type) for result in self.schema.returns] == ["Tensor"]
+
+    @cached_property
     def is_in_place(self) -> bool:
         return self.name.partition(".")[0].removeprefix("aten::") != self.family
 
@@ -99,6 +103,10 @@ class Op:
     @cached_property
     def is_reduction(self) -> bool:
         return self.family in families.REDUCTIONS and not self.is_pointwise
+
+    @cached_property
+    def is_arithmetic(self) -> bool:
+        return self.family in families.ARITHMETIC or self.family.startswith(("_foreach", "_fused"))
 
     @cached_property
     def is_random(self) -> bool:

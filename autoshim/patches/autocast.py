@@ -38,11 +38,10 @@ def install(installation: Installation) -> None:
     installation.undo.enter_context(framework.falling_through(key))
 
     def register(namespace: str) -> None:
-        library = installation.undo.enter_context(dispatch.library(namespace))
         names = dispatch.names_with_kernel("AutocastCUDA") | dispatch.names_with_kernel("AutocastCPU")
         for name in names - dispatch.names_with_kernel(key):
             if name.startswith(f"{namespace}::"):
-                library.impl(name, _casting_kernel(name, backend.device_type, key), key)
+                installation.register_at(name, key, _casting_kernel(name, backend.device_type, key))
 
     register("aten")
     installation.after_import("torchvision", lambda module: register(module.__name__))

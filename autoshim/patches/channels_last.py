@@ -6,13 +6,12 @@ layout that such a backend's kernels want.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.ops import Op
+from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -26,13 +25,10 @@ def install(installation: Installation) -> None:
         installation.hook(name, _without_the_hint)
 
 
-def _without_the_hint(op: Op, inner: Kernel) -> Kernel:
-    def kernel(like: Any, **options: Any) -> Tensor:
-        layout = options.get("memory_format")
-        if layout in _RANKS and (options.get("device") or like.device).type != "cpu":
-            if len(like.shape if isinstance(like, Tensor) else like) != _RANKS[layout]:
-                raise RuntimeError(f"required rank {_RANKS[layout]} tensor to use {layout} format")
-            options["memory_format"] = torch.contiguous_format
-        return inner(like, **options)
-
-    return kernel
+def _without_the_hint(call: Call, inner: Kernel) -> Kernel:
+    layout, like = call.arguments["memory_format"], call.arguments.get("self")
+    if layout not in _RANKS or call.device.type == "cpu":
+        return inner
+    if len(call.arguments["size"] if like is None else like.shape) != _RANKS[layout]:
+        raise RuntimeError(f"required rank {_RANKS[layout]} tensor to use {layout} format")
+    return lambda *args, **options: inner(*args, **options | {"memory_format": torch.contiguous_format})

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autoshim._torch import subclass
 from autoshim.backend import Backend
 from autoshim.ops import Op
 from autoshim.ops.call import Call
@@ -48,20 +49,10 @@ class Rule:
         """Whether the conditions hold for a call of a selected op."""
         return all(condition.holds(call) for condition in self.conditions)
 
-    def may_match(self, call: Call) -> bool:
-        """The half of `matches` that the call's signature settles."""
-        return all(condition.holds(call) for condition in self.conditions if condition.by_signature)
-
     @cached_property
-    def is_settled_by_signature(self) -> bool:
-        return all(condition.by_signature for condition in self.conditions)
-
-    def still_matches(self, call: Call) -> bool:
-        """The other half."""
-        for condition in self.conditions:  # noqa: SIM110  # A generator would cost as much as the tests.
-            if not condition.by_signature and not condition.holds(call):
-                return False
-        return True
+    def constants(self) -> frozenset[float]:
+        """The numbers that its conditions name."""
+        return frozenset(leaf for leaf in subclass.leaves(self.table.get("when")) if isinstance(leaf, int | float))
 
 
 @dataclass(frozen=True, eq=False)

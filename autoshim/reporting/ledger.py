@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from autoshim.dispatch.reroute import Reroute
 from autoshim.reporting import sites
 from autoshim.reporting.report import Report, Row, Site, Storage
 
@@ -25,22 +25,19 @@ class Item(NamedTuple):
 
 Key = tuple[Item, sites.Site | None]
 
+#: Calls, seconds of work, seconds of waiting for the device, bytes to the host and bytes to the device.
+Cost = tuple[float, float, float, float, float]
+
 _BATCH = 64
-
-
-def spent(seconds: float, reroute: Reroute) -> tuple[float, float, int, int]:
-    """One call's seconds of work, seconds of waiting, bytes to the host and bytes to the device."""
-    waited = reroute.waited or 0.0
-    return seconds - waited, waited, reroute.bytes_to_host, reroute.bytes_to_device
 
 
 class Totals:
     """The counts since one moment."""
 
-    def __init__(self, device_calls: int) -> None:
+    def __init__(self, device_calls: int, epoch: int) -> None:
+        self.epoch = epoch
         self.started = time.perf_counter()
         self.device_calls_before = device_calls
-        #: Calls, seconds, seconds of waiting, bytes to the host and bytes to the device.
         self.costs: dict[Key, list[float]] = {}
         self.peak_extra_bytes: Counter[tuple[str, str]] = Counter()
 
@@ -50,9 +47,10 @@ class Ledger:
 
     def __init__(self) -> None:
         self.device_calls = 0  #: Hooked calls that ran on the backend's own kernel.
-        self._lock = threading.RLock()  # A tensor's finalizer may book its memory while this thread holds the lock.
-        self._totals = [Totals(0)]
-        self._unposted: deque[tuple[Item, sites.Site | None, float, Reroute]] = deque()
+        self.epoch = 0  #: How many regions have begun.
+        self._lock = threading.RLock()  # A tensor's finalizer may record its memory while this thread holds the lock.
+        self._totals = [Totals(0, 0)]
+        self._unposted: deque[tuple[Item, sites.Site | None, Cost]] = deque()
         self._extra_bytes: Counter[tuple[str, str]] = Counter()
         self._backends: dict[str, None] = {}
         self._policies: dict[str, None] = {}
@@ -62,37 +60,43 @@ class Ledger:
         self._backends[backend] = None
         self._policies.update(dict.fromkeys(policies))
 
-    def record(self, item: Item, seconds: float, reroute: Reroute, site: sites.Site | None) -> None:
-        self._unposted.append((item, site, seconds, reroute))
+    def record(self, item: Item, site: sites.Site | None, cost: Cost) -> None:
+        self._unposted.append((item, site, cost))
         if len(self._unposted) > _BATCH:
             self._post()
 
-    def _post(self) -> None:
-        """Enter the recorded calls in the ledgers. Between two ops the CPU's caches are cold, so it pays to wait."""
-        with self._lock:
-            while self._unposted:
-                item, site, seconds, reroute = self._unposted.popleft()
-                key, (working, waited, to_host, to_device) = (item, site), spent(seconds, reroute)
-                for totals in self._totals:
-                    cost = totals.costs.get(key) or totals.costs.setdefault(key, [0, 0.0, 0.0, 0, 0])
-                    cost[0] += 1
-                    cost[1] += working
-                    cost[2] += waited
-                    cost[3] += to_host
-                    cost[4] += to_device
-
-    def hold(self, dtype: str, store: str, extra_bytes: int) -> None:
-        """Book the memory that a stand-in takes beyond what its dtype would on the device. A release is negative."""
-        key = dtype, store
-        with self._lock:
-            self._extra_bytes[key] += extra_bytes
-            for totals in self._totals:
-                totals.peak_extra_bytes[key] = max(totals.peak_extra_bytes[key], self._extra_bytes[key])
-
-    def open(self) -> Totals:
-        totals = Totals(self.device_calls)
+    def refund(self, item: Item, site: sites.Site | None, epoch: int, seconds: float) -> None:
+        """Take back some of the time of a call that was recorded in an epoch."""
         with self._lock:
             self._post()
+            for totals in self._totals:
+                if totals.epoch <= epoch:
+                    cost = totals.costs[item, site]
+                    cost[1] = max(cost[1] - seconds, 0.0)
+
+    def _post(self) -> None:
+        """Add the recorded calls to the totals. Between two ops the CPU's caches are cold, so it pays to wait."""
+        with self._lock:
+            while self._unposted:
+                item, site, cost = self._unposted.popleft()
+                for totals in self._totals:
+                    totals.costs[item, site] = [
+                        *map(operator.add, totals.costs.get((item, site), (0, 0.0, 0.0, 0, 0)), cost)
+                    ]
+
+    def hold(self, key: tuple[str, str], extra_bytes: int) -> None:
+        """Record the memory that a stand-in takes beyond its dtype's own, by dtype and store. A release is negative."""
+        with self._lock:
+            now = self._extra_bytes[key] = self._extra_bytes[key] + extra_bytes
+            for totals in self._totals:
+                if now > totals.peak_extra_bytes[key]:
+                    totals.peak_extra_bytes[key] = now
+
+    def open(self) -> Totals:
+        with self._lock:
+            self._post()
+            self.epoch += 1
+            totals = Totals(self.device_calls, self.epoch)
             totals.peak_extra_bytes += self._extra_bytes
             self._totals.append(totals)
         return totals

@@ -11,11 +11,11 @@ import torch
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
-from autoshim.dispatch.hooks import Level
 from autoshim.errors import AutoshimError, Unservable
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.routing import messages
+from autoshim.routing.plan import Layer, Level
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -27,11 +27,6 @@ def is_fatal(error: Exception, backend: Backend) -> bool:
     """Out of memory and a lost device are not gaps to route around."""
     message = _message(error, backend)
     return message is not None and message.fatal
-
-
-def leaves_other_routes(error: Exception, backend: Backend) -> bool:
-    """Whether the next route may try a call on which one has failed."""
-    return not (isinstance(error, AutoshimError) or is_fatal(error, backend))
 
 
 def summary(error: Exception, backend: Backend) -> str:
@@ -65,7 +60,7 @@ def install(installation: Installation) -> None:
 
     # Plumbing is called too often for a hook of its own. Allocation is the exception, as memory runs out there.
     allocators = {op for op in installation.table.own if op.name in backend.twins() and op.family.startswith("empty")}
-    for op in allocators | installation.hooks.layers.keys():
+    for op in allocators | installation.hooked:
         if op.is_plumbing and not op.is_view:
             installation.hook(op, on_error(explain), Level.PROGRAM)
 
@@ -83,10 +78,12 @@ def install(installation: Installation) -> None:
     installation.replace(torch.autograd, dispatch.BACKWARD_ENTRY, run_backward)
 
 
-def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Callable[[Op, Kernel], Kernel]:
+def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Layer:
     """A layer that calls `react(op, args, kwargs, error)` when a kernel raises. autoshim's own errors pass by."""
 
-    def wrap(op: Op, inner: Kernel) -> Kernel:
+    def layer(call: Call, inner: Kernel) -> Kernel:
+        op = call.op
+
         def kernel(*args: Any, **kwargs: Any) -> Any:
             try:
                 return inner(*args, **kwargs)
@@ -98,7 +95,7 @@ def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Callable[[Op
 
         return kernel
 
-    return wrap
+    return layer
 
 
 def _own_words(error: Exception, backend: Backend) -> str:

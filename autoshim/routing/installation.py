@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 import wrapt
 
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.dispatch.hooks import Hooks, Layer, Level
+from autoshim.dispatch.hooks import Hooks, Original
 from autoshim.ops import Op
+from autoshim.ops.call import Call
+from autoshim.routing.plan import Layer, Level
 from autoshim.routing.router import Router
 
 #: wrapt's form: `wrapper(wrapped, instance, args, kwargs)`.
@@ -30,19 +36,69 @@ class Installation:
         self.policy = router.rule_index.policy
         self.table = router.rule_index.table("aten")
         self.undo = ExitStack()  #: Closing it restores everything, last first.
-        self.hooks = Hooks(self.backend, self.table)
-        self._is_open = True
-        self.undo.callback(setattr, self, "_is_open", False)
+        self.is_registered = False
+        self._hooks = Hooks(self.backend, self.undo)
+        self._layers: dict[Op, list[tuple[Level, Layer]]] = defaultdict(list)
+        self._replacements: dict[Op, Kernel] = {}
+        self._without_original: set[Op] = set()
+        self._deferred: set[Op] = set()
+        self._pending: list[Callable[[], None]] = []
+        self._routed: set[str] = set()
+        self._lock = threading.RLock()
 
-    def hook(
-        self, op: Op | str, wrap: Callable[[Op, Kernel], Kernel], level: Level = Level.PATCH, **traits: Any
-    ) -> None:
-        """Put a layer around one of PyTorch's ops on this backend. The traits are `Layer`'s other fields."""
-        self.hooks.add(ops.get(op) if isinstance(op, str) else op, Layer(level, wrap, **traits))
+    @property
+    def hooked(self) -> set[Op]:
+        """The ops that have a layer, or a kernel in place of the backend's."""
+        return self._layers.keys() | self._replacements.keys()
 
-    def take_over(self, op: str, kernel: Kernel, dormant: bool = False) -> None:
+    def hook(self, op: Op | str, layer: Layer, level: Level = Level.PATCH) -> None:
+        """Put a layer around an op on this backend."""
+        op = _found(op)
+        if op.name in self.backend.uncallable and op not in self._without_original and level > Level.PATCH:
+            op = op.functional or op
+        if (level, layer) not in self._layers[op]:
+            self._layers[op].append((level, layer))
+
+    def take_over(self, op: Op | str, kernel: Kernel) -> None:
         """Put a kernel in place of the backend's own."""
-        self.hook(op, lambda op, inner: kernel, needs_inner=False, dormant=dormant)
+        self._replacements[_found(op)] = kernel
+
+    def register_at(self, name: str, key: str, kernel: Kernel) -> None:
+        """Put a kernel on another key than the backend's own, such as its autograd or autocast key."""
+        self._when_registered(functools.partial(self._hooks.register, name, kernel, key))
+
+    def defer(self, names: Iterable[str]) -> Callable[[], None]:
+        """Leave ops unhooked until the returned function is called, unless more than a patch needs them.
+
+        After that the hooks stay, since a kernel that another thread is in must not be removed.
+        """
+        waiting = set(map(ops.get, names))
+        self._deferred |= waiting
+
+        def register() -> None:
+            with self._lock:
+                self._register(filter(self._is_deferred, waiting))
+                waiting.clear()
+
+        return lambda: self._when_registered(register) if waiting else None
+
+    def kernel(self, op: Op, original: Original) -> Kernel:
+        """The kernel of an op's hook: it looks up the plan for each call, and runs that."""
+        if op in self._replacements and op not in self._layers:
+            return self._replacements[op]
+        return self.router.plans.kernel(
+            lambda args, kwargs: self.plan(Call(self.backend, op, args, kwargs), original),
+            functools.partial(self.router.rule_index.constants, op),
+        )
+
+    def plan(self, call: Call, original: Original) -> Kernel:
+        """The op's layers around its kernel, for calls like this one."""
+        kernel = self._replacements.get(call.op) or original(call)
+        if call.op in self.table.own and call.op not in self._replacements:
+            kernel = self.backend.adapt(call, kernel)
+        for _, layer in sorted(self._layers.get(call.op, ()), key=lambda entry: entry[0]):
+            kernel = layer(call, kernel)
+        return kernel
 
     def patch(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Wrap a function of a module or class."""
@@ -60,25 +116,67 @@ class Installation:
 
     def after_import(self, module: str, action: Callable[[Any], None]) -> None:
         """Act on a module now or when the program imports it, unless this has been undone by then."""
-        wrapt.register_post_import_hook(lambda imported: action(imported) if self._is_open else None, module)
+        actions = [action]
+        self.undo.callback(actions.clear)  # wrapt keeps its hook for good, which must not keep this installation.
+        wrapt.register_post_import_hook(lambda imported: [act(imported) for act in actions], module)
 
-    def add_router(self) -> None:
-        for op, layer in self.router.layers("aten"):
-            self.hooks.add(op, layer)
+    def before_inference_mode(self, action: Callable[[], None]) -> None:
+        """Act whenever the program enters `torch.inference_mode`, and now if it has."""
+
+        def enter(wrapped: Callable[..., Any], context: Any, args: Any, kwargs: Any) -> Any:
+            if (context or args[0]).mode:
+                action()
+            return wrapped(*args, **kwargs)
+
+        self.patch(torch.inference_mode, "__enter__", enter)
+        if torch.is_inference_mode_enabled():
+            action()
+
+    def add_router(self, namespace: str = "aten") -> None:
+        """Add the router's layer to the ops of a library that the rules need it on."""
+        if namespace not in self._routed:
+            self._routed.add(namespace)
+            for op, needs_original in self.router.rule_index.hooks(namespace):
+                if not needs_original:
+                    self._without_original.add(op)
+                self.hook(op, self.router.plan, Level.ROUTER)
 
     def register(self) -> None:
-        """Hand the layers to the dispatcher. Other libraries' ops follow once they exist."""
-        self.hooks.register(self.undo)
+        """Hand the hooks to the dispatcher. Other libraries' ops follow once they exist."""
+        self.is_registered = True
+        self.undo.callback(setattr, self, "is_registered", False)
+        with dispatch.overriding_quietly():
+            self._register(op for op in self.hooked if not self._is_deferred(op))
+            while self._pending:
+                self._pending.pop()()
         self.after_import(dispatch.COMPILER, dispatch.hide_from_compiler)
         named = {selector.namespace for rule in self.policy.rules for selector in rule.ops}
         for namespace in (named | {"torchvision", "torchaudio"}) - {"aten"}:
             self.after_import(namespace, lambda module: self._register_library(module.__name__))
 
+    def _is_deferred(self, op: Op) -> bool:
+        return op in self._deferred and all(level == Level.PATCH for level, _ in self._layers.get(op, ()))
+
+    def _when_registered(self, register: Callable[[], None]) -> None:
+        if self.is_registered:
+            with dispatch.overriding_quietly():
+                register()
+        elif register not in self._pending:
+            self._pending.append(register)
+
     def _register_library(self, namespace: str) -> None:
-        hooks = Hooks(self.backend, self.router.rule_index.table(namespace))
-        for op, layer in self.router.layers(namespace):
-            hooks.add(op, layer)
-        hooks.register(self.undo)
+        before = self.hooked
+        self.add_router(namespace)
+        self._when_registered(functools.partial(self._register, self.hooked - before))
+
+    def _register(self, hooked: Iterable[Op]) -> None:
+        for op in hooked:
+            needs_original = op not in self._replacements and op not in self._without_original
+            self._hooks.wrap(op, self.router.rule_index.table(op), functools.partial(self.kernel, op), needs_original)
+
+
+def _found(op: Op | str) -> Op:
+    return ops.get(op) if isinstance(op, str) else op
 
 
 def patch(owner: Any, name: str, wrapper: Wrapper, undo: ExitStack) -> None:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import logging
-import time
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from autoshim import rewrites
-from autoshim._torch import dispatch
-from autoshim._torch.dispatch import Kernel
+from autoshim._torch.dispatch import Kernel, no_torch_function, profiler_is_running
 from autoshim.backend import Backend
-from autoshim.dispatch.hooks import Layer, Level
 from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.errors import AutoshimError, Unservable
 from autoshim.ops import Op, families
@@ -22,13 +21,15 @@ from autoshim.policy import Rule, reader, to_toml
 from autoshim.reporting import sites
 from autoshim.reporting.ledger import Item, Ledger
 from autoshim.routing import advice, routes
-from autoshim.routing.gate import Gate
+from autoshim.routing.plan import PlanCache
 from autoshim.routing.rule_index import RuleIndex
 
 log = logging.getLogger("autoshim")
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 #: Does the work of a reroute, and returns the name of the route that served and the result.
-Serve = Callable[[Call, Rule, Reroute], tuple[str, Any]]
+Serve = Callable[[Reroute, Args, Kwargs], tuple[str, Any]]
 
 RETRIED = "learned from an error"  #: The source of a rule that a retry made.
 
@@ -43,81 +44,129 @@ class Router:
         self.rule_index = rule_index
         self.ledger = ledger
         self.strict = strict
+        self.plans = PlanCache()
         self._items: dict[tuple[Op, str, Rule], Item] = {}
         self._announced: set[Rule] = set()
 
-    def layers(self, namespace: str) -> Iterator[tuple[Op, Layer]]:
-        """The hooks that the rules need."""
-        for op, needs_inner in self.rule_index.hooks(namespace):
-            yield op, Layer(Level.ROUTER, self.guard, needs_inner, passes=self.lets_through)
+    def plan(self, call: Call, native: Kernel) -> Kernel:
+        """The router's layer: the route of the first rule that matches the call, or else the backend's own kernel."""
+        op, own = call.op, self._watched(call.op, native)
+        matching = [rule for rule in self.rule_index.rules(op) if rule.matches(call)]
+        choices = [(rule, self._by_rule(op, rule, native) or own) for rule in matching]
+        if not choices:
+            return own
 
-    def guard(self, op: Op, native: Kernel) -> Kernel:
-        """A kernel that reroutes the calls that a rule matches, and gives the others to `native`."""
-        return Gate(self, op, native).kernel
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            reroute = this_thread.reroute
+            for rule, rerouted in choices:
+                if reroute is None:
+                    return rerouted(*args, **kwargs)
+                if not (reroute.native_family == op.family and rule.route == "rewrite"):  # See `natively`.
+                    return (own if _is_made_by_the_rule(rule, op, reroute) else rerouted)(*args, **kwargs)
+            return own(*args, **kwargs)
 
-    def lets_through(self, call: Call) -> bool:
-        """Whether no rule matches any call with this one's fingerprint."""
-        return not self.rule_index.candidates(call)[0]
+        return kernel
 
-    def reroute(self, call: Call, rule: Rule) -> Any:
-        """Serve a call by a rule's route, or by the next that can."""
-        if rule.route == "error":
-            raise AutoshimError(f"{call} is refused by {rule.source}: {rule.reason}")
-        return self.account(call, rule, self._first_route_that_serves)
+    def recorded(self, op: Op, rule: Rule, serve: Serve) -> Kernel:
+        """A kernel that runs `serve` and enters its cost in the ledger, unless it is a step of another reroute."""
+        backend, strict, ledger = self.backend, self.strict, self.ledger
+        first: Any = None
 
-    def account(self, call: Call, rule: Rule, serve: Serve) -> Any:
-        """Run `serve` and book it, unless it is part of a reroute that will be."""
-        reroute = this_thread.reroute
-        if reroute is not None:
-            return serve(call, rule, reroute)[1]
-        reroute = this_thread.reroute = Reroute(self.backend, self.strict)
-        start = time.perf_counter()
-        try:
-            with dispatch.no_torch_function():
-                if dispatch.profiler_is_running():
-                    with torch.profiler.record_function(f"autoshim::{rule.route} {call.op.label}"):
-                        route, result = serve(call, rule, reroute)
-                else:
-                    route, result = serve(call, rule, reroute)
-        finally:
-            this_thread.reroute = None
-        seconds = time.perf_counter() - start
-        self.ledger.record(self.item(call.op, route, rule, reroute.note), seconds, reroute, sites.current())
-        return result
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            nonlocal first
+            reroute = this_thread.reroute
+            if reroute is not None:
+                return serve(reroute, args, kwargs)[1]
+            reroute = this_thread.reroute = Reroute(backend, strict)
+            modules, start = len(sys.modules), perf_counter()
+            try:
+                with no_torch_function():
+                    if profiler_is_running():
+                        with torch.profiler.record_function(f"autoshim::{rule.route} {op.label}"):
+                            route, result = serve(reroute, args, kwargs)
+                    else:
+                        route, result = serve(reroute, args, kwargs)
+            finally:
+                this_thread.reroute = None
+            # The report gives steady costs. A first call also imports modules and compiles shaders, so the time of one
+            # that imported is left out, and any other is brought down to the second call's.
+            seconds = perf_counter() - start - (reroute.waited or 0) if modules == len(sys.modules) else 0.0
+            item, site = self.item(op, route, rule, reroute.note), sites.current(skip=1)
+            ledger.record(
+                item, site, (1, seconds, reroute.waited or 0.0, reroute.bytes_to_host, reroute.bytes_to_device)
+            )
+            if first is None:
+                first = item, site, ledger.epoch, seconds
+            elif first:
+                ledger.refund(first[0], first[1], first[2], max(first[3] - seconds, 0))
+                first = False
+            return result
 
-    def _first_route_that_serves(self, call: Call, rule: Rule, reroute: Reroute) -> tuple[str, Any]:
-        call.require_one_device()
-        key = (rule, call.op.family)
-        outer, may_leave = reroute.serving.get(key), reroute.may_leave
-        try:
-            for route in _on_device_routes(rule, after=outer):
-                reroute.serving[key] = route
-                # An op that the CPU lacks can only be served piece by piece.
-                reroute.may_leave = may_leave and call.op.name in families.DEVICE_ONLY
-                try:
-                    return route, routes.ON_DEVICE[route](call, rule, reroute)
-                except Exception as error:
-                    if not advice.leaves_other_routes(error, self.backend):
-                        raise
-                    if route == rule.route and str(error):
-                        reroute.note = f"The {route} route could not serve it: {str(error).splitlines()[0]}"
-            reroute.serving[key], reroute.may_leave = "cpu", may_leave
-            return "cpu", routes.cpu.serve(call, rule, reroute)
-        finally:
-            reroute.serving[key], reroute.may_leave = outer, may_leave
+        return kernel
 
-    def let_fall_back(self, call: Call, rule: Rule, native: Kernel) -> Any:
-        """Leave an op that the backend lacks to its own fallback, and book that."""
+    def _by_rule(self, op: Op, rule: Rule, native: Kernel) -> Kernel | None:
+        """None if the rule leaves the call to a kernel that the backend has."""
+        backend = self.backend
 
-        def serve(call: Call, rule: Rule, reroute: Reroute) -> tuple[str, Any]:
-            routes.cpu.require_leave(call, rule, reroute)
-            result = call.apply(native)
-            routes.cpu.book_fallback(call, result, reroute)
+        def refuse(*args: Any, **kwargs: Any) -> Any:
+            raise AutoshimError(f"{Call(backend, op, args, kwargs)} is refused by {rule.source}: {rule.reason}")
+
+        def fall_back(reroute: Reroute, args: Args, kwargs: Kwargs) -> tuple[str, Any]:
+            call = Call(backend, op, args, kwargs)
+            routes.cpu.require_allowed(call, rule, reroute)
+            result = native(*args, **kwargs)
+            routes.cpu.count_fallback(call, result, reroute)
             return "fallback", result
 
-        return self.account(call, rule, serve)
+        if rule.route == "native":
+            return self.recorded(op, rule, fall_back) if op in self.rule_index.table(op).absent else None
+        return refuse if rule.route == "error" else self.recorded(op, rule, self._first_route_that_serves(op, rule))
 
-    def retry(self, call: Call, error: Exception) -> Any:
+    def _first_route_that_serves(self, op: Op, rule: Rule) -> Serve:
+        backend, task = self.backend, (rule, op.family)
+        is_device_only = op.name in families.DEVICE_ONLY  # The CPU lacks it, so it can only be served piece by piece.
+        kernels: dict[str, Kernel] = {}
+
+        def serve(reroute: Reroute, args: Args, kwargs: Kwargs) -> tuple[str, Any]:
+            outer, may_leave = reroute.serving.get(task), reroute.may_leave
+            try:
+                reroute.may_leave = may_leave and is_device_only
+                for route in _on_device_routes(rule, after=outer):
+                    reroute.serving[task] = route
+                    try:
+                        if route not in kernels:
+                            call = Call(backend, op, args, kwargs)
+                            call.require_one_device()
+                            kernels[route] = routes.ON_DEVICE[route](call, rule)
+                        return route, kernels[route](*args, **kwargs)
+                    except (Unservable, NotImplementedError) as error:
+                        if route == rule.route and str(error):
+                            reroute.note = f"The {route} route could not serve it: {str(error).splitlines()[0]}"
+                reroute.serving[task], reroute.may_leave = "cpu", may_leave
+                call = Call(backend, op, args, kwargs)
+                call.require_one_device()
+                return "cpu", routes.cpu.serve(call, rule, reroute)
+            finally:
+                reroute.serving[task], reroute.may_leave = outer, may_leave
+
+        return serve
+
+    def _watched(self, op: Op, native: Kernel) -> Kernel:
+        """The backend's own kernel, with its calls counted and its errors retried."""
+        ledger = self.ledger
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            ledger.device_calls += 1
+            try:
+                return native(*args, **kwargs)
+            except (AutoshimError, Unservable):
+                raise
+            except Exception as error:
+                return self._retry(Call(self.backend, op, args, kwargs), error)
+
+        return kernel
+
+    def _retry(self, call: Call, error: Exception) -> Any:
         """Meet an error that no rule foresaw: serve the call on the CPU, and make a rule for the next like it."""
         if advice.is_fatal(error, self.backend) or call.op.is_plumbing:
             raise advice.explained(error, call)
@@ -127,12 +176,13 @@ class Router:
             raise advice.explained(error, call, f"It may have written its input, so it was not retried. {remedy}")
         rule = reader.rule(table | {"remedy": remedy}, RETRIED, shipped=True)
         try:
-            result = self.reroute(call, rule)
+            result = call.apply(self.recorded(call.op, rule, self._first_route_that_serves(call.op, rule)))
         except (AutoshimError, Unservable):
             raise
         except Exception as mistake:
             raise mistake from None  # The CPU refuses it too, and says why more clearly.
-        self.rule_index.learn(call, rule)
+        self.rule_index.learn(call.op, rule)
+        self.plans.clear()
         return result
 
     def item(self, op: Op, route: str, rule: Rule, note: str = "") -> Item:
@@ -163,6 +213,12 @@ def _on_device_routes(rule: Rule, after: str | None) -> tuple[str, ...]:
     return _ON_DEVICE[first:] if rule.conditions else () if after else (rule.route,)
 
 
+def _is_made_by_the_rule(rule: Rule, op: Op, reroute: Reroute) -> bool:
+    """Whether this is the call that the rule's own route makes, and that it means the backend to get."""
+    route = reroute.serving.get((rule, op.family))
+    return route is not None and (op.is_plumbing or (route in ("reshape", "cast") and not rule.conditions))
+
+
 def _is_repeatable(call: Call) -> bool:
     """Whether a failed attempt cannot have spoilt the inputs."""
     op = call.op
@@ -173,9 +229,13 @@ def _is_repeatable(call: Call) -> bool:
 
 
 def _rule_like(call: Call, error: Exception) -> dict[str, Any]:
-    """A rule for calls of this op with these dtypes at this rank."""
+    """A rule for calls of this op with these dtypes, this rank and this layout."""
     dtypes = sorted({dtype_name(tensor.dtype) for tensor in call.operands if not tensor.is_cpu})
-    when = {"dtype": dtypes} if dtypes else {}
+    when: dict[str, Any] = {"dtype": dtypes} if dtypes else {}
+    if not all(tensor.numel() for tensor in call.inputs):
+        when["empty"] = True
+    elif not all(tensor.is_contiguous() for tensor in call.inputs):
+        when["contiguous"] = False
     return {
         "op": call.op.label,
         "when": {**when, "min_rank": call.rank, "max_rank": call.rank},

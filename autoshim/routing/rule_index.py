@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from autoshim.backend import Backend
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
-from autoshim.ops.call import Call, signature
 from autoshim.policy import Policy, Rule
-from autoshim.routing.fingerprints import has_floats
 
 
 class RuleIndex:
@@ -20,7 +18,6 @@ class RuleIndex:
         self._tables = {"aten": KernelTable(backend.key)}
         self._missing = self._tables["aten"].missing()
         self._rules: dict[Op, tuple[Rule, ...]] = {}
-        self._by_signature: dict[Hashable, tuple[Rule, ...]] = {}
 
     def table(self, op_or_namespace: Op | str) -> KernelTable:
         namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
@@ -47,21 +44,14 @@ class RuleIndex:
         route = "native" if self.observe else "rewrite"
         return Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher")
 
-    def candidates(self, call: Call) -> tuple[tuple[Rule, ...], bool]:
-        """The rules that may match the calls with this one's fingerprint, and whether they are certain to."""
-        rules = self._by_signature.get(key := _signature(call))
-        if rules is None:
-            rules = self._by_signature[key] = tuple(rule for rule in self.rules(call.op) if rule.may_match(call))
-        if all(rule.is_settled_by_signature for rule in rules):
-            return rules, True
-        if has_floats(call.arguments.values()):
-            return rules, False
-        return tuple(rule for rule in rules if rule.still_matches(call)), True
+    def constants(self, op: Op) -> set[float] | None:
+        """For an arithmetic op, the numbers that its rules may compare an argument with."""
+        return {number for rule in self.rules(op) for number in rule.constants} if op.is_arithmetic else None
 
-    def learn(self, call: Call, rule: Rule) -> None:
-        """Add a last rule for the calls with this one's signature."""
-        key = _signature(call)
-        self._by_signature[key] = (*self._by_signature.get(key, ()), rule)
+    def learn(self, op: Op, rule: Rule) -> None:
+        """Add a last rule for all the forms of an op."""
+        for form in op.forms:
+            self._rules[form] = (*self.rules(form), rule)
 
     def hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
         """Each op that needs a hook, and whether the hook may have to call the backend's kernel."""
@@ -90,10 +80,6 @@ class RuleIndex:
             return True
         by_class = (rule for rule in self.policy.rules if any(selector.op_class for selector in rule.ops))
         return any(rule.route != "native" and rule.selects(op) for rule in by_class)
-
-
-def _signature(call: Call) -> Hashable:
-    return call.op, signature(call.arguments.values())
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:

@@ -1,8 +1,7 @@
-"""`ShimTensor`: the second door to the router, and the stand-in for what a device cannot hold.
+"""`ShimTensor`: what `wrap()` returns, and the stand-in for a tensor that a device cannot hold.
 
-shim      the subclass          wrapping  `wrap()`              births  the layers that make stand-ins
-triage    sorts each call       device, host, views, copies     the ways to serve one
-keeper    a policy's stand-ins  scope     the policy without hooks
+`shim` is the subclass, and `shims` finds the plan for each of its calls. `selection` makes that plan from `device`,
+`host`, `views` or `copies`. `factories` has the layer that makes stand-ins, and `scope` applies a policy without hooks.
 """
 
 from autoshim.tensor.shim import ShimTensor

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.ops.call import Call
 from autoshim.policy import Rule
@@ -19,17 +20,19 @@ from autoshim.tensor.stand_ins import StandIns
 from autoshim.tensor.storage import Storage
 
 
-def copy_(keeper: StandIns, call: Call, stand_in: StandIn) -> Tensor:
-    destination, source = call.arguments["self"], call.arguments["src"]
-    if destination.is_cpu:
-        shim.unwrapped(destination).copy_(read(keeper, source))
+def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
+    op = call.op
+
+    def to_the_cpu(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        shim.unwrapped(destination).copy_(read(stand_ins, source))
         return destination
 
-    def run(rule: Rule, reroute: Reroute) -> tuple[str, Any]:
-        copies = HostCopies(keeper, reroute, destination.device)
+    def serve(rule: Rule, reroute: Reroute, args: Any, kwargs: Any) -> tuple[str, Any]:
+        destination, source = args[:2]
+        copies = HostCopies(stand_ins, reroute, destination.device)
         on_host = shim.is_on_host(destination) or shim.is_on_host(source)
         if on_host:
-            cpu.require_leave(call, rule, reroute)
+            cpu.require_allowed(Call(stand_ins.backend, op, args, kwargs), rule, reroute)
         if shim.is_on_host(destination):
             target, values = copies.to_host(destination), copies.to_host(source)
             # C++ cannot tell that two ShimTensors are aliases, so `matmul(out=)` copies its result onto itself.
@@ -38,31 +41,31 @@ def copy_(keeper: StandIns, call: Call, stand_in: StandIn) -> Tensor:
         else:
             target = shim.unwrapped(destination)
             if on_host or source.is_cpu:
-                values = copies.to_host(source).to(destination.dtype).to(target.dtype)
+                values = rounding.fitted(copies.to_host(source).to(destination.dtype), target.dtype)
                 values = reroute.to_device(values, destination.device)
             else:
                 values = _converted(source, destination.dtype, target.dtype)
             target.copy_(values)
         return "host" if on_host else "cast", destination
 
-    return keeper.account(call, stand_in, run)
+    return to_the_cpu if call.arguments["self"].is_cpu else stand_ins.recorded(op, stand_in, serve)
 
 
 def _converted(source: Tensor, dtype: torch.dtype, store: torch.dtype) -> Tensor:
-    values = shim.unwrapped(source)
-    if dtype in (store, source.dtype) or source.dtype == torch.bool or not rounding.is_needed(dtype):
+    values = rounding.values_of(source)
+    if source.dtype in (dtype, torch.bool) or not rounding.is_needed(dtype, store):
         return values
-    return rounding.tensor(values.to(store), dtype) if values.numel() else values
+    return rounding.tensor(values.to(store), dtype)
 
 
-def resolve_neg(keeper: StandIns, tensor: Tensor) -> Tensor:
+def resolve_neg(stand_ins: StandIns, tensor: Tensor) -> Tensor:
     """PyTorch clones such an operand and carries on with the same call, which must still find a ShimTensor in it."""
-    inside = shim.content(cast(ShimTensor, tensor))
-    storage = inside.storage and Storage(keeper, inside.storage.stand_in, inside.storage.dtype)
-    return shim.make(inside._replace(inner=read(keeper, tensor).clone(), storage=storage), tensor.dtype, tensor.device)
+    inside, inner = shim.content(cast(ShimTensor, tensor)), read(stand_ins, tensor).clone()
+    storage = inside.storage and Storage(inside.storage.format._replace(is_mirror=False), inner)
+    return shim.make(inside._replace(inner=inner, storage=storage), tensor.dtype, tensor.device)
 
 
-def read(keeper: StandIns, tensor: Tensor) -> Tensor:
-    """The values on the CPU. The program asked for them, so this is no reroute and is not booked as one."""
-    reroute = this_thread.reroute or Reroute(keeper.backend, strict=False)
-    return HostCopies(keeper, reroute, tensor.device).to_host(tensor)
+def read(stand_ins: StandIns, tensor: Tensor) -> Tensor:
+    """The values on the CPU. The program asked for them, so this is no reroute and is not recorded as one."""
+    reroute = this_thread.reroute or Reroute(stand_ins.backend, strict=False)
+    return HostCopies(stand_ins, reroute, tensor.device).to_host(tensor)

@@ -2,73 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import Reroute
+from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.errors import Unservable
-from autoshim.ops.call import Call, map_tensors
+from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
+from autoshim.routing import meta, results
 from autoshim.routing.routes import cpu
-from autoshim.routing.routes.outline import outline
-from autoshim.tensor import host, precision, rounding, shim
+from autoshim.tensor import host, precision, rounding, shim, wrapping
 from autoshim.tensor.host import HostCopies
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
 
 #: The dtype of each result as the program must see it. The last one also serves for any results after it.
 Dtypes = Sequence[torch.dtype | None]
+Convert = Callable[[Any], Any]
 
 
 def serve_plain(call: Call) -> Any:
-    """A call in which no stand-in takes part. If the policy reroutes it, the router books that."""
+    """A call in which no stand-in takes part. If the policy reroutes it, the router records that."""
     result = call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
     for tensor in call.tensors(call.op.written):
         shim.follow(tensor)
-    return host.with_own_arguments(call, result)
+    return results.returned(call, result)
 
 
-def serve(keeper: StandIns, call: Call, stand_in: StandIn) -> Any:
+def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
+    """The same op on the tensors that store the operands, with its results rounded and made stand-ins."""
     call.require_one_device()
-    dtypes = _result_dtypes(call)
+    op, dtypes = call.op, _result_dtypes(call)
     if dtypes is None:
-        return host.serve(keeper, call, stand_in)
+        return host.plan(stand_ins, call, stand_in)
+    if op.is_in_place and op.functional and op.family not in precision.MOVING and _writes_rounded(stand_ins, call):
+        return results.through_functional(op, op.functional)
+    is_fused = _is_fused(call, dtypes[0])
+    on_device = call.converting(_converters(stand_ins, call, dtypes[0], is_fused), op)
+    finishers = [_finisher(stand_ins, call, dtype, is_fused) for dtype in dtypes]
+    is_simple = op.returned == (None,) and not op.written and op.returns_a_tensor
+    reads_the_host = any(map(shim.is_on_host, call.inputs))  # A view, of a dtype that the device can take.
+    written = [
+        (name, _rounder(stand_ins, call, each.dtype)) for name in op.written for each in call.tensors([name])[:1]
+    ]
+    route = "cast" if stand_in.store else "host"
 
-    def run(rule: Rule, reroute: Reroute) -> tuple[str, Any]:
+    def finish(value: Any, position: int) -> Any:
+        return map_tensors(finishers[min(position, len(finishers) - 1)], value)
+
+    def serve(rule: Rule, reroute: Reroute, args: Any, kwargs: Any) -> tuple[str, Any]:
         sent = reroute.bytes_to_host
-        result = _run(keeper, call, dtypes, rule, reroute)
+        if reads_the_host:
+            cpu.require_allowed(Call(stand_ins.backend, op, args, kwargs), rule, reroute)
+        result = on_device(*args, **kwargs)
+        if is_simple:
+            result = finishers[0](result)
+        else:
+            made = Call(stand_ins.backend, op, args, kwargs)
+            for name, rounder in written:
+                for tensor in made.tensors([name]):
+                    _round_in_place(stand_ins, tensor, rounder)
+                    shim.follow(tensor)
+            result = results.returned(made, result, finish)
         if reroute.bytes_to_host == sent:
-            return "cast" if stand_in.store else "host", result
-        reroute.note = (
-            f"The device has no way to compute it in the dtype that stores it. See: autoshim explain {call.op.family}"
-        )
+            return route, result
+        reroute.note = f"The device cannot compute it in the dtype that stores it. See: autoshim explain {op.family}"
         return "cpu", result
 
-    return keeper.account(call, stand_in, run)
+    return stand_ins.recorded(op, stand_in, serve)
 
 
-def can_widen(keeper: StandIns, call: Call) -> bool:
-    """Whether this is attention over stand-ins of one dtype that the device stores in another."""
-    if call.op.family != precision.ATTENTION:
+def can_widen(stand_ins: StandIns, call: Call) -> bool:
+    """Whether this is a composite over stand-ins of one dtype that the device stores in another."""
+    if call.op.family not in precision.FUSED_ELSEWHERE:
         return False
-    dtype, *others = {tensor.dtype for tensor in call.tensors(("query", "key", "value"))}
-    return not others and keeper.store(dtype, call.device) not in (None, dtype)
+    dtype, *others = {tensor.dtype for tensor in call.inputs[:3]}
+    return not others and stand_ins.store(dtype, call.device) not in (None, dtype)
 
 
-def widened(keeper: StandIns, call: Call) -> Tensor:
+def widened(stand_ins: StandIns, call: Call) -> Kernel:
     """Run a composite in the dtype that stores its operands, and round only its result."""
-    dtype = call.inputs[0].dtype
-    store = keeper.store(dtype, call.device)
-
-    def wide(tensor: Tensor) -> Tensor:
-        return tensor.to(store) if tensor.dtype == dtype else tensor
-
-    changes = {name: map_tensors(wide, call.arguments[name]) for name in call.op.tensor_inputs}
-    return call.replace(**changes).run().to(dtype)
+    op, dtype = call.op, call.inputs[0].dtype
+    stand_in, store = stand_ins.stand_in(dtype, call.device), stand_ins.store(dtype, call.device)
+    assert stand_in is not None
+    is_plain = not any(map(shim.is_on_host, call.inputs)) and not any(map(wrapping.is_wrapped, call.inputs))
+    if is_plain and not torch.is_grad_enabled():
+        return plan(stand_ins, call, stand_in)
+    names = [name for name in op.tensor_inputs if getattr(call.arguments[name], "dtype", None) == dtype]
+    kernel = call.converting(dict.fromkeys(names, lambda tensor: tensor.to(store)), op)
+    return lambda *args, **kwargs: kernel(*args, **kwargs).to(dtype)
 
 
 def _result_dtypes(call: Call) -> Dtypes | None:
@@ -79,7 +107,7 @@ def _result_dtypes(call: Call) -> Dtypes | None:
     operands = call.operands
     if call.arguments.get("dtype") is not None or not operands:
         return (call.arguments.get("dtype"),)
-    if len({tensor.dtype for tensor in operands}) == 1:
+    if len({tensor.dtype for tensor in operands}) == 1 or op.family in precision.FUSED_ELSEWHERE:
         return (operands[0].dtype if operands[0].is_floating_point() else torch.get_default_dtype(),)
     if op.family in precision.ONE_DTYPE:
         return None
@@ -88,90 +116,111 @@ def _result_dtypes(call: Call) -> Dtypes | None:
     if not any(owner is None for owner in op.returned):
         return (None,)
     try:
-        return outline(call) or None
+        return meta.result_dtypes(call) or None
     except Unservable:
         return None
 
 
-def _run(keeper: StandIns, call: Call, dtypes: Dtypes, rule: Rule, reroute: Reroute) -> Any:
+def _writes_rounded(stand_ins: StandIns, call: Call) -> bool:
+    """Whether an op in place has to round. That can run out of memory, so it must be done before the write."""
+    dtype = call.inputs[0].dtype
+    is_narrow = rounding.is_needed(dtype, stand_ins.store(dtype, call.device) or dtype)
+    return is_narrow and not call.op.is_random and len(call.op.written) == 1
+
+
+def _is_fused(call: Call, dtype: torch.dtype | None) -> bool:
+    """Whether the call takes and gives bfloat16 that has not been rounded."""
+    is_continuous = call.op.family in precision.CONTINUOUS and not call.arguments.get("rounding_mode")
+    return dtype == torch.bfloat16 and is_continuous and not call.written and not torch.is_grad_enabled()
+
+
+def _converters(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_fused: bool) -> dict[str, Convert]:
+    """What makes each argument the one for the device."""
     op, device = call.op, call.device
-    copies = HostCopies(keeper, reroute, device)
 
     def lowered(tensor: Tensor) -> Tensor:
-        store = keeper.store(tensor.dtype, device) or tensor.dtype
-        if shim.is_on_host(tensor):  # A view, of a dtype that the device can take.
-            cpu.require_leave(call, rule, reroute)
-            return reroute.to_device(copies.to_host(tensor).to(store), device)
-        return tensor.to(store) if tensor.is_cpu and tensor.dim() == 0 else shim.unwrapped(tensor)
+        if shim.is_on_host(tensor):
+            reroute, store = this_thread.reroute, stand_ins.store(tensor.dtype, device) or tensor.dtype
+            assert reroute is not None
+            return reroute.to_device(HostCopies(stand_ins, reroute, device).to_host(tensor).to(store), device)
+        if tensor.is_cpu and tensor.dim() == 0:
+            return tensor.to(stand_ins.store(tensor.dtype, device) or tensor.dtype)
+        return shim.unwrapped(tensor) if is_fused else rounding.values_of(tensor)
 
-    changes = {name: map_tensors(lowered, call.arguments[name]) for name in (*op.tensor_inputs, *op.outs)}
+    def in_place(tensor: Tensor) -> Tensor:
+        if not shim.is_rounded(tensor) and op.is_in_place:
+            _round_in_place(stand_ins, tensor, functools.partial(rounding.tensor, dtype=tensor.dtype))
+        return shim.unwrapped(tensor)
+
+    converters: dict[str, Convert] = {}
     for name, value in call.arguments.items():
+        tensors = tensors_in([value])
         if isinstance(value, torch.dtype):
-            changes[name] = keeper.store(value, device)
-    if dtypes[0] is not None and keeper.stand_in(dtypes[0], device):
-        changes |= _narrowed(call, changes, dtypes[0], keeper.store(dtypes[0], device) or dtypes[0])
-    on_device = call.replace(**changes)
-    result = on_device.run()
-
-    def finished(values: Tensor, dtype: torch.dtype) -> Tensor:
-        if not rounding.is_needed(dtype) or not values.numel() or _only_moves(call, dtype):
-            return values
-        return _below_bound(call, rounding.tensor(values, dtype))
-
-    for tensor in call.tensors(op.written):
-        if isinstance(tensor, ShimTensor):
-            inner = shim.content(tensor).inner
-            if inner.dtype != tensor.dtype and (values := finished(inner, tensor.dtype)) is not inner:
-                keeper.backend.write(inner, values)
-            shim.follow(tensor)
-
-    def returned(value: Any, position: int) -> Any:
-        dtype = dtypes[min(position, len(dtypes) - 1)]
-
-        def adopted(values: Tensor) -> Tensor:
-            if dtype is None or dtype == values.dtype or keeper.store(dtype, device) != values.dtype:
-                return values
-            return keeper.adopt(finished(values, dtype), dtype, device)
-
-        return value if op.returned[position] else map_tensors(adopted, value)
-
-    if len(op.returned) > 1:
-        result = tuple(returned(value, position) for position, value in enumerate(result))
-    elif op.returned:
-        result = returned(result, 0)
-    return host.with_own_arguments(call, result)
+            converters[name] = lambda dtype: stand_ins.store(dtype, device)
+        elif name in call.written:
+            converters[name] = functools.partial(map_tensors, in_place)
+        elif any(shim.is_on_host(x) or x.is_cpu or not (is_fused or shim.is_rounded(x)) for x in tensors):
+            converters[name] = functools.partial(map_tensors, lowered)
+        elif any(isinstance(tensor, ShimTensor) for tensor in tensors):
+            converters[name] = shim.unwrapped if tensors[0] is value else functools.partial(map_tensors, shim.unwrapped)
+    if dtype is not None and stand_ins.stand_in(dtype, device):
+        converters |= _narrowing(call, converters, dtype, stand_ins.store(dtype, device) or dtype)
+    return converters
 
 
-def _narrowed(call: Call, lowered: dict[str, Any], dtype: torch.dtype, store: torch.dtype) -> dict[str, Any]:
-    """The arguments that PyTorch would convert to the narrow dtype before it computes, so that `x == 0.1` can hold."""
+def _narrowing(call: Call, lowering: dict[str, Convert], dtype: torch.dtype, store: torch.dtype) -> dict[str, Convert]:
+    """For the arguments that PyTorch converts to the narrow dtype before it computes, so that `x == 0.1` can hold."""
     narrow = min(dtype, store, key=lambda each: each.itemsize)
+
+    def number(default: float | None, value: float | None) -> float:
+        return rounding.number(default if value is None else value, narrow, store)  # type: ignore[arg-type]
+
+    def tensor(lower: Convert, value: Tensor) -> Tensor:
+        values = lower(value)
+        return values.to(dtype).to(store) if values.is_cpu else rounding.tensor(values.to(store), dtype)
+
     if call.op.family == "nan_to_num":
-        limits = torch.finfo(narrow)
-        given = {"nan": 0.0, "posinf": limits.max, "neginf": limits.min}
-        given |= {name: call.arguments[name] for name in given if call.arguments[name] is not None}
-        return {name: rounding.number(value, narrow) for name, value in given.items()}
-    if call.op.family not in precision.CONVERTING:
-        return {}
-    changes: dict[str, Any] = {}
-    for name in precision.CONVERTED_ARGUMENTS.intersection(call.arguments).difference(call.op.written):
-        value = call.arguments[name]
+        defaults = {"nan": 0.0, "posinf": torch.finfo(narrow).max, "neginf": torch.finfo(narrow).min}
+        return {name: functools.partial(number, default) for name, default in defaults.items()}
+    converters: dict[str, Convert] = {}
+    for name in precision.CONVERTED_ARGUMENTS if call.op.family in precision.CONVERTING else ():
+        value = None if name in call.op.written else call.arguments.get(name)
         if isinstance(value, int | float):
-            changes[name] = rounding.number(value, narrow)
-        elif isinstance(value, Tensor) and value.dtype not in (dtype, torch.bool) and rounding.is_needed(dtype):
-            values = lowered[name]
-            changes[name] = values.to(dtype).to(store) if values.is_cpu else rounding.tensor(values.to(store), dtype)
-    return changes
+            converters[name] = functools.partial(number, None)
+        elif isinstance(value, Tensor) and value.dtype not in (dtype, torch.bool) and rounding.is_needed(dtype, store):
+            converters[name] = functools.partial(tensor, lowering.get(name, shim.unwrapped))
+    return converters
 
 
-def _only_moves(call: Call, dtype: torch.dtype) -> bool:
-    """Whether each value of the result is one that the dtype has already."""
-    if call.op.family not in precision.MOVING or call.arguments.get("accumulate") or call.arguments.get("reduce"):
-        return False
-    return all(tensor.dtype == dtype for tensor in call.operands)
+def _finisher(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_fused: bool) -> Convert:
+    """What makes a result the tensor that the program sees."""
+    store = None if dtype is None else stand_ins.store(dtype, call.device)
+    if dtype is None or store in (None, dtype):
+        return lambda values: values
+    rounder = _rounder(stand_ins, call, dtype)
+    is_rounded = not is_fused or (rounder is None and all(map(shim.is_rounded, call.operands)))
+    adopt = stand_ins.adopter(dtype, call.device, is_rounded=is_rounded)
+    if is_fused or rounder is None:
+        return lambda values: adopt(values) if values.dtype == store else values
+    return lambda values: adopt(rounder(values)) if values.dtype == store else values
 
 
-def _below_bound(call: Call, values: Tensor) -> Tensor:
-    """Rounding can carry a uniform draw up to the end of its range, which is excluded."""
-    if call.op.family not in ("uniform", "rand"):
-        return values
-    return values.masked_fill(values >= call.arguments.get("to", 1.0), call.arguments.get("from", 0.0))
+def _rounder(stand_ins: StandIns, call: Call, dtype: torch.dtype) -> Convert | None:
+    """What rounds the call's results of a dtype, or None if each of their values is one that the dtype has already."""
+    family, arguments = call.op.family, call.arguments
+    only_moves = family in precision.MOVING and not (arguments.get("accumulate") or arguments.get("reduce"))
+    if only_moves and all(tensor.dtype == dtype for tensor in call.operands):
+        return None
+    if not rounding.is_needed(dtype, stand_ins.store(dtype, call.device) or dtype):
+        return None
+    if family not in ("uniform", "rand"):
+        return functools.partial(rounding.tensor, dtype=dtype)
+    start, end = arguments.get("from", 0.0), arguments.get("to", 1.0)
+    # Rounding can carry a uniform draw up to the end of its range, which is excluded.
+    return lambda values: (rounded := rounding.tensor(values, dtype)).masked_fill(rounded >= end, start)
+
+
+def _round_in_place(stand_ins: StandIns, tensor: Tensor, rounder: Convert | None) -> None:
+    if rounder is not None and isinstance(tensor, ShimTensor):
+        inner = shim.unwrapped(tensor)
+        stand_ins.backend.write(inner, rounder(inner))

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Reroute
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
+from autoshim.routing import results
 from autoshim.routing.routes import cpu
 from autoshim.tensor import shim
 from autoshim.tensor.shim import ShimTensor
@@ -20,12 +22,10 @@ from autoshim.tensor.stand_ins import StandIns
 class HostCopies(Reroute):
     """A reroute's copies, for tensors that may be stand-ins. The bytes go to the reroute's account."""
 
-    __slots__ = ("_device", "_keeper", "_reroute")
-
-    def __init__(self, keeper: StandIns, reroute: Reroute, device: torch.device) -> None:
+    def __init__(self, stand_ins: StandIns, reroute: Reroute, device: torch.device) -> None:
         super().__init__(reroute.backend, reroute.strict)
         self.may_leave = reroute.may_leave
-        self._keeper, self._reroute, self._device = keeper, reroute, device
+        self._stand_ins, self._reroute, self._device = stand_ins, reroute, device
 
     def to_host(self, tensor: Tensor) -> Tensor:
         """The values on the CPU. For a tensor that lives there, that is its inner tensor and no copy."""
@@ -37,14 +37,14 @@ class HostCopies(Reroute):
         return inner if inner.is_cpu else self._reroute.to_host(inner).to(tensor.dtype)
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
-        keeper, device = self._keeper, self._device
+        stand_ins, device = self._stand_ins, self._device
         if device.type == "cpu":
             return tensor
-        stand_in = keeper.stand_in(tensor.dtype, device, tensor.layout != torch.strided)
+        stand_in = stand_ins.stand_in(tensor.dtype, device, tensor.layout != torch.strided)
         if stand_in is None:
             return self._reroute.to_device(tensor, device)
         inner = tensor if stand_in.store is None else self._reroute.to_device(tensor.to(stand_in.store), device)
-        return keeper.adopt(inner, tensor.dtype, device)
+        return stand_ins.adopter(tensor.dtype, device, stand_in.sparse)(inner)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         if not isinstance(destination, ShimTensor):
@@ -64,14 +64,19 @@ class HostCopies(Reroute):
             self.write(storage.mirror.original, storage.mirror.copy)
 
 
-def serve(keeper: StandIns, call: Call, stand_in: StandIn) -> Any:
+def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
     call.require_one_device()
-    return keeper.account(call, stand_in, lambda rule, reroute: ("host", _run(keeper, call, rule, reroute)))
+    op = call.op
+
+    def serve(rule: Rule, reroute: Reroute, args: Any, kwargs: Any) -> tuple[str, Any]:
+        return "host", _run(stand_ins, Call(stand_ins.backend, op, args, kwargs), rule, reroute)
+
+    return stand_ins.recorded(op, stand_in, serve)
 
 
-def _run(keeper: StandIns, call: Call, rule: Rule, reroute: Reroute) -> Any:
-    copies = HostCopies(keeper, reroute, call.device)
-    cpu.require_leave(call, rule, reroute)
+def _run(stand_ins: StandIns, call: Call, rule: Rule, reroute: Reroute) -> Any:
+    copies = HostCopies(stand_ins, reroute, call.device)
+    cpu.require_allowed(call, rule, reroute)
 
     def lowered(tensor: Tensor) -> Tensor:
         return copies.to_host(tensor) if shim.is_on_host(tensor) else tensor
@@ -81,12 +86,4 @@ def _run(keeper: StandIns, call: Call, rule: Rule, reroute: Reroute) -> Any:
     for tensor in call.tensors(call.op.written):
         if isinstance(tensor, ShimTensor) and shim.is_on_host(tensor):
             copies.settle(tensor)
-    return with_own_arguments(call, result)
-
-
-def with_own_arguments(call: Call, result: Any) -> Any:
-    """The results, with the program's own tensors where the op returns an argument that it wrote."""
-    owners = call.op.returned
-    if len(owners) > 1:
-        return tuple(call.arguments[owner] if owner else value for value, owner in zip(result, owners, strict=True))
-    return call.arguments[owners[0]] if owners and owners[0] else result
+    return results.returned(call, result)

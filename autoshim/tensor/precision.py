@@ -17,7 +17,7 @@ UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 BITWISE_IN_FLOATS = names("histc nextafter random view_copy")
 
 #: Other devices have one kernel for this composite, which does not round the scores on its way.
-ATTENTION = "scaled_dot_product_attention"
+FUSED_ELSEWHERE = names("scaled_dot_product_attention")
 
 #: They refuse operands of different dtypes, and the dtypes that store those may well be the same.
 ONE_DTYPE = PRODUCTS | names("""
@@ -41,6 +41,17 @@ MOVING = names("""
     slice_backward select_backward slice_scatter select_scatter max_pool2d_with_indices upsample_nearest1d
     upsample_nearest2d pixel_shuffle pixel_unshuffle im2col bernoulli
 """)
+
+#: A small change to an operand makes a small change to their result. So where autograd does not record, they pass
+#: bfloat16 on to each other in float32, as a fused kernel would, and it is rounded when it is stored or seen.
+CONTINUOUS = (
+    PRODUCTS
+    | FUSED_ELSEWHERE
+    | names("""
+    add sub rsub mul div neg pow sqrt rsqrt exp sigmoid tanh relu silu gelu _softmax _log_softmax sum mean convolution
+    native_layer_norm native_group_norm native_batch_norm clone cat embedding _to_copy
+""")
+)
 
 
 def complex_dtype(real: torch.dtype) -> torch.dtype:

@@ -9,22 +9,41 @@ import torch
 from torch import Tensor
 
 from autoshim.dispatch.reroute import natively
+from autoshim.tensor import shim
 
 _WORKING = torch.finfo(torch.float32)
 
 
-def is_needed(dtype: torch.dtype) -> bool:
-    """Whether the dtype has fewer digits than the device computes with."""
-    return torch.finfo(dtype).eps > _WORKING.eps
+def is_needed(dtype: torch.dtype, store: torch.dtype) -> bool:
+    """Whether the values of a dtype gain digits in the one that stores them, which have to be rounded away."""
+    return store.itemsize > dtype.itemsize and torch.finfo(dtype).eps > _WORKING.eps
 
 
-def number(value: float, dtype: torch.dtype) -> float:
-    """The nearest value that the dtype has."""
-    return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
+def number(value: float, dtype: torch.dtype, store: torch.dtype = torch.float64) -> float:
+    """The nearest value that the dtype has, and that the one which stores it can hold."""
+    return fitted(torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype), store).item()
+
+
+def fitted(values: Tensor, store: torch.dtype) -> Tensor:
+    """CPU values in the dtype that stores them. A finite one stays finite, as attention masks need."""
+    if (
+        values.is_floating_point()
+        and store.is_floating_point
+        and torch.finfo(values.dtype).max > torch.finfo(store).max
+    ):
+        values = torch.where(values.isinf(), values, values.clamp(torch.finfo(store).min, torch.finfo(store).max))
+    return values.to(store)
+
+
+def values_of(tensor_: Tensor) -> Tensor:
+    """The plain tensor behind one that may be a stand-in, rounded if that was put off."""
+    return shim.unwrapped(tensor_) if shim.is_rounded(tensor_) else tensor(shim.unwrapped(tensor_), tensor_.dtype)
 
 
 def tensor(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest values that the dtype has, ties to even, in the dtype that `values` has."""
+    if not values.numel():
+        return values
     if values.dim() > 4:  # Devices limit the rank, and a user's own policy may have no rules for the ops below.
         return tensor(values.reshape(-1), dtype).view(values.shape)
     x, (splitter, smallest_step, beyond) = values.float(), _format(dtype)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, memory, subclass
+from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch import hooks
-from autoshim.dispatch.hooks import Hooks
 from autoshim.ops import Op
 from autoshim.ops.call import Call, tensors_in
+from autoshim.routing import results
 from autoshim.routing.installation import Installation
 
 
@@ -22,9 +22,8 @@ class Scope:
     """A call on a wrapped tensor makes plain tensors and calls other ops on them, and those must be routed too."""
 
     def __init__(self, installation: Installation) -> None:
+        self._installation = installation
         self._backend = installation.backend
-        self._router = installation.router
-        self._hooks = {"aten": installation.hooks}
         self._kernels: dict[Op, Kernel | None] = {}
         self.active = subclass.Interceptor(self._intercept).active
 
@@ -55,32 +54,22 @@ class Scope:
         """The op's layers around its kernel, or None if the op has neither."""
         if op.family == "detach":  # Its kernel asks the mode to detach.
             return None
-        uncallable = self._backend.uncallable
-        if op.name in uncallable:
-            return lambda *args, **kwargs: through_new_tensors(Call(self._backend, op, args, kwargs))
-        namespace = op.name.partition("::")[0]
-        table = self._router.rule_index.table(namespace)
-        if namespace not in self._hooks:
-            self._hooks[namespace] = Hooks(self._backend, table)
-            for hooked, layer in self._router.layers(namespace):
-                self._hooks[namespace].add(hooked, layer)
+        installation, backend = self._installation, self._backend
+        if op.name in backend.uncallable:
+            return lambda *args, **kwargs: results.into_outs(Call(backend, op, args, kwargs))
+        installation.add_router(op.name.partition("::")[0])
+        table = installation.router.rule_index.table(op)
         composite = table.composite(op)
         key = table.key if op in table.own and not (composite and table.selects_backend(op)) else composite
-        if key is None and op not in self._hooks[namespace].layers:
+        if key is None and op not in installation.hooked:
             return None
-        inner = dispatch.kernel_at(op.overload, key) if key else memory.backend_kernel(op.overload, table.key)
-        if any(form.name in uncallable for form in op.forms):
-            inner = functools.partial(_unwatched, inner)
-        return self._hooks[namespace].stack(op, hooks.raw(op, inner, takes_numbers=key is not None))
 
+        def original(call: Call) -> Kernel:
+            kernel = hooks.kernel_at(op, key) if key else hooks.backend_kernel(table.key, call)
+            is_exposed = any(form.name in backend.uncallable for form in op.forms)
+            return functools.partial(_unwatched, kernel) if is_exposed else kernel
 
-def through_new_tensors(call: Call) -> Any:
-    """Serve an `out=` call, whose kernel only C++ can call, by the form that returns new tensors."""
-    functional, outs = call.as_functional(), call.tensors(call.op.outs)
-    assert functional is not None
-    for out, result in zip(outs, tensors_in([functional.run()]), strict=True):
-        out.resize_(result.shape).copy_(result)
-    return tuple(outs) if len(outs) > 1 else outs[0]
+        return installation.kernel(op, original)
 
 
 def _unwatched(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -71,6 +72,11 @@ class ShimTensor(Tensor):
             return all(isinstance(tensor, ShimTensor) for tensor in args)
         kwargs = kwargs or {}
         return content(shims_in(args, kwargs)[0]).server.serve(func, args, kwargs)
+
+    @property
+    def _plan_key(self) -> Hashable:
+        inner, _, storage, wrapped = self._shim
+        return wrapped, inner.dtype, inner.is_cpu, storage and storage.format, inner.is_neg(), inner.is_conj()
 
     # These are methods, and not cases of `__torch_function__`, which is off in hooks and in nested calls.
 
@@ -214,6 +220,11 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def shims_in(args: Any, kwargs: dict[str, Any]) -> list[ShimTensor]:
     return [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, ShimTensor)]
+
+
+def is_rounded(tensor: Tensor) -> bool:
+    """False for a stand-in whose values may have more digits than its dtype."""
+    return not isinstance(tensor, ShimTensor) or tensor._shim.storage is None or tensor._shim.storage.format.is_rounded
 
 
 def is_on_host(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 
 from autoshim import ops
 from autoshim._torch import dispatch, subclass
+from autoshim._torch.dispatch import Kernel
+from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
 from autoshim.routing.installation import Installation
+from autoshim.routing.plan import PlanCache
 from autoshim.tensor import device, factories, selection, shim, wrapping
 from autoshim.tensor.shim import Content, ShimTensor
 from autoshim.tensor.stand_ins import StandIns
@@ -25,18 +29,17 @@ class Shims:
         self._unregistered = unregistered
         self._installed: dict[str, StandIns] = {}  #: By device type, as is the next.
         self._unhooked: dict[str, StandIns] = {}
+        self._plans = PlanCache()
+        self._kernels: dict[dispatch.Overload, Kernel] = {}
 
     def install(self, installation: Installation) -> None:
         """Add the layers that the policy's stand-ins need. It comes after the router's."""
-        keeper = StandIns(installation, self, hooked=True)
-        factories.add_layers(installation, keeper)
-        factories.register_sparse(installation, keeper)
-        self._installed[keeper.backend.device_type] = keeper
-
-        @installation.undo.callback
-        def remove() -> None:
-            keeper.hooked = False
-            del self._installed[keeper.backend.device_type]
+        device_type = installation.backend.device_type
+        self._installed[device_type] = StandIns(installation, self)
+        factories.add_layers(self._installed[device_type])
+        self._plans.clear()
+        installation.undo.callback(self._plans.clear)
+        installation.undo.callback(self._installed.pop, device_type)
 
     def wrap(self, tensor_or_module: Wrappable) -> Wrappable:
         if isinstance(tensor_or_module, Tensor):
@@ -47,27 +50,40 @@ class Shims:
 
     def scope(self, tensor: Tensor) -> AbstractContextManager[Any]:
         """A context in which the tensor's policy applies to plain tensors too."""
-        keeper = self._keeper(tensor.device, shim.shims_in([tensor], {}))
-        return nullcontext() if keeper is None else keeper.scope()
+        stand_ins = self._stand_ins(tensor.device, [tensor] if isinstance(tensor, ShimTensor) else [])
+        return nullcontext() if stand_ins is None else stand_ins.scope()
 
     def serve(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that has a ShimTensor among its arguments."""
+        kernel = self._kernels.get(overload)
+        if kernel is None:
+            op = ops.get(subclass.name_of(overload))
+            kernel = self._plans.kernel(functools.partial(self._plan, op), lambda: () if op.is_arithmetic else None)
+            self._kernels[overload] = kernel
         with subclass.full_dispatch(), dispatch.no_torch_function():
-            shims = shim.shims_in(args, kwargs)
-            call = Call(None, ops.get(subclass.name_of(overload)), args, kwargs)  # type: ignore[arg-type]
-            places = (call.device, *(tensor.device for tensor in shims))
-            keeper = next(filter(None, (self._keeper(place, shims) for place in places)), None)
-            if keeper is None:
-                result = device.serve_plain(call)
-            else:
-                call.backend = keeper.backend
-                with keeper.scope():
-                    result = selection.serve(keeper, call)
-            if not any(map(wrapping.is_wrapped, shims)):
-                return result
-            leaves_device = not all(tensor.is_cpu for tensor in shims)
-            own = call.tensors(call.op.written)
-            return map_tensors(lambda tensor: self._marked(tensor, own, leaves_device), result)
+            return kernel(*args, **kwargs)
+
+    def _plan(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
+        shims = shim.shims_in(args, kwargs)
+        call = Call(None, op, args, kwargs)  # type: ignore[arg-type]
+        places = (call.device, *(tensor.device for tensor in shims))
+        stand_ins = next(filter(None, (self._stand_ins(place, shims) for place in places)), None)
+        if stand_ins is None:
+            kernel = call.kernel(device.serve_plain)
+        else:
+            call.backend = stand_ins.backend
+            kernel = selection.plan(stand_ins, call)
+            if not stand_ins.installation.is_registered:
+                kernel = functools.partial(_in_scope, stand_ins, kernel)
+        if not any(map(wrapping.is_wrapped, shims)):
+            return kernel
+        leaves_device = not all(tensor.is_cpu for tensor in shims)
+
+        def marking(call: Call) -> Any:
+            own = call.tensors(op.written)
+            return map_tensors(lambda tensor: self._marked(tensor, own, leaves_device), call.apply(kernel))
+
+        return call.kernel(marking)
 
     def _marked(self, result: Tensor, own: list[Tensor], leaves_device: bool) -> Tensor:
         """A result of wrapped tensors is wrapped, unless the program has taken it off the device."""
@@ -78,19 +94,24 @@ class Shims:
             return result
         return shim.make(Content(result, self, wrapped=True), result.dtype, result.device)
 
-    def _keeper(self, place: torch.device, tensors: list[ShimTensor]) -> StandIns | None:
-        """The device's present keeper, unless that would not store these tensors as they are stored."""
-        keeper = self._installed.get(place.type) or self._unhooked.get(place.type) or self._new_keeper(place)
+    def _stand_ins(self, place: torch.device, tensors: list[ShimTensor]) -> StandIns | None:
+        """The device's present ones, unless they would not store these tensors as they are stored."""
+        stand_ins = self._installed.get(place.type) or self._unhooked.get(place.type) or self._without_hooks(place)
         for tensor in tensors:
             storage = shim.content(tensor).storage
-            if keeper is not None and storage is not None and not keeper.stores_alike(storage, place):
-                return storage.keeper
-        return keeper
+            if stand_ins is not None and storage is not None and not stand_ins.stores_alike(storage.format, place):
+                return storage.format.stand_ins
+        return stand_ins
 
-    def _new_keeper(self, place: torch.device) -> StandIns | None:
+    def _without_hooks(self, place: torch.device) -> StandIns | None:
         installation = None if place.type in ("cpu", "meta") else self._unregistered(place)
         if installation is None:
             return None
-        keeper = StandIns(installation, self, hooked=False)
-        factories.add_layers(installation, keeper)
-        return self._unhooked.setdefault(place.type, keeper)
+        stand_ins = StandIns(installation, self)
+        factories.add_layers(stand_ins)
+        return self._unhooked.setdefault(place.type, stand_ins)
+
+
+def _in_scope(stand_ins: StandIns, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    with stand_ins.scope():
+        return kernel(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,43 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import Reroute
-from autoshim.ops.call import Call, dtype_name
+from autoshim._torch.dispatch import Kernel
+from autoshim.ops import Op
+from autoshim.ops.call import dtype_name
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
 from autoshim.routing.installation import Installation
 from autoshim.tensor import shim
 from autoshim.tensor.scope import Scope
 from autoshim.tensor.shim import Content, Server, ShimTensor
-from autoshim.tensor.storage import Storage
+from autoshim.tensor.storage import Format, Storage
 
 
 class StandIns:
-    def __init__(self, installation: Installation, server: Server, hooked: bool) -> None:
+    def __init__(self, installation: Installation, server: Server) -> None:
+        self.installation = installation
         self.router = installation.router
         self.backend = installation.backend
         self.server = server
-        self.hooked = hooked  #: Whether the installation's layers are registered with the dispatcher.
-        self._stand_ins = installation.policy.stand_ins
+        self._entries = installation.policy.stand_ins
         #: The dtypes that have a stand-in on some device. Asking a device about itself waits until one turns up.
-        self.dtypes = frozenset(dtype for entry in self._stand_ins if not entry.sparse for dtype in entry.dtypes)
+        self.dtypes = frozenset(dtype for entry in self._entries if not entry.sparse for dtype in entry.dtypes)
         self._scope = Scope(installation)
-        self._found: dict[Any, StandIn | None] = {}
         self._rules: dict[StandIn, Rule] = {}
 
     def scope(self) -> AbstractContextManager[Any]:
         """A context in which the policy applies to plain tensors."""
-        return nullcontext() if self.hooked else self._scope.active()
+        return nullcontext() if self.installation.is_registered else self._scope.active()
 
     def stand_in(self, dtype: torch.dtype, device: torch.device, sparse: bool = False) -> StandIn | None:
         """The first entry that covers such a tensor."""
-        key = dtype, device, sparse
-        if key not in self._found:
-            self._found[key] = self._find(*key) if device.type == self.backend.device_type else None
-        return self._found[key]
-
-    def _find(self, dtype: torch.dtype, device: torch.device, sparse: bool) -> StandIn | None:
-        for entry in self._stand_ins:
+        for entry in self._entries if device.type == self.backend.device_type else ():
             covers = entry.sparse == sparse and (dtype in entry.dtypes or not entry.dtypes)
             if covers and entry.applies(self.backend, device):
                 return entry
@@ -56,30 +51,39 @@ class StandIns:
         stand_in = self.stand_in(dtype, device)
         return dtype if stand_in is None else stand_in.store
 
-    def stores_alike(self, storage: Storage, device: torch.device) -> bool:
+    def stores_alike(self, format: Format, device: torch.device) -> bool:
         """Whether this policy agrees with the one that made a stand-in."""
-        if storage.keeper is self or storage.mirror is not None:
+        if format.stand_ins is self or format.is_mirror:
             return True
-        ours = self.stand_in(storage.dtype, device, storage.stand_in.sparse)
-        return ours is not None and ours.store == storage.stand_in.store
+        ours = self.stand_in(format.dtype, device, format.stand_in.sparse)
+        return ours is not None and ours.store == format.stand_in.store
 
-    def adopt(self, inner: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A tensor of this dtype and device, from one that is already stored as such a tensor should be."""
-        stand_in = self.stand_in(dtype, device, inner.layout != torch.strided)
-        if stand_in is None or isinstance(inner, ShimTensor):
-            return inner
-        storage = Storage(self, stand_in, dtype)
-        storage.measure(inner)
-        return shim.make(Content(inner, self.server, storage), dtype, self.resolve(device))
+    def format(self, stand_in: StandIn, dtype: torch.dtype, is_rounded: bool = True, is_mirror: bool = False) -> Format:
+        store = "host" if stand_in.store is None or is_mirror else dtype_name(stand_in.store)
+        names = "sparse" if stand_in.sparse else dtype_name(dtype), store
+        return Format(self, stand_in, dtype, names, is_rounded, is_mirror)
 
-    def resolve(self, device: torch.device) -> torch.device:
-        """The device with its index, as a tensor reports it."""
-        return self.backend.device() if device.index is None and device.type != "cpu" else device
+    def adopter(
+        self, dtype: torch.dtype, device: torch.device, sparse: bool = False, is_rounded: bool = True
+    ) -> Callable[[Tensor], Tensor]:
+        """What makes a tensor of this dtype and device from one that is stored as such a tensor should be."""
+        stand_in, server = self.stand_in(dtype, device, sparse), self.server
+        if stand_in is None:
+            return lambda inner: inner
+        format = self.format(stand_in, dtype, is_rounded)
+        device = self.backend.device() if device.index is None else device  # As a tensor reports it.
 
-    def account(self, call: Call, stand_in: StandIn, serve: Callable[[Rule, Reroute], tuple[str, Any]]) -> Any:
-        """Run `serve`, which returns the route's name and the result, and book it under the stand-in."""
+        def adopt(inner: Tensor) -> Tensor:
+            if isinstance(inner, ShimTensor):
+                return inner
+            return shim.make(Content(inner, server, Storage(format, inner)), dtype, device)
+
+        return adopt
+
+    def recorded(self, op: Op, stand_in: StandIn, serve: Callable[..., tuple[str, Any]]) -> Kernel:
+        """A kernel that runs `serve(rule, reroute, args, kwargs)`, and records it under the stand-in's rule."""
         rule = self._rules.get(stand_in) or self._rules.setdefault(stand_in, _rule_for(stand_in))
-        return self.router.account(call, rule, lambda _, rule, reroute: serve(rule, reroute))
+        return self.router.recorded(op, rule, functools.partial(serve, rule))
 
 
 def _rule_for(stand_in: StandIn) -> Rule:

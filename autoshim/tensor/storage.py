@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autoshim._torch import subclass
-from autoshim.ops.call import dtype_name
 from autoshim.policy.model import StandIn
-from autoshim.reporting.ledger import Ledger
+
+
+class Format(NamedTuple):
+    """How a stand-in's values are kept. Plans depend on it."""
+
+    stand_ins: Any  #: The `StandIns` that made it.
+    stand_in: StandIn
+    dtype: torch.dtype
+    names: tuple[str, str]  #: What the report calls the dtype, and where it is kept.
+    is_rounded: bool = True  #: False if the values may have more digits than the dtype.
+    is_mirror: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,28 +35,24 @@ class Mirror:
 
 
 class Storage:
-    """It books the memory that the stand-in takes beyond its dtype's own, until the last view is gone."""
+    """It keeps the memory that the stand-in takes beyond its dtype's own in the ledger, until the last view is gone."""
 
-    def __init__(self, keeper: Any, stand_in: StandIn, dtype: torch.dtype, mirror: Mirror | None = None) -> None:
-        self.keeper = keeper  #: The `StandIns` that made it.
-        self.stand_in = stand_in
-        self.dtype = dtype
-        self.mirror = mirror
-        self._ledger: Ledger = keeper.router.ledger
-        store = "host" if stand_in.store is None or mirror else dtype_name(stand_in.store)
-        self._names = "sparse" if stand_in.sparse else dtype_name(dtype), store
-        self._booked = 0
+    __slots__ = ("_held", "format", "mirror")
+
+    def __init__(self, format: Format, inner: Tensor, mirror: Mirror | None = None) -> None:
+        self.format, self.mirror, self._held = format, mirror, 0
+        self.measure(inner)
 
     def measure(self, inner: Tensor) -> None:
-        """Book the memory behind a tensor that has just been made or resized."""
-        if inner.layout != torch.strided:
-            extra = subclass.sparse_values(inner).nbytes
+        """Record the memory behind a tensor that has just been made or resized."""
+        if self.format.stand_in.sparse:
+            extra = (inner if inner.layout == torch.strided else subclass.sparse_values(inner)).nbytes
         else:
-            extra = inner.nbytes - (0 if inner.is_cpu else inner.numel() * self.dtype.itemsize)
-        if extra > self._booked:
-            self._ledger.hold(*self._names, extra - self._booked)
-            self._booked = extra
+            extra = inner.nbytes - (0 if inner.is_cpu else inner.numel() * self.format.dtype.itemsize)
+        if extra > self._held:
+            self.format.stand_ins.router.ledger.hold(self.format.names, extra - self._held)
+            self._held = extra
 
     def __del__(self) -> None:
-        if self._booked:
-            self._ledger.hold(*self._names, -self._booked)
+        if self._held:
+            self.format.stand_ins.router.ledger.hold(self.format.names, -self._held)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch import memory
+from autoshim._torch.dispatch import Kernel
+from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy.model import StandIn
 from autoshim.tensor import precision, shim
@@ -25,29 +28,32 @@ def is_view(call: Call) -> bool:
     return op.is_view or op.family in precision.UNDECLARED_VIEWS
 
 
-def view(keeper: StandIns, call: Call) -> Any:
-    name, source = next(iter(call.arguments.items()))
+def plan(stand_ins: StandIns, call: Call) -> Kernel:
+    op, source = call.op, call.inputs[0]
+    if op.name in REINTERPRETING and not shim.unwrapped(source).is_cpu:
+        dtype = _dtype_of_view(call)
+        stand_in = stand_ins.stand_in(dtype, source.device) or stand_ins.stand_in(source.dtype, source.device)
+        if dtype == source.dtype:
+            return lambda source, dtype: _view(ops.get("alias"), source)
+        if stand_in is not None:
+            return call.kernel(functools.partial(_through_mirror, stand_ins, stand_in))
+    return functools.partial(_view, op)
+
+
+def _view(op: Op, source: ShimTensor, /, *args: Any, **kwargs: Any) -> Any:
     # A view is an inference tensor just if its base is, whatever the thread's mode.
     if source.is_inference() != torch.is_inference_mode_enabled():
         with memory.inference_mode(source.is_inference()):
-            return view(keeper, call)
-    if call.op.name in REINTERPRETING and not shim.unwrapped(source).is_cpu:
-        dtype = _dtype_of_view(call)
-        stand_in = keeper.stand_in(dtype, source.device) or keeper.stand_in(source.dtype, source.device)
-        if dtype == source.dtype:
-            return view(keeper, Call(keeper.backend, ops.get("alias"), (source,), {}))
-        if stand_in is not None:
-            return _through_mirror(keeper, call, stand_in)
-    inside = shim.content(source)
+            return _view(op, source, *args, **kwargs)
+    values, server, storage, wrapped = shim.content(source)
 
     def adopted(inner: Tensor) -> Tensor:
-        dtype = source.dtype if inner.dtype == inside.inner.dtype else inner.dtype
+        dtype = source.dtype if inner.dtype == values.dtype else inner.dtype
         # Each ShimTensor needs an inner tensor of its own, which an op in place can reshape.
-        return shim.make(
-            inside._replace(inner=inner.detach() if inner is inside.inner else inner), dtype, source.device
-        )
+        inside = Content(inner.detach() if inner is values else inner, server, storage, wrapped)
+        return shim.make(inside, dtype, source.device)
 
-    return map_tensors(adopted, call.replace(**{name: inside.inner}).run())
+    return map_tensors(adopted, op.overload(values, *args, **kwargs))
 
 
 def _dtype_of_view(call: Call) -> torch.dtype:
@@ -56,15 +62,15 @@ def _dtype_of_view(call: Call) -> torch.dtype:
     return precision.complex_dtype(call.arguments["self"].dtype)
 
 
-def _through_mirror(keeper: StandIns, call: Call, stand_in: StandIn) -> Tensor:
+def _through_mirror(stand_ins: StandIns, stand_in: StandIn, call: Call) -> Tensor:
     source = call.arguments["self"]
     # For PyTorch's own errors on strides that do not allow the view.
     call.replace(self=torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")).run()
     mirror = Mirror(source.detach(), torch.empty(source.shape, dtype=source.dtype, device="cpu"))
     inner = call.replace(self=mirror.copy).run()
-    storage = Storage(keeper, stand_in, inner.dtype, mirror)
-    storage.measure(inner)
-    return shim.make(Content(inner, keeper.server, storage), inner.dtype, source.device)
+    storage = Storage(stand_ins.format(stand_in, inner.dtype, is_mirror=True), inner, mirror)
+    with memory.inference_mode(source.is_inference()):
+        return shim.make(Content(inner, stand_ins.server, storage), inner.dtype, source.device)
 
 
 def reshape_in_place(call: Call) -> Tensor:

@@ -15,7 +15,6 @@ from autoshim import ops, rewrites
 from autoshim._torch import opinfo
 from autoshim.backend import Backend
 from autoshim.diagnosis.ties import ties_of
-from autoshim.dispatch.reroute import Reroute
 from autoshim.errors import Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call
@@ -31,7 +30,7 @@ PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forw
 
 
 def by_rewrite(call):
-    return rewrite.serve(call, Rule("rewrite", "Forced."), Reroute(call.backend, strict=True))
+    return call.apply(rewrite.plan(call, Rule("rewrite", "Forced.")))
 
 
 def outcome(run, call):

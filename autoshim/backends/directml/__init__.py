@@ -11,7 +11,7 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
 from autoshim.backends.directml import aliasing, copying, native, outputs, records
-from autoshim.ops import Op
+from autoshim.ops.call import Call
 
 _ALWAYS_HELD = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32}
@@ -21,8 +21,7 @@ _ALWAYS_HELD = frozenset(
 class DirectML(Backend):
     folder = "directml"
     reserved = frozenset(native.reserved)
-    # Only the CPU's own `mse_loss_backward` calls that form, and it need not pay for a hook.
-    uncallable = outputs.UNCALLABLE | {"aten::mse_loss_backward.grad_input"}
+    uncallable = outputs.UNCALLABLE | outputs.CALLED_BY_THE_CPU
 
     def device(self) -> torch.device:
         return sys.modules[self.name].device()
@@ -45,8 +44,8 @@ class DirectML(Backend):
             "aten::relu": native.relu,
         }
 
-    def adapt(self, op: Op, kernel: Kernel) -> Kernel:
-        return outputs.guard(op, kernel) if op.written and not op.is_plumbing else kernel
+    def adapt(self, call: Call, kernel: Kernel) -> Kernel:
+        return outputs.guard(call, kernel) if call.written and not call.op.is_plumbing else kernel
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
         if not records.is_native(tensor):  # A rule on a composite op meets wrappers. A ShimTensor counts its own bytes.

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -53,6 +53,13 @@ class Anchor:
 #: By buffer. This is not the session's, since windows may outlive the session in which they were made.
 anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary()
 _anchoring = threading.RLock()
+#: Views need no hook until there is a window. These are called before one is made.
+on_window: list[Callable[[], None]] = []
+
+
+def before_a_window() -> None:
+    for action in on_window:
+        action()
 
 
 def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int = 0) -> Tensor:
@@ -68,6 +75,7 @@ def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int 
     root = memory.tensor_at(parent) if parent else tensor
     if not offset or 0 in size:
         return native.alias(root, size, stride)
+    before_a_window()
     return native.window(root if parent else anchor_of(root).new_parent(), size, stride, offset)
 
 
@@ -113,13 +121,9 @@ def resize(tensor: Tensor, size: Sequence[int]) -> None:
     if 0 < room < math.prod(size):
         room = whole(tensor).numel() - locate(tensor).offset
     if math.prod(size) <= room:
-        return rebind(tensor, view(tensor, size, packed_strides(size)))
+        return rebind(tensor, view(tensor, size, native.packed_strides(size)))
     with memory.inference_mode(tensor.is_inference()):
         grown = native.empty(size, tensor.dtype, tensor.device)
     if room:
         native.copy_bits(native.alias(grown, (room,), (1,)), view(tensor, (room,), (1,)))
     rebind(tensor, grown)
-
-
-def packed_strides(size: Sequence[int]) -> list[int]:
-    return [math.prod(max(length, 1) for length in size[axis + 1 :]) for axis in range(len(size))]

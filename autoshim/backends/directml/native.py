@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import memory
+from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import span
 from autoshim.errors import AutoshimError
@@ -34,7 +34,7 @@ reserved: list[str] = []
 def _kernel(name: str) -> Kernel:
     op = ops.get(name)
     reserved.append(op.name)
-    return memory.backend_kernel(op.overload, "PrivateUse1")
+    return dispatch.backend_kernel(op.overload, "PrivateUse1")
 
 
 _restride = _kernel("as_strided_")
@@ -59,7 +59,7 @@ concatenate = _kernel("cat.out")
 #: `alias(tensor, size, stride)` is a new tensor over the start of the same buffer.
 alias = _kernel("_reshape_alias")
 # The plugin registers this kernel for sparse tensors as well, where no hook hides it.
-_allocate = memory.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
+_allocate = dispatch.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
 
 
 @functools.cache
@@ -81,8 +81,15 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def allocator(like: Tensor) -> Callable[[], Tensor]:
-    """The quickest way to many contiguous tensors like this one, whose rank is at most `MAX_RANK`."""
-    return functools.partial(_allocate, tuple(like.shape), dtype=like.dtype, device=like.device)
+    """The quickest way to many tensors like this one."""
+    size, stride = tuple(like.shape), like.stride()
+    if list(stride) == packed_strides(size) and len(size) <= _MAX_ALLOCATED_RANK:
+        return functools.partial(_allocate, size, dtype=like.dtype, device=like.device)
+    return functools.partial(empty_strided, size, stride, dtype=like.dtype, device=like.device)
+
+
+def packed_strides(size: Sequence[int]) -> list[int]:
+    return [math.prod(max(length, 1) for length in size[axis + 1 :]) for axis in range(len(size))]
 
 
 def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,9 +13,9 @@ from torch import Tensor
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native
-from autoshim.backends.directml.records import is_window, locate
+from autoshim.backends.directml.records import is_window, locate, shares_a_buffer
 from autoshim.ops import Op
-from autoshim.ops.call import map_tensors
+from autoshim.ops.call import Call, map_tensors
 
 #: These replace several outputs with new tensors and return references to them. When the caller is Python, PyTorch
 #: frees those tensors before it reads the references.
@@ -25,40 +27,75 @@ UNCALLABLE = frozenset(
     )
 )
 
+#: The CPU's own losses call these, and need not pay for a hook.
+CALLED_BY_THE_CPU = frozenset({"aten::sum.IntList_out", "aten::mean.out", "aten::mse_loss_backward.grad_input"})
+
 # Among the pointwise kernels, these and the backward ones write as if their destination were contiguous.
 _IGNORING_STRIDES = ("hardtanh", "sinc")
 
 
-def guard(op: Op, inner: Kernel) -> Kernel:
+class _ThisThread(threading.local):
+    has_fitting_outs = False
+
+
+this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def fitting() -> Iterator[None]:
+    """A block in which the `out=` calls are PyTorch's own, whose tensors have the right shapes and dtypes."""
+    outer, this_thread.has_fitting_outs = this_thread.has_fitting_outs, True
+    try:
+        yield
+    finally:
+        this_thread.has_fitting_outs = outer
+
+
+def guard(call: Call, inner: Kernel) -> Kernel:
     """Give a kernel only destinations that it can write, and move its results to where they belong.
 
-    Some kernels ignore their destination's strides, and none writes a window of 64-bit values exactly. Others point
-    their caller's variable at a new tensor, which does nothing for an alias, or for a caller on the far side of a hook.
+    Some kernels ignore their destination's strides, none writes a window of 64-bit values exactly, and some read an
+    input after they have begun to overwrite it. Others point their caller's variable at a new tensor, which does
+    nothing for an alias, or for a caller on the far side of a hook.
     """
+    op, arguments = call.op, call.arguments
+    # `_index_put_impl` manages a destination on the CPU. Any other kernel would abort.
+    names = [name for name in call.written if arguments[name] is not None]
+    if any(arguments[name].is_cpu for name in names):
+        if op.family == "_index_put_impl":
+            return inner
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} writes to the CPU")
+    if not names:
+        return inner
     positions = {name: position for position, name in enumerate(op.positional)}
     # Where each destination is among the arguments, and where among the results if it is one.
-    slots = [
-        (positions.get(name, name), op.returned.index(name) if name in op.returned else None) for name in op.written
-    ]
-    many = len(op.returned) > 1
+    slots = [(positions.get(name, name), op.returned.index(name) if name in op.returned else None) for name in names]
+    read = [i for name, i in positions.items() if name not in names and _is_on_the_device(arguments[name])]
     heeds_strides = op.is_pointwise and not op.family.endswith("_backward") and op.family not in _IGNORING_STRIDES
+    many, first = len(op.returned) > 1, arguments[names[0]]
+
+    def into_a_new_tensor(*args: Any, **kwargs: Any) -> Any:
+        destination, written = kwargs[names[0]], inner(*args, **kwargs)
+        if written is not destination:
+            settle(destination, written)
+        return destination
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         pending = []
         for slot, index in slots:
             wanted = given = kwargs[slot] if isinstance(slot, str) else args[slot]
-            if wanted is None or (wanted.is_cpu and op.family == "_index_put_impl"):  # That one manages.
-                continue
-            if wanted.is_cpu:  # The kernel would abort.
-                raise RuntimeError(f"Expected all tensors to be on the same device, but {op} writes to the CPU")
             if isinstance(slot, str) and not wanted.numel():
                 _size_outputs(op, args, kwargs)
-            if not _is_writable(wanted, heeds_strides):
-                if isinstance(slot, str):
-                    given = kwargs[slot] = native.empty(wanted.shape, wanted.dtype, wanted.device)
-                else:
-                    given = copying.packed(wanted, wanted.dtype)
-                    args = (*args[:slot], given, *args[slot + 1 :])
+            if _is_writable(wanted, heeds_strides):
+                for position in read:
+                    # Every kernel that has an in-place form can write over its first operand.
+                    if (position or args[0] is not wanted) and shares_a_buffer(args[position], wanted):
+                        args = _with(args, position, copying.packed(args[position], args[position].dtype))
+            elif isinstance(slot, str):
+                given = kwargs[slot] = native.empty(wanted.shape, wanted.dtype, wanted.device)
+            else:
+                given = copying.packed(wanted, wanted.dtype)
+                args = _with(args, slot, given)
             pending.append((wanted, given, index))
 
         result = inner(*args, **kwargs)
@@ -66,10 +103,18 @@ def guard(op: Op, inner: Kernel) -> Kernel:
         for wanted, given, index in pending:
             settle(wanted, given if index is None else result[index] if many else result)
             if index is not None:
-                result = (*result[:index], wanted, *result[index + 1 :]) if many else wanted
+                result = _with(result, index, wanted) if many else wanted
         return result
 
-    return kernel
+    return into_a_new_tensor if call.has_new_outs and first.is_contiguous() and not many else kernel
+
+
+def _is_on_the_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu and value.numel() > 0
+
+
+def _with(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:position], item, *items[position + 1 :])
 
 
 def settle(destination: Tensor, written: Tensor) -> None:
@@ -103,10 +148,10 @@ def _size_outputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
         return map_tensors(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), value)
 
     with dispatch.no_torch_function(), contextlib.suppress(NotImplementedError):
-        outlines = {name: without_data(value) for name, value in kwargs.items()}
-        op(*without_data(args), **outlines)
+        shapes = {name: without_data(value) for name, value in kwargs.items()}
+        op(*without_data(args), **shapes)
         for name in op.outs:
-            aliasing.resize(kwargs[name], outlines[name].shape)
+            aliasing.resize(kwargs[name], shapes[name].shape)
 
 
 def store(destination: Tensor, source: Tensor) -> Tensor:

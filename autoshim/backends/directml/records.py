@@ -44,6 +44,9 @@ class _Fields(NamedTuple):
     offset: int
 
 
+_found: _Fields | None = None  # They are the same on every device.
+
+
 def is_native(tensor: Tensor) -> bool:
     """Whether the plugin made this tensor. Wrappers can claim its device too."""
     if tensor.device.type != native.DEVICE_TYPE:
@@ -53,15 +56,24 @@ def is_native(tensor: Tensor) -> bool:
 
 def is_window(tensor: Tensor) -> bool:
     """Whether a tensor of the plugin's is a view with an offset. Every view and write asks, so this is kept short."""
-    fields = _fields(tensor.device)
+    fields = _found or _fields(tensor.device)
     if fields is None:
         return False
     return _word_at(_word_at(memory.address_of(tensor) + fields.record).value + fields.link).value != 0
 
 
+def shares_a_buffer(first: Tensor, second: Tensor) -> bool:
+    """Whether a kernel would be given the same memory for both. A window has a buffer of its own."""
+    fields = _found or _fields(first.device)
+    if fields is None:
+        return first is second
+    one, other = (_word_at(memory.address_of(tensor) + fields.record).value for tensor in (first, second))
+    return _word_at(one + fields.buffer).value == _word_at(other + fields.buffer).value
+
+
 def locate(tensor: Tensor) -> Place:
     """Where a tensor of the plugin's lies."""
-    fields = _fields(tensor.device)
+    fields = _found or _fields(tensor.device)
     if fields is None:
         return Place(memory.address_of(tensor), 0, 0)
     record = _word_at(memory.address_of(tensor) + fields.record).value
@@ -82,11 +94,13 @@ def _vtable(device: torch.device) -> int:
 
 @functools.cache
 def _fields(device: torch.device) -> _Fields | None:
+    global _found
     try:
-        return _search(device)
+        _found = _search(device)
+        return _found
     except LookupError:
         warnings.warn(
-            "autoshim does not know how this build of torch-directml lays its tensors out. Ops are still mended, but "
+            "autoshim does not know how this build of torch-directml lays its tensors out. Ops are still fixed, but "
             "a write through a view may miss its aliases, and shared weights may not be recognised.",
             RuntimeWarning,
             stacklevel=1,

@@ -18,11 +18,11 @@ def view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == tensor.dtype:
         return aliasing.view(tensor, tensor.shape, tensor.stride())
     offset, length = locate(tensor).offset, span(tensor.shape, tensor.stride())
-    outline = torch.empty(offset + length, dtype=tensor.dtype, device="meta")
-    outline = outline.as_strided(tensor.shape, tensor.stride(), offset).view(dtype)
+    geometry = torch.empty(offset + length, dtype=tensor.dtype, device="meta")
+    geometry = geometry.as_strided(tensor.shape, tensor.stride(), offset).view(dtype)
     with memory.inference_mode(tensor.is_inference()):
         if not length:
-            return native.empty(outline.shape, dtype, tensor.device)
+            return native.empty(geometry.shape, dtype, tensor.device)
         margin, mirrored = _MARGIN_BYTES // dtype.itemsize, length * tensor.itemsize // dtype.itemsize
         # The plugin copies whole words, so leave room at the end too.
         mirror = native.empty((margin + mirrored + margin,), dtype, tensor.device)
@@ -31,7 +31,7 @@ def view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         link.buffer_was_written(locate(tensor).buffer)
         source.add(link)
         anchor.add(link)
-        return aliasing.view(mirror, outline.shape, outline.stride(), margin)
+        return aliasing.view(mirror, geometry.shape, geometry.stride(), margin)
 
 
 class _Link:

@@ -17,10 +17,11 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.diagnosis import spec
 from autoshim.diagnosis.origins import Origin, Origins
 from autoshim.diagnosis.spec import CallSpec
-from autoshim.dispatch.hooks import Level
 from autoshim.files import StrPath
 from autoshim.launch import mapped
 from autoshim.ops import Op
+from autoshim.ops.call import Call
+from autoshim.routing.plan import Level
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -124,7 +125,7 @@ class Recorder:
 
     def install(self, installation: Installation) -> None:
         table = installation.table
-        kernels = table.own | installation.hooks.layers.keys()
+        kernels = table.own | installation.hooked
         # These allocate their result before they reach a kernel, and a dtype can be fatal there already.
         allocating = {form for op in kernels for form in op.forms if table.composite(form) == dispatch.STRUCTURED}
         selecting = filter(None, map(ops.find, dispatch.names_with_kernel(dispatch.BACKEND_SELECT)))
@@ -132,12 +133,13 @@ class Recorder:
             op for op in selecting if op.name.startswith("aten::") and table.composite(op) == dispatch.EXPLICIT
         }
         for op in kernels | allocating | factories:
-            if op.family not in _UNHOOKABLE or op in installation.hooks.layers:
+            if op.family not in _UNHOOKABLE or op in installation.hooked:
                 installation.hook(op, self._recorded, Level.PROGRAM)
             if op in table.own and not op.is_plumbing:
                 installation.hook(op, self._marked, Level.NATIVE)
 
-    def _recorded(self, op: Op, inner: Kernel) -> Kernel:
+    def _recorded(self, call: Call, inner: Kernel) -> Kernel:
+        op = call.op
         is_notable = not (op.is_view or _allocates(op) or op.family == "_unsafe_view")
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -153,7 +155,7 @@ class Recorder:
 
         return kernel
 
-    def _marked(self, op: Op, inner: Kernel) -> Kernel:
+    def _marked(self, call: Call, inner: Kernel) -> Kernel:
         def kernel(*args: Any, **kwargs: Any) -> Any:
             self._tapes[threading.get_ident()].mark_native()
             return inner(*args, **kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -14,14 +13,13 @@ import torch
 
 from autoshim._torch import dispatch, observing
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
 from autoshim.diagnosis.compare import Difference
 from autoshim.diagnosis.origins import Origin, Origins
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify.reference import Shadow
-from autoshim.dispatch.hooks import Level
 from autoshim.ops import Op
-from autoshim.ops.call import Call, signature
+from autoshim.ops.call import Call
+from autoshim.routing.plan import Level
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -62,16 +60,23 @@ class Verifier:
         self._level = level
         self._lot = random.Random(0)  # Its own, to leave the program's random numbers alone.
         self._origins = Origins()
+        self._seen: set[tuple[Any, ...]] = set()
         self._thread = _ThisThread()
 
     def install(self, installation: Installation) -> None:
-        wrap = functools.partial(self._checked, installation.backend)
-        for op in installation.table.own | installation.hooks.layers.keys():
-            if not op.is_plumbing or op.family in _COPIES:
-                installation.hook(op, wrap, self._level)
+        def wraps_out(op: Op) -> bool:
+            """Its kernel only calls the `out=` form, where the router and the backend's kernel are."""
+            is_structured = installation.table.composite(op) == dispatch.STRUCTURED and op not in installation.table.own
+            return is_structured and installation.backend.uncallable.isdisjoint(form.name for form in op.forms)
 
-    def _checked(self, backend: Backend, op: Op, inner: Kernel) -> Kernel:
-        seen = set()
+        installation.backend.is_verifying = True
+        for op in installation.table.own | installation.hooked:
+            if (not op.is_plumbing or op.family in _COPIES) and not (self._level < Level.ROUTER and wraps_out(op)):
+                installation.hook(op, self._checked, self._level)
+
+    def _checked(self, call: Call, inner: Kernel) -> Kernel:
+        backend, op, seen = call.backend, call.op, self._seen
+        kind = op, *((tensor.dtype, tensor.dim(), tensor.is_cpu, tensor.is_contiguous()) for tensor in call.inputs)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if self._thread.is_checking:
@@ -80,7 +85,6 @@ class Verifier:
             try:
                 with dispatch.no_torch_function():
                     self._origins.note_forward()
-                    kind = signature((*args, *kwargs.values()))
                 if kind in seen and self._lot.random() >= self._share:
                     return inner(*args, **kwargs)
                 seen.add(kind)

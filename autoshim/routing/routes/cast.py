@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from autoshim.dispatch.reroute import Reroute
+from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
-from autoshim.routing.routes.forms import Variant, first_that_escapes, serve_with
-from autoshim.routing.routes.outline import outline
+from autoshim.routing import meta
+from autoshim.routing.routes import variants
+from autoshim.routing.routes.variants import Variant
 
 # Each holds every value of the one before. Nothing is narrowed unless a rule says `to`.
 _WIDER = {
@@ -28,29 +28,30 @@ _WIDER = {
 _WIDTH_MATTERS = ("bitwise_not", "random", "nextafter", "nan_to_num")
 
 
-def serve(call: Call, rule: Rule, reroute: Reroute) -> Any:
-    return serve_with(lambda functional: first_that_escapes(rule, _variants(functional, rule)), call, reroute)
+def plan(call: Call, rule: Rule) -> Kernel:
+    dtypes = list(_dtypes_to_try(call.as_functional() or call, rule))
+    return variants.plan(call, rule, lambda functional: (_in(functional, dtype) for dtype in dtypes))
 
 
-def _variants(call: Call, rule: Rule) -> Iterator[Variant]:
-    # The results are cast back by their outline, so without one their dtype would be a guess.
-    first = next(filter(None, outline(call)), None)
+def _dtypes_to_try(call: Call, rule: Rule) -> Iterator[torch.dtype]:
+    # The results are cast back, so their dtype has to be known.
+    first = next(filter(None, meta.result_dtypes(call)), None)
     if first is None or not (call.operands or "dtype" in call.arguments):
         return
     if rule.to is not None:
-        yield _in(call, rule.to)
+        yield rule.to
         return
     common = call.arguments.get("dtype") or (call.common_dtype if call.operands else first)
     if first.is_floating_point and not common.is_floating_point:
         common = first  # As `sin` and true division do with integers.
     if any(tensor.dtype != common for tensor in call.operands):
-        yield _in(call, common)
+        yield common
     if call.op.family not in _WIDTH_MATTERS:
         # float32 holds a small integer, but not a sum or a product of many.
         exact_in_float = call.op.family not in ("sum", "prod", "cumsum", "cumprod", "mm", "bmm", "dot", "pow", "mul")
         for wider in _WIDER.get(common, ()):
             if exact_in_float or wider.is_floating_point == common.is_floating_point:
-                yield _in(call, wider)
+                yield wider
 
 
 def _in(call: Call, dtype: torch.dtype) -> Variant:

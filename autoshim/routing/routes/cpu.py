@@ -13,48 +13,51 @@ from autoshim.errors import StrictError, Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.policy import Rule
+from autoshim.routing import meta, results
 
 # They replace all of `self`, so its old values need not cross.
 _OVERWRITING = ("fill", "zero", "copy", "uniform", "normal", "random", "exponential", "cauchy", "log_normal")
 
+# Under `strict`, a call on inputs up to this size is tried on the CPU, in case it is the program's own mistake.
+_TRIED_ELEMENTS = 1 << 24
+
 
 def serve(call: Call, rule: Rule, reroute: Reroute) -> Any:
-    op, device = call.op, call.device
-    require_leave(call, rule, reroute)
+    if reroute.strict and reroute.may_leave and _may_be_a_mistake(call):
+        _run_on_copies(call, reroute)
+    require_allowed(call, rule, reroute)
+    result, copies = _run_on_copies(call, reroute)
+    for tensor in {id(tensor): tensor for tensor in call.tensors(call.written)}.values():
+        if not tensor.is_cpu:
+            reroute.write(tensor, copies[id(tensor)])
+    device = call.device
+    return results.returned(call, result, lambda value, _: map_tensors(lambda x: reroute.to_device(x, device), value))
+
+
+def _run_on_copies(call: Call, reroute: Reroute) -> tuple[Any, dict[int, Tensor]]:
+    """The CPU's result, and the copy of each tensor by its identity: one passed twice is one on the host too."""
+    op = call.op
     if op.is_view:
         raise NotImplementedError(f"{call} returns a view, which a copy on the CPU cannot replace")
-
     unread = (*op.outs, "self") if op.is_in_place and op.family in _OVERWRITING else op.outs
-    copies: dict[int, Tensor] = {}  # By identity, so that a tensor passed twice is one tensor on the host too.
+    copies: dict[int, Tensor] = {}
     for tensor in call.tensors(name for name in op.tensor_inputs if name not in unread):
         if id(tensor) not in copies:
             copies[id(tensor)] = tensor if tensor.is_cpu else reroute.to_host(tensor)
     for tensor in call.tensors(unread):
         if id(tensor) not in copies:
-            copies[id(tensor)] = (
-                tensor if tensor.is_cpu else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            )
+            blank = tensor if tensor.is_cpu else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            copies[id(tensor)] = blank
 
     on_host = {name: map_tensors(lambda tensor: copies[id(tensor)], value) for name, value in call.arguments.items()}
     if "device" in on_host:
         on_host["device"] = torch.device("cpu")
     if on_host.get("generator") is not None:
         on_host["generator"] = call.backend.host_generator(on_host["generator"])
-    result = run_on_host(call.replace(**on_host))
-
-    for tensor in {id(tensor): tensor for tensor in call.tensors(written(call))}.values():
-        if not tensor.is_cpu:
-            reroute.write(tensor, copies[id(tensor)])
-
-    def returned(value: Any, owner: str | None) -> Any:
-        return call.arguments[owner] if owner else map_tensors(lambda tensor: reroute.to_device(tensor, device), value)
-
-    if len(op.returned) > 1:
-        return tuple(map(returned, result, op.returned))
-    return returned(result, op.returned[0]) if op.returned else None
+    return run_on_host(call.replace(**on_host)), copies
 
 
-def require_leave(call: Call, rule: Rule, reroute: Reroute) -> None:
+def require_allowed(call: Call, rule: Rule, reroute: Reroute) -> None:
     """Raise unless the call may leave the device."""
     if not reroute.may_leave:
         raise Unservable(f"it needs {call.op.label}, which runs on the CPU")
@@ -62,10 +65,17 @@ def require_leave(call: Call, rule: Rule, reroute: Reroute) -> None:
         raise StrictError(f"{call} would run on the CPU, which strict forbids. {rule.reason}")
 
 
-def written(call: Call) -> frozenset[str]:
-    if call.arguments.get("training") is False and "running_mean" in call.arguments:
-        return frozenset(call.op.outs)
-    return call.op.written
+def _may_be_a_mistake(call: Call) -> bool:
+    """Whether to let the CPU refuse a call, in PyTorch's words, before `strict` does."""
+    if call.op.is_random or any(tensor.is_cpu for tensor in call.tensors(call.op.written)):
+        return False
+    if sum(tensor.numel() for tensor in call.inputs) <= _TRIED_ELEMENTS:
+        return True
+    try:
+        meta.result_dtypes((call.op.outs and call.as_functional()) or call)
+    except Unservable:
+        return True
+    return False
 
 
 def run_on_host(call: Call) -> Any:
@@ -79,9 +89,9 @@ def run_on_host(call: Call) -> Any:
     return call.apply(rewrites.find(call)[-1]) if name in families.DEVICE_ONLY else call.run()
 
 
-def book_fallback(call: Call, result: Any, reroute: Reroute) -> None:
+def count_fallback(call: Call, result: Any, reroute: Reroute) -> None:
     """Count what the backend's own fallback moved: every tensor argument one way, and every result the other."""
     arguments = tensors_in(call.arguments.values())
-    results = {id(tensor): tensor for tensor in call.tensors(written(call)) + tensors_in([result])}
+    made = {id(tensor): tensor for tensor in call.tensors(call.written) + tensors_in([result])}
     reroute.bytes_to_host += sum(tensor.nbytes for tensor in arguments if not tensor.is_cpu)
-    reroute.bytes_to_device += sum(tensor.nbytes for tensor in results.values() if not tensor.is_cpu)
+    reroute.bytes_to_device += sum(tensor.nbytes for tensor in made.values() if not tensor.is_cpu)

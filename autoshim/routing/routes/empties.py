@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import is_recorded
 from autoshim.errors import Unservable
 from autoshim.ops import families
@@ -19,22 +18,26 @@ _SUMS = families.names("sum mm bmm mv dot embedding_dense_backward")
 _UPDATES = families.names("index_add index_copy index_fill _index_put_impl scatter scatter_add")
 
 
-def result(call: Call) -> Any:
-    """What a functional call returns, if no value decides it. The CPU checks the call, on zeros that take no memory."""
+def plan(call: Call) -> Kernel:
+    """For a functional call whose result no value decides. The CPU checks the call, on zeros that take no memory."""
     op, device = call.op, call.device
     may_count = any(tensor.numel() and not tensor.is_floating_point() for tensor in call.inputs)
     if op.written or (may_count and op.has_tag(torch.Tag.dynamic_output_shape)):
         raise Unservable("values decide its result")
     if any(map(is_recorded, call.inputs)):
         raise Unservable("a new tensor would have no gradient")
-    blank = call.replace(**{name: map_tensors(_zeros, call.arguments[name]) for name in op.tensor_inputs}).run()
+    try:
+        blank = call.replace(**{name: map_tensors(_zeros, call.arguments[name]) for name in op.tensor_inputs}).run()
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise Unservable(f"the call looks invalid: {error}") from error
     indices = call.tensors(families.SELECTORS.intersection(op.tensor_inputs))
     if op.family in _UPDATES and not all(index.numel() for index in indices):
-        return call.inputs[0].clone()
+        return lambda tensor, *args, **kwargs: tensor.clone()
     tensors = tensors_in([blank])
     if not tensors or (op.family not in _SUMS and any(tensor.numel() for tensor in tensors)):
         raise Unservable("an input is empty, but the result is not")
-    return map_tensors(lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype, device=device), blank)
+    shapes = map_tensors(_zeros, blank)
+    return lambda *args, **kwargs: map_tensors(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=device), shapes)
 
 
 def _zeros(like: Tensor) -> Tensor:

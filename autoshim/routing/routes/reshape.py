@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import Reroute
+from autoshim._torch.dispatch import Kernel
 from autoshim.errors import Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call, broadcast_shape, map_tensors
 from autoshim.policy import Rule
-from autoshim.routing.routes.forms import Variant, first_that_escapes, serve_with
+from autoshim.routing.routes import variants
+from autoshim.routing.routes.variants import Variant
 
 
-def serve(call: Call, rule: Rule, reroute: Reroute) -> Any:
-    return serve_with(lambda functional: first_that_escapes(rule, _variants(functional, rule)), call, reroute)
+def plan(call: Call, rule: Rule) -> Kernel:
+    return variants.plan(call, rule, lambda functional: _variants(functional, rule))
 
 
 def _variants(call: Call, rule: Rule) -> Iterator[Variant]:
-    """From the cheapest to the dearest."""
+    """From the cheapest to the most costly."""
     call = _with_positive_dims(call)
     # A rule without conditions does not say which change would help, so it gets them all.
     if rule.conditions:

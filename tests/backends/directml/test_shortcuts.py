@@ -38,7 +38,7 @@ def views_are_hooked():
 
 
 def test_a_steady_step_passes_one_hook_for_each_op_that_computes(hooks_passed, device):
-    step = overhead.trainer(device, "mse_loss")
+    step = overhead.trainer(device, "mse_loss", torch.nn.Tanh)
     for _ in range(2):
         step()
     hooks_passed.clear()
@@ -47,12 +47,12 @@ def test_a_steady_step_passes_one_hook_for_each_op_that_computes(hooks_passed, d
     assert len(hooks_passed) == profile.report.device_calls == 16
 
 
-def test_cpu_tensors_pass_only_the_hooks_on_reductions(hooks_passed):
+def test_a_step_on_the_cpu_passes_no_hook(hooks_passed):
     steps = [overhead.trainer(torch.device("cpu"), loss) for loss in ("cross_entropy", "mse_loss")]
     hooks_passed.clear()
     for step in steps:
         step()
-    assert hooks_passed == ["aten::mean.out", "aten::sum.IntList_out"]
+    assert hooks_passed == []
 
 
 REPEATED = {

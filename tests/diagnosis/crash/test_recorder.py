@@ -10,8 +10,8 @@ from autoshim.diagnosis.crash import crash_report, postmortem, recorder
 from autoshim.diagnosis.crash.recorder import Entry
 from autoshim.diagnosis.origins import Origin
 from autoshim.diagnosis.spec import CallSpec
-from autoshim.dispatch.hooks import Level
 from autoshim.launch.process import Ending
+from autoshim.routing.plan import Level
 from autoshim.session import session
 
 
@@ -83,7 +83,7 @@ def test_the_blame_goes_to_the_kernel_and_not_to_a_route_or_to_the_kernels_own_s
 def test_a_call_is_on_disk_while_it_runs(recordings, tmp_path, device, status, headline):
     deaths = []
 
-    def examining(op, inner):
+    def examining(call, inner):
         def kernel(*args, **kwargs):
             deaths.append(postmortem.examine(tmp_path, Ending(status, os.getpid())))
             return inner(*args, **kwargs)

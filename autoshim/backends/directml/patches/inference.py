@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from autoshim import ops
@@ -26,21 +25,13 @@ Function = Callable[..., Any]
 def install(installation: Installation) -> None:
     first = threading.Lock()
 
-    def mend() -> None:
+    def patch() -> None:
         if first.acquire(blocking=False):
             installation.patch(Tensor, "as_subclass", _as_subclass)
             installation.patch(Tensor, "__new__", _construct)
-            with dispatch.overriding_quietly():
-                library = installation.undo.enter_context(dispatch.library("aten"))
-                library.impl("alias", native.shallow_copy, installation.backend.key)
+            installation.register_at("aten::alias", installation.backend.key, native.shallow_copy)
 
-    def on_entry(wrapped: Function, _: Any, args: Any, kwargs: Any) -> Any:
-        mend()
-        return wrapped(*args, **kwargs)
-
-    installation.patch(torch.inference_mode, "__enter__", on_entry)
-    if torch.is_inference_mode_enabled():
-        mend()
+    installation.before_inference_mode(patch)
 
 
 def _as_subclass(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backends.directml import records
+from autoshim.backends.directml import aliasing, records
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -34,7 +34,7 @@ def install(installation: Installation) -> None:
         wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
         if wanted is None or not _is_ours(tensor):
             return wrapped(*args, **kwargs)
-        installation.hooks.wake()  # A kernel that is written in Python may be making the first window.
+        aliasing.before_a_window()  # Beneath autograd, as in a rewrite, nothing else would see this one coming.
         return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - records.locate(tensor).offset})
 
     installation.patch(Tensor, "storage_offset", _storage_offset)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autoshim import ops
 from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
+from autoshim.backends.directml import outputs
 from autoshim.ops import Op
 from autoshim.ops.call import Call
+from autoshim.routing import results
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -21,38 +25,43 @@ _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.ou
 
 
 def install(installation: Installation) -> None:
-    # PyTorch's own calls start beneath autograd, so they do not pay for a hook there.
-    library = installation.undo.enter_context(dispatch.library("aten"))
-    backend = installation.backend
-    table = installation.table
+    backend, table = installation.backend, installation.table
     own = [op for op in table.own if op.outs and not op.is_plumbing and not table.composite(op) and op.tensor_inputs]
+    # PyTorch's own calls start beneath autograd, so they do not pay for a hook there.
     for op in (*own, ops.get("diag.out")):  # That one is a composite too, which leaves it no autograd kernel.
-        library.impl(op.name, functools.partial(_through_a_new_tensor, backend, op), f"Autograd{backend.key}")
-    for name in _UNPORTABLE:  # As layers, since a rule on one of these composites needs the same place.
-        installation.hook(name, lambda op, _: functools.partial(_through_a_new_tensor, backend, op), needs_inner=False)
+        installation.register_at(
+            op.name, f"Autograd{backend.key}", functools.partial(_through_a_new_tensor, backend, op)
+        )
+    for op in map(ops.get, _UNPORTABLE):
+        installation.take_over(op, functools.partial(_through_a_new_tensor, backend, op))
+
+    # Inference mode has no autograd, so there the program's calls are told from PyTorch's by `outputs.fitting`.
+    for op in own:
+        if op.name not in outputs.UNCALLABLE:
+            installation.hook(op, _unless_fitting)
+    hook_the_rest = installation.defer(outputs.CALLED_BY_THE_CPU)
+    installation.before_inference_mode(hook_the_rest)
+    installation.hook("logsumexp", functools.partial(_after, hook_the_rest))  # Its kernel calls `sum` with `out=`.
+
+
+def _after(action: Callable[[], None], call: Call, inner: Kernel) -> Kernel:
+    action()
+    return inner
+
+
+def _unless_fitting(call: Call, inner: Kernel) -> Kernel:
+    backend, op = call.backend, call.op
+    if call.has_fitting_outs or not (torch.is_inference_mode_enabled() or op.name in outputs.CALLED_BY_THE_CPU):
+        return inner
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if outputs.this_thread.has_fitting_outs:
+            return inner(*args, **kwargs)
+        return _through_a_new_tensor(backend, op, *args, **kwargs)
+
+    return kernel
 
 
 def _through_a_new_tensor(backend: Backend, op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    call = Call(backend, op, args, kwargs)
-    outs = call.tensors(op.outs)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs + outs):
-        raise RuntimeError(
-            f"{op.family}(): functions with out=... arguments don't support automatic differentiation, "
-            "but one of the arguments requires grad."
-        )
-    call.require_one_device()
-    if call.arguments.get("dtype", ...) is None and torch.can_cast(call.inputs[0].dtype, outs[0].dtype):
-        call = call.replace(dtype=outs[0].dtype)  # A reduction accumulates in its destination's dtype.
-    functional = call.as_functional()
-    assert functional is not None  # Each of the plugin's `out=` kernels has such a form.
-    with dispatch.no_torch_function():
-        results = functional.run()
-        results = results if len(outs) > 1 else (results,)
-        for out, result in zip(outs, results, strict=True):
-            if not torch.can_cast(result.dtype, out.dtype):
-                raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
-        for out, result in zip(outs, results, strict=True):
-            if out.shape != result.shape:
-                out.resize_(result.shape)
-            out.copy_(result)
-    return tuple(outs) if len(outs) > 1 else outs[0]
+    with dispatch.no_torch_function(), outputs.fitting():
+        return results.into_outs(Call(backend, op, args, kwargs))

@@ -1,7 +1,11 @@
-"""`data_ptr` and `untyped_storage`, as far as libraries use them to find and size shared weights."""
+"""What reaches for a tensor's memory: the plugin's fused functions, and `data_ptr` and `untyped_storage`.
+
+Libraries use the last two to find and size shared weights, and that much is served.
+"""
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +15,9 @@ from torch import Tensor
 from autoshim._torch import framework, memory
 from autoshim.backend import span
 from autoshim.backends.directml import aliasing, records
-from autoshim.tensor.shim import ShimTensor, unwrapped
+from autoshim.ops.call import map_tensors
+from autoshim.tensor.rounding import values_of
+from autoshim.tensor.shim import ShimTensor, is_on_host, shims_in, unwrapped
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -19,6 +25,8 @@ if TYPE_CHECKING:
 # A buffer's addresses start at its identity times this. So two buffers never overlap, and native code that is handed
 # such an address refuses it as too large instead of reading from it.
 _ADDRESSES_PER_BUFFER = 1 << 40
+
+_FUSED_FUNCTIONS = ("apply_rotary_position_emb", "mlp_llama", "mlp_phi2", "mlp_phi3", "multi_head_attention", "rmsnorm")
 
 
 @dataclass(frozen=True)
@@ -62,9 +70,22 @@ def install(installation: Installation) -> None:
     installation.patch(*framework.TYPED_STORAGE, _typed_storage)
     installation.patch(Tensor, "is_shared", _is_shared)
     installation.patch(Tensor, "share_memory_", _share_memory)
+    for name in _FUSED_FUNCTIONS:
+        installation.patch(sys.modules["torch_directml_native"], name, _on_plain_tensors)
     # Forward-mode autograd lays a tangent out in its buffer as the primal lies in its own.
     installation.take_over("_has_same_storage_numel", _has_same_storage_numel)
     installation.take_over("_new_zeros_with_same_feature_meta", _zeros_laid_out_as)
+
+
+def _on_plain_tensors(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Call one of the plugin's C++ functions, which would read a stand-in as if it had a buffer, on what stores it."""
+    stand_ins = shims_in(args, kwargs)
+    if not stand_ins:
+        return wrapped(*args, **kwargs)
+    if any(map(is_on_host, stand_ins)):
+        raise RuntimeError(f"torch_directml.{wrapped.__name__} takes no {next(filter(is_on_host, stand_ins)).dtype}")
+    result = wrapped(*map_tensors(values_of, args), **{name: map_tensors(values_of, x) for name, x in kwargs.items()})
+    return map_tensors(lambda tensor: tensor.to(stand_ins[0].dtype), result)
 
 
 def _has_same_storage_numel(first: Tensor, second: Tensor) -> bool:

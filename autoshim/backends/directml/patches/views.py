@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,13 +10,13 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, memory
+from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import span
-from autoshim.backends.directml import aliasing, copying, native, reinterpreting
+from autoshim.backends.directml import aliasing, copying, native, reinterpreting, view_gradients
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.dispatch import hooks
-from autoshim.ops import Op
+from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -26,73 +25,40 @@ if TYPE_CHECKING:
 MAX_SPLIT_GROWTH = 16
 MAX_SPLIT_BYTES = 256 << 20
 
-_DORMANT = ("as_strided", "view", "_reshape_alias")
-# The kernels that give `as_strided` an offset. All others, such as `narrow` and `unbind`, call one of these.
-_MAKING_WINDOWS = (
-    *("slice.Tensor", "select.int", "diagonal", "split.Tensor", "split_with_sizes", "unsafe_split_with_sizes"),
-    *("as_strided_", "as_strided_copy", "slice_inverse"),
-)
-
-
-class _Replay(threading.local):
-    """Autograd takes every offset to be 0, so it must learn where a window lies by replaying the op that made it.
-
-    It reads the thread's setting just after the kernel returns. Replay mishandles a view that is reshaped in place,
-    so it is switched off again at the next view that can do without.
-    """
-
-    is_ours = False
-
-    def require(self, needed: bool) -> None:
-        if needed and not memory.replays_views():
-            self.is_ours = True
-            memory.set_replays_views(True)
-        elif self.is_ours and not needed:
-            self.is_ours = False
-            memory.set_replays_views(False)
-
-
-_replay = _Replay()
+# Until there is a window or an inference tensor, the plugin's own kernels for these are right, and a step calls dozens.
+_DEFERRED = ("as_strided", "view", "_reshape_alias")
+# PyTorch's kernels that give `as_strided` an offset. Others, such as `narrow` and `unbind`, call `slice` or `select`.
+_MAKING_WINDOWS = ("diagonal", "unsafe_split_with_sizes", "as_strided_copy", "slice_inverse")
 
 
 def install(installation: Installation) -> None:
     for name, kernel in _KERNELS.items():
-        installation.take_over(name, kernel, dormant=name in _DORMANT)
-    installation.undo.callback(_replay.require, False)
-    _wake_in_time(installation)
-
-
-def _wake_in_time(installation: Installation) -> None:
-    """Until there is a window or an inference tensor, the plugin's own views are right, and a step makes dozens."""
-    wake = installation.hooks.wake
-
-    def waking(op: Op, inner: Kernel) -> Kernel:
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            wake()
-            return inner(*args, **kwargs)
-
-        return kernel
-
-    def wake_first(wrapped: Kernel, _: Any, args: Any, kwargs: Any) -> Any:
-        wake()
-        return wrapped(*args, **kwargs)
-
+        installation.take_over(name, kernel)
     for name in _MAKING_WINDOWS:
-        installation.hook(name, waking)
-    # A program's own `as_strided` passes the autograd key. Those that make up `t` and `expand` start beneath it.
-    op, library = ops.get("as_strided"), installation.undo.enter_context(dispatch.library("aten"))
-    differentiable = hooks.raw(op, dispatch.kernel_at(op.overload, dispatch.AUTOGRAD))
-    library.impl(op.name, waking(op, differentiable), f"Autograd{installation.backend.key}")
-    installation.patch(torch.inference_mode, "__enter__", wake_first)
-    if aliasing.anchors or torch.is_inference_mode_enabled():
-        wake()
+        installation.hook(name, _making_windows)
+    hook_views = installation.defer(_DEFERRED)
+    aliasing.on_window.append(hook_views)
+    installation.undo.callback(aliasing.on_window.remove, hook_views)
+    installation.before_inference_mode(hook_views)
+    if aliasing.anchors:
+        hook_views()
+    view_gradients.install(installation)
+
+
+def _making_windows(call: Call, inner: Kernel) -> Kernel:
+    aliasing.before_a_window()
+    return inner
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether the plugin's own kernels make a right view of this tensor's start."""
-    if _replay.is_ours:
-        _replay.require(False)
-    return not (torch.is_inference_mode_enabled() or tensor.is_inference() or is_window(tensor))
+    return tensor.is_inference() == torch.is_inference_mode_enabled() and not is_window(tensor)
+
+
+def _view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
+    if not shift and _is_ordinary(tensor):
+        return native.alias(tensor, size, stride)
+    return aliasing.view(tensor, size, stride, shift or 0)
 
 
 def as_strided(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
@@ -101,11 +67,28 @@ def as_strided(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift
         raise RuntimeError("mismatch in length of strides and shape")
     if size and min(*size, *stride) < 0:
         raise RuntimeError(f"as_strided: Negative strides and sizes are not supported, got {size} and {stride}")
-    if not shift and _is_ordinary(tensor):
-        return native.alias(tensor, size, stride)
-    result = aliasing.view(tensor, size, stride, shift or 0)
-    _replay.require(bool(shift) or is_window(tensor))
-    return result
+    return _view(tensor, size, stride, shift)
+
+
+def slice_(tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
+    size, stride = [*tensor.size()], [*tensor.stride()]
+    if step < 1 or not -len(size) <= dim < len(size):
+        return _pytorchs("slice.Tensor")(tensor, dim, start, end, step)  # It raises.
+    taken = range(size[dim])[start:end:step]
+    shift, size[dim] = taken.start * stride[dim], len(taken)
+    stride[dim] *= step
+    return _view(tensor, size, stride, shift)
+
+
+def select(tensor: Tensor, dim: int, index: int) -> Tensor:
+    size, stride = [*tensor.size()], [*tensor.stride()]
+    if not (-len(size) <= dim < len(size) and -size[dim] <= index < size[dim]):
+        return _pytorchs("select.int")(tensor, dim, index)  # It raises.
+    return _view(tensor, size, stride, index % size.pop(dim) * stride.pop(dim))
+
+
+def _pytorchs(name: str) -> Kernel:
+    return hooks.kernel_at(ops.get(name), dispatch.EXPLICIT)
 
 
 def as_strided_(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
@@ -115,7 +98,7 @@ def as_strided_(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shif
 
 def view(tensor: Tensor, size: Sequence[int]) -> Tensor:
     shaped = native.view(tensor, size)
-    return shaped if _is_ordinary(tensor) else as_strided(tensor, shaped.shape, shaped.stride())
+    return shaped if _is_ordinary(tensor) else aliasing.view(tensor, shaped.shape, shaped.stride())
 
 
 def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
@@ -142,22 +125,22 @@ def is_set_to(tensor: Tensor, other: Tensor) -> bool:
 
 def _splitter(name: str) -> Kernel:
     """PyTorch's own kernel, which makes views where the plugin's makes copies."""
-    into_views = dispatch.kernel_at(ops.get(name).overload, dispatch.EXPLICIT)
+    into_views = _pytorchs(name)
 
     def split(tensor: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
+        aliasing.before_a_window()
         if tensor.dim() and tensor.nbytes * tensor.size(dim) > MAX_SPLIT_BYTES:
-            outlines = into_views(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), sizes, dim)
-            total = sum(span(piece.shape, piece.stride()) for piece in outlines) * tensor.itemsize
+            pieces = into_views(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), sizes, dim)
+            total = sum(span(piece.shape, piece.stride()) for piece in pieces) * tensor.itemsize
             if total > max(MAX_SPLIT_BYTES, MAX_SPLIT_GROWTH * tensor.nbytes):
                 warnings.warn(
-                    f"autoshim: as views, the {len(outlines)} pieces of this split would take {total >> 20} MB on "
+                    f"autoshim: as views, the {len(pieces)} pieces of this split would take {total >> 20} MB on "
                     "DirectML. They are copies, so a write to one does not reach the tensor that was split.",
                     stacklevel=2,
                 )
-                views = (aliasing.view(tensor, p.shape, p.stride(), int(p.storage_offset())) for p in outlines)
+                views = (aliasing.view(tensor, p.shape, p.stride(), int(p.storage_offset())) for p in pieces)
                 return [copying.packed(piece, piece.dtype) for piece in views]
-        with dispatch.no_torch_function():
-            return into_views(tensor, sizes, dim)
+        return into_views(tensor, sizes, dim)
 
     return split
 
@@ -165,7 +148,9 @@ def _splitter(name: str) -> Kernel:
 _KERNELS: dict[str, Kernel] = {
     "as_strided": as_strided,
     "as_strided_": as_strided_,
-    "_reshape_alias": as_strided,
+    "_reshape_alias": _view,
+    "slice.Tensor": slice_,
+    "select.int": select,
     "view": view,
     "view.dtype": reinterpreting.view_as_dtype,
     "split.Tensor": _splitter("split.Tensor"),

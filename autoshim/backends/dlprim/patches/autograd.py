@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.ops import Op
+from autoshim.ops.call import Call
 from autoshim.rewrites.basics import per_axis
 
 if TYPE_CHECKING:
@@ -24,12 +25,14 @@ Sizes = list[int] | tuple[int, ...]
 
 
 def install(installation: Installation) -> None:
-    installation.hook("linear", lambda op, inner: dispatch.kernel_at(op.overload, dispatch.IMPLICIT), needs_inner=False)
+    installation.take_over("linear", dispatch.kernel_at(ops.get("linear").overload, dispatch.IMPLICIT))
     installation.take_over("relu", lambda tensor: tensor.clone().relu_())
     installation.hook("max_pool2d", _pool)
 
 
-def _pool(op: Op, inner: Kernel) -> Kernel:
+def _pool(call: Call, inner: Kernel) -> Kernel:
+    op = call.op
+
     def kernel(
         images: Tensor,
         size: Sizes,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.ops import Op
+from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -26,7 +26,7 @@ def _per_channel(tensor: Tensor | None, default: float, images: Tensor) -> Tenso
     return images.new_full(images.shape[1:2], default) if tensor is None else tensor.contiguous()
 
 
-def _forward(op: Op, inner: Kernel) -> Kernel:
+def _forward(call: Call, inner: Kernel) -> Kernel:
     def kernel(
         images: Tensor,
         weight: Tensor | None,
@@ -47,7 +47,7 @@ def _forward(op: Op, inner: Kernel) -> Kernel:
     return kernel
 
 
-def _backward(op: Op, inner: Kernel) -> Kernel:
+def _backward(call: Call, inner: Kernel) -> Kernel:
     def kernel(
         grad: Tensor,
         images: Tensor,

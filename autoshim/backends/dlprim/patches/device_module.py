@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim import DEVICE_TYPE, device_count
-from autoshim.ops import Op
+from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -64,6 +64,6 @@ def _pin_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
     return tensor.clone() if tensor.is_cpu and not args and not kwargs else wrapped(*args, **kwargs)
 
 
-def _blocking(op: Op, inner: Kernel) -> Kernel:
+def _blocking(call: Call, inner: Kernel) -> Kernel:
     """A download that does not block would pin its result."""
     return lambda tensor, **options: inner(tensor, **options | {"non_blocking": False})

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend, span
-from autoshim.ops import Op
+from autoshim.backend import span
 from autoshim.ops.call import Call
+from autoshim.routing import results
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -26,7 +26,7 @@ _MAX_RANK = 8
 def install(installation: Installation) -> None:
     for op in installation.table.own:
         if op.written and not op.is_plumbing:
-            installation.hook(op, lambda op, inner: _through_a_copy(installation.backend, op, inner))
+            installation.hook(op, _through_a_copy)
     installation.hook("_copy_from", _copy)
     installation.hook("empty.memory_format", _with_an_index)
     installation.take_over("empty_strided", _empty_strided)
@@ -34,7 +34,9 @@ def install(installation: Installation) -> None:
     installation.take_over("set_.source_Tensor", _set)
 
 
-def _through_a_copy(backend: Backend, op: Op, inner: Kernel) -> Kernel:
+def _through_a_copy(like: Call, inner: Kernel) -> Kernel:
+    backend, op = like.backend, like.op
+
     def is_safe(tensor: Tensor) -> bool:
         # Random numbers are stored four at a time, also past the end of a view.
         has_neighbours = op.is_random and tensor.untyped_storage().nbytes() > tensor.nbytes
@@ -48,18 +50,13 @@ def _through_a_copy(backend: Backend, op: Op, inner: Kernel) -> Kernel:
             return inner(*args, **kwargs)
         wholes = {name: view.clone(memory_format=torch.contiguous_format) for name, view in views.items()}
         result = call.replace(**wholes).apply(inner)
-        for name, view in views.items():
-            if view.shape != wholes[name].shape:
-                view.resize_(wholes[name].shape)
-            view.copy_(wholes[name])
-        results = result if len(op.returned) > 1 else (result,)
-        returned = tuple(views.get(owner or "", value) for owner, value in zip(op.returned, results, strict=True))
-        return returned if len(returned) > 1 else returned[0]
+        results.deliver(list(views.values()), list(wholes.values()))
+        return results.returned(call, result)
 
     return kernel
 
 
-def _copy(op: Op, inner: Kernel) -> Kernel:
+def _copy(call: Call, inner: Kernel) -> Kernel:
     """The backend's copy does not broadcast, does not know that a bool is 0 or 1, and has a limit on rank."""
 
     def kernel(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
@@ -75,7 +72,7 @@ def _copy(op: Op, inner: Kernel) -> Kernel:
     return kernel
 
 
-def _with_an_index(op: Op, inner: Kernel) -> Kernel:
+def _with_an_index(call: Call, inner: Kernel) -> Kernel:
     """A tensor on plain "ocl" would keep the index -1: another device than "ocl:0", and one without random numbers."""
 
     def kernel(size: Sequence[int], *, device: torch.device, **options: Any) -> Tensor:

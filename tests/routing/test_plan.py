@@ -1,6 +1,7 @@
 """What is remembered about a call must hold for every call that is taken for its repetition."""
 
 import inspect
+import math
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 from support import assert_same_as_cpu, rand
 
 import autoshim
-from autoshim.routing import fingerprints
-from autoshim.routing.fingerprints import Memo, fingerprint
+from autoshim.routing import plan
+from autoshim.routing.plan import key_of
 
 
 def calls(profile):
@@ -118,29 +119,45 @@ _calls = st.tuples(st.lists(_picks, max_size=2), st.dictionaries(st.sampled_from
 
 
 @given(st.lists(_calls, min_size=30, max_size=30, unique_by=repr))
-def test_calls_that_differ_have_different_fingerprints(picked):
+def test_calls_that_differ_have_different_keys(picked):
     found = {
-        fingerprint(tuple(_ARGUMENTS[i] for i in args), {name: _ARGUMENTS[i] for name, i in kwargs.items()})
+        key_of(tuple(_ARGUMENTS[i] for i in args), {name: _ARGUMENTS[i] for name, i in kwargs.items()})
         for args, kwargs in picked
     }
     assert len(found) == len(picked)
 
 
-def test_data_and_floats_are_no_part_of_a_fingerprint():
-    first, second = ((rand(2, seed=n), [0.5 * n]) for n in (1, 2))
-    assert fingerprint(first, {"alpha": 0.1}) == fingerprint(second, {"alpha": 0.2}) is not None
+def plans_made(calls, constants=None):
+    made = []
+    kernel = plan.PlanCache().kernel(lambda args, kwargs: made.append(args) or (lambda *args: None), lambda: constants)
+    for args in calls:
+        kernel(*args)
+    return len(made)
 
 
-def test_subclasses_and_long_lists_are_never_remembered():
-    memo = Memo()
-    for argument in (rand(2).as_subclass(type("Other", (torch.Tensor,), {})), [rand(2)] * 100):
-        assert memo.remember(fingerprint((argument,), {}), "verdict") == "verdict"
-    assert not memo
+def test_data_is_no_part_of_the_key():
+    assert plans_made([(rand(2, seed=seed),) for seed in range(3)]) == 1
 
 
-def test_a_full_memo_forgets_its_oldest_call(monkeypatch):
-    monkeypatch.setattr(fingerprints, "MAX_REMEMBERED", 2)
-    memo = Memo()
-    for key in "abc":
-        memo.remember(key, key)
-    assert list(memo) == ["b", "c"]
+def test_a_float_is_in_the_key_unless_the_op_only_computes_with_it():
+    rates = [(0.1 / step,) for step in range(1, 50)]
+    assert plans_made(rates) == len(rates)
+    assert plans_made(rates, constants=()) == 1
+    assert plans_made(rates, constants=[0.05]) == 3
+    assert plans_made([(value,) for value in (0.5, -0.5, 0.0, 1.0, 2.0, 2.5, 7e4, math.inf, math.nan)], ()) == 9
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_threads_modes_are_in_the_key(mode):
+    outside = key_of((1,), {})
+    with mode():
+        assert key_of((1,), {}) != outside
+
+
+def test_a_long_list_of_tensors_is_never_cached():
+    assert plans_made([([rand(2)] * 100,)] * 3) == 3
+
+
+def test_a_full_cache_forgets_its_oldest_plan(monkeypatch):
+    monkeypatch.setattr(plan, "MAX_PLANS", 2)
+    assert plans_made([(1,), (2,), (1,), (3,), (2,), (1,)]) == 4

@@ -2,41 +2,38 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoshim._torch.dispatch import Kernel
 from autoshim.errors import Unservable
-from autoshim.ops import Op, families
+from autoshim.ops import families
 from autoshim.ops.call import Call, broadcast_shape, map_tensors
-from autoshim.routing.fingerprints import Memo
 
 Dtypes = tuple[torch.dtype | None, ...]
 
-# A learning rate changes at every step, and would fill the memory.
-_VALUE_DECIDES_NOTHING = frozenset({float, complex, torch.Generator, type(None)})
-_remembered: defaultdict[Op, Memo[Dtypes]] = defaultdict(Memo)
+
+def in_result_dtypes(call: Call, compute: Kernel) -> Kernel:
+    """A kernel that casts what `compute` returns to the dtypes which a functional call like this one gives."""
+    dtypes = result_dtypes(call)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        result = compute(*args, **kwargs)
+        if isinstance(result, tuple):
+            return tuple(_cast(item, dtype) for item, dtype in zip(result, dtypes, strict=True))
+        return _cast(result, dtypes[0])
+
+    return kernel if dtypes else compute
 
 
-def outline(call: Call) -> Dtypes:
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    return value if dtype is None or value is None or value.dtype == dtype else value.to(dtype)
+
+
+def result_dtypes(call: Call) -> Dtypes:
     """The dtype of each result, or nothing if only data could tell. Raises `Unservable` if the call is invalid."""
-    memo, key = _remembered[call.op], (torch.get_default_dtype(), *map(_shape_of, call.arguments.values()))
-    dtypes = memo.get(key)
-    return memo.remember(key, _work_out(call)) if dtypes is None else dtypes
-
-
-def _shape_of(value: Any) -> Any:
-    kind = type(value)
-    if kind in _VALUE_DECIDES_NOTHING:
-        return kind
-    if kind is list or kind is tuple:
-        return tuple(map(_shape_of, value))
-    return (value.dtype, value.shape) if isinstance(value, Tensor) else (kind, value)
-
-
-def _work_out(call: Call) -> Dtypes:
     op = call.op
     if op.has_tag(torch.Tag.dynamic_output_shape) or op.has_tag(torch.Tag.data_dependent_output):
         return ()

@@ -8,13 +8,13 @@ import torch
 from support import rand, routes
 
 import autoshim
-from autoshim.routing import fingerprints
+from autoshim.routing import plan
 from benchmarks import memory
 
 
 @pytest.mark.vulkan  # One backend will do.
 def test_memory_is_flat_over_shapes_that_never_repeat(enable, device, monkeypatch):
-    monkeypatch.setattr(fingerprints, "MAX_REMEMBERED", 16)  # So that a short run fills the memos.
+    monkeypatch.setattr(plan, "MAX_PLANS", 16)  # So that a short run fills the cache.
     enable(memory.POLICY)
     memory.reroute(device, range(300))
     before = memory.python_blocks()

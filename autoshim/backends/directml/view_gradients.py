@@ -1,0 +1,61 @@
+"""Gradients through a write to a view.
+
+Autograd finds a view's place in its base by `storage_offset()`, which is always 0 here. With view replay on, it
+instead repeats the op that made the view. That is a setting of the thread, so it is on for just that op.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from autoshim import ops
+from autoshim._torch import dispatch, identity, memory
+from autoshim._torch.dispatch import Kernel
+from autoshim.backends.directml import aliasing
+from autoshim.dispatch import hooks
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation
+
+# Autograd refuses a write to one of several views that an op returns, so `split` and `unbind` need no replay.
+_WITH_AN_OFFSET = ("slice.Tensor", "select.int", "diagonal", "as_strided", "slice_inverse")
+_RESHAPING_IN_PLACE = ("t_", "transpose_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "unsqueeze_", "as_strided_")
+
+
+def install(installation: Installation) -> None:
+    key = f"Autograd{installation.backend.key}"
+    for op in map(ops.get, _WITH_AN_OFFSET):
+        installation.register_at(op.name, key, _replayed(hooks.kernel_at(op, dispatch.AUTOGRAD), op.family))
+    for op in map(ops.get, _RESHAPING_IN_PLACE):
+        kernel = functools.partial(_reshape, hooks.kernel_at(op, dispatch.AUTOGRAD), op.functional or op)
+        installation.register_at(op.name, key, kernel)
+
+
+def _replayed(differentiable: Kernel, family: str) -> Kernel:
+    def kernel(*args: Any) -> Tensor:
+        if family == "as_strided":  # The program's own. Those that make up `t` and `expand` start beneath autograd.
+            aliasing.before_a_window()
+        if not torch.is_grad_enabled() or memory.replays_views():
+            return differentiable(*args)
+        memory.set_replays_views(True)
+        try:
+            return differentiable(*args)
+        finally:
+            memory.set_replays_views(False)
+
+    return kernel
+
+
+def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -> Tensor:
+    """A replay would give a view the shape that it had when it was made. So the tensor becomes a view of that view."""
+    if memory.base_of(tensor) is None or type(tensor) is not Tensor or not identity.can_become(tensor):
+        return in_place(tensor, *args)
+    with torch.enable_grad():
+        reshaped = functional(tensor, *args)
+    in_place(tensor, *args)
+    identity.swap(tensor, reshaped)
+    return tensor

@@ -1,0 +1,133 @@
+"""The plan for a call, and the cache of plans.
+
+A plan is the kernel that serves one kind of call. It is made at the first such call, by handing the original kernel to
+each of the op's layers in turn. A layer with nothing to do returns the kernel that it was given, so a later call pays
+only for the layers that it needs.
+
+**The key holds all of a call but the data in its tensors:** each tensor's class, dtype, sizes, strides, device and
+`requires_grad`; every other argument; the default dtype; and grad and inference mode. A layer may decide by these and
+by nothing else, and it may not keep the call. One thing is held loosely. Of a float that is given to plain arithmetic,
+such as a learning rate, the key holds how it compares with the numbers that a check or one of the op's rules names.
+"""
+
+from __future__ import annotations
+
+import bisect
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, get_default_dtype, is_grad_enabled, is_inference_mode_enabled
+from torch.nn import Parameter
+
+from autoshim._torch.dispatch import Kernel, no_torch_function
+from autoshim.ops.call import Call
+
+#: From a call and the kernel beneath, makes the kernel for the calls that have the same key.
+Layer = Callable[[Call, Kernel], Kernel]
+
+#: Makes the plan for a call, from its positional and keyword arguments.
+Planner = Callable[[tuple[Any, ...], dict[str, Any]], Kernel]
+
+MAX_PLANS = 512  #: For each op.
+_MAX_TENSORS = 32  # In a list. A `cat` of ever more tensors would fill the memory, so it is planned at each call.
+
+_FLOAT16, _FLOAT32 = (torch.finfo(dtype).max for dtype in (torch.float16, torch.float32))
+_CHECKED_FLOATS = {sign * size for sign in (1, -1) for size in (0, 1, 2**7, 2**8, 2**15, _FLOAT16, 2**24, _FLOAT32)}
+
+
+class Level(enum.IntEnum):
+    """The order of the layers around a kernel, from the inside out."""
+
+    PATCH = enum.auto()  #: Fixes the backend's views, copies and allocation.
+    NATIVE = enum.auto()  #: Sees the calls that the router lets through.
+    ROUTER = enum.auto()
+    STAND_IN = enum.auto()  #: Takes the calls that make a dtype which the device cannot hold.
+    PROGRAM = enum.auto()  #: Sees what the program sees.
+
+
+class PlanCache:
+    """The latest plans of each of a backend's ops."""
+
+    def __init__(self) -> None:
+        self._by_op: list[OrderedDict[Hashable, Kernel]] = []
+
+    def clear(self) -> None:
+        for plans in self._by_op:
+            plans.clear()
+
+    def kernel(self, make_plan: Planner, constants: Callable[[], Iterable[float] | None] = lambda: None) -> Kernel:
+        """A kernel that serves each call of one op by its plan.
+
+        For an arithmetic op, `constants` gives the numbers that its rules name. It is asked at the first call.
+        """
+        plans: OrderedDict[Hashable, Kernel] = OrderedDict()
+        bounds: Sequence[float] | None = None
+        is_first = True
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            key = key_of(args, kwargs, bounds)
+            return (plans.get(key) or new_plan(key, args, kwargs))(*args, **kwargs)
+
+        def new_plan(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
+            nonlocal bounds, is_first
+            if is_first:
+                named = constants()
+                bounds, is_first = None if named is None else sorted(_CHECKED_FLOATS.union(named)), False
+                key = key_of(args, kwargs, bounds)
+                self._by_op.append(plans)
+            with no_torch_function():
+                plan = make_plan(args, kwargs)
+            if key is not None:
+                plans[key] = plan
+                if len(plans) > MAX_PLANS:
+                    plans.popitem(last=False)
+            return plan
+
+        return kernel
+
+
+def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] | None = None) -> Hashable:
+    """None for a call that is not cached. Every hook starts here, so each step counts."""
+    parts: list[Any] = [get_default_dtype(), is_grad_enabled(), is_inference_mode_enabled()]
+    if kwargs:
+        parts += kwargs
+        args = (*args, *kwargs.values())
+    try:
+        for value in args:
+            kind = type(value)
+            if kind is Tensor or kind is Parameter:
+                parts += value.dtype, value.shape, value.stride(), value.get_device(), value.requires_grad
+            elif kind in _HELD_AS_THEY_ARE:
+                parts.append(value)
+            elif kind is list and (not value or type(value[0]) is int):
+                parts.append((*value,))
+            elif kind is float and bounds:
+                parts += kind, bisect.bisect(bounds, value), value in bounds, value.is_integer(), value != value
+            else:
+                parts += kind, _key_of_other(value, bounds)
+    except (TypeError, RuntimeError):  # A long list, a symbolic size, or a layout without strides.
+        return None
+    return tuple(parts)
+
+
+# Not bool or float, as `True == 1 == 1.0`.
+_HELD_AS_THEY_ARE = frozenset({int, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
+
+
+def _key_of_other(value: Any, bounds: Sequence[float] | None) -> Hashable:
+    if isinstance(value, bool | float | complex):
+        return value
+    if isinstance(value, torch.Generator):
+        return value.device
+    if isinstance(value, Tensor):  # A subclass. One that wraps another tensor says what else its plans depend on.
+        with no_torch_function():
+            sizes, strides = value.shape, value.layout == torch.strided and value.stride()
+            hash((sizes, strides))
+            return value.dtype, sizes, strides, value.device, value.requires_grad, getattr(value, "_plan_key", None)
+    key = key_of(value, {}, bounds) if isinstance(value, list | tuple) and len(value) <= _MAX_TENSORS else None
+    if key is None:
+        raise TypeError
+    return key

@@ -1,0 +1,74 @@
+"""Delivering a call's results. Routes compute new tensors, from which the in-place and `out=` forms are made here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch.reroute import this_thread
+from autoshim.ops import Op
+from autoshim.ops.call import Call, tensors_in
+
+
+def through_functional(op: Op, functional: Kernel) -> Kernel:
+    """A kernel for any form of an op, from one for the form that returns new tensors."""
+    if not op.outs and not op.is_in_place:
+        return functional
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        written = [kwargs.pop(name) for name in op.outs] or args[:1]
+        deliver(tensors_in(written), tensors_in([functional(*args, **kwargs)]), may_resize=bool(op.outs))
+        return None if not op.returned else tuple(written) if len(written) > 1 else written[0]
+
+    return kernel
+
+
+def into_outs(call: Call) -> Any:
+    """Serve an `out=` call by dispatching its functional form."""
+    outs = call.tensors(call.op.outs)
+    call.require_one_device()
+    if call.arguments.get("dtype", ...) is None and torch.can_cast(call.inputs[0].dtype, outs[0].dtype):
+        call = call.replace(dtype=outs[0].dtype)  # A reduction accumulates in its destination's dtype.
+    functional = call.as_functional()
+    assert functional is not None
+    is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd()
+    with dispatch.below_autograd():
+        sources = tensors_in([functional.run()])
+    differentiable = outs + call.inputs if sources[0].is_floating_point() or sources[0].is_complex() else outs
+    if is_recorded and any(tensor.requires_grad for tensor in differentiable):
+        raise RuntimeError(
+            f"{call.op.family}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+    deliver(outs, sources)
+    return tuple(outs) if len(outs) > 1 else outs[0]
+
+
+def deliver(destinations: Sequence[Tensor], sources: Sequence[Tensor], may_resize: bool = True) -> None:
+    """Write each result to its destination. If one does not fit, raise as PyTorch does before any is written."""
+    for destination, source in zip(destinations, sources, strict=True):
+        if not torch.can_cast(source.dtype, destination.dtype):
+            names = (each.new_empty(0, device="cpu").type()[6:-6] for each in (source, destination))
+            raise RuntimeError("result type {} can't be cast to the desired output type {}".format(*names))
+        if destination.shape != source.shape and not may_resize:
+            shapes = list(destination.shape), list(source.shape)
+            raise RuntimeError("output with shape {} doesn't match the broadcast shape {}".format(*shapes))
+    reroute = this_thread.reroute
+    for destination, source in zip(destinations, sources, strict=True):
+        if reroute is not None and type(destination) in (Tensor, torch.nn.Parameter):
+            reroute.write(destination, source if source.dtype == destination.dtype else source.to(destination.dtype))
+        else:
+            (destination if destination.shape == source.shape else destination.resize_(source.shape)).copy_(source)
+
+
+def returned(call: Call, result: Any, convert: Callable[[Any, int], Any] = lambda value, position: value) -> Any:
+    """What a call returns: the caller's own tensor for each that it wrote, and `convert` of the other results."""
+    owners = call.op.returned
+    values = zip(owners, result if len(owners) > 1 else (result,), strict=False)
+    results = [call.arguments[owner] if owner else convert(value, i) for i, (owner, value) in enumerate(values)]
+    return tuple(results) if len(owners) > 1 else next(iter(results), None)
