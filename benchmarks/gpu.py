@@ -25,6 +25,8 @@ import autoshim
 from autoshim import rewrites
 from autoshim._torch import dispatch
 from autoshim.ops import family_of
+from autoshim.ops.call import tensors_in
+from benchmarks.cases import CASES, passes
 from benchmarks.table import print_table
 
 Step = Callable[[], Tensor]
@@ -73,6 +75,20 @@ WORK = {
     "8 x (conv, GroupNorm, SiLU) with Adam": (group_norm_net, ["lerp", "native_group_norm_backward", "silu_backward"]),
     "Swin-T inference, batch 32": (swin, ["roll"]),
     "grid_sample, 1080p": (warp, ["grid_sampler_2d"]),
+}
+
+
+#: Cases of the sweep, and the ops that are taken from CUDA for each.
+SINGLE_OPS = {
+    "scatter_add": ["scatter_add"],
+    "accumulating index_put": ["_index_put_impl"],
+    "index_put_ of a token": ["_index_put_impl"],
+    "index_copy_ of a token": ["index_copy"],
+    "nll_loss": ["nll_loss_forward", "nll_loss_backward"],
+    "grid_sample": ["grid_sampler_2d", "grid_sampler_2d_backward"],
+    "bicubic": ["upsample_bicubic2d", "upsample_bicubic2d_backward"],
+    "bilinear": ["upsample_bilinear2d", "upsample_bilinear2d_backward"],
+    "conv3d": ["convolution_overrideable", "convolution_backward_overrideable"],
 }
 
 
@@ -129,8 +145,42 @@ def measure(build: Callable[[], Step], ops: list[str]) -> list[str]:
     return [*(f"{value:.2f}" for value in (native, cpu, rewrite, *ratios, cpu / rewrite)), f"{error:.0e}"]
 
 
+def _conv3d(image: Tensor, weight: Tensor) -> Tensor:
+    """The overload that PyTorch calls for an out-of-tree backend."""
+    return torch.ops.aten.convolution_overrideable(image, weight, None, [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1)
+
+
+def single_op(name: str, ops: list[str]) -> Iterator[list[str]]:
+    """A row for each pass that reaches one of the ops."""
+    runs, (function, *inputs) = {}, CASES[name]
+    for route, each in (("native", function), ("rewrite", _conv3d if name == "conv3d" else function)):
+        torch.manual_seed(0)
+        with routed(ops, route):
+            runs[route] = [run for run, _ in passes((each, *inputs), 1, torch.device("cuda"), filled=True)]
+    for step, suffix in enumerate(("", ", backward")[: len(runs["native"])]):
+        results, peaks = {}, {}
+        for route in runs:
+            with routed(ops, route), autoshim.profile(max_cpu_calls=0) as region:
+                torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
+                results[route] = tensors_in([runs[route][step]()])
+                peaks[route] = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:,.0f}"
+        if not region.report.rows:
+            continue
+        for want, got in zip(*results.values(), strict=True):
+            assert (got - want).float().norm() <= 1e-2 * want.float().norm(), f"{name}{suffix} differs"
+        times: dict[str, list[float]] = {route: [] for route in runs}
+        for route in [*runs] * 5:
+            with routed(ops, route):
+                times[route].append(milliseconds(runs[route][step]))
+        native, rewrite = map(statistics.median, times.values())
+        yield [name + suffix, f"{native:.3f}", f"{rewrite:.3f}", f"{rewrite / native:.1f}", *peaks.values()]
+
+
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, median ms per step")
+    header = ["Op", "Native", "Rewritten", "Rewritten / native", "Native, peak MB", "Rewritten, peak MB"]
+    print_table(header, (row for name, ops in SINGLE_OPS.items() for row in single_op(name, ops)))
     ratios = ["Rewritten / native", "Formulas alone / native", "CPU / rewritten"]
     header = ["Work", "Native", "Via the CPU", "Rewritten", *ratios, "Error"]
     print_table(header, ([name, *measure(*work)] for name, work in WORK.items()))

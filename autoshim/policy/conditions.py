@@ -22,9 +22,9 @@ DeviceTest = Callable[[Backend, torch.device], bool]
 
 @dataclass(frozen=True)
 class Condition:
+    """It is asked once for each plan, so it may look only at what the plan's key holds."""
+
     holds: Test
-    #: True if `call.signature` settles it, so that the router asks once and not at each call.
-    by_signature: bool
 
 
 def _mixed_dtypes(call: Call) -> bool:
@@ -93,6 +93,12 @@ def _kernel_spans_input(call: Call) -> bool:
     return image is not None and weight is not None and image.shape[2:] == weight.shape[2:]
 
 
+def _long_dim(call: Call) -> bool:
+    """The first input has more than 256 elements along `dim`."""
+    dim, rank = call.arguments.get("dim"), call.inputs[0].dim() if call.inputs else 0
+    return isinstance(dim, int) and -rank <= dim < rank and call.inputs[0].shape[dim] > 256
+
+
 def _inexact_number(call: Call) -> bool:
     """A number is NaN or too large for float32 to count to, or has a fraction although the tensors are integers."""
     numbers = _numbers(list(call.arguments.values()))
@@ -103,7 +109,7 @@ def _inexact_number(call: Call) -> bool:
 def requires_grad(call: Call) -> bool:
     """Autograd records the call. Under `verify` every call counts, so that none is allowed a shortcut."""
     is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
-    return is_recorded or getattr(call.backend, "is_verifying", False)
+    return is_recorded or call.backend.is_verifying
 
 
 def _numbers(value: Any) -> list[float]:
@@ -111,32 +117,33 @@ def _numbers(value: Any) -> list[float]:
 
 
 #: Conditions that are true or false of a call.
-FLAGS = {
-    "mixed_dtypes": Condition(_mixed_dtypes, True),
-    "scalar_first": Condition(_scalar_first, True),
-    "scalar_operand": Condition(_scalar_operand, True),
-    "cpu_operand": Condition(_cpu_operand, True),
-    "bool_number": Condition(lambda call: any(type(number) is bool for number in call.numbers), True),
-    "zero_dim": Condition(lambda call: any(t.dim() == 0 and not t.is_cpu for t in call.inputs), True),
-    "empty": Condition(lambda call: any(t.numel() == 0 for t in call.inputs), True),
-    "contiguous": Condition(lambda call: all(t.is_contiguous() for t in call.inputs), True),
-    "empty_out": Condition(lambda call: any(t.numel() == 0 for t in call.tensors(call.op.outs)), True),
-    "contiguous_out": Condition(lambda call: all(t.is_contiguous() for t in call.tensors(call.op.written)), True),
-    "other_out_dtype": Condition(_other_out_dtype, True),
-    "requires_grad": Condition(requires_grad, False),
-    "broadcast": Condition(_broadcast, False),
-    "negative_dim": Condition(_negative_dim, False),
-    "partial_index": Condition(lambda call: {"index", "dim"} <= call.arguments.keys() and _partial_index(call), False),
-    "uneven_scale": Condition(_uneven_scale, False),
-    "one_channel": Condition(_one_channel, False),
-    "kernel_spans_input": Condition(_kernel_spans_input, False),
-    "inexact_number": Condition(_inexact_number, False),
+FLAGS: dict[str, Test] = {
+    "mixed_dtypes": _mixed_dtypes,
+    "scalar_first": _scalar_first,
+    "scalar_operand": _scalar_operand,
+    "cpu_operand": _cpu_operand,
+    "bool_number": lambda call: any(type(number) is bool for number in call.numbers),
+    "zero_dim": lambda call: any(t.dim() == 0 and not t.is_cpu for t in call.inputs),
+    "empty": lambda call: any(t.numel() == 0 for t in call.inputs),
+    "contiguous": lambda call: all(t.is_contiguous() for t in call.inputs),
+    "empty_out": lambda call: any(t.numel() == 0 for t in call.tensors(call.op.outs)),
+    "contiguous_out": lambda call: all(t.is_contiguous() for t in call.tensors(call.op.written)),
+    "other_out_dtype": _other_out_dtype,
+    "requires_grad": requires_grad,
+    "broadcast": _broadcast,
+    "negative_dim": _negative_dim,
+    "long_dim": _long_dim,
+    "partial_index": lambda call: {"index", "dim"} <= call.arguments.keys() and _partial_index(call),
+    "uneven_scale": _uneven_scale,
+    "one_channel": _one_channel,
+    "kernel_spans_input": _kernel_spans_input,
+    "inexact_number": _inexact_number,
 }
 
 
 def _flag(name: str, value: Any) -> Condition:
-    condition, wanted = FLAGS[name], values.flag(value)
-    return Condition(lambda call: condition.holds(call) == wanted, condition.by_signature)
+    test, wanted = FLAGS[name], values.flag(value)
+    return Condition(lambda call: test(call) == wanted)
 
 
 def _dtype(value: Any) -> Condition:
@@ -146,17 +153,17 @@ def _dtype(value: Any) -> Condition:
         tensors = [tensor for tensor in call.operands if not tensor.is_cpu] or call.tensors(call.op.outs)
         return call.arguments.get("dtype") in wanted or any(tensor.dtype in wanted for tensor in tensors)
 
-    return Condition(holds, True)
+    return Condition(holds)
 
 
 def _min_rank(value: Any) -> Condition:
     bound = values.rank(value)
-    return Condition(lambda call: call.rank >= bound, True)
+    return Condition(lambda call: call.rank >= bound)
 
 
 def _max_rank(value: Any) -> Condition:
     bound = values.rank(value)
-    return Condition(lambda call: call.rank <= bound, True)
+    return Condition(lambda call: call.rank <= bound)
 
 
 #: Tests of one argument: how to read the policy's value, and how to compare the argument with it.
@@ -198,7 +205,7 @@ def _arguments(value: Any) -> Condition:
         names = _by_lower_case(call.op)
         return all(name in names and test(call.arguments[names[name]], setting) for name, test, setting in tests)
 
-    return Condition(holds, False)
+    return Condition(holds)
 
 
 @functools.cache
@@ -231,7 +238,7 @@ DEVICE_CONDITIONS: dict[str, Callable[[Any], DeviceTest]] = {
 
 def _on_device(name: str, value: Any) -> Condition:
     test = DEVICE_CONDITIONS[name](value)
-    return Condition(lambda call: test(call.backend, call.device), True)
+    return Condition(lambda call: test(call.backend, call.device))
 
 
 CONDITIONS: dict[str, Callable[[Any], Condition]] = {

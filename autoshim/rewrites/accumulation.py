@@ -1,23 +1,36 @@
 """Combining the values that share an index, without a scatter that adds.
 
 A backend's `scatter_add` may keep just one of the values that collide. Here no two writes that matter ever meet, so
-the result is also the same at every run.
+the result is also the same at every run. The values are sorted by index, and each run of equal indices is totalled
+in a tree of blocks, so the work is linear.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, arange, where
+from autoshim.rewrites.basics import (
+    EXACT_IN_FLOAT32,
+    arange,
+    chunks,
+    clone,
+    constant,
+    padded,
+    spare_bytes,
+    where,
+    with_size,
+)
 
 # Up to this many elements, comparing every index with every slot is quicker than a sort and its many small steps.
 _DENSE_LIMIT = 2**20
+_WIDEST_BLOCK = 64
+_BYTES_TO_SORT_A_KEY = 32
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -40,28 +53,102 @@ def neutral(reduce: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if reduce == "amin" else torch.iinfo(dtype).min
 
 
+_REDUCE: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "sum": torch.sum,
+    "prod": torch.prod,
+    "amax": torch.amax,
+    "amin": torch.amin,
+}
+
+
+def _selected(reduce: str, mask: Tensor, values: Tensor, dim: int | None = None) -> Tensor:
+    """The values where the mask holds, reduced along a dim if one is given. The mask lacks their last axis."""
+    values = where(mask.unsqueeze(-1), values, neutral(reduce, values.dtype))
+    return values if dim is None else _REDUCE[reduce](values, dim).to(values.dtype)
+
+
 def accumulate(values: Tensor, index: Tensor, size: int, reduce: str = "sum") -> Tensor:
     """`result[a, index[a, k, b], b]` collects `values[a, k, b]`. The index may have size 1 on the outer axes."""
-    if size >= EXACT_IN_FLOAT32 or values.dtype == torch.bool or values.is_complex():
-        raise Unservable("it accumulates real numbers, in fewer than 2**24 slots")
+    before, _, after = values.shape
+    if len(index) * size * index.shape[2] >= 2**31 - 1 or values.dtype == torch.bool or values.is_complex():
+        raise Unservable("it accumulates real numbers, in fewer than 2**31 slots")
     if reduce == "sum" and values.is_floating_point() and values.numel() * size <= _DENSE_LIMIT:
         hits = index.unsqueeze(1) == arange(size, index, index.dtype).view(size, 1, 1)
         return where(hits, values.unsqueeze(1), 0).sum(2)
 
-    keys, order = index.float().sort(dim=1)
-    totals = _scan_runs(values.gather(1, order.expand(values.shape)), keys, reduce)
-    # The last of each run holds its total. The others go to a spare slot.
-    slots = where(keys != pad(keys, (0, 0, 0, 1), value=-1)[:, 1:], keys, size).long()
-    before, length, after = values.shape
-    result = values.new_full((before, max(length, size + 1), after), neutral(reduce, values.dtype))
-    return result.scatter(1, slots.expand(values.shape), totals)[:, :size].contiguous()
+    # An axis along which the index varies joins the slots, so that one sort serves all.
+    keys, slots = index.int(), size
+    if index.shape[2] > 1:
+        keys = keys * constant(after, keys) + arange(after, keys, keys.dtype)
+        values, slots = values.reshape(before, -1, 1), slots * after
+    if len(index) > 1:
+        keys = keys + (arange(before, keys, keys.dtype) * constant(slots, keys)).view(-1, 1, 1)
+        values, slots = values.reshape(1, -1, values.shape[2]), slots * before
+    keys, row = keys.reshape(-1), values.nbytes // values.shape[1]
+    parts = chunks(len(keys), len(keys) * _BYTES_TO_SORT_A_KEY, 2 * (values.nbytes + index.nbytes + slots * row))
+    if parts[0].stop > EXACT_IN_FLOAT32:
+        parts = [slice(start, start + EXACT_IN_FLOAT32) for start in range(0, len(keys), EXACT_IN_FLOAT32)]
+    totals = (_by_sorting(values[:, part], keys[part], slots, reduce) for part in parts)
+    return functools.reduce(_COMBINE[reduce], totals).reshape(before, size, after)
 
 
-def _scan_runs(values: Tensor, keys: Tensor, reduce: str) -> Tensor:
-    """A running total within each run of equal keys, in steps that double."""
-    length = values.shape[1]
-    for step in (2**power for power in range((length - 1).bit_length())):
-        same = keys == pad(keys[:, : length - step], (0, 0, step, 0), value=-1)
-        earlier = pad(values[:, : length - step], (0, 0, step, 0))
-        values = torch.where(same, combine(reduce, values, earlier), values)
-    return values
+def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor:
+    """`result[:, keys[k]]` collects `values[:, k]`."""
+    keys, order = keys.sort()
+    is_last = keys != padded(keys[1:], 0, 0, 1, -1) if len(keys) > 1 else keys == keys
+    targets = where(is_last, keys, slots).long()  # Only the last of a run is written. The others go to a spare slot.
+    count, excess = len(keys), -len(keys) % _WIDEST_BLOCK
+    keys, values = padded(keys, 0, 0, excess, -1), values.index_select(1, padded(order, 0, 0, excess))
+    del order, is_last
+    if slots >= count:
+        values = _totals(values, keys, reduce)[:, :count]
+        blank = constant(neutral(reduce, values.dtype), values).expand(with_size(values.shape, 1, slots + 1))
+        return blank.scatter(1, targets.view(1, -1, 1).expand(values.shape), values)[:, :slots].contiguous()
+    places = arange(count, keys, torch.float32)
+    ends = clone(torch.zeros_like(places).scatter(0, targets, places)[:slots])
+    del places, targets
+    return _totals_at(values, keys, reduce, ends, arange(slots, keys, keys.dtype))
+
+
+def _in_blocks(values: Tensor, keys: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The values as (before, blocks, width, after), the keys as (blocks, width), and the key that follows each block.
+
+    Wide blocks need few kernels, but each query copies one.
+    """
+    fitting = spare_bytes(2 * values.nbytes) * len(keys) // (queries * values.nbytes)
+    width = 2 ** max(min(fitting, _WIDEST_BLOCK, 2 * len(keys)).bit_length() - 1, 1)
+    excess = -len(keys) % width
+    keys = padded(keys, 0, 0, excess, -1).view(-1, width)
+    following = padded(keys[:, 0], 0, 0, 1, -1)[1:]
+    return padded(values, 1, 0, excess).unflatten(1, keys.shape), keys, following
+
+
+def _totals(values: Tensor, keys: Tensor, reduce: str) -> Tensor:
+    """At the last place of each run of equal keys, the run's total. The other places hold parts of it."""
+    count = len(keys)
+    blocks, keys, following = _in_blocks(values, keys, count)
+    totals = _selected(reduce, keys.unsqueeze(2) == keys.unsqueeze(1), blocks.unsqueeze(2), 3)
+    if len(keys) > 1:
+        # What each block hands on to the next is a shorter problem of the same kind.
+        carried = _totals(_selected(reduce, keys[:, -1] == following, totals[:, :, -1]), following, reduce)
+        carried = padded(carried[:, :-1], 1, 1, 0, neutral(reduce, values.dtype))
+        totals = combine(reduce, totals, _selected(reduce, keys == keys[:, :1], carried.unsqueeze(2)))
+    return totals.flatten(1, 2)[:, :count]
+
+
+def _totals_at(values: Tensor, keys: Tensor, reduce: str, ends: Tensor, wanted: Tensor) -> Tensor:
+    """The totals of the wanted keys, given where their runs end. The places are floats, which divide quickly."""
+    if len(ends) >= len(keys):
+        ends = ends.long()
+        return _selected(
+            reduce, keys.index_select(0, ends) == wanted, _totals(values, keys, reduce).index_select(1, ends)
+        )
+    blocks, keys, following = _in_blocks(values, keys, len(ends))
+    ends = (ends * (1 / keys.shape[1])).floor()
+    last = ends.long()
+    totals = _selected(reduce, keys.index_select(0, last) == wanted.unsqueeze(1), blocks.index_select(1, last), 2)
+    if len(keys) == 1:
+        return totals
+    handed_on = _selected(reduce, keys == following.unsqueeze(1), blocks, 2)
+    # Nothing is handed on to the first block, so for a run that ends there any place will do.
+    return combine(reduce, totals, _totals_at(handed_on, following, reduce, (ends - 1).abs(), wanted))

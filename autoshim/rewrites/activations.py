@@ -55,7 +55,7 @@ def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Ten
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     x = upcast(x)
     buffer = x.abs().neg().exp()
-    return where(x > 0, 0, x) - buffer.log1p(), buffer
+    return buffer.log1p().neg_().add_(clamp_max(x, 0)), buffer
 
 
 @rewrite("log_sigmoid_backward")
@@ -109,12 +109,6 @@ def relu(x: Tensor) -> Tensor:
 def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     grad = upcast(grad)
     return grad * (where(mask, constant(scale, grad), 0) if mask.dtype == torch.bool else mask * scale)
-
-
-@rewrite("relu_", when=lambda call: call.arguments["self"].is_floating_point())
-def relu_(x: Tensor) -> Tensor:
-    zero = constant(0, x)
-    return torch.where(x < zero, zero, x, out=x)
 
 
 @rewrite("leaky_relu_backward")

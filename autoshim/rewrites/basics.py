@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -16,10 +16,14 @@ from autoshim.errors import Unservable
 Operand = Tensor | float
 
 _NARROW = (torch.float16, torch.bfloat16)
-_NEVER_STAND_INS = (torch.float32, torch.int64, torch.int32, torch.bool)
+# A tensor of another dtype may be a stand-in, which is of no use once the policy changes.
+_SHARED_DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.bool)
 
 #: float32 holds every integer up to here, and some backends do integer arithmetic in it.
 EXACT_IN_FLOAT32 = 2**24
+
+# Temporaries of up to this many bytes cost less than the kernels that would avoid them.
+_SMALL = 2**24
 
 
 def upcast(tensor: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ def item(operand: Operand) -> float:
 
 def scalar_tensor(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A 0-dim tensor that calls share, since making one costs as much as an op. Never write to it or return it."""
-    if dtype not in _NEVER_STAND_INS or (value == 0 and str(value).startswith("-")):  # As a key, -0.0 is 0.0.
+    if dtype not in _SHARED_DTYPES or (value == 0 and str(value).startswith("-")):  # As a key, -0.0 is 0.0.
         return torch.full((), value, dtype=dtype, device=device)
     return _cached_scalar(value, dtype, device)
 
@@ -149,3 +153,33 @@ def one_minus(tensor: Tensor) -> Tensor:
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
     return where(mask, scalar_tensor(1, dtype, mask.device), 0)
+
+
+def spare_bytes(held: int) -> int:
+    """What one temporary may take, in an op whose inputs and results take `held`."""
+    return max(held // 2, _SMALL)
+
+
+def chunks(length: int, needed: int, held: int) -> list[slice]:
+    """Split an axis so that a temporary of `needed` bytes, made a chunk at a time, stays within `spare_bytes`."""
+    step = max(length * spare_bytes(held) // max(needed, 1), 1)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def joined(parts: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(parts, dim) if parts[1:] else parts[0]
+
+
+def by_rows(function: Callable[[Tensor], Tensor], rows: Tensor, needed: int) -> Tensor:
+    """Apply a function that treats each row by itself to a chunk at a time, if its temporaries take too many bytes."""
+    parts = chunks(len(rows), needed, 2 * rows.nbytes)
+    return joined([function(rows[part]) for part in parts], 0) if parts[1:] else function(rows)
+
+
+def padded(tensor: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
+    """Constant padding along one axis. With none to add, it is the tensor itself."""
+
+    def border(width: int) -> list[Tensor]:
+        return [constant(value, tensor).expand(with_size(tensor.shape, dim, width))] if width > 0 else []
+
+    return joined([*border(before), tensor, *border(after)], dim)

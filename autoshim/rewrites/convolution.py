@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn.functional import conv2d, pad
 
 from autoshim import ops
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import upcast
+from autoshim.rewrites.basics import chunks, constant, joined, upcast
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, unrolled, window_count
 
@@ -29,8 +30,11 @@ class _Plain(NamedTuple):
     def forward(self, image: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if image.dim() == 4:
             return conv2d(image, weight, bias, *self)
-        planes = self._planar.forward(self._stacked(image, weight), weight.flatten(1, 2), bias)
-        return planes.unflatten(0, (image.shape[0], -1)).transpose(1, 2).contiguous()
+        slabs = []
+        for _, inputs, depth in self._slabs(image, weight):
+            planes = self._planar.forward(_stacked(image[:, :, inputs], depth, weight), weight.flatten(1, 2), bias)
+            slabs.append(planes.unflatten(0, (len(image), -1)).transpose(1, 2))
+        return joined(slabs, 2).contiguous()
 
     def backward(self, grad: Tensor, image: Tensor, weight: Tensor, wanted: list[bool]) -> list[Tensor | None]:
         """The gradients of the image and the weight."""
@@ -40,27 +44,38 @@ class _Plain(NamedTuple):
             geometry = (*self[:3], False, [0, 0], self.groups)
             grads = ops.get("convolution_backward")(grad.contiguous(), image, weight, None, *geometry, [*wanted, False])
             return [each if want else None for each, want in zip(grads, wanted, strict=False)]
-        planes = grad.transpose(1, 2).flatten(0, 1)
-        of_stack, of_weight = self._planar.backward(planes, self._stacked(image, weight), weight.flatten(1, 2), wanted)
-        if of_stack is not None:
-            batch, channels = image.shape[:2]
-            taps = of_stack.reshape(batch, grad.shape[2], channels, -1).transpose(1, 2)
-            taps = taps.reshape(batch, channels, -1, math.prod(image.shape[3:]))
-            of_stack = self._depth(image, weight).transposed.apply(taps, 2).view(image.shape).to(image.dtype)
-        return [of_stack, None if of_weight is None else of_weight.reshape(weight.shape)]
+        of_image, of_weight = image.new_zeros(image.shape) if wanted[0] else None, None
+        for outputs, inputs, depth in self._slabs(image, weight):
+            planes, slab = grad[:, :, outputs].transpose(1, 2).flatten(0, 1), image[:, :, inputs]
+            of_stack, share = self._planar.backward(planes, _stacked(slab, depth, weight), weight.flatten(1, 2), wanted)
+            if of_image is not None and of_stack is not None:
+                taps = of_stack.reshape(len(image), -1, image.shape[1], of_stack[0].numel() // image.shape[1])
+                taps = taps.transpose(1, 2).reshape(*image.shape[:2], -1, math.prod(image.shape[3:]))
+                of_image[:, :, inputs].add_(depth.transposed.apply(taps, 2, image.dtype).view(slab.shape))
+            if share is not None:
+                of_weight = upcast(share) if of_weight is None else of_weight + upcast(share)
+        return [of_image, None if of_weight is None else of_weight.reshape(weight.shape).to(weight.dtype)]
 
     @property
     def _planar(self) -> _Plain:
         return _Plain(self.stride[1:], self.padding[1:], self.dilation[1:], self.groups)
 
-    def _depth(self, image: Tensor, weight: Tensor) -> Taps:
-        geometry = image.shape[2], weight.shape[2], self.stride[0], self.padding[0], self.dilation[0]
-        return unrolled(*geometry, window_count(*geometry))
+    def _slabs(self, image: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Taps]]:
+        """A few output planes at a time, the input planes that they read, and the taps among those."""
+        size, kernel, (stride, padding, dilation) = image.shape[2], weight.shape[2], (each[0] for each in self[:3])
+        sizes = self.output_size(image, weight)
+        held = image.nbytes + len(image) * len(weight) * math.prod(sizes) * image.itemsize
+        for outputs in chunks(sizes[0], 3 * image.nbytes * kernel * sizes[0] // size, held):
+            first, count = outputs.start * stride - padding, outputs.stop - outputs.start
+            start = min(max(first, 0), size - 1)
+            stop = min(max(first + (count - 1) * stride + (kernel - 1) * dilation + 1, start + 1), size)
+            yield outputs, slice(start, stop), unrolled(stop - start, kernel, stride, start - first, dilation, count)
 
-    def _stacked(self, image: Tensor, weight: Tensor) -> Tensor:
-        batch, channels, _, height, width = image.shape
-        taps = self._depth(image, weight).apply(image, 2).view(batch, channels, -1, weight.shape[2] * height * width)
-        return taps.transpose(1, 2).reshape(-1, channels * weight.shape[2], height, width)
+
+def _stacked(image: Tensor, depth: Taps, weight: Tensor) -> Tensor:
+    batch, channels, _, height, width = image.shape
+    taps = depth.apply(image, 2).view(batch, channels, -1, weight.shape[2] * height * width)
+    return taps.transpose(1, 2).reshape(-1, channels * weight.shape[2], height, width)
 
 
 def _plain(image: Tensor, transposed: bool, *geometry: list[int], groups: int) -> _Plain:
@@ -89,8 +104,8 @@ def convolution(
     groups: int,
 ) -> Tensor:
     if image.dim() == 4 and not transposed and any(padding):
-        padded = pad(image, [padding[1], padding[1], padding[0], padding[0]])
-        return conv2d(padded, weight, bias, stride, 0, dilation, groups)
+        bordered = pad(image, [padding[1], padding[1], padding[0], padding[0]])
+        return conv2d(bordered, weight, bias, stride, 0, dilation, groups)
     plain = _plain(image, transposed, stride, padding, dilation, groups=groups)
     if not transposed:
         return plain.forward(image, weight, bias)
@@ -99,10 +114,10 @@ def convolution(
     sizes = [(size - 1) * s - 2 * p + d * (kernel - 1) + extra + 1 for size, kernel, s, p, d, extra in axes]
     if min(sizes) < 1 or any(extra >= max(s, d) for _, _, s, _, d, extra in axes):
         raise Unservable("the padding does not fit")
-    blank = image.new_zeros((image.shape[0], weight.shape[1] * groups, *sizes))
+    blank = constant(0, image).expand(len(image), weight.shape[1] * groups, *sizes)  # Only its shape is read.
     result, _ = plain.backward(_fitted(image, plain.output_size(blank, weight)), blank, weight, [True, False])
     assert result is not None
-    return result if bias is None else result + bias.view(-1, *[1] * len(sizes))
+    return result if bias is None else result.add_(bias.view(-1, *[1] * len(sizes)))
 
 
 @rewrite("convolution_backward_overrideable")

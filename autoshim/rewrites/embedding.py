@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import arange, clamp_min, indicator, upcast, where
+from autoshim.rewrites.basics import arange, chunks, clamp_min, constant, indicator, padded, upcast, where
 from autoshim.rewrites.registry import rewrite
 
 _SUM, _MEAN, _MAX = range(3)
@@ -46,10 +45,12 @@ def embedding_bag(
     starts = accumulate(torch.ones_like(offsets, dtype=torch.float32).view(1, -1, 1), offsets.view(1, -1, 1), count + 1)
     bag = (starts[:, :count].cumsum(1) - 1).long()
     counted = (indices != padding_idx).view(1, -1, 1)
-    rows = upcast(weight.index_select(0, indices)).unsqueeze(0)
-    if per_sample_weights is not None:
-        rows = rows * upcast(per_sample_weights).reshape(-1, 1)
-    total = accumulate(where(counted, rows, 0), bag, bags + 1)[0, :bags]
+    total = constant(0, starts)
+    for part in chunks(count, 3 * count * weight[:1].nbytes, 2 * (len(weight) + bags) * weight[:1].nbytes):
+        rows = upcast(weight.index_select(0, indices[part])).unsqueeze(0)
+        if per_sample_weights is not None:
+            rows *= upcast(per_sample_weights[part]).reshape(-1, 1)
+        total = total + accumulate(where(counted[:, part], rows, 0), bag[:, part], bags + 1)[0, :bags]
     sizes = accumulate(indicator(counted), bag, bags + 1)[0, :bags]
     sizes_as_indices = sizes.view(-1).to(offsets.dtype)
     result = total / clamp_min(sizes, 1) if mode == _MEAN else total
@@ -74,7 +75,12 @@ def embedding_bag_backward(
     shares = upcast(grad)
     if mode == _MEAN:
         shares = shares / clamp_min(bag_size[: len(grad)].to(shares.dtype), 1).view(-1, 1)
-    shares = pad(shares, (0, 0, 0, 1)).index_select(0, offset2bag)  # Indices after the last offset are in no bag.
-    if per_sample_weights is not None:
-        shares = shares * upcast(per_sample_weights).reshape(-1, 1)
-    return embedding_dense_backward(shares, indices, num_weights, padding_idx, False).to(grad.dtype)
+    shares, total = padded(shares, 0, 0, 1), constant(0, shares)  # Indices after the last offset are in no bag.
+    for part in chunks(
+        len(indices), 3 * len(indices) * grad[:1].nbytes, 2 * (len(grad) + num_weights) * grad[:1].nbytes
+    ):
+        rows = shares.index_select(0, offset2bag[part])
+        if per_sample_weights is not None:
+            rows *= upcast(per_sample_weights[part]).reshape(-1, 1)
+        total = embedding_dense_backward(rows, indices[part], num_weights, padding_idx, False).add_(total)
+    return total.to(grad.dtype)

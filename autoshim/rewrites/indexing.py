@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from autoshim.errors import Unservable
+from autoshim.ops.call import Call
 from autoshim.rewrites.accumulation import accumulate, combine
 from autoshim.rewrites.basics import (
     Operand,
@@ -18,12 +18,15 @@ from autoshim.rewrites.basics import (
     constant,
     flatten_around,
     item,
+    padded,
     upcast,
-    where,
     with_size,
     wrap_dim,
 )
 from autoshim.rewrites.registry import rewrite
+
+#: Takes a tensor, an index and a source, all at rank 3.
+Update = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
 
@@ -49,9 +52,7 @@ def _compact(index: Tensor, dim: int) -> Tensor:
     return flatten_around(_corner(index, tuple(shape)), dim)
 
 
-def _scattered(
-    tensor: Tensor, dim: int, index: Tensor, source: Operand, update: Callable[[Tensor, Tensor, Tensor], Tensor]
-) -> Tensor:
+def _scattered(tensor: Tensor, dim: int, index: Tensor, source: Operand, update: Update) -> Tensor:
     """Apply `update(part, index, source)`, at rank 3, to the part of the tensor that the index covers."""
     dim, index, whole = wrap_dim(dim, tensor), _lifted(index), _lifted(tensor)
     shape = with_size(index.shape, dim, whole.shape[dim])
@@ -73,7 +74,13 @@ def scatter_3d(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
     size, excess = part.shape[1], source.shape[1] - part.shape[1]
     if excess <= 0:
         return part.scatter(1, index.expand(source.shape), source)
-    return pad(part, (0, 0, 0, excess)).scatter(1, index.expand(source.shape), source)[:, :size].contiguous()
+    return padded(part, 1, 0, excess).scatter(1, index.expand(source.shape), source)[:, :size].contiguous()
+
+
+def scatter_3d_(part: Tensor, index: Tensor, source: Tensor) -> Tensor:
+    if source.shape[1] > part.shape[1]:
+        return part.copy_(scatter_3d(part, index, source))
+    return part.scatter_(1, index.expand(source.shape), source)
 
 
 def _reduced(part: Tensor, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
@@ -135,20 +142,30 @@ def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
     return scatter_3d(*_rows(tensor, dim, index, source)).view(tensor.shape)
 
 
+def fills_rows(call: Call) -> bool:
+    """Whether an in-place op can write into a view of its tensor at rank 3."""
+    tensor = call.arguments["self"]
+    return tensor.is_contiguous() and tensor.dim() > 0
+
+
+@rewrite("index_copy_", when=fills_rows)
+def index_copy_(tensor: Tensor, dim: int, index: Tensor, source: Tensor, write: Update = scatter_3d_) -> Tensor:
+    """A key-value cache takes one token at a time, and must not be copied for it."""
+    write(*_rows(tensor, dim, index, source))
+    return tensor
+
+
 def wrap_index(index: Tensor, size: int) -> Tensor:
-    index = index.long()
-    return torch.where(index < constant(0, index), index + constant(size, index), index)
+    index, sign = index.long(), index.float()  # A GPU compares floats more quickly than 64-bit integers.
+    return torch.where(sign < constant(0, sign), index + constant(size, index), index)
 
 
 @rewrite("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(tensor: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
-    index = wrap_index(index, rows.shape[1]).view(1, -1, 1)
-    marks = scatter_3d(
-        rows.new_zeros((1, rows.shape[1], 1), dtype=torch.float32), index, torch.ones_like(index).float()
-    )
-    value = value.to(tensor.dtype) if isinstance(value, Tensor) and not value.is_cpu else item(value)
-    return where(marks > 0, value, rows).view(tensor.shape)
+    value = value.to(tensor.dtype) if isinstance(value, Tensor) and not value.is_cpu else constant(item(value), tensor)
+    source = value.expand(with_size(rows.shape, 1, index.numel()))
+    return scatter_3d(rows, wrap_index(index, rows.shape[1]).view(1, -1, 1), source).view(tensor.shape)
 
 
 @rewrite("take")

@@ -36,11 +36,11 @@ def divide(dividend: Tensor, divisor: Tensor, floor: bool) -> tuple[Tensor, Tens
         digit = (rest.float() * inverse).to(rest.dtype)
         quotient, rest = quotient + digit, rest + digit * minus_divisor
     # One more divisor may still fit, and then the rest keeps its sign or vanishes.
-    negative = dividend < zero
+    negative = dividend.float() < 0
     opposite = negative ^ (inverse < 0)
     digit = where(opposite, constant(-1, rest), 1)
     less = rest + digit * minus_divisor
-    fits = torch.where(negative, less <= zero, less >= zero)
+    fits = torch.where(negative, less.float() <= 0, less.float() >= 0)
     if floor:  # Rounding down is one more step away from zero.
         quotient, rest = torch.where(fits, quotient + digit, quotient), torch.where(fits, less, rest)
         fits, less = opposite & (rest != zero), rest + divisor
@@ -86,5 +86,5 @@ def right_shift(tensor: Operand, places: Operand) -> Tensor:
     factor = _by_places(lambda shifts: 0.5 ** shifts.float(), places)
     top = max(torch.iinfo(tensor.dtype).bits - 16, 0)
     masks = [-1 << top, *(0xFFFF << start for start in range(0, top, 16))]
-    fields = [tensor & constant(mask, tensor) for mask in masks] if top else [tensor]
-    return functools.reduce(torch.add, [(field.float() * factor).floor().to(tensor.dtype) for field in fields])
+    fields = (tensor & constant(mask, tensor) if top else tensor for mask in masks)
+    return functools.reduce(torch.add, ((field.float() * factor).floor().to(tensor.dtype) for field in fields))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -46,13 +48,21 @@ def _classes(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index
     )
 
 
+def _gathered(rows: Tensor, classes: Tensor) -> Tensor:
+    return rows.gather(1, classes)
+
+
 @rewrite("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(
-    scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    pick: Callable[[Tensor, Tensor], Tensor] = _gathered,
 ) -> tuple[Tensor, Tensor]:
     rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
-    # Selected and not gathered: the backends whose own loss needs mending may have no gather.
-    picked = where(classes == arange(rows.shape[1], classes).view(-1, 1), upcast(rows), 0).sum(1, keepdim=True)
+    picked = upcast(pick(rows, classes))
     weights = weights.to(picked.dtype)
     losses = where(counted, -picked * weights, 0)
     if reduction == _NONE and scores.dim() > 1:
@@ -83,7 +93,7 @@ def nll_loss_backward(
 @rewrite("binary_cross_entropy")
 def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
     p, target = upcast(p), upcast(target).reshape(p.shape)
-    losses = (target - 1) * clamp_min(p.neg().log1p(), -100) - target * clamp_min(p.log(), -100)
+    losses = clamp_min(p.neg().log1p(), -100).mul_(target - 1).sub_(clamp_min(p.log(), -100).mul_(target))
     return _reduced(losses if weight is None else losses * upcast(weight), reduction)
 
 

@@ -48,6 +48,8 @@ def group_norm_backward(
     shape = (batch, groups, channels // groups, area)
     grad, rstd = upcast(grad).reshape(shape), upcast(rstd).reshape(batch, groups, 1, 1)
     centred = upcast(x).reshape(shape) - upcast(mean).reshape(batch, groups, 1, 1)
+    if mean.itemsize < centred.itemsize:  # What rounding took from the mean would add up over the image.
+        centred -= centred.mean((2, 3), keepdim=True)
     of_bias = grad.sum(3, keepdim=True)
     of_weight = (grad * centred).sum(3, keepdim=True) * rstd
     of_x = None

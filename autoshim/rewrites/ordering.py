@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,22 +12,34 @@ from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     Operand,
+    by_rows,
     clamp_max,
     clone,
     flatten_around,
     is_integer,
+    padded,
     promote,
     reduced_shape,
     require_real,
     upcast,
+    where,
     wrap_dim,
 )
 from autoshim.rewrites.reductions import values_at
 from autoshim.rewrites.registry import rewrite
 
+_BLOCK = 16
+_FEW_TESTS = 32  # Comparing with each of these takes less than a search.
 
-def _order(rows: Tensor) -> Tensor:
-    return rows.sort(stable=True, dim=1).indices
+
+def _ranked(rows: Tensor, ranks: list[int]) -> Tensor:
+    """Where each row has its elements of these ranks."""
+
+    def places(part: Tensor) -> Tensor:
+        order = part.sort(stable=True, dim=1).indices
+        return torch.cat([order.narrow(1, rank, 1) for rank in ranks], 1)
+
+    return by_rows(places, rows, 16 * rows.numel())
 
 
 @rewrite("topk")
@@ -46,17 +59,15 @@ def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, T
     rows = flatten_around(tensor, dim)
     if not 1 <= k <= rows.shape[1]:
         raise Unservable("k is out of range")
-    places = _order(rows)[:, k - 1 : k]
-    return values_at(tensor, dim, clone(places).view(reduced_shape(tensor, [dim], keepdim)))
+    return values_at(tensor, dim, _ranked(rows, [k - 1]).view(reduced_shape(tensor, [dim], keepdim)))
 
 
 @rewrite("median.dim")
 def median_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, tensor)
     rows = flatten_around(tensor, dim)
-    order, middle = _order(rows), (rows.shape[1] - 1) // 2
-    last = order[:, -1:]
-    places = torch.where(rows.gather(1, last).isnan(), last, order[:, middle : middle + 1])
+    middle, last = _ranked(rows, [(rows.shape[1] - 1) // 2, rows.shape[1] - 1]).chunk(2, 1)
+    places = torch.where(rows.gather(1, last).isnan(), last, middle)
     return values_at(tensor, dim, places.view(reduced_shape(tensor, [dim], keepdim)))
 
 
@@ -102,6 +113,19 @@ def _running(step: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, dim: int)
     return (rows if length > 1 else clone(rows)).view(tensor.shape)
 
 
+@rewrite("cumsum")
+def cumsum(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    """In short blocks, whose totals are summed likewise. One running sum in float32 would drift."""
+    dim, tensor = wrap_dim(dim, tensor), tensor.to(dtype or tensor.dtype)
+    rows = flatten_around(upcast(tensor), dim)
+    length = rows.shape[1]
+    if length <= _BLOCK:
+        return rows.cumsum(1).view(tensor.shape)
+    sums = padded(rows, 1, 0, -length % _BLOCK).unflatten(1, (-1, _BLOCK)).cumsum(2)
+    sums += padded(cumsum(sums[:, :-1, -1], 1, None), 1, 1, 0).unsqueeze(2)
+    return sums.flatten(1, 2)[:, :length].contiguous().view(tensor.shape)
+
+
 @rewrite("cumprod")
 def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     is_whole = is_integer(tensor) or tensor.dtype == torch.bool
@@ -111,13 +135,25 @@ def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 @rewrite("_logcumsumexp")
 def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
     require_real(tensor)
-    return _running(torch.logaddexp, tensor, dim).to(tensor.dtype)
+    rows = flatten_around(tensor, wrap_dim(dim, tensor))
+    sums = by_rows(lambda part: _running(torch.logaddexp, part, 1), rows, 2 * rows.nbytes)
+    return sums.view(tensor.shape).to(tensor.dtype)
 
 
 @rewrite("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
 def isin(elements: Operand, tests: Operand, assume_unique: bool, invert: bool) -> Tensor:
     elements, tests = promote(elements, tests)
-    if elements.dtype == torch.bool or elements.numel() * tests.numel() > EXACT_IN_FLOAT32:
-        raise Unservable("it compares every element with every test")
-    found = (elements.reshape(-1, 1) == tests.reshape(1, -1)).any(1).view(elements.shape)
-    return ~found if invert else found
+    if elements.dtype == torch.bool:
+        raise Unservable("bools are not searched")
+    wanted, tests = elements.reshape(-1), tests.reshape(-1)
+    if len(tests) <= _FEW_TESTS:
+        found = by_rows(lambda part: (part.view(-1, 1) == tests).any(1), wanted, 5 * len(wanted) * len(tests))
+    else:
+        tests = tests.sort().values
+        bounds = (where(tests.isnan(), math.inf, tests) if tests.is_floating_point() else tests)[:-1]
+
+        def searched(part: Tensor) -> Tensor:
+            return tests.index_select(0, searchsorted(bounds, part, False, False, None, None)) == part
+
+        found = by_rows(searched, wanted, 4 * wanted.nbytes)
+    return (~found if invert else found).view(elements.shape)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import clone, flatten_around, upcast, with_size
+from autoshim.rewrites.basics import clone, flatten_around, padded, upcast, with_size
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, cpu_arange, table
 
@@ -21,19 +21,14 @@ def _sides(tensor: Tensor, widths: list[int]) -> Iterator[tuple[int, int, int]]:
 
 @rewrite("constant_pad_nd")
 def constant_pad_nd(tensor: Tensor, widths: list[int], value: float = 0) -> Tensor:
-    padded = tensor
+    result = tensor
     for dim, left, right in _sides(tensor, widths):
         if left or right:
-            rows = flatten_around(padded, dim)
-            before, size, after = rows.shape
-            kept = rows.narrow(1, max(-left, 0), size + min(left, 0) + min(right, 0))
-            pieces = [kept] if kept.numel() else []
-            if left > 0:
-                pieces.insert(0, rows.new_full((before, left, after), value))
-            if right > 0:
-                pieces.append(rows.new_full((before, right, after), value))
-            padded = torch.cat(pieces or [kept], 1).view(with_size(padded.shape, dim, size + left + right))
-    return clone(tensor) if padded is tensor else padded
+            rows, shape = flatten_around(result, dim), with_size(result.shape, dim, result.shape[dim] + left + right)
+            if (kept := rows.shape[1] + min(left, 0) + min(right, 0)) < 1:
+                raise Unservable("nothing is left of the input")
+            result = padded(rows.narrow(1, max(-left, 0), kept), 1, left, right, value).reshape(shape)
+    return result if max(widths, default=0) > 0 else clone(result)
 
 
 @table

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import arange, clone, per_axis, upcast, with_size
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, clone, flatten_around, joined, per_axis, upcast, with_size
 from autoshim.rewrites.indexing import scatter_3d
 from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import (
@@ -85,16 +85,20 @@ def _without_padding(*geometry: int) -> Taps:
 
 def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
     """Each window's maximum and its place in the image. Going from the last axis makes the first of equals win."""
-    if not image.is_floating_point():
-        raise Unservable("it pads with minus infinity")
-    plane = image.shape[-len(tables) :]
-    places = arange(math.prod(plane), image, torch.float32).view(plane).expand(image.shape)
+    if not image.is_floating_point() or math.prod(image.shape[-len(tables) :]) > EXACT_IN_FLOAT32:
+        raise Unservable("it pads with minus infinity, and counts places in float32")
+    places, stride = image, 1
     for dim, taps in reversed(list(enumerate(tables, image.dim() - len(tables)))):
-        shape = with_size(image.shape, dim, len(taps.index))
-        candidates = taps.gather(image, dim, -math.inf)
-        winner = candidates.argmax(2, keepdim=True)
-        image = candidates.gather(2, winner).view(shape)
-        places = taps.gather(places, dim).gather(2, winner).view(shape)
+        shape, maxima, origins = with_size(image.shape, dim, len(taps.index)), [], []
+        for candidates, index, _ in taps.gathered(image, dim, -math.inf):
+            winner = candidates.argmax(2, keepdim=True)
+            maxima.append(candidates.gather(2, winner))
+            along = index.view(*candidates.shape[1:3], 1).expand(candidates.shape).gather(2, winner).squeeze(2)
+            place = along.float()
+            if dim < image.dim() - 1:
+                place.mul_(stride).add_(flatten_around(places, dim).gather(1, along))
+            origins.append(place)
+        image, places, stride = joined(maxima, 1).view(shape), joined(origins, 1).view(shape), stride * taps.size
     return image, places.long()
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import indicator, is_integer, upcast, where, wrap_dim
+from autoshim.rewrites.basics import chunks, constant, indicator, is_integer, joined, upcast, where, wrap_dim
 from autoshim.rewrites.registry import rewrite
-
-_MAX_TERMS = 2**26
 
 
 def _added(product: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor:
@@ -49,9 +48,12 @@ def cross(first: Tensor, second: Tensor, dim: int) -> Tensor:
 @rewrite("mm", "bmm")
 def integer_product(first: Tensor, second: Tensor) -> Tensor:
     """Term by term, for the integers that a GPU's matrix kernels refuse or round."""
-    if not is_integer(first) or first.dtype != second.dtype or first.numel() * second.shape[-1] > _MAX_TERMS:
-        raise Unservable("it is for small products of integers")
-    return (first.unsqueeze(-1) * second.unsqueeze(-3)).sum(first.dim() - 1)
+    if not is_integer(first) or first.dtype != second.dtype:
+        raise Unservable("it is for products of integers")
+    terms = first.numel() * second.shape[-1] * torch.int64.itemsize
+    parts = chunks(first.shape[-2], terms, first.nbytes + second.nbytes + terms // first.shape[-1])
+    rows = [(first[..., part, :, None] * second.unsqueeze(-3)).sum(first.dim() - 1) for part in parts]
+    return joined(rows, first.dim() - 2)
 
 
 @rewrite("dot")
@@ -64,26 +66,32 @@ def addmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: flo
     return _added(upcast(first @ second), upcast(addend), beta, alpha)
 
 
-def _differences(first: Tensor, second: Tensor) -> Tensor:
-    """Between every two points, as (batch, first, second, coordinate)."""
+def _differences(first: Tensor, second: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Between every two points, as (batch, first, second, coordinate), for a few of the first at a time."""
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
     first, second = (each.expand(*batch, -1, -1).reshape(-1, *each.shape[-2:]) for each in (first, second))
-    if first.numel() * second.shape[1] > _MAX_TERMS:
-        raise Unservable("there are too many pairs to hold their differences")
-    return first.unsqueeze(2) - second.unsqueeze(1)
+    needed = first.nbytes * second.shape[1]
+    for part in chunks(first.shape[1], 2 * needed, first.nbytes + second.nbytes + needed // first.shape[2]):
+        yield part, first[:, part, None] - second.unsqueeze(1)
 
 
 @rewrite("_cdist_forward")
 def cdist(first: Tensor, second: Tensor, p: float, compute_mode: int | None) -> Tensor:
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
-    return torch.linalg.vector_norm(_differences(first, second), p, 3).view(*batch, first.shape[-2], second.shape[-2])
+    rows = [torch.linalg.vector_norm(each, p, 3) for _, each in _differences(first, second)]
+    return joined(rows, 1).view(*batch, first.shape[-2], second.shape[-2])
 
 
 @rewrite("_cdist_backward")
 def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distances: Tensor) -> Tensor:
-    differences = _differences(first, second)
-    shape = (*differences.shape[:3], 1)
-    shares = differences.abs() / distances.reshape(shape)
-    slopes = indicator(shares == 1, shares.dtype) if p == math.inf else shares.pow(p - 1) * bool(p)
-    pulls = where(differences == 0, 0, differences.sign() * slopes) * grad.reshape(shape)
-    return pulls.sum(2).view(*distances.shape[:-1], -1)
+    rows, (grad, lengths) = [], (each.reshape(-1, *distances.shape[-2:], 1) for each in (grad, distances))
+    for part, differences in _differences(first, second):
+        if p == math.inf:
+            slopes = indicator(differences.abs() == lengths[:, part], grad.dtype)
+        elif p in (0, 1):
+            slopes = constant(p, grad)
+        else:
+            slopes = differences.abs().div_(lengths[:, part])
+            slopes = where(differences == 0, 0, slopes if p == 2 else slopes.pow(p - 1))
+        rows.append(differences.sign().mul_(slopes).mul_(grad[:, part]).sum(2))
+    return joined(rows, 1).view(*distances.shape[:-1], -1)

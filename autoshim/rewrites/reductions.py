@@ -16,6 +16,7 @@ from autoshim.rewrites.basics import (
     indicator,
     reduced_shape,
     require_real,
+    scalar_tensor,
     upcast,
     where,
     wrap_dim,
@@ -63,27 +64,25 @@ def std(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> T
     return std_mean(tensor, dim, correction, keepdim)[0]
 
 
-def _true_count(mask: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """In float32, where a backend's own reduction of bools would use the CPU. Exact only up to 2**24."""
-    return indicator(mask).sum(reduced_dims(mask, dim), keepdim)
-
-
 @rewrite("any", "any.dim", "any.dims")
-def any_(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+def any_(tensor: Tensor, dim: Dims = None, keepdim: bool = False, count_in: torch.dtype = torch.float32) -> Tensor:
     mask = tensor if tensor.dtype == torch.bool else tensor != 0
-    return clone(mask) if dim == [] else _true_count(mask, dim, keepdim) > 0
+    return clone(mask) if dim == [] else indicator(mask, count_in).sum(reduced_dims(mask, dim), keepdim) > 0
 
 
 @rewrite("all", "all.dim", "all.dims")
-def all_(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return ~any_(~tensor if tensor.dtype == torch.bool else tensor == 0, dim, keepdim)
+def all_(tensor: Tensor, dim: Dims = None, keepdim: bool = False, count_in: torch.dtype = torch.float32) -> Tensor:
+    mask = tensor if tensor.dtype == torch.bool else tensor != 0
+    if dim == []:
+        return clone(mask)
+    return where(mask, 0, scalar_tensor(1, count_in, mask.device)).sum(reduced_dims(mask, dim), keepdim) == 0
 
 
 @rewrite("count_nonzero.dim_IntList")
 def count_nonzero(tensor: Tensor, dim: Dims) -> Tensor:
     if _count(tensor, reduced_dims(tensor, dim)) > EXACT_IN_FLOAT32:
         raise Unservable("there are too many to count exactly")
-    return _true_count(tensor if tensor.dtype == torch.bool else tensor != 0, dim, False).long()
+    return indicator(tensor if tensor.dtype == torch.bool else tensor != 0).sum(reduced_dims(tensor, dim)).long()
 
 
 @rewrite("nansum")

@@ -1,34 +1,48 @@
 """`grid_sample` in two and three dimensions.
 
-Along each axis a point has a few taps: one, two or four by the mode. The taps of all axes are crossed by broadcasting,
-so that one gather fetches every corner of every point.
+Along each axis a point has a few taps: one, two or four by the mode. A corner is one tap from each axis. The corners
+are taken one at a time, so the memory stays that of the result.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from autoshim.rewrites.accumulation import accumulate
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, arange, clamp_max, clamp_min, one_minus, upcast, where
+from autoshim.rewrites.basics import (
+    EXACT_IN_FLOAT32,
+    Operand,
+    clamp_max,
+    clamp_min,
+    clone,
+    constant,
+    one_minus,
+    upcast,
+    where,
+)
 from autoshim.rewrites.interpolation import cubic_far, cubic_near
 from autoshim.rewrites.registry import rewrite
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+_SHIFTS = {_BILINEAR: (0, 1), _NEAREST: (0,), _BICUBIC: (-1, 0, 1, 2)}  # Of the taps, from the pixel on the left.
 
 
-class _Axis(NamedTuple):
-    """Each is (batch, taps, points)."""
+class _Tap(NamedTuple):
+    """Each tensor is (batch, 1, points)."""
 
-    pixel: Tensor  #: A whole number inside the image, as a float.
-    inside: Tensor  #: Whether the tap was there before it was clamped.
+    offset: Tensor  #: Its share of a place in the flattened image.
+    inside: Tensor  #: Whether it is in the image. If not, the offset is 0.
     weight: Tensor
-    slope: Callable[[], Tensor]  #: Of the weight with respect to the grid.
+    slope: Callable[[], Operand]  #: Of the weight with respect to the grid.
 
 
 def _folded(at: Tensor, size: int, padding: int, aligned: bool) -> tuple[Tensor, Tensor]:
@@ -41,97 +55,89 @@ def _folded(at: Tensor, size: int, padding: int, aligned: bool) -> tuple[Tensor,
     return clamp_max(clamp_min(at, 0), size - 1), where((at > 0) & (at < size - 1), slope, 0)
 
 
-def _cubic(share: Tensor) -> Tensor:
-    rest = one_minus(share)
-    return torch.cat([cubic_far(share + 1), cubic_near(share), cubic_near(rest), cubic_far(rest + 1)], 1)
+def _cubic_slope(share: Tensor, shift: int) -> Tensor:
+    distance = (share - shift).abs()
+    slope = (3.75 * distance - 4.5) * distance if shift in (0, 1) else (-2.25 * distance + 7.5) * distance - 6
+    return slope if shift < 1 else -slope
 
 
-def _cubic_slopes(share: Tensor) -> Tensor:
-    def near(distance: Tensor) -> Tensor:
-        return (3.75 * distance - 4.5) * distance
-
-    def far(distance: Tensor) -> Tensor:
-        return (-2.25 * distance + 7.5) * distance - 6
-
-    rest = one_minus(share)
-    return torch.cat([far(share + 1), near(share), -near(rest), -far(rest + 1)], 1)
-
-
-def _axis(grid: Tensor, size: int, mode: int, padding: int, aligned: bool) -> _Axis:
+def _taps(grid: Tensor, sizes: torch.Size, dim: int, mode: int, padding: int, aligned: bool) -> list[_Tap]:
+    size, stride = sizes[dim], math.prod(sizes[dim + 1 :])
     scale = (size - 1) / 2 if aligned else size / 2
-    at = (grid + 1) * scale if aligned else (grid + 1) * scale - 0.5
-    direction: Tensor | float = 1
+    at = (upcast(grid[..., -1 - dim]).reshape(len(grid), 1, -1) + 1) * scale
+    at = at if aligned else at - 0.5
+    direction: Operand = 1
     if padding != _ZEROS and mode != _BICUBIC:
         at, direction = _folded(at, size, padding, aligned)
     left = at.round() if mode == _NEAREST else at.floor()
     share = at - left
-    if mode == _NEAREST:
-        index, weight = left, torch.ones_like(at)
-    elif mode == _BILINEAR:
-        index, weight = torch.cat([left, left + 1], 1), torch.cat([one_minus(share), share], 1)
-    else:
-        index, weight = left + (arange(4, at, at.dtype).view(4, 1) - 1), _cubic(share)
-        if padding != _ZEROS:
-            index = _folded(index, size, padding, aligned)[0]
 
-    def slope() -> Tensor:
+    def slope(shift: int) -> Operand:
+        return _cubic_slope(share, shift) * scale if mode == _BICUBIC else direction * (scale if shift else -scale)
+
+    def tap(shift: int) -> _Tap:
+        index = left + shift if shift else left
         if mode == _BICUBIC:
-            return _cubic_slopes(share) * scale
-        rise = torch.full_like(at, scale) * direction
-        return torch.cat([-rise, rise], 1)
+            weight = (cubic_near if shift in (0, 1) else cubic_far)((share - shift).abs())
+            index = index if padding == _ZEROS else _folded(index, size, padding, aligned)[0]
+        else:
+            weight = constant(1, at) if mode == _NEAREST else share if shift else one_minus(share)
+        # False of NaN too, which must not become an index.
+        inside = (index >= constant(0, index)) & (index < constant(size, index))
+        index = where(inside, index, 0)
+        index = index if math.prod(sizes) <= EXACT_IN_FLOAT32 else index.long()
+        return _Tap(index if stride == 1 else index * stride, inside, weight, functools.partial(slope, shift))
 
-    inside = (index >= 0) & (index < size)  # False of NaN too, which must not become an index.
-    return _Axis(where(inside, index, 0), inside, weight, slope)
-
-
-def _crossed(combine: Callable[[Tensor, Tensor], Tensor], factors: list[Tensor]) -> Tensor:
-    """Every combination of one tap from each axis, as (batch, 1, corners, points)."""
-    crossed = factors[0].unsqueeze(1)
-    for factor in factors[1:]:
-        crossed = combine(crossed.transpose(1, 2), factor.unsqueeze(1)).flatten(1, 2).unsqueeze(1)
-    return crossed
+    return [tap(shift) for shift in _SHIFTS[mode]]
 
 
-def _corners(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> tuple[list[_Axis], Tensor, Tensor]:
-    """The axes in the image's order, each corner's place in the image, and whether it is inside."""
+def _product(factors: Iterable[Any]) -> Tensor:
+    return functools.reduce(operator.mul, factors)
+
+
+def _corners(image: Tensor, grid: Tensor, *settings: Any) -> Iterator[tuple[tuple[_Tap, ...], Tensor, Tensor]]:
+    """For each corner: its taps, its place in the flattened image, and whether it is inside."""
     sizes = image.shape[2:]
-    coordinates = upcast(grid).reshape(grid.shape[0], -1, len(sizes)).unbind(2)[::-1]
-    axes = [
-        _axis(each.unsqueeze(1), size, mode, padding, aligned) for each, size in zip(coordinates, sizes, strict=True)
-    ]
-    indices = [axis.pixel if math.prod(sizes) <= EXACT_IN_FLOAT32 else axis.pixel.long() for axis in axes]
-    places = _crossed(torch.add, [index * math.prod(sizes[i + 1 :]) for i, index in enumerate(indices)])
-    return axes, places.long().flatten(2), _crossed(torch.logical_and, [axis.inside for axis in axes])
+    for taps in itertools.product(*(_taps(grid, sizes, dim, *settings) for dim in range(len(sizes)))):
+        places = functools.reduce(operator.add, (tap.offset for tap in taps)).long()
+        yield taps, places, functools.reduce(operator.and_, (tap.inside for tap in taps))
 
 
-def _values(image: Tensor, places: Tensor, inside: Tensor) -> Tensor:
-    """(batch, channels, corners, points)."""
-    batch, channels = image.shape[:2]
-    values = image.flatten(2).gather(2, places.expand(-1, channels, -1))
-    return upcast(values).view(batch, channels, *inside.shape[2:])
+def _values(image: Tensor, places: Tensor) -> Tensor:
+    return upcast(image.gather(2, places.expand(-1, image.shape[1], -1)))
+
+
+def _added(total: Tensor | None, term: Tensor) -> Tensor:
+    return term if total is None else total.add_(term)
 
 
 @rewrite("grid_sampler_2d", "grid_sampler_3d")
-def grid_sample(image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
-    axes, places, inside = _corners(image, grid, mode, padding, aligned)
-    terms = _values(image, places, inside) * _crossed(torch.mul, [axis.weight for axis in axes])
-    return where(inside, terms, 0).sum(2).view(*image.shape[:2], *grid.shape[1:-1])
+def grid_sample(image: Tensor, grid: Tensor, *settings: Any) -> Tensor:
+    total, flat = None, image.flatten(2)
+    for taps, places, inside in _corners(image, grid, *settings):
+        total = _added(total, where(inside, _values(flat, places).mul_(_product(tap.weight for tap in taps)), 0))
+    return cast(Tensor, total).view(*image.shape[:2], *grid.shape[1:-1])
 
 
 @rewrite("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sample_backward(
     grad: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool, output_mask: list[bool]
 ) -> tuple[Tensor | None, Tensor]:
-    axes, places, inside = _corners(image, grid, mode, padding, aligned)
-    grad = upcast(grad).flatten(2).unsqueeze(2)
+    grad, flat = upcast(grad).flatten(2), image.flatten(2)
+    rows, area = clone(grad.transpose(1, 2)) if output_mask[0] else grad, flat.shape[2]
     of_image = None
-    if output_mask[0]:
-        shares = where(inside, grad * _crossed(torch.mul, [axis.weight for axis in axes]), 0).flatten(2)
-        summed = accumulate(shares.transpose(1, 2), places.transpose(1, 2), math.prod(image.shape[2:]))
-        of_image = summed.transpose(1, 2).contiguous().view(image.shape)
-    if mode == _NEAREST:
-        return of_image, grid.new_zeros(grid.shape)
-    pulls = (_values(image, places, inside) * grad).sum(1, keepdim=True)
-    slopes = [_crossed(torch.mul, [each.slope() if each is axis else each.weight for each in axes]) for axis in axes]
-    of_grid = where(inside, pulls * torch.cat(slopes[::-1], 1), 0).sum(2)
-    return of_image, of_grid.transpose(1, 2).contiguous().view(grid.shape)
+    of_grid: list[Any] = [None] * grid.shape[-1]
+    for taps, places, inside in _corners(image, grid, mode, padding, aligned):
+        if output_mask[0]:
+            weights = _product(tap.weight for tap in taps).expand(places.shape).transpose(1, 2)
+            shares = where(inside.transpose(1, 2), rows * weights, 0)
+            of_image = _added(of_image, accumulate(shares, places.transpose(1, 2), area))
+        if mode != _NEAREST:
+            pulls = _values(flat, places).mul_(grad).sum(1, keepdim=True)
+            for dim, tap in enumerate(taps):
+                factors = (each.slope() if each is tap else each.weight for each in taps)
+                of_grid[dim] = _added(of_grid[dim], where(inside, _product([pulls, *factors]), 0))
+    return (
+        None if of_image is None else of_image.transpose(1, 2).contiguous().view(image.shape),
+        grid.new_zeros(grid.shape) if mode == _NEAREST else torch.stack(of_grid[::-1], 3).view(grid.shape),
+    )

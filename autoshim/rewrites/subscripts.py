@@ -10,9 +10,10 @@ from torch import Tensor
 
 from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
+from autoshim.ops.call import Call, tensors_in
 from autoshim.rewrites.accumulation import accumulate as summed
 from autoshim.rewrites.basics import EXACT_IN_FLOAT32, clamp_min, constant, indicator, item, upcast
-from autoshim.rewrites.indexing import scatter_3d, wrap_index
+from autoshim.rewrites.indexing import Update, fills_rows, scatter_3d, scatter_3d_, wrap_index
 from autoshim.rewrites.registry import rewrite
 
 Indices = list[Tensor | None]
@@ -48,7 +49,7 @@ def _rows(tensor: Tensor, indices: Indices) -> _Rows:
         index = wrap_index(upload(index, tensor.device) if index.is_cpu else index, size)
         chosen = index if chosen is None else chosen * constant(size, chosen) + index
     assert chosen is not None
-    moved = tensor.permute(order)
+    moved = tensor if order == sorted(order) else tensor.permute(order)
     before, after = moved.shape[:first], moved.shape[first + len(dims) :]
     table = moved.reshape(math.prod(before), -1, math.prod(after))
     return _Rows(order, table, chosen.reshape(-1), (*before, *chosen.shape, *after))
@@ -58,6 +59,17 @@ def _rows(tensor: Tensor, indices: Indices) -> _Rows:
 def index(tensor: Tensor, indices: Indices) -> Tensor:
     rows = _rows(tensor, indices)
     return rows.table.index_select(1, rows.chosen).view(rows.shape)
+
+
+def _source(values: Tensor, rows: _Rows) -> Tensor:
+    """The values to put, as (before, chosen, after)."""
+    shape = values.shape[max(values.dim() - len(rows.shape), 0) :]
+    if math.prod(shape) != values.numel() or any(
+        size not in (1, wanted) for size, wanted in zip(shape[::-1], rows.shape[::-1], strict=False)
+    ):
+        raise Unservable("the values do not broadcast to the selection")
+    values = values if values.shape == rows.shape else values.view(shape).expand(rows.shape)
+    return values.reshape(rows.table.shape[0], -1, rows.table.shape[2])
 
 
 def _masked_put(tensor: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor | None:
@@ -83,15 +95,35 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
     masked = _masked_put(tensor, indices, values, accumulate)
     if masked is not None:
         return masked
-    order, table, chosen, shape = _rows(tensor, indices)
-    source, chosen = values.expand(shape).reshape(table.shape[0], -1, table.shape[2]), chosen.view(1, -1, 1)
+    order, table, chosen, _ = rows = _rows(tensor, indices)
+    source, chosen = _source(values, rows), chosen.view(1, -1, 1)
     table = (
-        upcast(table) + summed(upcast(source), chosen, table.shape[1])
-        if accumulate
-        else scatter_3d(table, chosen, source)
+        summed(upcast(source), chosen, table.shape[1]).add_(table) if accumulate else scatter_3d(table, chosen, source)
     )
     moved = table.view([tensor.shape[dim] for dim in order])
     return moved.permute([order.index(dim) for dim in range(tensor.dim())]).contiguous()
+
+
+def overwrites_rows(call: Call) -> bool:
+    """Whether `tensor[indices] = values` has index tensors for neighbouring axes, and only replaces values."""
+    tensor, indices, values, accumulate, _ = call.arguments.values()
+    dims = [dim for dim, index in enumerate(indices) if index is not None and not _is_mask(index)]
+    is_plain = len(dims) == len(tensors_in(indices)) > 0 and dims[-1] - dims[0] < len(dims)
+    return (
+        is_plain
+        and fills_rows(call)
+        and not accumulate
+        and (values.dtype, values.device) == (tensor.dtype, tensor.device)
+    )
+
+
+@rewrite("_index_put_impl_", when=overwrites_rows)
+def index_put_(
+    tensor: Tensor, indices: Indices, values: Tensor, *settings: bool, write: Update = scatter_3d_
+) -> Tensor:
+    rows = _rows(tensor, indices)
+    write(rows.table, rows.chosen.view(1, -1, 1), _source(values, rows))
+    return tensor
 
 
 @rewrite("masked_scatter")

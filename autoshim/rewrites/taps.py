@@ -7,15 +7,17 @@ backward pass gathers too: it needs no scatter, whose duplicate indices a backen
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from autoshim.dispatch.reroute import upload
-from autoshim.rewrites.basics import flatten_around, upcast, with_size
+from autoshim.rewrites.basics import chunks, flatten_around, joined, padded, upcast, with_size
+
+_MAX_UPLOADED = 64
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Taps:
     size: int  #: Of the input. As an index it stands for a zero, which fills up the shorter rows.
     index: Tensor  #: (outputs, taps).
     weight: Tensor | None = None  #: Of the same shape, or None for all ones.
+    _uploaded: dict[Hashable, tuple[Tensor, Tensor | None]] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def is_ragged(self) -> bool:
@@ -38,20 +41,41 @@ class Taps:
         index = torch.where(slots < counts, taken // width, outputs)
         return Taps(outputs, index, None if self.weight is None else self.weight.flatten()[taken])
 
-    def gather(self, tensor: Tensor, dim: int, filler: float = 0) -> Tensor:
-        """Every tap, as (before, outputs, taps, after)."""
-        tensor = flatten_around(tensor, dim)
-        if self.is_ragged:
-            tensor = pad(tensor, (0, 0, 0, 1), value=filler)
-        picked = tensor.index_select(1, upload(self.index.flatten(), tensor.device))
-        return picked.view(tensor.shape[0], *self.index.shape, tensor.shape[2])
+    def _on(self, device: torch.device, dtype: torch.dtype, rows: slice) -> tuple[Tensor, Tensor | None]:
+        """Some rows of the table on a device. They are kept, since an upload may wait for the device."""
+        key = device, dtype, rows.start, rows.stop
+        if key not in self._uploaded:
+            if len(self._uploaded) >= _MAX_UPLOADED:
+                self._uploaded.clear()
+            with torch.inference_mode(False):
+                weight = None if self.weight is None else upload(self.weight[rows, :, None].to(dtype), device)
+                self._uploaded[key] = upload(self.index[rows].flatten(), device), weight
+        return self._uploaded[key]
 
-    def apply(self, tensor: Tensor, dim: int) -> Tensor:
-        outputs, width = self.index.shape
-        terms = self.gather(tensor if width == 1 and self.weight is None else upcast(tensor), dim)
-        if self.weight is not None:
-            terms = terms * upload(self.weight.to(terms.dtype)[..., None], terms.device)
-        return (terms.sum(2) if width > 1 else terms).view(with_size(tensor.shape, dim, outputs))
+    def gathered(self, tensor: Tensor, dim: int, filler: float = 0) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """The taps as (before, outputs, taps, after), their indices and their weights, for a few outputs at a time."""
+        tensor, (outputs, width) = flatten_around(tensor, dim), self.index.shape
+        row, dtype = tensor.nbytes // self.size, torch.promote_types(tensor.dtype, torch.float32)
+        tensor = padded(tensor, 1, 0, int(self.is_ragged), filler)
+        # A plain selection is its own result. Otherwise, allow for the taps and for what is made of them.
+        needed = (
+            0 if width == 1 and self.weight is None else 2 * outputs * width * row // tensor.itemsize * dtype.itemsize
+        )
+        for rows in chunks(outputs, needed, 2 * (self.size + outputs) * row):
+            index, weight = self._on(tensor.device, dtype, rows)
+            yield tensor.index_select(1, index).unflatten(1, (-1, width)), index, weight
+
+    def apply(self, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Sums are taken and returned in float32 at least, unless a dtype is given for the result."""
+
+        def total(terms: Tensor, index: Tensor, weight: Tensor | None) -> Tensor:
+            if weight is not None:
+                terms = upcast(terms).mul_(weight)
+            terms = upcast(terms).sum(2) if terms.shape[2] > 1 else terms.squeeze(2)
+            return terms.to(dtype or terms.dtype)
+
+        parts = list(itertools.starmap(total, self.gathered(tensor, dim)))
+        return joined(parts, 1).view(with_size(tensor.shape, dim, len(self.index)))
 
 
 def table(build: Callable[..., Taps]) -> Callable[..., Taps]:
@@ -66,8 +90,9 @@ def cpu_arange(size: int, dtype: torch.dtype = torch.int64) -> Tensor:
 
 def along_last_axes(tensor: Tensor, tables: list[Taps]) -> Tensor:
     """Apply one table to each of the last axes."""
-    for dim, taps in reversed(list(enumerate(tables, tensor.dim() - len(tables)))):
-        tensor = taps.apply(tensor, dim)
+    first, dtype = tensor.dim() - len(tables), tensor.dtype
+    for dim, taps in reversed(list(enumerate(tables, first))):
+        tensor = taps.apply(tensor, dim, dtype if dim == first else None)
     return tensor
 
 

@@ -31,8 +31,8 @@ def xlogy(x: Operand, y: Operand) -> Tensor:
 def logaddexp(first: Operand, second: Operand, unit: float = 1) -> Tensor:
     a, b = promote(first, second)
     require_real(a)
-    gap = where(a == b, 0, (a - b).abs())  # Equal infinities have no difference.
-    return torch.where(a > b, a, b).add((gap * -unit).exp().log1p(), alpha=1 / unit)
+    # Equal infinities have no difference.
+    return where(a == b, 0, (a - b).abs_()).mul_(-unit).exp_().log1p().mul_(1 / unit).add_(torch.where(a > b, a, b))
 
 
 @rewrite("logaddexp2")
@@ -70,20 +70,21 @@ def _single(tensor: Tensor) -> Tensor:
 @rewrite("expm1")
 def expm1(tensor: Tensor) -> Tensor:
     x = _single(tensor)
-    return torch.where(x.abs() < 0.03, x * (x * (x / 6 + 0.5) + 1), x.exp() - 1)
+    return torch.where(x.abs() < 0.03, (x / 6).add_(0.5).mul_(x).add_(1).mul_(x), x.exp().sub_(1))
 
 
 @rewrite("log1p")
 def log1p(tensor: Tensor) -> Tensor:
     """Near 0 by the series of 2 atanh(x / (2 + x))."""
     x = _single(tensor)
-    ratio = x / (x + 2)
-    return torch.where(x.abs() < 0.06, ratio * (ratio * ratio * (2 / 3) + 2), (x + 1).log())
+    near = x / (x + 2)
+    near *= (near * near).mul_(2 / 3).add_(2)
+    return torch.where(x.abs() < 0.06, near, (x + 1).log_())
 
 
 @rewrite("asinh")
 def asinh(tensor: Tensor) -> Tensor:
     x = _single(tensor)
-    size, square = x.abs(), x * x
-    result = torch.where(size > 1e4, size.log() + math.log(2), log1p(size + square / ((square + 1).sqrt() + 1)))
-    return torch.where(x < 0, -result, result)
+    size = x.abs()
+    result = log1p((x * x).div_((x * x).add_(1).sqrt_().add_(1)).add_(size))
+    return torch.where(size > 1e4, size.log().add_(math.log(2)), result).mul_(x.sign())

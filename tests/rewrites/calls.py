@@ -128,7 +128,16 @@ def _unsampled():
     for name in ("lt", "le", "gt", "ge"):
         yield f"{name}.Tensor", (mask.long(), (x * 2).long()), {}
         yield f"{name}.Scalar", (mask.long(), 1), {}
-    yield "relu_", (x,), {}
+    yield "index_copy_", (x, 1, torch.tensor([2]), rand(3, 1)), {}
+    yield "index_copy_", (x, 0, torch.tensor([2, 0]), rand(2, 4, seed=1)), {}
+    yield "_index_put_impl_", (x, [None, torch.tensor([-1])], rand(3, 1)), {}
+    yield "_index_put_impl_", (x, [torch.tensor([2, 0]), torch.tensor([1, 1])], rand(1)), {}
+    yield "reciprocal", (rand(4, dtype=torch.float64),), {}
+    yield "cumsum", (rand(2, 1100, 3), 1), {}
+    yield "multinomial", (torch.eye(3), 1), {}
+    for name, gates, state in (("lstm", 4, [x[None], x[None]]), ("gru", 3, x[None])):
+        weights = [rand(gates * 4, 2), rand(gates * 4, 4, seed=1)]
+        yield f"{name}.input", (rand(5, 3, 2), state, weights, False, 1, 0.0, False, False, False), {}
     yield "leaky_relu_backward", (x, x.round(), 0.2, False), {}
     yield "clamp_min", (x, 0.2), {}
     yield "clamp_max", (x, 0.2), {}
@@ -142,6 +151,7 @@ def _unsampled():
     yield "argsort.stable", (x,), {"stable": True, "dim": 1}
     yield "searchsorted.Scalar", (edges, 0.0), {"right": True}
     yield "isin.Tensor_Scalar", (edges, 0.5), {}
+    yield "isin.Tensor_Tensor", ((rand(99) * 50).round(), (rand(60, seed=1) * 50).round().sqrt().square()), {}
     yield "isin.Scalar_Tensor", (0.5, edges), {}
     indices, offsets = torch.tensor([2, 0, 2, 1]), torch.tensor([0, 1, 1])
     for mode in (0, 1):

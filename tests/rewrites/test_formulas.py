@@ -36,6 +36,7 @@ def by_rewrite(call):
 def outcome(run, call):
     """A call's results, and its tensor arguments afterwards."""
     call = call.replace(**tree_map_only(torch.Tensor, torch.clone, call.arguments))
+    torch.manual_seed(0)
     results = tree_leaves(run(call))[: 1 if call.op.family in PRIVATE_RESULTS else None]
     wanted = call.arguments.get("output_mask") or [True] * len(results)
     results = [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted and result is not None]
@@ -58,9 +59,13 @@ def overloads_by_backend():
 
 @pytest.mark.parametrize(("folder", "name"), list(overloads_by_backend()))
 def test_a_rewrite_gives_the_cpus_answer(folder, name):
+    assert_rewrites_as_the_cpu(folder, name, recorded()[name])
+
+
+def assert_rewrites_as_the_cpu(folder, name, calls):
     backend, served = Backend("cpu", "cpu", "CPU"), 0
     backend.folder = folder
-    for args, kwargs in recorded()[name]:
+    for args, kwargs in calls:
         call = Call(backend, ops.get(name), args, kwargs)
         try:
             got = outcome(by_rewrite, call)

@@ -156,7 +156,33 @@ FAULTS = {
     "log1p of a small number": (lambda x: x.log1p() / x, torch.tensor([1e-8, -1e-6])),
     "index": (lambda x, i: x[i], rand(3, 2), INDEX),
     "bicubic interpolate": (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), rand(1, 1, 3, 4)),
-    "seeded draws": (lambda p: (torch.manual_seed(0) and p.multinomial(2), p.bernoulli()), rand(3, 4).abs()),
+    "seeded draws": (
+        lambda p: (torch.manual_seed(0) and p.multinomial(2), p.multinomial(5, replacement=True), p.bernoulli()),
+        rand(3, 4).abs(),
+    ),
+    "reciprocal of a float64 scalar": (torch.reciprocal, torch.tensor(3.0, dtype=torch.float64)),
+    "float16 layer_norm of large values": (lambda x: F.layer_norm(x, [32]), (rand(3, 32) * 900).half()),
+    "float16 batch_norm of large values": (
+        lambda x: F.batch_norm(x.float() if x.is_cpu else x, None, None, training=True).half(),
+        (rand(32, 2) * 900).half(),
+    ),
+    "float16 nll_loss of many rows": (
+        lambda x, t: F.nll_loss(x.float() if x.is_cpu else x, t).half(),
+        torch.full((8192, 2), -10.0).half(),
+        torch.zeros(8192, dtype=torch.int64),
+    ),
+    "float16 mse_loss with an outlier": (
+        lambda x: F.mse_loss(x.float() if x.is_cpu else x, torch.zeros_like(x)).half(),
+        torch.tensor([300.0, 0, 0, 0]).half(),
+    ),
+    "float16 summed as float32": (lambda x: x.sum(dtype=torch.float32), torch.full((3,), 6e4).half()),
+    "a long cumsum": (lambda x: x.cumsum(0), torch.full((20_000,), 0.0055)),
+    "LSTM": (
+        lambda x, h, w: torch.lstm(x, (h, h), (w, w), False, 1, 0.0, False, False, False),
+        rand(4, 2, 3),
+        rand(1, 2, 3),
+        rand(12, 3),
+    ),
     "embedding's backward": trained(F.embedding, INDEX, leaf(3, 2)),
     "unique with counts": (lambda x: x.unique(return_counts=True), INDEX),
 }

@@ -11,6 +11,7 @@ from torch import Tensor
 from autoshim.dispatch.reroute import natively
 from autoshim.rewrites.basics import (
     Operand,
+    by_rows,
     constant,
     flatten_around,
     indicator,
@@ -23,7 +24,7 @@ from autoshim.rewrites.basics import (
     with_size,
     wrap_dim,
 )
-from autoshim.rewrites.reductions import Dims, reduced_dims
+from autoshim.rewrites.reductions import Dims, all_, any_, reduced_dims
 from autoshim.rewrites.registry import rewrite
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -47,8 +48,8 @@ def sort_keys(tensor: Tensor) -> Tensor:
     # To make room for NaN at the top, infinity and the largest float each move one step towards zero.
     keys = upcast(tensor)
     if keys is tensor:
-        moved = natively("clamp", tensor * (1 - 2**-24), -_LARGEST, _LARGEST)
-        keys = torch.where(tensor.abs() >= constant(_LARGEST, tensor), moved, tensor)
+        is_extreme = tensor.abs() >= constant(_LARGEST, tensor)
+        keys = torch.where(is_extreme, natively("clamp", tensor * (1 - 2**-24), -_LARGEST, _LARGEST), tensor)
     else:
         keys = natively("clamp", keys, -_LARGEST, _LARGEST)
     return where(tensor.isnan(), math.inf, keys)
@@ -74,14 +75,15 @@ def sort(tensor: Tensor, stable: bool | None, dim: int, descending: bool) -> tup
 def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, tensor)
     rows, shape = flatten_around(tensor, dim), with_size(tensor.shape, dim, k)[: tensor.dim()]
-    places = natively("topk", sort_keys(rows), k, 1, largest, sorted)[1]
+    places = by_rows(lambda part: natively("topk", sort_keys(part), k, 1, largest, sorted)[1], rows, 3 * rows.nbytes)
     return rows.gather(1, places).view(shape), places.view(shape)
 
 
 @rewrite("argmax", backend="directml")
 def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     rows = tensor.reshape(1, -1, 1) if dim is None else flatten_around(tensor, wrap_dim(dim, tensor))
-    return natively("argmax", sort_keys(rows), 1).view(reduced_shape(tensor, reduced_dims(tensor, dim), keepdim))
+    places = by_rows(lambda part: natively("argmax", sort_keys(part), 1), rows, 2 * rows.nbytes)
+    return places.view(reduced_shape(tensor, reduced_dims(tensor, dim), keepdim))
 
 
 @rewrite("amax", when=lambda call: call.arguments["self"].is_floating_point(), backend="directml")
@@ -90,3 +92,9 @@ def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     dims = reduced_dims(tensor, dim)
     total = torch.linalg.vector_norm(tensor, 1, dims or None, keepdim)
     return torch.where(total.isnan(), total, natively("amax", tensor, dims, keepdim))
+
+
+for _name, _formula in (("any", any_), ("all", all_)):  # A count in float16 can overflow, but not to zero.
+    rewrite(_name, f"{_name}.dim", f"{_name}.dims", backend="directml")(
+        functools.partial(_formula, count_in=torch.float16)
+    )

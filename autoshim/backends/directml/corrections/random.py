@@ -1,0 +1,28 @@
+"""Draws from probabilities that stay on the device. The plugin's generator is the CPU's, and so are the draws."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from autoshim.dispatch.reroute import this_thread, upload
+from autoshim.errors import Unservable
+from autoshim.rewrites.basics import upcast
+from autoshim.rewrites.registry import rewrite
+
+
+@rewrite("multinomial", backend="directml")
+def multinomial(weights: Tensor, count: int, replacement: bool, generator: torch.Generator | None) -> Tensor:
+    """As on the CPU: each class waits an exponential time, shortened by its weight, and the first to come are drawn."""
+    if not weights.is_floating_point() or weights.dim() not in (1, 2) or not 0 < count <= weights.shape[-1]:
+        raise Unservable("the weights do not suit the draw")
+    if replacement and count > 1:
+        raise Unservable("the CPU makes several draws with replacement by a running sum in float64")
+    # The total is NaN if a weight is negative or NaN.
+    totals = upcast(weights).sqrt().sum(-1)
+    is_invalid = (totals.isinf() | ~(totals > 0)).any()
+    if (this_thread.reroute.to_host(is_invalid) if this_thread.reroute else is_invalid).item():
+        raise Unservable("the weights are not probabilities")
+    waits = torch.empty(weights.shape, dtype=weights.dtype, device="cpu").exponential_(generator=generator)
+    rates = weights / upload(waits, weights.device)
+    return rates.argmax(-1, keepdim=True) if count == 1 else rates.topk(count).indices
