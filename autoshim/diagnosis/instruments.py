@@ -10,7 +10,7 @@ from typing import Any
 
 from autoshim._torch import dispatch
 from autoshim.backend import Backend
-from autoshim.diagnosis.crash import postmortem
+from autoshim.diagnosis.crash import analysis
 from autoshim.diagnosis.crash.recorder import Recorder
 from autoshim.diagnosis.findings import Finding, Log
 from autoshim.diagnosis.origins import Origin
@@ -55,7 +55,7 @@ class Instruments:
     def _keep_last_stack(self) -> None:
         """The dump tells the supervisor which process died, and in which thread."""
         if os.path.isdir(self._folder):
-            path = Path(self._folder, f"{os.getpid()}{postmortem.STACK_SUFFIX}")
+            path = Path(self._folder, f"{os.getpid()}{analysis.STACK_SUFFIX}")
             faulthandler.enable(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
 
     def _on_mismatch(self, mismatch: Mismatch) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoshim.diagnosis import findings
-from autoshim.diagnosis.crash import crash_report, postmortem, reproducer
-from autoshim.diagnosis.crash.postmortem import Death
+from autoshim.diagnosis.crash import analysis, report, reproducer
+from autoshim.diagnosis.crash.analysis import Crash
 from autoshim.diagnosis.findings import Findings
 from autoshim.diagnosis.learn.learner import Learner
 from autoshim.diagnosis.trial import Fault, Target
@@ -32,11 +32,11 @@ class Attempt:
     ending: Ending
     report: Report | None
     findings: Findings
-    death: Death | None
+    death: Crash | None
 
     @property
     def status(self) -> int:
-        """The program's own, unless it hides a wrong answer or the death of a child."""
+        """The program's own, unless it hides a wrong answer or the crash of a child."""
         return self.ending.status or int(bool(self.death or self.findings.mismatches))
 
     @property
@@ -49,11 +49,11 @@ class Attempt:
 
     @property
     def fatal(self) -> Fault | None:
-        """The call to blame for a death."""
-        death = self.death
-        if death is None or not death.calls or death.was_killed:
+        """The call to blame for a crash."""
+        crash = self.death
+        if crash is None or not crash.calls or crash.was_killed:
             return None
-        return Fault(death.culprit.call, "aborted", death.last_words or death.cause)
+        return Fault(crash.culprit.call, "aborted", crash.message or crash.cause)
 
     @property
     def faults(self) -> list[Fault]:
@@ -77,12 +77,12 @@ def _watch(arguments: Sequence[str], job: Job, stdin: int | None = None) -> Atte
     with job.started() as started:
         ending = process.run(arguments, started, keep_stderr=job.record, stdin=stdin)
         folder = Path(started.folder)
-        death = postmortem.examine(folder, ending) if job.record else None
-        attempt = Attempt(job, ending, journal.read(folder), findings.read(folder), death)
+        crash = analysis.examine(folder, ending) if job.record else None
+        attempt = Attempt(job, ending, journal.read(folder), findings.read(folder), crash)
     if attempt.findings.mismatches or (job.verify and not ending.status):
         _say(attempt.findings.verdict())
-    if death is not None:
-        _say(crash_report.describe(death, attempt.backend))
+    if crash is not None:
+        _say(report.describe(crash, attempt.backend))
     return attempt
 
 

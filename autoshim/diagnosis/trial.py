@@ -17,8 +17,7 @@ import torch
 from autoshim import backends, ops
 from autoshim.backend import Backend
 from autoshim.diagnosis import spec
-from autoshim.diagnosis.case import Case
-from autoshim.diagnosis.compare import Difference
+from autoshim.diagnosis.compare import Difference, compare
 from autoshim.diagnosis.crash import recorder
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
@@ -26,6 +25,7 @@ from autoshim.diagnosis.worker import Died, Worker
 from autoshim.errors import AutoshimError
 from autoshim.policy import reader, sources
 from autoshim.reporting.profile import Profile
+from autoshim.reporting.report import Report
 from autoshim.routing import advice
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
@@ -35,7 +35,7 @@ from autoshim.session import Settings, session
 Status = Literal["right", "wrong", "raised", "aborted", "hung", "untried"]
 
 
-class Triable(Protocol):
+class Runnable(Protocol):
     def run(self, device: torch.device) -> Any: ...
 
     def judge(self, actual: Any, device: torch.device) -> Difference | None: ...
@@ -43,7 +43,7 @@ class Triable(Protocol):
 
 @dataclass(frozen=True)
 class Target:
-    """What is on trial: a device, and the shim's settings. One worker can serve several targets in turn."""
+    """What is tested: a device, and the shim's settings. One worker can serve several targets in turn."""
 
     device: str | None = None
     shim: bool = True
@@ -79,40 +79,50 @@ class Fault:
 
 
 def attempt(worker: Worker, target: Target, packed: bytes) -> Outcome:
-    """Run a pickled `Triable`, and leave the worker fit for the next."""
+    """Run a pickled `Runnable`, and leave the worker fit for the next."""
     try:
         outcome = worker.call(_attempt, target, packed)
-    except Died as death:
-        return _obituary(death)
+    except Died as crash:
+        return _crash_outcome(crash)
     if outcome.status == "raised":
-        _revive(worker, target)
+        _restart_if_lost(worker, target)
     return outcome
 
 
 def trace(worker: Worker, target: Target, packed: bytes) -> Fault | None:
-    """Run a pickled `Triable` with every kernel call recorded and verified, and return the first that failed."""
+    """Run a pickled `Runnable` with every kernel call recorded and verified, and return the first that failed."""
     target = dataclasses.replace(target, retry=False)
     with tempfile.TemporaryDirectory(prefix="autoshim-", ignore_cleanup_errors=True) as folder:
         try:
             found = spec.loads(worker.call(_trace, target, packed, folder))
-        except Died as death:
+        except Died as crash:
             busy = [recording.open for recording in recorder.read(folder) if recording.open]
-            return Fault(recorder.culprit(busy[-1]).call, _obituary(death).status, str(death)) if busy else None
-    _revive(worker, target)
+            return Fault(recorder.culprit(busy[-1]).call, _crash_outcome(crash).status, str(crash)) if busy else None
+    _restart_if_lost(worker, target)
     return Fault(*found[0]) if found else None
 
 
 def round_trip(dtype: torch.dtype, worker: Worker, target: Target) -> Outcome:
     """What becomes of merely moving a tensor of this dtype to the device and back."""
-    values = torch.arange(4).to(dtype)
-    return attempt(worker, target, Case(torch.detach, (values,), {}, expected=values).pack())
+    return attempt(worker, target, pickle.dumps(_RoundTrip(dtype)))
 
 
-def _obituary(death: Died) -> Outcome:
-    return Outcome("hung" if death.hung else "aborted", str(death))
+@dataclass(frozen=True)
+class _RoundTrip:
+    dtype: torch.dtype
+
+    def run(self, device: torch.device) -> torch.Tensor:
+        return torch.arange(4).to(self.dtype).to(device)
+
+    def judge(self, actual: torch.Tensor, device: torch.device) -> Difference | None:
+        return compare(actual, torch.arange(4).to(self.dtype), device=device)
 
 
-def _revive(worker: Worker, target: Target) -> None:
+def _crash_outcome(crash: Died) -> Outcome:
+    return Outcome("hung" if crash.hung else "aborted", str(crash))
+
+
+def _restart_if_lost(worker: Worker, target: Target) -> None:
     """An error can leave a device lost, after which every call would fail through no fault of its own."""
     with contextlib.suppress(Died):
         if not worker.call(_responds, target):
@@ -173,19 +183,14 @@ def _expose_errors(installation: Installation) -> None:
 
 
 def _attempt(target: Target, packed: bytes) -> Outcome:
-    case: Triable = pickle.loads(packed)
+    case: Runnable = pickle.loads(packed)
     device = open_device(target)
-    status: Status
-    try:
-        with Profile(session.ledger, None, None) as profile:
-            actual = case.run(device)
-        difference = case.judge(actual, device)
-        status, reason = ("wrong", str(difference)) if difference else ("right", "")
-    except Exception as error:
-        status, reason = "raised", _first_line(error)
+    status, reason, report = _run_once(case, device)
     if not target.shim:
         return Outcome(status, reason)
-    report = profile.report
+    if status == "right":  # A first call makes the plan, and a program's later ones take it from the cache.
+        status, reason, warm = _run_once(case, device)
+        reason, report = reason and f"{reason}, on a second call", report + warm
     return Outcome(
         status,
         reason,
@@ -195,8 +200,18 @@ def _attempt(target: Target, packed: bytes) -> Outcome:
     )
 
 
+def _run_once(case: Runnable, device: torch.device) -> tuple[Status, str, Report]:
+    try:
+        with Profile(session.ledger, None, None) as profile:
+            actual = case.run(device)
+        difference = case.judge(actual, device)
+    except Exception as error:
+        return "raised", _first_line(error), profile.report
+    return "wrong" if difference else "right", str(difference or ""), profile.report
+
+
 def _trace(target: Target, packed: bytes, folder: str) -> str:
-    case: Triable = pickle.loads(packed)
+    case: Runnable = pickle.loads(packed)
     device = open_device(target)
     found: list[tuple[CallSpec, Status, str]] = []
 
@@ -209,7 +224,8 @@ def _trace(target: Target, packed: bytes, folder: str) -> str:
     ]
     with session.instrumented(*verifiers, recorder.Recorder(folder).install):
         try:
-            case.run(device)
+            for _ in range(2):  # Cold, then warm.
+                case.run(device)
         except Exception as error:
             if isinstance(error, _KernelError):
                 found.append((error.call, "raised", error.reason))

@@ -25,7 +25,7 @@ _PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # faul
 
 
 class Died(Exception):
-    """The worker did not survive a call. The message is its last words."""
+    """The worker did not survive a call. The message is last message."""
 
     def __init__(self, message: str, hung: bool = False) -> None:
         super().__init__(message)
@@ -55,12 +55,12 @@ class _Process:
                 raise Died(f"no answer in {seconds:g} s", hung=True)
             succeeded, value = self.pipe.recv()
         except (EOFError, OSError):
-            raise Died(self._last_words()) from None
+            raise Died(self._message()) from None
         if not succeeded:
             raise WorkerError(value)
         return value
 
-    def _last_words(self) -> str:
+    def _message(self) -> str:
         self.process.join(10)
         status = self.process.exitcode or 0
         ending = signal.Signals(-status).name if status < 0 else f"exit status {status:#x}"
@@ -68,7 +68,7 @@ class _Process:
         with contextlib.suppress(OSError):
             log = self.log.read_text(encoding="utf-8", errors="replace")
         lines = _PYTHON_STACK.split(log)[0].strip().splitlines()
-        # A C++ log line opens with a time stamp in brackets, which would make equal deaths look different.
+        # A C++ log line opens with a time stamp in brackets, which would make equal crashes look different.
         return f"{ending}: {lines[-1].split('] ', 1)[-1].strip()}" if lines else ending
 
     def stop(self) -> None:
@@ -94,8 +94,8 @@ class Worker:
         if not process.ready:
             try:
                 process.receive(_START_SECONDS)
-            except Died as death:
-                raise WorkerError(f"a worker died while starting ({death})") from None
+            except Died as crash:
+                raise WorkerError(f"a worker died while starting ({crash})") from None
             process.ready = True
         try:
             with contextlib.suppress(OSError):  # If it has died since its last answer, `receive` says how.
@@ -106,7 +106,7 @@ class Worker:
             raise
 
     def restart(self) -> None:
-        """Replace the process. One death promises more, so from now on a spare warms up in the background."""
+        """Replace the process. One crash promises more, so from now on a spare warms up in the background."""
         with self._lock:
             self._current().stop()
             self._processes = self._processes[1:] or [_Process(self._setup)]

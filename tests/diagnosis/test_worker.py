@@ -13,20 +13,20 @@ def test_a_worker_is_spawned_and_so_inherits_no_loaded_backend():
         assert process.call(eval, "'torch' in __import__('sys').modules") is False
 
 
-def test_a_worker_reports_its_last_words_and_is_replaced():
+def test_a_worker_reports_its_message_and_is_replaced():
     with Worker() as process:
         first = process.call(os.getpid)
-        with pytest.raises(Died, match="Check failed: rank") as death:
+        with pytest.raises(Died, match="Check failed: rank") as crash:
             process.call(exec, "import os; os.write(2, b'[F1225 05:54:29 dml.cc:7] Check failed: rank'); os.abort()")
-        assert "dml.cc" not in str(death.value) and not death.value.hung
+        assert "dml.cc" not in str(crash.value) and not crash.value.hung
         assert process.call(os.getpid) not in (first, os.getpid())
 
 
 def test_a_hang_is_cut_short():
     with Worker(seconds=2) as process:
-        with pytest.raises(Died) as death:
+        with pytest.raises(Died) as crash:
             process.call(time.sleep, 600)
-        assert death.value.hung
+        assert crash.value.hung
         assert process.call(abs, -1) == 1
 
 
@@ -38,7 +38,7 @@ def test_an_exception_comes_back_and_the_worker_lives_on():
         assert process.call(os.getpid) == pid
 
 
-def test_a_death_during_setup_is_not_blamed_on_the_call():
+def test_a_crash_during_setup_is_not_blamed_on_the_call():
     with Worker(functools.partial(os._exit, 3)) as process, pytest.raises(WorkerError, match="while starting"):
         process.call(abs, -1)
 

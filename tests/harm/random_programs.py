@@ -28,6 +28,7 @@ from harm.programs import Program, Run, Unfair, write
 import autoshim
 from autoshim import backends
 from autoshim.diagnosis.worker import Died, Worker
+from autoshim.routing.plan import PlanCache
 
 
 class Failure(NamedTuple):
@@ -58,7 +59,7 @@ def _device():
 
 @functools.cache
 def _caches():
-    return [found for found in gc.get_objects() if type(found).__name__ in ("Memo", "PlanCache")]
+    return [found for found in gc.get_objects() if type(found) is PlanCache]
 
 
 def _start_shimmed():

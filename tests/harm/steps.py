@@ -52,6 +52,7 @@ KINDS = {
         {a}.t(); {m}.t(); {a}.transpose(0, -1); {m}.permute(1, 0); {m}.mT; {v}.movedim(0, -1); {m}.diagonal()
         {v}.narrow({d}, 1, 1); {v}.select({d}, 1); {v}.unbind({d})[-1]; {v}.chunk(2, {d})[-1]; {v}.split(1, {d})[0]
         {a}.expand(2, 3); {a}.expand_as({e}); {v}.unfold({d}, 2, 1); {v}.unflatten({d}, (1, -1)); {a}.view_as({a})
+        {m}.t_(); {a}.transpose_(0, -1); {a}.unsqueeze_(0); {a}.squeeze_()
         """,
         stable=True,
         autocasts=True,

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # A result that has passed through Python can no longer be made a subclass, and `as_subclass` stands on these.
 _UNHOOKABLE = ("alias", "detach")
 
-_SUFFIX = ".tape"
+_SUFFIX = ".buffer"
 _MAX_DEPTH = 12
 _HISTORY = 8
 _SLOT_BYTES = 1 << 13
@@ -75,7 +75,7 @@ def _allocates(op: Op) -> bool:
     return op.family.startswith("empty")
 
 
-class _Tape:
+class _Buffer:
     """A header, a slot for each open call, and a ring of slots. A slot is counted only once it is whole."""
 
     def __init__(self, folder: StrPath) -> None:
@@ -120,8 +120,8 @@ class Recorder:
     def __init__(self, folder: StrPath) -> None:
         self._folder = folder
         self._origins = Origins()
-        self._tapes: dict[int, _Tape] = {}  # The system reuses threads' numbers, and so their tapes.
-        mapped.after_fork(self._tapes.clear)
+        self._buffers: dict[int, _Buffer] = {}  # The system reuses threads' numbers, and so their buffers.
+        mapped.after_fork(self._buffers.clear)
 
     def install(self, installation: Installation) -> None:
         table = installation.table
@@ -144,20 +144,20 @@ class Recorder:
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             thread = threading.get_ident()
-            tape = self._tapes.get(thread) or self._tapes.setdefault(thread, _Tape(self._folder))
+            buffer = self._buffers.get(thread) or self._buffers.setdefault(thread, _Buffer(self._folder))
             self._origins.note_forward()
             text = _serialized(op, args, kwargs, self._origins.current())
-            tape.enter(text)
+            buffer.enter(text)
             try:
                 return inner(*args, **kwargs)
             finally:
-                tape.leave(text, is_notable)
+                buffer.leave(text, is_notable)
 
         return kernel
 
     def _marked(self, call: Call, inner: Kernel) -> Kernel:
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            self._tapes[threading.get_ident()].mark_native()
+            self._buffers[threading.get_ident()].mark_native()
             return inner(*args, **kwargs)
 
         return kernel
@@ -181,18 +181,18 @@ def read(folder: StrPath) -> list[Recording]:
     return sorted(filter(None, recordings), key=lambda recording: recording.time)
 
 
-def _recording(tape: bytes) -> Recording | None:
-    if len(tape) < _HEADER.size:
+def _recording(buffer: bytes) -> Recording | None:
+    if len(buffer) < _HEADER.size:
         return None
-    pid, thread, depth, finished, when = _HEADER.unpack_from(tape)
+    pid, thread, depth, finished, when = _HEADER.unpack_from(buffer)
 
     def entries(slots: Iterable[int]) -> tuple[Entry, ...]:
         found = []
         for slot in slots:
-            is_native, length = _SLOT_HEAD.unpack_from(tape, _start_of(slot))
+            is_native, length = _SLOT_HEAD.unpack_from(buffer, _start_of(slot))
             start = _start_of(slot) + _SLOT_HEAD.size
             try:
-                call, origin = spec.loads(tape[start : start + length].decode("ascii"))
+                call, origin = spec.loads(buffer[start : start + length].decode("ascii"))
             except ValueError:  # The thread is still running, and was writing this slot.
                 continue
             if ops.find(call[0]):

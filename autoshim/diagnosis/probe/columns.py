@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from autoshim.diagnosis.case import Form, Layout
 from autoshim.diagnosis.compare import Tolerance, tolerance_for
 from autoshim.diagnosis.probe import variations
+from autoshim.diagnosis.probe.case import Form, Layout
 
 
 @dataclass(frozen=True)

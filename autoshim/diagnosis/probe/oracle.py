@@ -9,8 +9,8 @@ import torch
 
 from autoshim._torch import opinfo
 from autoshim._torch.subclass import nested_tensors
-from autoshim.diagnosis.case import Case, OnHost
 from autoshim.diagnosis.compare import Tolerance, tolerance_for
+from autoshim.diagnosis.probe.case import Case, OnHost
 from autoshim.diagnosis.probe.columns import COLUMNS
 
 # Their results are uninitialised, or depend on storage that a transfer does not keep, or need CUDA or sparse tensors.

@@ -11,7 +11,7 @@ import torch
 from autoshim._torch.opinfo import Entry, names_axes
 from autoshim._torch.pytree import tree_map
 from autoshim._torch.subclass import map_nested_tensors, nested_tensors
-from autoshim.diagnosis.case import OnHost
+from autoshim.diagnosis.probe.case import OnHost
 
 Arguments = tuple[tuple, dict[str, Any]]
 # Takes the op, a sample, and the sample's number, by which successive samples are varied in different ways.

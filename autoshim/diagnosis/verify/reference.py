@@ -21,7 +21,7 @@ from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.routing.routes.cpu import run_on_host
 
 
-class Shadow:
+class Reference:
     """The CPU's answer to a call. Make it first, before the device has had the chance to change the inputs."""
 
     def __init__(self, call: Call) -> None:
@@ -40,7 +40,7 @@ class Shadow:
         ]
 
     @classmethod
-    def of(cls, call: Call) -> Shadow | None:
+    def of(cls, call: Call) -> Reference | None:
         """None for tensors with no plain copy, or if the CPU could only answer by drawing the program's numbers."""
         if not all(map(_is_ordinary, tensors_in(call.arguments.values()))):
             return None

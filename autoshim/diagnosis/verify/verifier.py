@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.diagnosis.compare import Difference
 from autoshim.diagnosis.origins import Origin, Origins
 from autoshim.diagnosis.spec import CallSpec
-from autoshim.diagnosis.verify.reference import Shadow
+from autoshim.diagnosis.verify.reference import Reference
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.routing.plan import Level
@@ -42,7 +43,7 @@ class _ThisThread(threading.local):
 class Verifier:
     """Hands each call that differs from the CPU's to `found`. The program goes on with the device's answer.
 
-    With `share` below 1, an op is checked the first time that it meets new dtypes or ranks, and after that by lot.
+    With `share` below 1, an op's first two calls with new dtypes or ranks are checked, and later ones at random.
     At the router's level it sits just outside the router, and so checks what is rerouted too.
     """
 
@@ -58,9 +59,9 @@ class Verifier:
         self._on_lost_write = on_lost_write
         self._share = share
         self._level = level
-        self._lot = random.Random(0)  # Its own, to leave the program's random numbers alone.
+        self._random = random.Random(0)  # Its own, to leave the program's random numbers alone.
         self._origins = Origins()
-        self._seen: set[tuple[Any, ...]] = set()
+        self._seen: Counter[tuple[Any, ...]] = Counter()
         self._thread = _ThisThread()
 
     def install(self, installation: Installation) -> None:
@@ -85,9 +86,9 @@ class Verifier:
             try:
                 with dispatch.no_torch_function():
                     self._origins.note_forward()
-                if kind in seen and self._lot.random() >= self._share:
+                if seen[kind] >= 2 and self._random.random() >= self._share:
                     return inner(*args, **kwargs)
-                seen.add(kind)
+                seen[kind] += 1
                 return self._check(Call(backend, op, args, kwargs), lambda: inner(*args, **kwargs))
             finally:
                 self._thread.is_checking = False
@@ -95,26 +96,26 @@ class Verifier:
         return kernel
 
     def _check(self, call: Call, run: Callable[[], Any]) -> Any:
-        shadow = None
-        with _unnoticed():
-            shadow = Shadow.of(call)
+        reference = None
+        with _without_side_effects():
+            reference = Reference.of(call)
         result = run()
-        if shadow is None:
+        if reference is None:
             return result
         difference, is_lost = None, False
-        with _unnoticed():
-            difference = shadow.difference(result)
-            is_lost = shadow.lost_its_write()
+        with _without_side_effects():
+            difference = reference.difference(result)
+            is_lost = reference.lost_its_write()
             self.checked += 1
         if difference is not None:
-            self._found(Mismatch(shadow.spec(), difference, self._origins.current()))
+            self._found(Mismatch(reference.spec(), difference, self._origins.current()))
         elif is_lost and self._on_lost_write is not None:
-            self._on_lost_write(shadow.spec(), self._origins.current())
+            self._on_lost_write(reference.spec(), self._origins.current())
         return result
 
 
 @contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
+def _without_side_effects() -> Iterator[None]:
     """A check must not change the program, even by failing: the CPU may refuse a call, or a tensor be unreadable."""
     with dispatch.no_torch_function(), observing.no_autocast(), torch.no_grad(), contextlib.suppress(Exception):
         yield

@@ -6,7 +6,7 @@ import torch
 from support import assert_same_as_cpu, rand, with_gradients
 
 from autoshim import ops
-from autoshim.diagnosis.crash import crash_report, postmortem, recorder
+from autoshim.diagnosis.crash import analysis, recorder, report
 from autoshim.diagnosis.crash.recorder import Entry
 from autoshim.diagnosis.origins import Origin
 from autoshim.diagnosis.spec import CallSpec
@@ -81,11 +81,11 @@ def test_the_blame_goes_to_the_kernel_and_not_to_a_route_or_to_the_kernels_own_s
     ],
 )
 def test_a_call_is_on_disk_while_it_runs(recordings, tmp_path, device, status, headline):
-    deaths = []
+    crashes = []
 
     def examining(call, inner):
         def kernel(*args, **kwargs):
-            deaths.append(postmortem.examine(tmp_path, Ending(status, os.getpid())))
+            crashes.append(analysis.examine(tmp_path, Ending(status, os.getpid())))
             return inner(*args, **kwargs)
 
         return kernel
@@ -96,5 +96,5 @@ def test_a_call_is_on_disk_while_it_runs(recordings, tmp_path, device, status, h
 
     session.instrumented(install)
     torch.ones(2).to(device).neg()
-    assert deaths[0].culprit.call.label == "aten::neg" and deaths[0].calls[-1].is_native
-    assert headline in crash_report.describe(deaths[0], "")
+    assert crashes[0].culprit.call.label == "aten::neg" and crashes[0].calls[-1].is_native
+    assert headline in report.describe(crashes[0], "")

@@ -1,5 +1,6 @@
 """`verify` names the ops that differ from the CPU, and no others."""
 
+import itertools
 import math
 import random
 import warnings
@@ -12,7 +13,7 @@ from support import rand
 
 import autoshim
 from autoshim import ops
-from autoshim.diagnosis.verify.reference import Shadow
+from autoshim.diagnosis.verify.reference import Reference
 from autoshim.diagnosis.verify.verifier import Verifier
 from autoshim.ops.call import Call
 from autoshim.session import session
@@ -77,8 +78,8 @@ def test_only_what_rounding_or_an_undefined_conversion_explains_is_excused(
     backend, name, args, kwargs, answer, is_right
 ):
     args = [torch.tensor(value) if isinstance(value, list) else value for value in args]
-    shadow = Shadow(Call(backend, ops.get(name), args, kwargs))
-    assert (shadow.difference(torch.tensor(answer)) is None) == is_right
+    reference = Reference(Call(backend, ops.get(name), args, kwargs))
+    assert (reference.difference(torch.tensor(answer)) is None) == is_right
 
 
 def test_a_training_step_is_checked_both_ways_with_no_alarm(verify, device):
@@ -104,6 +105,25 @@ def test_verifying_adds_nothing_to_the_report(verify, device):
     with autoshim.profile() as region:
         torch.ones(3).to(device).neg()
     assert region.report.bytes_to_host == 0
+
+
+@pytest.mark.parametrize("share", [1.0, 0.001])
+def test_a_plan_that_is_right_only_at_its_first_call_is_found(verify, device, share):
+    def layer(call, inner):
+        calls = itertools.count()
+        return lambda *args, **kwargs: inner(*args, **kwargs).add_(next(calls))
+
+    def plant(installation):
+        for op in installation.table.own & set(ops.family("sin")):
+            installation.hook(op, layer)
+
+    _, found = verify(share)
+    session.instrumented(plant)
+    x = rand(3).to(device)
+    x.sin()
+    assert not found
+    x.sin()
+    assert [mismatch.call.label for mismatch in found] == ["aten::sin"]
 
 
 @pytest.mark.directml

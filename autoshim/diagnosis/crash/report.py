@@ -1,4 +1,4 @@
-"""A death in words. It is plain text, so that any part of it can be pasted into a policy or a bug report."""
+"""A crash in words. It is plain text, so that any part of it can be pasted into a policy or a bug report."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from autoshim import backends
 from autoshim.diagnosis import spec
-from autoshim.diagnosis.crash.postmortem import Death
+from autoshim.diagnosis.crash.analysis import Crash
 from autoshim.diagnosis.crash.recorder import Entry
 from autoshim.diagnosis.origins import place
 from autoshim.diagnosis.spec import TensorSpec
@@ -23,20 +23,20 @@ _FRAMES_SHOWN = 6
 _OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 
 
-def describe(death: Death, backend: str) -> str:
-    who = "a process that the program started" if death.in_child else "the program"
-    how = f"was killed by {death.cause}" if death.was_killed else f"died ({death.cause})"
-    if death.calls:
-        headline = f"{who} {how} {'while it was in' if death.was_killed else 'in'} {death.culprit.call.label}."
-        sections = dict(_culprit(death))
+def describe(crash: Crash, backend: str) -> str:
+    who = "a process that the program started" if crash.in_child else "the program"
+    how = f"was killed by {crash.cause}" if crash.was_killed else f"died ({crash.cause})"
+    if crash.calls:
+        headline = f"{who} {how} {'while it was in' if crash.was_killed else 'in'} {crash.culprit.call.label}."
+        sections = dict(_culprit(crash))
     else:
         headline = f"{who} {how} outside any device op, so no op is to blame."
-        frames = [site for site in death.stack if not site[0].startswith(_OWN_FOLDER)]
+        frames = [site for site in crash.stack if not site[0].startswith(_OWN_FOLDER)]
         sections = {"Line": [line for site in frames[:_FRAMES_SHOWN] for line in _with_source(site)]}
-    sections["Backend"] = [death.last_words] if death.last_words else []
-    sections["Meaning"] = _meaning(death, backend)
-    sections["Meanwhile"] = [f"{_brief(entry)}, in another thread" for entry in death.elsewhere]
-    sections["Last ops"] = [_brief(entry) for entry in death.before]
+    sections["Backend"] = [crash.message] if crash.message else []
+    sections["Meaning"] = _meaning(crash, backend)
+    sections["Meanwhile"] = [f"{_brief(entry)}, in another thread" for entry in crash.elsewhere]
+    sections["Last ops"] = [_brief(entry) for entry in crash.before]
     rows = [
         f"  {'' if position else label:{_LABEL_WIDTH}}{line}"
         for label, lines in sections.items()
@@ -45,14 +45,14 @@ def describe(death: Death, backend: str) -> str:
     return "\n".join([f"autoshim: {headline}", *([""] if rows else []), *rows])
 
 
-def _culprit(death: Death) -> Iterator[tuple[str, list[str]]]:
-    call, origin = death.culprit.call, death.culprit.origin
+def _culprit(crash: Crash) -> Iterator[tuple[str, list[str]]]:
+    call, origin = crash.culprit.call, crash.culprit.origin
     shown = {name: value for name, value in call.arguments.items() if call.is_shown(name)}
     yield "Op", [call.op]
     yield "Arguments", [line for name, value in shown.items() for line in _argument(name, value)]
-    position = death.calls.index(death.culprit)
-    yield "Called by", _distinct(death.calls[:position][::-1])
-    yield "It called", _distinct([entry for entry in death.calls[position:] if entry.call.label != call.label])
+    position = crash.calls.index(crash.culprit)
+    yield "Called by", _distinct(crash.calls[:position][::-1])
+    yield "It called", _distinct([entry for entry in crash.calls[position:] if entry.call.label != call.label])
     yield "Line", _with_source(origin.site)
     if origin.node:
         yield "Backward of", [origin.node]
@@ -73,12 +73,12 @@ def _argument(name: str, value: Any) -> list[str]:
     return [f"{name} = {spec.show(value)}"]
 
 
-def _meaning(death: Death, backend: str) -> list[str]:
-    if message := messages.find(death.last_words, backends.MODULES.get(backend, "")):
+def _meaning(crash: Crash, backend: str) -> list[str]:
+    if message := messages.find(crash.message, backends.MODULES.get(backend, "")):
         return [message.meaning, *filter(None, [message.advice])]
-    if death.was_killed:
+    if crash.was_killed:
         return ["It was stopped from outside. If not by you, then probably by the system, for lack of memory."]
-    if death.calls and not death.last_words:
+    if crash.calls and not crash.message:
         return ["The backend crashed on these arguments, and left no message."]
     return []
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import rand
 
-from autoshim.diagnosis.case import CPU, Case
+from autoshim.diagnosis.probe.case import CPU, Case
 from autoshim.diagnosis.probe.columns import MEASURE
 
 

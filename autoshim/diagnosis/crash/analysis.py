@@ -22,9 +22,9 @@ _KILLS = ("SIGKILL", "SIGTERM")
 
 
 @dataclass(frozen=True)
-class Death:
+class Crash:
     cause: str
-    last_words: str  #: The backend's message, if it left one.
+    message: str  #: The backend's message, if it left one.
     in_child: bool  #: Whether it was a process that the program started.
     calls: tuple[Entry, ...]  #: The dying thread's open calls, outermost first. None if it died outside any op.
     before: tuple[Entry, ...]  #: The last calls to return.
@@ -41,7 +41,7 @@ class Death:
         return recorder.culprit(self.calls)
 
 
-def examine(folder: Path, ending: Ending) -> Death | None:
+def examine(folder: Path, ending: Ending) -> Crash | None:
     """The first of a job's processes to die, if any did."""
     recordings = recorder.read(folder)
     paths = sorted(folder.glob(f"*{STACK_SUFFIX}"), key=lambda path: path.stat().st_mtime)
@@ -60,9 +60,9 @@ def examine(folder: Path, ending: Ending) -> Death | None:
     finished = [each.finished for each in threads if each.finished and each is not dying]
     in_child = pid != ending.pid and (ending.pid in dumps or cause is None)
     frames = _FRAME.findall(found[-1][1]) if (found := _DYING_THREAD.findall(dump)) else []
-    return Death(
+    return Crash(
         cause=cause if cause and not in_child else "".join(_CAUSE.findall(dump)[-1:]).lower(),
-        last_words=_last_words(ending.stderr),
+        message=_message(ending.stderr),
         in_child=in_child,
         calls=dying.open if dying else (),
         before=(dying and dying.finished) or (finished[-1] if finished else ()),
@@ -79,6 +79,6 @@ def _dying_thread(threads: list[Recording], dump: str) -> Recording | None:
     return next((each for each in threads if each.thread in named), None)
 
 
-def _last_words(stderr: str) -> str:
+def _message(stderr: str) -> str:
     found = _LOG_LINE.findall(stderr)
     return found[-1].strip() if found else ""
