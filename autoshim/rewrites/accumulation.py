@@ -29,7 +29,7 @@ from autoshim.rewrites.basics import (
 
 # Up to this many elements, comparing every index with every slot is quicker than a sort and its many small steps.
 _DENSE_LIMIT = 2**20
-_WIDEST_BLOCK = 64
+_WIDEST_BLOCK = 128
 _BYTES_TO_SORT_A_KEY = 32
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -97,25 +97,26 @@ def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor
     keys, order = keys.sort()
     is_last = keys != padded(keys[1:], 0, 0, 1, -1) if len(keys) > 1 else keys == keys
     targets = where(is_last, keys, slots).long()  # Only the last of a run is written. The others go to a spare slot.
-    count, excess = len(keys), -len(keys) % _WIDEST_BLOCK
+    # A round length divides into blocks at every level but the last.
+    count, excess, spare = len(keys), -len(keys) % 2 ** max(len(keys).bit_length() - 6, 0), spare_bytes(values.nbytes)
     keys, values = padded(keys, 0, 0, excess, -1), values.index_select(1, padded(order, 0, 0, excess))
     del order, is_last
     if slots >= count:
-        values = _totals(values, keys, reduce)[:, :count]
+        values = _totals(values, keys, reduce, spare)[:, :count]
         blank = constant(neutral(reduce, values.dtype), values).expand(with_size(values.shape, 1, slots + 1))
         return blank.scatter(1, targets.view(1, -1, 1).expand(values.shape), values)[:, :slots].contiguous()
     places = arange(count, keys, torch.float32)
     ends = clone(torch.zeros_like(places).scatter(0, targets, places)[:slots])
     del places, targets
-    return _totals_at(values, keys, reduce, ends, arange(slots, keys, keys.dtype))
+    return _totals_at(values, keys, reduce, spare, ends, arange(slots, keys, keys.dtype))
 
 
-def _in_blocks(values: Tensor, keys: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]:
+def _in_blocks(values: Tensor, keys: Tensor, queries: int, spare: int) -> tuple[Tensor, Tensor, Tensor]:
     """The values as (before, blocks, width, after), the keys as (blocks, width), and the key that follows each block.
 
-    Wide blocks need few kernels, but each query copies one.
+    Wide blocks need few kernels, but each query copies one, and the copies must fit in `spare` bytes.
     """
-    fitting = spare_bytes(2 * values.nbytes) * len(keys) // (queries * values.nbytes)
+    fitting = spare * len(keys) // (queries * values.nbytes)
     width = 2 ** max(min(fitting, _WIDEST_BLOCK, 2 * len(keys)).bit_length() - 1, 1)
     excess = -len(keys) % width
     keys = padded(keys, 0, 0, excess, -1).view(-1, width)
@@ -123,27 +124,27 @@ def _in_blocks(values: Tensor, keys: Tensor, queries: int) -> tuple[Tensor, Tens
     return padded(values, 1, 0, excess).unflatten(1, keys.shape), keys, following
 
 
-def _totals(values: Tensor, keys: Tensor, reduce: str) -> Tensor:
+def _totals(values: Tensor, keys: Tensor, reduce: str, spare: int) -> Tensor:
     """At the last place of each run of equal keys, the run's total. The other places hold parts of it."""
     count = len(keys)
-    blocks, keys, following = _in_blocks(values, keys, count)
+    blocks, keys, following = _in_blocks(values, keys, count, spare)
     totals = _selected(reduce, keys.unsqueeze(2) == keys.unsqueeze(1), blocks.unsqueeze(2), 3)
     if len(keys) > 1:
         # What each block hands on to the next is a shorter problem of the same kind.
-        carried = _totals(_selected(reduce, keys[:, -1] == following, totals[:, :, -1]), following, reduce)
+        carried = _totals(_selected(reduce, keys[:, -1] == following, totals[:, :, -1]), following, reduce, spare)
         carried = padded(carried[:, :-1], 1, 1, 0, neutral(reduce, values.dtype))
         totals = combine(reduce, totals, _selected(reduce, keys == keys[:, :1], carried.unsqueeze(2)))
     return totals.flatten(1, 2)[:, :count]
 
 
-def _totals_at(values: Tensor, keys: Tensor, reduce: str, ends: Tensor, wanted: Tensor) -> Tensor:
+def _totals_at(values: Tensor, keys: Tensor, reduce: str, spare: int, ends: Tensor, wanted: Tensor) -> Tensor:
     """The totals of the wanted keys, given where their runs end. The places are floats, which divide quickly."""
     if len(ends) >= len(keys):
         ends = ends.long()
         return _selected(
-            reduce, keys.index_select(0, ends) == wanted, _totals(values, keys, reduce).index_select(1, ends)
+            reduce, keys.index_select(0, ends) == wanted, _totals(values, keys, reduce, spare).index_select(1, ends)
         )
-    blocks, keys, following = _in_blocks(values, keys, len(ends))
+    blocks, keys, following = _in_blocks(values, keys, len(ends), spare)
     ends = (ends * (1 / keys.shape[1])).floor()
     last = ends.long()
     totals = _selected(reduce, keys.index_select(0, last) == wanted.unsqueeze(1), blocks.index_select(1, last), 2)
@@ -151,4 +152,4 @@ def _totals_at(values: Tensor, keys: Tensor, reduce: str, ends: Tensor, wanted: 
         return totals
     handed_on = _selected(reduce, keys == following.unsqueeze(1), blocks, 2)
     # Nothing is handed on to the first block, so for a run that ends there any place will do.
-    return combine(reduce, totals, _totals_at(handed_on, following, reduce, (ends - 1).abs(), wanted))
+    return combine(reduce, totals, _totals_at(handed_on, following, reduce, spare, (ends - 1).abs(), wanted))

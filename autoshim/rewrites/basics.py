@@ -120,6 +120,8 @@ def wrap_dim(dim: int, tensor: Tensor) -> int:
 def flatten_around(tensor: Tensor, dim: int) -> Tensor:
     """As (before, dim, after), which is within every backend's limit on rank."""
     shape = tensor.shape or (1,)
+    if len(shape) == 3 and dim == 1:
+        return tensor
     return tensor.reshape(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
 
 

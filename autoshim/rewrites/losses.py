@@ -11,6 +11,7 @@ from autoshim.rewrites.basics import (
     arange,
     clamp_max,
     clamp_min,
+    constant,
     flatten_around,
     indicator,
     one_minus,
@@ -32,20 +33,18 @@ def _spread(grad: Tensor, losses: Tensor, reduction: int) -> Tensor:
     return upcast(grad) / losses.numel() if reduction == _MEAN else upcast(grad)
 
 
-def _classes(scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, ...]:
-    """The scores as (batch, class, place), and for each place: whether it counts, its class and its weight."""
+def _classes(scores: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores as (batch, class, place), and for each place whether it counts, and its class."""
     scores = flatten_around(scores, min(scores.dim() - 1, 1))
-    target = target.long().reshape(scores.shape[0], 1, -1)
-    counted = target != ignore_index
-    target = where(counted, target, 0)
+    target = target.long().reshape(len(scores), 1, -1)
+    counted = target != constant(ignore_index, target)
+    return scores, counted, where(counted, target, 0)
+
+
+def _weights(weight: Tensor | None, counted: Tensor, classes: Tensor, dtype: torch.dtype) -> Tensor:
     if weight is None:
-        return scores, counted, target, indicator(counted)
-    return (
-        scores,
-        counted,
-        target,
-        where(counted, upcast(weight).index_select(0, target.view(-1)).view(target.shape), 0),
-    )
+        return indicator(counted, dtype)
+    return where(counted, weight.to(dtype).index_select(0, classes.view(-1)).view(classes.shape), 0)
 
 
 def _gathered(rows: Tensor, classes: Tensor) -> Tensor:
@@ -61,10 +60,11 @@ def nll_loss(
     ignore_index: int,
     pick: Callable[[Tensor, Tensor], Tensor] = _gathered,
 ) -> tuple[Tensor, Tensor]:
-    rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
-    picked = upcast(pick(rows, classes))
-    weights = weights.to(picked.dtype)
-    losses = where(counted, -picked * weights, 0)
+    rows, counted, classes = _classes(scores, target, ignore_index)
+    losses = where(counted, upcast(pick(rows, classes)).neg_(), 0)
+    weights = _weights(weight, counted, classes, losses.dtype)
+    if weight is not None:
+        losses *= weights
     if reduction == _NONE and scores.dim() > 1:
         return losses.view(target.shape), losses.new_zeros(())
     total = weights.sum()
@@ -81,9 +81,9 @@ def nll_loss_backward(
     ignore_index: int,
     total_weight: Tensor,
 ) -> Tensor:
-    rows, counted, classes, weights = _classes(scores, target, weight, ignore_index)
+    rows, counted, classes = _classes(scores, target, ignore_index)
     grad = upcast(grad).reshape(classes.shape if reduction == _NONE else ())
-    weights = weights.to(grad.dtype)
+    weights = _weights(weight, counted, classes, grad.dtype)
     if reduction == _MEAN:
         grad = grad / weights.sum()  # `total_weight` overflows in half.
     pulls = where(counted, -grad * weights, 0).to(scores.dtype)
