@@ -99,7 +99,8 @@ def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor
     targets = where(is_last, keys, slots).long()  # Only the last of a run is written. The others go to a spare slot.
     # A round length divides into blocks at every level but the last.
     count, excess, spare = len(keys), -len(keys) % 2 ** max(len(keys).bit_length() - 6, 0), spare_bytes(values.nbytes)
-    keys, values = padded(keys, 0, 0, excess, -1), values.index_select(1, padded(order, 0, 0, excess))
+    keys, order = padded(keys, 0, 0, excess, -1), padded(order, 0, 0, excess)
+    values = values.gather(1, order.view(1, -1, 1).expand(with_size(values.shape, 1, count + excess)))
     del order, is_last
     if slots >= count:
         values = _totals(values, keys, reduce, spare)[:, :count]

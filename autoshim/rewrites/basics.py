@@ -64,15 +64,20 @@ def item(operand: Operand) -> float:
 
 def scalar_tensor(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A 0-dim tensor that calls share, since making one costs as much as an op. Never write to it or return it."""
-    if dtype not in _SHARED_DTYPES or (value == 0 and str(value).startswith("-")):  # As a key, -0.0 is 0.0.
-        return torch.full((), value, dtype=dtype, device=device)
-    return _cached_scalar(value, dtype, device)
+    is_negative_zero = value == 0 and math.copysign(1, value.real) < 0  # As a key, it is 0.0.
+    return (_shared_scalar if dtype in _SHARED_DTYPES and not is_negative_zero else _new_scalar)(value, dtype, device)
 
 
-@functools.lru_cache(maxsize=256)
-def _cached_scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _new_scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    try:
+        torch.full((), value, dtype=dtype, device="cpu")
+    except RuntimeError as error:
+        raise Unservable(str(error)) from error
     with torch.inference_mode(False):
         return torch.full((), value, dtype=dtype, device=device)
+
+
+_shared_scalar = functools.lru_cache(maxsize=256)(_new_scalar)
 
 
 def constant(value: float, like: Tensor) -> Tensor:
@@ -140,6 +145,11 @@ def per_axis(values: Sequence[int], count: int) -> list[int]:
 
 def is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def require_floating(tensor: Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise Unservable("the formula is for real floating-point numbers")
 
 
 def require_real(tensor: Tensor) -> None:

@@ -33,6 +33,8 @@ _REDUCTIONS = {"add": "sum", "multiply": "prod"}
 
 def _corner(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The part of a tensor that starts at its origin and has this shape."""
+    if tensor.dim() != len(shape) or any(size > have for size, have in zip(shape, tensor.shape, strict=True)):
+        raise Unservable("the index does not fit the tensor")
     for dim, size in enumerate(shape):
         tensor = tensor if tensor.shape[dim] == size else tensor.narrow(dim, 0, size)
     return tensor

@@ -86,9 +86,11 @@ def _antialiased(size: int, outputs: int, scale: float | None, dtype: torch.dtyp
     return Taps(size, torch.where(inside, index, size), weight / torch.where(total == 0, 1, total))
 
 
-def _register(name: str, build: Callable[..., Taps]) -> None:
+def _register(name: str, rank: int, build: Callable[..., Taps]) -> None:
     def tables(tensor: Tensor, sizes: list[int], outputs: list[int], options: tuple[Any, ...]) -> list[Taps]:
         """`options` is `align_corners`, if the mode has it, and then a scale for each axis."""
+        if len(sizes) != rank + 2 or len(outputs) != rank or min(outputs) < 1:
+            raise Unservable("the sizes do not suit the mode")
         aligned, scales = options[: -len(outputs)], options[-len(outputs) :]
         if aligned and not tensor.is_floating_point():
             raise Unservable("integer images are resampled in fixed point")
@@ -105,9 +107,9 @@ def _register(name: str, build: Callable[..., Taps]) -> None:
 
 
 for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _register(f"upsample_{_name}{_rank}d", _linear)
-    _register(f"upsample_nearest{_rank}d", _nearest)
-    _register(f"_upsample_nearest_exact{_rank}d", functools.partial(_nearest, offset=0.5))
-_register("upsample_bicubic2d", _cubic)
-_register("_upsample_bilinear2d_aa", functools.partial(_antialiased, radius=1))
-_register("_upsample_bicubic2d_aa", functools.partial(_antialiased, radius=2))
+    _register(f"upsample_{_name}{_rank}d", _rank, _linear)
+    _register(f"upsample_nearest{_rank}d", _rank, _nearest)
+    _register(f"_upsample_nearest_exact{_rank}d", _rank, functools.partial(_nearest, offset=0.5))
+_register("upsample_bicubic2d", 2, _cubic)
+_register("_upsample_bilinear2d_aa", 2, functools.partial(_antialiased, radius=1))
+_register("_upsample_bicubic2d_aa", 2, functools.partial(_antialiased, radius=2))

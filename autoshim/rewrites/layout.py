@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.backend import span
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import arange, clone, flatten_around, per_axis, where, with_size, wrap_dim
 from autoshim.rewrites.registry import rewrite
@@ -63,6 +64,8 @@ def repeat(tensor: Tensor, repeats: list[int]) -> Tensor:
 
 @rewrite("channel_shuffle")
 def channel_shuffle(tensor: Tensor, groups: int) -> Tensor:
+    if tensor.dim() < 3 or groups < 1 or tensor.shape[1] % groups:
+        raise Unservable("the channels do not divide into the groups")
     return clone(flatten_around(tensor, 1).unflatten(1, (groups, -1)).transpose(1, 2)).view(tensor.shape)
 
 
@@ -116,11 +119,14 @@ def triu(tensor: Tensor, diagonal: int) -> Tensor:
 
 
 def _with_part(tensor: Tensor, source: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
-    whole = clone(tensor)
-    part = part_of(whole)
-    if part.shape != source.shape:
+    try:
+        shape = part_of(torch.empty(tensor.shape, device="meta")).shape
+    except (IndexError, RuntimeError) as error:
+        raise Unservable(f"the tensor has no such part: {error}") from error
+    if shape != source.shape:
         raise Unservable("the source does not have the part's shape")
-    part.copy_(source)
+    whole = clone(tensor)
+    part_of(whole).copy_(source)
     return whole
 
 
@@ -143,6 +149,6 @@ def diagonal_scatter(tensor: Tensor, source: Tensor, offset: int, dim1: int, dim
 def as_strided_scatter(
     tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
 ) -> Tensor:
-    if not tensor.is_contiguous() or tensor.storage_offset():
+    if not tensor.is_contiguous() or tensor.storage_offset() or (offset or 0) + span(size, stride) > tensor.numel():
         raise Unservable("the strides refer to a storage that the tensor does not fill")
     return _with_part(tensor, source, lambda whole: whole.as_strided(size, stride, offset))

@@ -7,15 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     arange,
     clamp_max,
     clamp_min,
     constant,
     flatten_around,
-    indicator,
     one_minus,
     promote,
+    require_floating,
     upcast,
     where,
 )
@@ -43,7 +44,7 @@ def _classes(scores: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor,
 
 def _weights(weight: Tensor | None, counted: Tensor, classes: Tensor, dtype: torch.dtype) -> Tensor:
     if weight is None:
-        return indicator(counted, dtype)
+        return counted.to(dtype)
     return where(counted, weight.to(dtype).index_select(0, classes.view(-1)).view(classes.shape), 0)
 
 
@@ -60,15 +61,18 @@ def nll_loss(
     ignore_index: int,
     pick: Callable[[Tensor, Tensor], Tensor] = _gathered,
 ) -> tuple[Tensor, Tensor]:
+    require_floating(scores)
     rows, counted, classes = _classes(scores, target, ignore_index)
-    losses = where(counted, upcast(pick(rows, classes)).neg_(), 0)
-    weights = _weights(weight, counted, classes, losses.dtype)
+    if weight is not None and weight.shape != rows.shape[1:2]:
+        raise Unservable("there must be a weight for each class")
+    terms = where(counted, upcast(pick(rows, classes)), 0)
+    weights = _weights(weight, counted, classes, terms.dtype)
     if weight is not None:
-        losses *= weights
+        terms *= weights
     if reduction == _NONE and scores.dim() > 1:
-        return losses.view(target.shape), losses.new_zeros(())
+        return terms.neg_().view(target.shape), terms.new_zeros(())
     total = weights.sum()
-    return losses.sum() / total if reduction == _MEAN else losses.sum(), total
+    return constant(0, total).addcdiv(terms.sum(), total, value=-1) if reduction == _MEAN else terms.sum().neg_(), total
 
 
 @rewrite("nll_loss_backward", "nll_loss2d_backward")
@@ -92,6 +96,8 @@ def nll_loss_backward(
 
 @rewrite("binary_cross_entropy")
 def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    if p.dtype != target.dtype or not p.is_floating_point() or p.numel() != target.numel():
+        raise Unservable("the targets do not match the probabilities")
     p, target = upcast(p), upcast(target).reshape(p.shape)
     losses = clamp_min(p.neg().log1p(), -100).mul_(target - 1).sub_(clamp_min(p.log(), -100).mul_(target))
     return _reduced(losses if weight is None else losses * upcast(weight), reduction)

@@ -20,7 +20,7 @@ from autoshim.rewrites.basics import (
     padded,
     promote,
     reduced_shape,
-    require_real,
+    require_floating,
     upcast,
     where,
     wrap_dim,
@@ -134,7 +134,7 @@ def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 
 @rewrite("_logcumsumexp")
 def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
-    require_real(tensor)
+    require_floating(tensor)
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
     sums = by_rows(lambda part: _running(torch.logaddexp, part, 1), rows, 2 * rows.nbytes)
     return sums.view(tensor.shape).to(tensor.dtype)

@@ -117,8 +117,8 @@ def _register(rank: int) -> None:
         count_include_pad: bool,
         divisor: int | None,
     ) -> list[Taps]:
-        if not image.is_floating_point():
-            raise Unservable("integers are divided once, at the end")
+        if not image.is_floating_point() or divisor == 0:
+            raise Unservable("integers are divided once, at the end, and nothing by zero")
         divisors = [divisor] + [divisor and 1] * (rank - 1)
         axes = _geometry(image, rank, kernel, stride, padding, [1], ceil_mode)
         return [_averaging(axis, count_include_pad, each) for axis, each in zip(axes, divisors, strict=True)]

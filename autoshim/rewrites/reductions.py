@@ -15,6 +15,7 @@ from autoshim.rewrites.basics import (
     flatten_around,
     indicator,
     reduced_shape,
+    require_floating,
     require_real,
     scalar_tensor,
     upcast,
@@ -39,7 +40,7 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
 @rewrite("var_mean.correction")
 def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     """In two passes: the mean of the squares would cancel where the mean is large."""
-    require_real(tensor)
+    require_floating(tensor)
     tensor, axes = upcast(tensor), reduced_dims(tensor, dim)
     mean = tensor.mean(axes, keepdim=True)
     centred = tensor - mean

@@ -25,6 +25,7 @@ from autoshim.rewrites.basics import (
     clone,
     constant,
     one_minus,
+    require_floating,
     upcast,
     where,
 )
@@ -113,6 +114,7 @@ def _added(total: Tensor | None, term: Tensor) -> Tensor:
 
 @rewrite("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(image: Tensor, grid: Tensor, *settings: Any) -> Tensor:
+    require_floating(image)
     total, flat = None, image.flatten(2)
     for taps, places, inside in _corners(image, grid, *settings):
         total = _added(total, where(inside, _values(flat, places).mul_(_product(tap.weight for tap in taps)), 0))

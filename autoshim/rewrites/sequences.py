@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import arange, constant, one_minus, upcast
+from autoshim.rewrites.basics import arange, constant, one_minus, require_floating, upcast
 from autoshim.rewrites.registry import rewrite
 
 
@@ -133,6 +133,7 @@ def _network(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
+    require_floating(sequence)
     states, directions = [states] if isinstance(states, Tensor) else states, 1 + bidirectional
     if sequence.dim() != 3 or any(
         each.shape[:2] != (layers * directions, sequence.shape[not batch_first]) for each in states

@@ -36,6 +36,8 @@ def _rows(tensor: Tensor, indices: Indices) -> _Rows:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or any(_is_mask(index) or not index.numel() for index in given.values()):
         raise Unservable("only the host can count what a mask selects")
+    if len(indices) > tensor.dim():
+        raise Unservable("there are too many indices")
     dims = list(given)
     order = list(range(tensor.dim()))
     first = dims[0]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from autoshim.dispatch.reroute import upload
-from autoshim.rewrites.basics import chunks, flatten_around, joined, padded, upcast, with_size
+from autoshim.rewrites.basics import chunks, flatten_around, joined, padded, require_floating, upcast, with_size
 
 _MAX_UPLOADED = 64
 
@@ -67,6 +67,9 @@ class Taps:
 
     def apply(self, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Sums are taken and returned in float32 at least, unless a dtype is given for the result."""
+
+        if self.weight is not None:
+            require_floating(tensor)
 
         def total(terms: Tensor, index: Tensor, weight: Tensor | None) -> Tensor:
             if weight is not None:

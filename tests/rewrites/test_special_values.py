@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 
 INF, NAN = math.inf, math.nan
 SPECIAL = [NAN, INF, -INF, 0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 6.0]
-every_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+every_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+native_floats = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 
 
 def each(**functions):
@@ -69,7 +70,6 @@ def test_a_flat_stretch_stops_an_infinite_gradient(function, device):
     sort=lambda x: (*x.sort(stable=True, dim=1), *x.sort(stable=True, dim=1, descending=True)),
     topk=lambda x: (x.topk(2).values, x.topk(2, largest=False).values),
     median=lambda x: (x.median(1).values, x.kthvalue(3, 1).values),
-    max_pool=lambda x: F.max_pool2d(x[None, None].requires_grad_(), (1, 2), return_indices=True),
     ceil_mode=lambda x: F.max_pool2d(x[None, None], (1, 3), (1, 2), ceil_mode=True, return_indices=True),
     adaptive=lambda x: F.adaptive_max_pool2d(x[None, None], (5, 3), return_indices=True),
     max_pool3d=lambda x: F.max_pool3d(x[None, None, None], (1, 1, 2), return_indices=True),
@@ -81,13 +81,14 @@ def test_nan_is_above_infinity_and_infinity_above_the_largest_float(function, dt
 
 
 @every_float
-def test_a_pool_in_inference_tells_minus_infinity_from_the_least_float(dtype, device):
+@pytest.mark.parametrize("training", [False, True])
+def test_a_plain_pool_tells_infinity_from_the_largest_float(training, dtype, device):
     top = torch.finfo(dtype).max
-    image = torch.tensor([[[[-INF, -INF, -INF, -top, top, INF, top, 1]]]], dtype=dtype)
+    image = torch.tensor([[[[-INF, -INF, -INF, -top, top, INF, top, 1]]]], dtype=dtype, requires_grad=training)
     check(device, lambda x: F.max_pool2d(x, (1, 2), return_indices=True), image, rtol=0, atol=0)
 
 
-@every_float
+@native_floats
 @each(
     relu=F.relu,
     relu_=lambda x: F.relu_(x * 1),

@@ -1,4 +1,4 @@
-"""Layer and batch norm, brought to the one rank and dtype for which the plugin's kernels are right."""
+"""Norms, brought to the rank and the dtype for which the plugin's kernels are right."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from autoshim.backends.directml import native
+from autoshim.backends.directml.records import is_native
 from autoshim.dispatch.reroute import natively
-from autoshim.rewrites.basics import flatten_around, upcast
+from autoshim.ops.call import Call
+from autoshim.rewrites.basics import flatten_around
 from autoshim.rewrites.registry import rewrite
 
 
@@ -19,8 +23,30 @@ def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list
     )
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Between float16 and float32, past the hooks: a diffusion model has a hundred norms, and the host is its limit."""
+    if is_native(tensor) and tensor.is_contiguous() and tensor.dim() < native.MAX_RANK:
+        return native.copy(native.empty(tensor.shape, dtype, tensor.device), tensor)
+    return tensor.to(dtype)
+
+
 def _upcast_all(*arguments: Any) -> list[Any]:
-    return [upcast(each) if isinstance(each, Tensor) else each for each in arguments]
+    return [_cast(x, torch.float32) if isinstance(x, Tensor) and x.dtype == torch.float16 else x for x in arguments]
+
+
+def _is_half(call: Call) -> bool:
+    return call.arguments["input"].dtype == torch.float16 and call.rank < native.MAX_RANK
+
+
+@rewrite("native_group_norm", when=_is_half, backend="directml")
+def group_norm(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_cast(each, torch.float16) for each in natively("native_group_norm", *_upcast_all(*arguments)))
+
+
+@rewrite("native_layer_norm", when=_is_half, backend="directml")
+def layer_norm(*arguments: Any) -> tuple[Tensor, ...]:
+    result, mean, rstd = natively("native_layer_norm", *_upcast_all(*arguments))
+    return _cast(result, torch.float16), mean, rstd
 
 
 @rewrite("native_layer_norm_backward", backend="directml")
