@@ -9,6 +9,7 @@ DIRECTML := AUTOSHIM_TEST_DEVICE=directml tests/softdml/run
 # Current torch with torchvulkan, on Mesa's software driver.
 VULKAN_HOME := $(CACHE)/autoshim/vulkan
 VULKAN := AUTOSHIM_TEST_DEVICE=vulkan $(VULKAN_HOME)/bin/python
+CURRENT_LIBRARIES := transformers==5.27.1 accelerate==1.16.0
 
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --quiet --numprocesses=logical --maxprocesses=8 --dist=worksteal
@@ -54,4 +55,5 @@ vulkan-env:
 	@dpkg -s mesa-vulkan-drivers libvulkan1 >/dev/null 2>&1 || ($(APT_INSTALL) mesa-vulkan-drivers libvulkan1)
 	@python3 -c 'import ensurepip' || ($(APT_INSTALL) python3-venv)
 	@test -x $(VULKAN_HOME)/bin/pip || python3 -m venv $(VULKAN_HOME)
-	$(VULKAN) $(PIP_INSTALL) torch==2.13.0 torchvulkan==0.2.1 -r tests/requirements.txt -r tests/requirements-lint.txt
+	$(VULKAN) $(PIP_INSTALL) torch==2.13.0 torchvulkan==0.2.1 $(CURRENT_LIBRARIES) \
+		-r tests/requirements.txt -r tests/requirements-lint.txt

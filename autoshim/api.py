@@ -25,6 +25,7 @@ def enable(
     *,
     builtin: bool = True,
     devices: str | torch.device | Iterable[str | torch.device] | None = None,
+    as_cuda: bool | str = False,
     strict: bool = False,
     observe: bool = False,
     verify: bool | float = False,
@@ -36,6 +37,7 @@ def enable(
         policy: Policy files, which come before `AUTOSHIM_POLICY`, `./autoshim.toml` and the shipped ones.
         builtin: False drops the shipped policies. Missing kernels are still served.
         devices: Device types to serve, such as `["cuda"]`. By default, the out-of-tree backend that the program loads.
+        as_cuda: Load the installed backend and present it as CUDA. A name, such as `"directml:1"`, chooses one.
         strict: Raise `StrictError` in place of any trip to the CPU.
         observe: Change nothing, and only account for the backend's own fallbacks.
         verify: Repeat each device op on the CPU and name the first that differs. A fraction checks that share of them.
@@ -46,10 +48,17 @@ def enable(
     paths = [policy] if isinstance(policy, str | os.PathLike) else policy or []
     destination = bool(report) if report is None or isinstance(report, bool) else files.require_writable(report)
     job = session.job  # Under `autoshim run`, a script's own call adds to the command line and takes nothing away.
+    if not isinstance(as_cuda, bool | str):
+        raise AutoshimError(f"as_cuda must be True, False or a backend's name, not {as_cuda!r}")
+    served = tuple(job.devices) or None if devices is None else (*device_types(devices), *job.devices)
+    chosen = as_cuda if isinstance(as_cuda, str) and as_cuda else job.as_cuda
+    if (as_cuda or chosen) and "cuda" in (served or ()):
+        raise AutoshimError('devices=["cuda"] means a real NVIDIA GPU, which as_cuda puts out of reach. Give only one.')
     settings = Settings(
         policies=tuple(load([*job.policy, *paths], builtin=False, ambient=not job.folder)),
         builtin=builtin and job.builtin,
-        devices=tuple(job.devices) or None if devices is None else (*device_types(devices), *job.devices),
+        devices=served,
+        as_cuda=backends.to_present_as_cuda(chosen) if as_cuda or chosen else "",
         strict=strict or job.strict,
         observe=observe or job.observe,
         verify=max(verify, job.verify),

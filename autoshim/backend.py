@@ -54,9 +54,22 @@ class Backend:
 
     def adapters(self) -> list[str]:
         """The name of each device, by index."""
-        module = getattr(torch, self.device_type)
-        name_of = getattr(module, "get_device_name", None) or getattr(module, "device_name", str)
-        return [name_of(index).rstrip("\0") for index in range(module.device_count())]
+        name_of = self._own("get_device_name") or self._own("device_name") or str
+        count = self._own("device_count")
+        return [name_of(index).rstrip("\0") for index in range(count() if count else 1)]
+
+    def memory_in_use(self, device: torch.device) -> tuple[int, int] | None:
+        """The bytes that tensors hold and that the allocator has taken, for a backend with no `memory_allocated`."""
+        return None
+
+    def total_memory(self, device: torch.device) -> int | None:
+        """The device's bytes, for a backend with no `mem_get_info`."""
+        return None
+
+    def _own(self, name: str) -> Any:
+        """A function of the device's module, unless it is one that the `device_module` patch has added."""
+        function = getattr(getattr(torch, self.device_type, None), name, None)
+        return None if (getattr(function, "__module__", None) or "").startswith("autoshim.") else function
 
     def has_trait(self, trait: str, device: torch.device) -> bool:
         """Whether a device has one of `TRAITS`."""
@@ -72,7 +85,7 @@ class Backend:
 
     def synchronize(self, device: torch.device) -> bool:
         """Wait for the device's queued work, or return False if the backend has no way to."""
-        wait = getattr(getattr(torch, self.device_type, None), "synchronize", None)
+        wait = self._own("synchronize")
         if wait is not None:
             wait(device)
         return wait is not None

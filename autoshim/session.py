@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,16 +24,21 @@ from autoshim import backends, tensor
 from autoshim._torch import dispatch
 from autoshim.backend import Backend
 from autoshim.errors import AutoshimError
+from autoshim.launch import cuda_requests
 from autoshim.launch.job import Job
 from autoshim.launch.ledger import JobLedger
 from autoshim.launch.saving import save_report
 from autoshim.policy import Policy, load, patch_names
+from autoshim.policy.model import Patch
 from autoshim.policy.sources import shipped
 from autoshim.reporting.ledger import Ledger
 from autoshim.routing import advice
 from autoshim.routing.installation import Installation, patch
 from autoshim.routing.router import Router
 from autoshim.routing.rule_index import RuleIndex
+
+#: What every out-of-tree backend gets, with no entry in a policy.
+_DEFAULT_PATCHES = ("device_module", "pinned_memory", "queues", "distributed")
 
 #: Adds layers of its own to a backend's hooks, to watch the calls.
 Instrument = Callable[[Installation], None]
@@ -61,6 +66,11 @@ class Settings:
     instruments: tuple[Instrument, ...] = ()
     diagnostics: Diagnostics | None = None
     builtin: bool = False  #: Whether the shipped policies come after the user's.
+    as_cuda: str = ""  #: As in a `Job`.
+
+    @property
+    def serves_out_of_tree(self) -> bool:
+        return bool(self.as_cuda) or self.devices is None or not backends.OPT_IN.keys() >= set(self.devices)
 
 
 class Session:
@@ -119,7 +129,13 @@ class Session:
         for name in dict.fromkeys(settings.devices or ()):
             if name in backends.OPT_IN:
                 self._serve(backends.opted_in(name), settings)
-        if settings.devices is None or not backends.OPT_IN.keys() >= set(settings.devices):
+        if settings.as_cuda:
+            backends.load(settings.as_cuda)
+            if settings.as_cuda != self.job.as_cuda:
+                self._undo.enter_context(dataclasses.replace(self.job, as_cuda=settings.as_cuda).inherited())
+        elif self.job.folder:
+            cuda_requests.watch(self.job, self._undo)
+        if settings.serves_out_of_tree:
             self._await_backend(settings)
 
     def _trace_aborts(self) -> None:
@@ -151,13 +167,18 @@ class Session:
             settings, backend = self.settings, backends.loaded()
             if settings is None or backend is None or backend.key in self.installations:
                 return
-            if settings.devices is None or not backends.OPT_IN.keys() >= set(settings.devices):
+            if settings.serves_out_of_tree:
                 self._serve(backend, settings)
 
     def _serve(self, backend: Backend, settings: Settings) -> None:
         installation = Installation(self._new_router(backend, settings))
         try:
-            _add_patches(installation)
+            if backend.key != "PrivateUse1":
+                _add_patches(installation)
+            elif settings.as_cuda:
+                _present_as_cuda(installation, settings.as_cuda)
+            else:
+                _add_patches(installation, defaults=() if settings.observe else _DEFAULT_PATCHES)
             installation.add_router()
             self.shims.install(installation)
             if not settings.observe:
@@ -201,10 +222,21 @@ class Session:
                 print(f"autoshim: {error}", file=sys.stderr)
 
 
-def _add_patches(installation: Installation, prefix: str = "") -> None:
-    for name in installation.policy.enabled_patches():
+def _add_patches(installation: Installation, prefix: str = "", defaults: Sequence[str] = ()) -> None:
+    """Install the patches that the policy names, and then the defaults that it does not switch off."""
+    policy = installation.policy
+    entries = (*policy.patches, *(Patch(name, enabled=True, reason="") for name in defaults))
+    for name in dataclasses.replace(policy, patches=entries).enabled_patches():
         if name.startswith(prefix):
             importlib.import_module(patch_names.modules()[name]).install(installation)
+
+
+def _present_as_cuda(installation: Installation, choice: str) -> None:
+    from autoshim.patches import _cuda  # Few runs need it, and `enable()` must be quick.
+
+    _add_patches(installation, defaults=_DEFAULT_PATCHES + _cuda.NEEDS)
+    index = choice.partition(":")[2]
+    _cuda.install(installation, int(index) if index else None)
 
 
 class Restorer:

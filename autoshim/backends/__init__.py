@@ -1,16 +1,19 @@
-"""Finding the backend that a program has loaded. What is peculiar to one lives in its own subpackage."""
+"""Finding the backend that a program has loaded. What is peculiar to one lives in its own subpackage.
+
+The command line asks what is installed before it starts a program, so importing this does not import torch.
+"""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
 import sys
+from typing import TYPE_CHECKING
 
-import torch
-
-from autoshim._torch import dispatch
-from autoshim.backend import Backend
 from autoshim.errors import AutoshimError
+
+if TYPE_CHECKING:
+    from autoshim.backend import Backend
 
 #: Out-of-tree backends by the module that loads them, with the module here that holds what is peculiar to each.
 MODULES = {"torch_directml": "directml", "pytorch_ocl": "dlprim", "torchvulkan": "vulkan"}
@@ -29,11 +32,16 @@ OPT_IN = {"cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 
 def device_names() -> list[str]:
     """What a user may call a device that autoshim can serve."""
+    from autoshim._torch import dispatch
+
     return list(dict.fromkeys([*OPT_IN, dispatch.private_device_type(), *_ALIASES]))
 
 
 def loaded() -> Backend | None:
     """The out-of-tree backend that this process has imported, if any."""
+    from autoshim._torch import dispatch
+    from autoshim.backend import Backend
+
     device_type = dispatch.private_device_type()
     if "aten::empty.memory_format" not in dispatch.names_with_kernel("PrivateUse1"):
         return None
@@ -44,17 +52,39 @@ def loaded() -> Backend | None:
 
 
 def _owner_of(device_type: str) -> str:
-    device_module = getattr(torch, device_type, None)
+    device_module = getattr(sys.modules["torch"], device_type, None)
     path = getattr(device_module, "__module__", None) or getattr(device_module, "__name__", device_type)
     return path.partition(".")[0]
 
 
 def opted_in(device_type: str) -> Backend:
     """One of PyTorch's own devices."""
+    from autoshim.backend import Backend
+
     backend = Backend(device_type, device_type, OPT_IN[device_type])
     # CUDA's gaps are few and known, and its kernels are so quick that a hook on each would show.
     backend.watched = device_type != "cuda"
     return backend
+
+
+def to_present_as_cuda(choice: str) -> str:
+    """The module of the backend that a user has chosen, or else of the one installed, with any `:index`."""
+    name, colon, index = choice.lower().partition(":")
+    if name in OPT_IN or name == "cpu":
+        raise AutoshimError(f"only an out-of-tree backend can be presented as CUDA, and {name!r} is PyTorch's own")
+    if colon and not index.isdecimal():
+        raise AutoshimError(f"cannot present {choice!r} as CUDA: what follows the colon must be a device's index")
+    if not name and "torch" in sys.modules and (backend := loaded()) is not None:
+        return backend.name + colon + index
+    wanted = [_ALIASES.get(name, name)] if name else list(MODULES)
+    found = [module for module in wanted if module.isidentifier() and importlib.util.find_spec(module)]
+    if not found:
+        raise AutoshimError(f"there is no backend to present as CUDA: looked for {', '.join(wanted)}")
+    if len(found) > 1:
+        raise AutoshimError(
+            f"several backends are installed. Name one of {', '.join(found)}, as in --as-cuda={found[0]}"
+        )
+    return found[0] + colon + index
 
 
 def load(device: str | None = None) -> Backend:

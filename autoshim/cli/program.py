@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import os
 from pathlib import Path
 from typing import Any
 
-from autoshim import files
+from autoshim import backends, files
 from autoshim.errors import AutoshimError
 from autoshim.launch.job import Job
+from autoshim.launch.process import Ending
+from autoshim.reporting.report import Report
+
+_AS_CUDA = "--as-cuda"
 
 
 def add_parser(subparsers: Any, name: str, summary: str) -> argparse.ArgumentParser:
@@ -23,11 +28,20 @@ def add_parser(subparsers: Any, name: str, summary: str) -> argparse.ArgumentPar
     add("--policy", action="append", default=[], metavar="FILE", help="a policy that comes before the shipped ones")
     add("--no-builtin", action="store_true", help="leave out the shipped policies")
     add("--device", action="append", default=[], metavar="D", help="serve cuda, mps or xpu, which are opt-in")
+    add(_AS_CUDA, metavar="=BACKEND", help="present the installed backend as CUDA; =BACKEND[:INDEX] is optional")
     add("--verify", action="store_true", help="repeat each device op on the CPU, and name those that differ")
     add("--sample", type=_share, metavar="SHARE", help="verify each new kind of call, and then only this share")
     add("--learn", metavar="FILE", help="add a rule to FILE for each failure, and run the program again")
     add("--max-runs", type=_count, default=10, metavar="N", help="the most runs that --learn makes (default: 10)")
+    parser.parse_known_args = functools.partial(_parse, parser.parse_known_args)
     return parser
+
+
+def _parse(parse: Any, words: list[str], namespace: argparse.Namespace | None = None) -> Any:
+    """`--as-cuda` has a value only after `=`. Left to itself, argparse would take the script for one."""
+    args, unknown = parse([f"{word}=" if word == _AS_CUDA else word for word in words], namespace)
+    args.program = words[len(words) - len(args.program) :]
+    return args, unknown
 
 
 def _share(text: str) -> float:
@@ -82,4 +96,26 @@ def job(args: argparse.Namespace, **options: Any) -> Job:
 
         policy.load(paths, builtin=False)
         devices = api.device_types(args.device)
+    if "cuda" in devices:
+        _require_real_cuda(args)
+    options["as_cuda"] = "" if args.as_cuda is None else backends.to_present_as_cuda(args.as_cuda)
     return Job(tuple(map(str, paths)), not args.no_builtin, devices, verify=args.sample or args.verify, **options)
+
+
+def _require_real_cuda(args: argparse.Namespace) -> None:
+    import torch
+
+    if args.as_cuda is not None:
+        raise AutoshimError("--device cuda means a real NVIDIA GPU, which --as-cuda puts out of reach. Give only one.")
+    if not torch.cuda.is_available():
+        raise AutoshimError(
+            "--device cuda means a real NVIDIA GPU, and PyTorch finds no CUDA device. "
+            "To run a CUDA program on another backend, use --as-cuda."
+        )
+
+
+def cuda_hint(ending: Ending, report: Report | None) -> str | None:
+    """The line for a program that asked for CUDA in vain, and never used the device."""
+    if not ending.asked_for_cuda or (report is not None and (report.rows or report.device_calls)):
+        return None
+    return "autoshim: the program asked for CUDA, found none, and never used the device. Run it with --as-cuda."

@@ -40,12 +40,15 @@ def main(args: argparse.Namespace) -> int:
         ending, report = _run(arguments, job)
         status = ending.status
 
-    if report is not None and (report.rows or not status):  # After a failure, "no call needed help" would mislead.
+    hint = program.cuda_hint(ending, report)
+    if report is not None and (report.rows or not (status or hint)):  # "No call needed help" would mislead.
         report.print(file=sys.stderr)
     if ending.crash and not args.learn:
         print(f"autoshim: the program died ({ending.crash}). To find out where:\n  {_debug(args)}", file=sys.stderr)
     if destination is not None:
         save_report(report or Report(), destination, completed=not ending.status and not ending.interrupted)
+    if hint:
+        print(hint, file=sys.stderr)
     return process.exit_status(status)
 
 
@@ -56,6 +59,8 @@ def _run(arguments: list[str], job: Job) -> tuple[process.Ending, Report | None]
 
 def _debug(args: argparse.Namespace) -> str:
     options = [word for name in ("policy", "device") for value in getattr(args, name) for word in (f"--{name}", value)]
+    if args.as_cuda is not None:
+        options.append(f"--as-cuda={args.as_cuda}".removesuffix("="))
     return process.quoted(
         ["autoshim", "debug", *options, *["--no-builtin"] * args.no_builtin, *program.arguments(args)]
     )

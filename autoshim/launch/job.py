@@ -25,6 +25,12 @@ class Job:
     verify: float = 0.0
     record: bool = False
     folder: str = ""  #: Where the processes leave their costs, recordings and mismatches.
+    as_cuda: str = ""  #: The module of the backend to present as CUDA, with `:index` if one was named.
+
+    @property
+    def cuda_request(self) -> Path:
+        """The file by which a process says that it asked for CUDA and got none."""
+        return Path(self.folder, "asked-for-cuda")
 
     @contextlib.contextmanager
     def started(self) -> Iterator[Job]:
@@ -34,8 +40,24 @@ class Job:
 
     def environment(self) -> dict[str, str]:
         """This process's environment, with what makes a Python process take part in the job."""
+        return {**os.environ, **self._variables()}
+
+    @contextlib.contextmanager
+    def inherited(self) -> Iterator[None]:
+        """Have the Python processes that this one starts take part."""
+        variables = self._variables()
+        earlier = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                os.environ.pop(name, None)
+            os.environ.update(earlier)
+
+    def _variables(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-        return {**os.environ, "PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
+        return {"PYTHONPATH": path, _VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     @classmethod
     def current(cls) -> Job:

@@ -37,6 +37,7 @@ class Ending:
     pid: int
     interrupted: bool = False  #: Whether someone asked the program to stop.
     stderr: str = ""  #: The end of it, if it was kept.
+    asked_for_cuda: bool = False  #: And got none.
 
     @property
     def crash(self) -> str | None:
@@ -64,7 +65,8 @@ def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: in
         status = child.wait()
     if child.stderr is not None:
         copier.join(1)  # A process that the program left behind may hold the pipe open.
-    return Ending(status, child.pid, relay.heard, b"".join(chunks.copy()).decode("utf-8", "replace"))
+    stderr = b"".join(chunks.copy()).decode("utf-8", "replace")
+    return Ending(status, child.pid, relay.heard, stderr, job.cuda_request.exists())
 
 
 def exit_status(status: int) -> int:

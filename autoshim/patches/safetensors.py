@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,12 @@ if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
 
 
-def install(installation: Installation) -> None:
+def install(installation: Installation, translate: Callable[[Any], Any] = lambda device: device) -> None:
     device_type = installation.backend.device_type
 
     def safe_open(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         options = dict(zip(("filename", "framework", "device"), args, strict=False), **kwargs)
-        device = options.pop("device", None)
+        device = translate(options.pop("device", None))
         if isinstance(device, int) and not torch.cuda.is_available():  # transformers passes on only the index.
             device = torch.device(device_type, device)
         if len(args) > 3 or str(device).partition(":")[0] != device_type:

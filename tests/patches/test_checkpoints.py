@@ -222,4 +222,5 @@ def test_torchscript_is_saved_from_the_device_and_loaded_onto_it(device):
 
 def test_sharing_memory_does_nothing_as_on_cuda(device):
     layer = nn.Linear(2, 2).to(device)
-    assert layer.share_memory().weight.device == device
+    with pytest.warns(UserWarning, match="cannot share memory"):
+        assert layer.share_memory().weight.device == device

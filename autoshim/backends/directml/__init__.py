@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
-from autoshim.backends.directml import aliasing, copying, native, outputs, records
+from autoshim.backends.directml import aliasing, copying, memory, native, outputs, records
 from autoshim.ops.call import Call
 
 _ALWAYS_HELD = frozenset(
@@ -32,6 +32,12 @@ class DirectML(Backend):
     def adapters(self) -> list[str]:
         plugin = sys.modules[self.name]
         return [plugin.device_name(index).rstrip("\0") for index in range(plugin.device_count())]
+
+    def memory_in_use(self, device: torch.device) -> tuple[int, int]:
+        return memory.in_use(device.index)
+
+    def total_memory(self, device: torch.device) -> int | None:
+        return memory.total(self.adapters()[device.index])
 
     def twins(self) -> Mapping[str, Kernel]:
         return {

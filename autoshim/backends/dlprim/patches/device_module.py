@@ -1,4 +1,4 @@
-"""What PyTorch expects of an accelerator besides kernels: `torch.ocl`'s queries, random state and pinned memory."""
+"""`torch.ocl`'s random state, on which the general `device_module` patch builds."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.dlprim import DEVICE_TYPE, device_count
+from autoshim.backends.dlprim import DEVICE_TYPE
 from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
@@ -17,13 +17,12 @@ if TYPE_CHECKING:
 
 def install(installation: Installation) -> None:
     module = getattr(torch, DEVICE_TYPE)
-    for function in (is_available, device_count, current_device, get_rng_state, set_rng_state):
+    for function in (get_rng_state, set_rng_state):
         if not hasattr(module, function.__name__):
             installation.replace(module, function.__name__, function)
     installation.replace(module, "_initialized", True)  # Or gradient checkpointing would not save the random state.
     installation.after_import("torch.utils.checkpoint", lambda imported: _prefer(installation, imported))
     installation.patch(torch, "Generator", _generator)
-    installation.patch(Tensor, "pin_memory", _pin_memory)
     installation.hook("_to_copy", _blocking)
 
 
@@ -32,14 +31,6 @@ def _prefer(installation: Installation, checkpoint: Any) -> None:
     default = checkpoint.DefaultDeviceType
     installation.undo.callback(default.set_device_type, default.get_device_type())
     default.set_device_type(DEVICE_TYPE)
-
-
-def is_available() -> bool:
-    return True
-
-
-def current_device() -> int:
-    return torch.empty(0, device=DEVICE_TYPE).device.index
 
 
 def get_rng_state(device: int | str | torch.device = DEVICE_TYPE) -> Tensor:
@@ -58,10 +49,6 @@ def _generator(wrapped: Any, _: Any, args: Any, kwargs: Any) -> torch.Generator:
     """A CPU generator serves, since a draw that is given one is made on the CPU."""
     device = args[0] if args else kwargs.get("device")
     return wrapped() if str(device).partition(":")[0] == DEVICE_TYPE else wrapped(*args, **kwargs)
-
-
-def _pin_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
-    return tensor.clone() if tensor.is_cpu and not args and not kwargs else wrapped(*args, **kwargs)
 
 
 def _blocking(call: Call, inner: Kernel) -> Kernel:

@@ -1,0 +1,28 @@
+"""Telling a call by the program or its libraries from one by PyTorch, a backend or autoshim."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+_FRAMEWORK = {"torch", "autoshim", "torch_directml", "pytorch_ocl", "torchvulkan"}
+#: These ask a tensor on behalf of their own caller, as a subclass's property does.
+_RELAYS = frozenset({"__torch_function__", "device", "is_cuda", "cuda"})
+
+#: The modules that have been found to be the framework's, for callers that must be quick.
+framework_modules: set[str] = set()
+
+
+def is_program(depth: int = 1) -> bool:
+    """Whether the program called the function that asks. With a `depth` of 2, that function's caller."""
+    frame: FrameType | None = sys._getframe(depth).f_back
+    while frame is not None and (frame.f_code.co_name in _RELAYS or _package(frame) == "wrapt"):
+        frame = frame.f_back
+    if frame is None or _package(frame) not in _FRAMEWORK:
+        return True
+    framework_modules.add(frame.f_globals["__name__"])
+    return False
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

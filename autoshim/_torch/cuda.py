@@ -1,0 +1,48 @@
+"""The private parts of PyTorch that know CUDA by name, or choose a device for the program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch.jit import _builtins
+
+# Each of these is an owner and the name of its attribute.
+#: Runs before PyTorch first puts anything on a real CUDA device.
+INITIALIZER = (torch.cuda, "_lazy_init")
+#: `is_available` and `device_count` start with it.
+BUILD_QUERY = (torch.cuda, "_is_compiled")
+FORK_QUERY = (torch.cuda, "_is_in_bad_fork")
+#: Behind `with torch.device(...)` and `torch.set_default_device`.
+DEFAULT_DEVICE = (torch.utils._device.DeviceContext, "__init__")
+#: Casts the inputs of `custom_fwd`.
+AUTOCAST_INPUTS = (torch.amp.autocast_mode, "_cast")
+
+
+def factories() -> set[str]:
+    """The names of the functions that follow the default device."""
+    return {function.__name__ for function in torch.utils._device._device_constructors()}
+
+
+def is_in_bad_fork(device_module: Any) -> bool:
+    return getattr(device_module, "_is_in_bad_fork", bool)()
+
+
+def script_op(function: object) -> str | None:
+    """The op that TorchScript takes one of torch's functions for."""
+    return _builtins._find_builtin(function)
+
+
+@contextlib.contextmanager
+def scale_in_float32(scaler: Any) -> Iterator[None]:
+    """Keep a GradScaler from going through float64 to invert its scale."""
+    scale = getattr(scaler, "_scale", None)
+    attributes = {} if scale is None else vars(scale)
+    attributes["double"] = lambda: scale
+    try:
+        yield
+    finally:
+        del attributes["double"]

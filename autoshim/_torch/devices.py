@@ -1,0 +1,22 @@
+"""The private parts of PyTorch through which it chooses a device, and shares work between devices and processes."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.parallel import _functions
+
+# Each of these is an owner and the name of its attribute.
+SCATTER = (_functions.Scatter, "apply")
+SYNC_BATCH_NORM = (torch.nn.modules._functions.SyncBatchNorm, "apply")
+COALESCED_BROADCAST = (torch.distributed, "_broadcast_coalesced")
+PARAMETER_CHECK = (torch.distributed, "_verify_params_across_processes")
+
+#: The device type that `DataParallel` uses.
+available_device_type = torch._utils._get_available_device_type
+
+# Before torch 2.6, importing any optimizer checks that `torch.cuda`'s streams and events derive from these.
+STREAM_BASE, EVENT_BASE = (
+    (torch._streambase._StreamBase, torch._streambase._EventBase)  # type: ignore[attr-defined]
+    if torch.__version__ < "2.6"
+    else (object, object)
+)

@@ -1,0 +1,69 @@
+"""How much memory the plugin holds, and how much its adapter has."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+import uuid
+from collections.abc import Iterator
+from ctypes import byref, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+_TILE = 10**6  # The plugin tells how full each megabyte of its heaps is.
+
+# From DXCore's headers: the interfaces, the places of their methods, and the properties of an adapter.
+_FACTORY = uuid.UUID("78ee5945-c36e-4b13-a669-005dd11c0f06").bytes_le
+_LIST = uuid.UUID("526c7776-40e9-459b-b711-f32ad76dfc28").bytes_le
+_ADAPTER = uuid.UUID("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e").bytes_le
+_CAN_COMPUTE = uuid.UUID("248e2800-a793-4724-abaa-23a6de1be090").bytes_le
+_RELEASE, _CREATE_LIST, _GET_ADAPTER, _GET_ADAPTER_COUNT, _GET_PROPERTY, _GET_PROPERTY_SIZE = 2, 3, 3, 4, 6, 7
+_DESCRIPTION, _DEDICATED_MEMORY, _SHARED_MEMORY, _IS_INTEGRATED = 2, 7, 9, 12
+
+
+def in_use(index: int) -> tuple[int, int]:
+    """The bytes in buffers, including those that only queued work still needs, and the bytes in the heaps."""
+    tiles = sys.modules["torch_directml"].gpu_memory(index, 1)
+    return round(sum(tiles) * _TILE), len(tiles) * _TILE
+
+
+@functools.cache
+def total(name: str) -> int | None:
+    """The memory of the adapter of this name. The plugin does not tell, so DXCore, by which it finds them, is asked."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+        for adapter in _adapters(held):
+            if _property(adapter, _DESCRIPTION).rstrip(b"\0") == name.encode():
+                kinds = [_DEDICATED_MEMORY, *[_SHARED_MEMORY] * any(_property(adapter, _IS_INTEGRATED))]
+                return sum(int.from_bytes(_property(adapter, kind), "little") for kind in kinds)
+    return None
+
+
+def _adapters(held: contextlib.ExitStack) -> Iterator[c_void_p]:
+    def made_by(function: Any, *arguments: Any) -> c_void_p:
+        made = c_void_p()
+        if function(*arguments, byref(made)) < 0:
+            raise OSError("DXCore refused a call")
+        held.callback(_method(made, _RELEASE))
+        return made
+
+    dxcore = ctypes.CDLL("dxcore.dll" if sys.platform == "win32" else "libdxcore.so")
+    factory = made_by(dxcore.DXCoreCreateAdapterFactory, _FACTORY)
+    adapters = made_by(_method(factory, _CREATE_LIST, c_uint32, c_void_p, c_void_p, c_void_p), 1, _CAN_COMPUTE, _LIST)
+    for index in range(_method(adapters, _GET_ADAPTER_COUNT)()):
+        yield made_by(_method(adapters, _GET_ADAPTER, c_uint32, c_void_p, c_void_p), index, _ADAPTER)
+
+
+def _property(adapter: c_void_p, which: int) -> bytes:
+    size = c_size_t()
+    _method(adapter, _GET_PROPERTY_SIZE, c_uint32, c_void_p)(which, byref(size))
+    value = ctypes.create_string_buffer(size.value)
+    if _method(adapter, _GET_PROPERTY, c_uint32, c_size_t, c_void_p)(which, size, value) < 0:
+        raise OSError("DXCore refused a call")
+    return value.raw
+
+
+def _method(instance: c_void_p, place: int, *parameters: Any) -> Any:
+    """A method of a COM object, which starts with the address of a table of them."""
+    table = ctypes.cast(instance, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0]
+    return functools.partial(ctypes.CFUNCTYPE(ctypes.c_int32, c_void_p, *parameters)(table[place]), instance)

@@ -1,0 +1,29 @@
+"""Presenting the served device as CUDA. `as_cuda` installs this, and no policy can.
+
+What the program calls CUDA becomes the device before PyTorch sees it, and the device is called CUDA in the answers that
+the program gets. PyTorch and autoshim themselves see a machine with the backend and no CUDA, and so keep to the code
+that works there.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from autoshim.errors import AutoshimError
+from autoshim.patches._cuda import autocast, checkpoints, module, parallel, placement, tensor_types, unsupported
+from autoshim.patches._cuda.alias import Alias
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation
+
+#: The patches that it builds on, beside those that every backend gets. With these, checkpoints load anywhere.
+NEEDS = ("saving", "loading", "torchscript")
+
+
+def install(installation: Installation, index: int | None) -> None:
+    alias = Alias(installation, index)
+    if not hasattr(alias.module, "Stream"):
+        raise AutoshimError("as_cuda needs the patch `device_module`, which a policy has switched off")
+    for part in (placement, tensor_types, module, autocast, checkpoints, parallel, unsupported):
+        part.install(alias)
+    alias.replace_copies()

@@ -1,0 +1,163 @@
+"""The device's two names, and putting functions that know both in place of PyTorch's."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import numbers
+import os
+import pkgutil
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import wrapt
+
+from autoshim._torch import callers, cuda, memory
+from autoshim.errors import AutoshimError
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation, Wrapper
+
+TorchDevice = torch.device  # Whatever takes its name later.
+
+
+class _Function(wrapt.FunctionWrapper):
+    """A model may have one of torch's functions as an attribute, and be copied or pickled with it."""
+
+    _self_name: str
+
+    def __copy__(self) -> _Function:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> _Function:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return pkgutil.resolve_name, (self._self_name,)
+
+
+class Alias:
+    """A process has one device. Under `torchrun`, each rank has a CUDA index of its own for it."""
+
+    def __init__(self, installation: Installation, adapter: int | None) -> None:
+        self.installation = installation
+        self.backend = installation.backend
+        self.device_type = self.backend.device_type
+        self.module: Any = getattr(torch, self.device_type)
+        self.count = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        self._rank = int(os.environ.get("LOCAL_RANK") or 0) % self.count
+        self._adapter = adapter
+        self.cuda = torch.device("cuda", self._rank)  #: What the program is told.
+        self._is_on = True  # The program may keep a function past `disable()`.
+        installation.undo.callback(setattr, self, "_is_on", False)
+        self._replacements: dict[int, tuple[Any, Any]] = {}
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """What PyTorch is told. Ranks take the adapters in turn, unless one was named."""
+        count, index = len(self.backend.adapters()), self._adapter
+        if not count or (index or 0) >= count:
+            raise AutoshimError(f"{self.backend} has no device {index or 0} to present as CUDA: it has {count}.")
+        if index is None:
+            index = (self.backend.device().index + self._rank) % count
+        self._show_index(index)
+        return torch.device(self.device_type, index)
+
+    def select(self, index: int) -> None:
+        """Call the device by another CUDA index."""
+        self.cuda = torch.device("cuda", index)
+        self._show_index(self.device.index)
+
+    def _show_index(self, real: int) -> None:
+        """Every hook calls `get_device`, so it is left as it is while the two indices agree."""
+        original = torch.Tensor.get_device
+
+        def get_device(tensor: torch.Tensor) -> int:
+            is_shown = callers.is_program() and self.is_ours(tensor.device)
+            return self.cuda.index if is_shown else original(tensor)
+
+        if real != self.cuda.index and "get_device" not in vars(torch.Tensor):
+            self.installation.replace(torch.Tensor, "get_device", get_device)
+
+    def real(self, device: Any) -> Any:
+        """The device for any spelling of CUDA. Everything else comes back as it is."""
+        return self.device if self.index_of(device) is not None else device
+
+    def index_of(self, device: Any) -> int | None:
+        """The CUDA index that an argument names, checked, or None if it does not name CUDA."""
+        if isinstance(device, str):
+            if not device.startswith("cuda"):
+                return None
+            device = torch.device(device)
+        if isinstance(device, TorchDevice):
+            if device.type != "cuda":
+                return None
+            index = self.cuda.index if device.index is None else device.index
+        elif isinstance(device, numbers.Integral) and not isinstance(device, bool) and int(device) >= 0:
+            index = int(device)
+        else:
+            return None
+        if index >= self.count and multiprocessing.parent_process() is None:  # A worker may name its rank.
+            raise AutoshimError(f"invalid device ordinal: there is no cuda:{index}. {self.backend} is {self.cuda}.")
+        return index
+
+    def real_type(self, device_type: Any) -> Any:
+        return self.device_type if isinstance(device_type, str) and device_type.startswith("cuda") else device_type
+
+    def is_ours(self, device: torch.device) -> bool:
+        return device.type == self.device_type and device.index in (None, self.device.index)
+
+    def shown(self, device: torch.device) -> torch.device:
+        return self.cuda if self.is_ours(device) else device
+
+    def patch(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """Wrap a function, if this torch has it."""
+        original = getattr(owner, name, None)
+        if original is None:
+            return
+        if not isinstance(owner, ModuleType):
+            return self.installation.patch(owner, name, wrapper)
+        function = _Function(original, wrapper, enabled=lambda: self._is_on)
+        function._self_name = f"{owner.__name__}:{name}"
+        self.replace(owner, name, function)
+
+    def replace(self, owner: ModuleType, name: str, value: Any) -> None:
+        """Set an attribute, if this torch has it."""
+        if hasattr(owner, name):
+            if callable(value):
+                self._note(getattr(owner, name), value)
+            self.installation.replace(owner, name, value)
+
+    def answer(self, owner: ModuleType, name: str, to_program: Any, to_framework: Any) -> None:
+        """Have a query give the program one answer, and PyTorch another."""
+        self.patch(owner, name, lambda *_: to_program if callers.is_program() else to_framework)
+
+    def translate(self, owner: Any, name: str, parameter: str, place: int | None, convert: Any = None) -> None:
+        """Have one argument of a function converted, by default with `real`."""
+        convert = convert or self.real
+
+        def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            if parameter in kwargs:
+                kwargs[parameter] = convert(kwargs[parameter])
+            elif place is not None and len(args) > place:
+                args = (*args[:place], convert(args[place]), *args[place + 1 :])
+            return wrapped(*args, **kwargs)
+
+        self.patch(owner, name, wrapper)
+
+    def _note(self, original: Any, replacement: Any) -> None:
+        self._replacements[id(original)] = original, replacement
+        if op_name := cuda.script_op(original):
+            self.installation.undo.enter_context(memory.scriptable(replacement, op_name))
+
+    def replace_copies(self) -> None:
+        """Reach what was imported by name earlier, as by `from torch import zeros`, and `torch.cuda`'s submodules."""
+        for name, module in list(sys.modules.items()):
+            package = name.partition(".")[0]
+            is_exempt = package in ("torch", "autoshim") or package in sys.stdlib_module_names
+            if issubclass(type(module), ModuleType) and (not is_exempt or name.startswith("torch.cuda")):
+                for attribute, value in list(vars(module).items()):
+                    if id(value) in self._replacements:
+                        self.installation.replace(module, attribute, self._replacements[id(value)][1])

@@ -1,0 +1,40 @@
+"""Autocast, `custom_fwd` and GradScaler for "cuda"."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from autoshim._torch import cuda
+from autoshim.patches._cuda.alias import Alias
+
+
+def install(alias: Alias) -> None:
+    def with_device_type(values: int, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """The device type comes before the function's other values, and is CUDA if it is left out."""
+        if "device_type" in kwargs:
+            return wrapped(*args, **kwargs | {"device_type": alias.real_type(kwargs["device_type"])})
+        if len(args) + len(kwargs) == values:
+            return wrapped(alias.device_type, *args, **kwargs)
+        return wrapped(*map(alias.real_type, args), **kwargs)
+
+    def scaler(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        if args:
+            return wrapped(alias.real_type(args[0]), *args[1:], **kwargs)
+        return wrapped(**kwargs | {"device": alias.real_type(str(kwargs.get("device", "cuda")))})
+
+    def unscale(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+        """In float64 it would take a trip to the CPU at each step. The scale is a power of two, so nothing is lost."""
+        with cuda.scale_in_float32(instance):
+            wrapped(*args, **kwargs)
+
+    for name in ("is_autocast_enabled", "get_autocast_dtype", "set_autocast_enabled", "set_autocast_dtype"):
+        alias.patch(torch, name, functools.partial(with_device_type, int(name.startswith("set"))))
+    alias.patch(torch, "get_autocast_gpu_dtype", lambda *_: torch.get_autocast_dtype("cuda"))
+    alias.patch(torch, "set_autocast_gpu_dtype", lambda _, __, args, kwargs: torch.set_autocast_dtype("cuda", *args))
+    alias.translate(torch.autocast, "__init__", "device_type", 0, alias.real_type)
+    alias.translate(*cuda.AUTOCAST_INPUTS, "device_type", 1, alias.real_type)
+    alias.patch(torch.amp.GradScaler, "__init__", scaler)
+    alias.patch(torch.amp.GradScaler, "unscale_", unscale)

@@ -1,0 +1,40 @@
+"""Giving `torch.get_device_module(device)` what `torch.cuda` has. What the backend put there itself stays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from autoshim.patches.device_module.memory import Memory
+from autoshim.patches.device_module.queries import Queries
+from autoshim.patches.device_module.random_state import RandomState
+from autoshim.patches.device_module.streams import Stream, Streams
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation
+
+
+def install(installation: Installation) -> None:
+    backend = installation.backend
+    module = getattr(torch, backend.device_type, None)
+    if module is None:
+        return
+    for part in (Queries(backend), Memory(installation), RandomState(backend), Streams(backend)):
+        for name in part.functions():
+            if not hasattr(module, name):
+                installation.replace(module, name, getattr(part, name))
+
+    def device(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """torch-directml's makes a device from an index, and is given nothing else but in `with module.device(d)`."""
+        is_named = args and isinstance(args[0], str | torch.device)
+        return Queries(backend).device(args[0]) if is_named else wrapped(*args, **kwargs)
+
+    def record_stream(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> None:
+        if tensor.device.type != backend.device_type:
+            wrapped(*args, **kwargs)
+
+    installation.patch(module, "device", device)
+    if issubclass(module.Stream, Stream):
+        installation.patch(Tensor, "record_stream", record_stream)

@@ -1,0 +1,109 @@
+"""The figures of a device's memory."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoshim._torch.dispatch import Kernel
+from autoshim.ops.call import Call
+from autoshim.patches.device_module.part import Device, Part
+from autoshim.routing.installation import Installation
+
+_ALLOCATING = ("empty", "empty_strided", "copy")
+_ASSUMED_TOTAL = 4 << 30  # Where nothing tells. Programs size their work by it, so it errs on the small side.
+
+
+class Memory(Part):
+    def __init__(self, installation: Installation) -> None:
+        super().__init__(installation.backend)
+        self._installation = installation
+        self._is_following = False
+        self._peak_allocated: Counter[torch.device] = Counter()
+        self._peak_reserved: Counter[torch.device] = Counter()
+
+    def _read(self, device: torch.device) -> tuple[int, int]:
+        allocated, reserved = self._backend.memory_in_use(device) or (_held_by_tensors(device),) * 2
+        self._peak_allocated[device] = max(self._peak_allocated[device], allocated)
+        return allocated, reserved
+
+    def _follow(self, device: torch.device) -> None:
+        """From now on, take a reading at each allocation. That has a cost, so it waits until a program asks for a peak.
+
+        For the time before, the size that the allocator has grown to must do.
+        """
+        if self._is_following or (figures := self._backend.memory_in_use(device)) is None:
+            return
+        self._is_following, self._peak_allocated[device] = True, figures[1]
+        for op in self._installation.hooked:
+            if op.family in _ALLOCATING:
+                self._installation.hook(op, self._with_a_reading)
+        self._installation.router.plans.clear()
+
+    def _with_a_reading(self, call: Call, inner: Kernel) -> Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Tensor:
+            result = inner(*args, **kwargs)
+            if not result.is_cpu:
+                self._read(result.device)
+            return result
+
+        return kernel
+
+    def memory_allocated(self, device: Device = None) -> int:
+        place = self._resolve(device)
+        self._read(place)
+        self._module.synchronize(place)  # Queued work holds on to the buffers of tensors that are gone.
+        return self._read(place)[0]
+
+    def memory_reserved(self, device: Device = None) -> int:
+        return self._read(self._resolve(device))[1]
+
+    def max_memory_allocated(self, device: Device = None) -> int:
+        place = self._resolve(device)
+        self._follow(place)
+        return max(self._module.memory_allocated(place), self._peak_allocated[place])
+
+    def max_memory_reserved(self, device: Device = None) -> int:
+        place = self._resolve(device)
+        readings = self._module.memory_reserved(place), self._module.max_memory_allocated(place)
+        self._peak_reserved[place] = max(self._peak_reserved[place], *readings)
+        return self._peak_reserved[place]
+
+    def reset_peak_memory_stats(self, device: Device = None) -> None:
+        place = self._resolve(device)
+        self._follow(place)
+        self._peak_allocated[place] = self._module.memory_allocated(place)
+        self._peak_reserved[place] = 0
+
+    def mem_get_info(self, device: Device = None) -> tuple[int, int]:
+        place = self._resolve(device)
+        total = self._backend.total_memory(place) or _ASSUMED_TOTAL
+        return max(total - self._module.memory_allocated(place), 0), total
+
+    def empty_cache(self) -> None:
+        """All that can be given back is what queued work holds."""
+        self._module.synchronize()
+
+    def memory_stats(self, device: Device = None) -> dict[str, int]:
+        """The totals of `torch.cuda.memory_stats`. Its other keys, about CUDA's own allocator, read as zero."""
+        module = self._module
+        allocated = module.memory_allocated(device), module.max_memory_allocated(device)
+        reserved = module.memory_reserved(device), module.max_memory_reserved(device)
+        stats: Counter[str] = Counter()
+        for kind, figures in {"allocated": allocated, "active": allocated, "reserved": reserved}.items():
+            stats[f"{kind}_bytes.all.current"], stats[f"{kind}_bytes.all.peak"] = figures
+        return stats
+
+    def memory_summary(self, device: Device = None, abbreviated: bool = False) -> str:
+        return "".join(f"{key}: {size / 2**20:,.1f} MiB\n" for key, size in self._module.memory_stats(device).items())
+
+
+def _held_by_tensors(device: torch.device) -> int:
+    """The bytes of the tensors that Python knows of, for a backend that keeps no count."""
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), Tensor) and each.device == device)
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -1,0 +1,118 @@
+"""DistributedDataParallel's averaging of gradients.
+
+PyTorch's reducer is C++ that needs storages and a process group for the device. So it is given a CPU tensor for each
+parameter, and at the end of a backward pass the gradients visit those. Its buckets and hooks work as on the CPU.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autoshim._torch import reducer
+from autoshim.patches.distributed.trip import Trip, blank_on_host
+from autoshim.routing.router import Router
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation
+
+_FINDS_UNUSED = 5  # Its place among the arguments that follow the parameters.
+
+
+def install(installation: Installation) -> None:
+    def make(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if args[0][0].device.type != installation.backend.device_type:
+            return wrapped(*args, **kwargs)
+        return _HostReducer(installation.router, *args, **kwargs)
+
+    installation.patch(dist, "Reducer", make)
+
+
+class _HostReducer(reducer.Reducer):
+    def __init__(self, router: Router, parameters: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        self._copies = [blank_on_host(parameter).requires_grad_() for parameter in parameters]
+        super().__init__(self._copies, *args, **kwargs)
+        self._router = router
+        self._parameters = parameters
+        self._finds_unused = args[_FINDS_UNUSED]
+        self._is_expecting = False  #: Whether the next backward pass is to be averaged.
+        self._used: set[int] = set()  #: Since the last averaging, so also under `no_sync`.
+        self._arrived: list[int] = []  #: In this pass.
+        self._arrivals_in_static_pass: int | None = None
+        self._accumulators = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters]
+        self._hooks = [
+            node.register_hook(_weakly(self._arrive, index)) for index, node in enumerate(self._accumulators)
+        ]
+
+    def prepare_for_forward(self) -> None:
+        if self._is_expecting and self._arrived:  # Let PyTorch name the parameters that got no gradient.
+            self._average(set(self._arrived))
+        super().prepare_for_forward()
+
+    def prepare_for_backward(self, outputs: list[Tensor]) -> None:
+        self._is_expecting, self._arrived = True, []
+
+    def _arrive(self, index: int) -> None:
+        self._used.add(index)
+        if self._is_expecting:
+            self._arrived.append(index)
+            reducer.after_backward(_weakly(self._average_if_complete))
+
+    def end_first_static_pass(self) -> None:
+        self._arrivals_in_static_pass = len(self._arrived)
+        self._average_if_complete()
+
+    def remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _average_if_complete(self) -> None:
+        """The pass that has ended may be an inner one, of reentrant checkpointing."""
+        if not self._is_expecting:
+            return
+        if self.is_static:
+            if len(self._arrived) == self._arrivals_in_static_pass:
+                self._average(set(range(len(self._copies))))
+        elif self._finds_unused or len(set(self._arrived)) == len(self._copies):
+            self._average(self._used)
+
+    def _average(self, used: set[int]) -> None:
+        self._is_expecting, self._used = False, set()
+        pairs = list(zip(self._parameters, self._copies, strict=True))
+        with torch.enable_grad():
+            super().prepare_for_backward([self._copies[index].view(-1) for index in used])
+        trip = Trip(self._router, "allreduce")
+        with trip.timed():
+            gradients = {}
+            for index, (parameter, copy) in enumerate(pairs):
+                gradient = None if parameter.grad is None else trip.download(parameter.grad)
+                if index in used:
+                    gradients[copy] = torch.zeros_like(copy) if gradient is None else gradient
+                else:
+                    copy.grad = gradient
+            torch.autograd.backward(list(gradients), list(gradients.values()))
+            for parameter, copy in pairs:
+                average, copy.grad = copy.grad, None
+                if average is None or (self.is_static and parameter.grad is None):
+                    continue
+                if parameter.grad is None or average.is_sparse:
+                    parameter.grad = trip.upload(average, parameter.device)
+                else:
+                    trip.write(parameter.grad, average)
+        trip.end()
+
+
+def _weakly(method: Any, *args: Any) -> Callable[..., None]:
+    """Autograd's thread must not be the one to destroy the reducer: if Python is exiting by then, that aborts."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*_: Any) -> None:
+        if (alive := reference()) is not None:
+            alive(*args)
+
+    return call

@@ -1,0 +1,63 @@
+"""Sending device tensors to another process. The device's memory cannot be shared, so each travels as a copy."""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+import warnings
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_tensor
+
+from autoshim.tensor.shim import ShimTensor
+
+if TYPE_CHECKING:
+    from autoshim.routing.installation import Installation
+
+_NOT_SHARED = (
+    "autoshim: {} cannot share memory between processes. Each will get a copy of the module, and will not see the "
+    "others' updates."
+)
+
+
+def install(installation: Installation) -> None:
+    backend = installation.backend
+
+    def reduce(tensor: Tensor) -> Any:
+        if tensor.device.type != backend.device_type:
+            return _reduce_as_usual(tensor)
+        if tensor.requires_grad and not tensor.is_leaf:
+            raise RuntimeError("Autograd does not cross processes: call detach() on the tensor before sending it.")
+        # By value: a tensor in shared memory can be received only while its sender lives.
+        values = pickle.dumps(tensor.detach().cpu().clone())
+        return _rebuild, (
+            backend.name,
+            values,
+            str(tensor.device),
+            tensor.requires_grad,
+            isinstance(tensor, nn.Parameter),
+        )
+
+    def share_memory(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> nn.Module:
+        if any(parameter.device.type == backend.device_type for parameter in module.parameters()):
+            warnings.warn(_NOT_SHARED.format(backend), stacklevel=2)
+        return wrapped(*args, **kwargs)
+
+    for kind in (Tensor, nn.Parameter, ShimTensor):
+        ForkingPickler.register(kind, reduce)
+        installation.undo.callback(
+            ForkingPickler.register, kind, _reduce_as_usual if kind is ShimTensor else reduce_tensor
+        )
+    installation.patch(nn.Module, "share_memory", share_memory)
+
+
+def _reduce_as_usual(tensor: Tensor) -> Any:
+    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if isinstance(tensor, ShimTensor) else reduce_tensor(tensor)
+
+
+def _rebuild(backend: str, values: bytes, device: str, requires_grad: bool, is_parameter: bool) -> Tensor:
+    importlib.import_module(backend)
+    tensor = pickle.loads(values).to(device)
+    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)

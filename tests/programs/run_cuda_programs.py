@@ -1,0 +1,33 @@
+"""`run_cuda_programs.py FILE NAME...` runs programs on CUDA if there is any, and saves what each gave and did."""
+
+import os
+import sys
+import traceback
+
+import cuda_libraries
+import cuda_scripts
+import torch
+
+PROGRAMS = vars(cuda_scripts) | vars(cuda_libraries)
+
+
+def dispatches():
+    """The count of the software DirectML device."""
+    if "torch_directml" not in sys.modules:
+        return 0
+    import softdml
+
+    return softdml.counters()["dispatches"]
+
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    outcomes = {}
+    for name in sys.argv[2:]:
+        before = dispatches()
+        try:
+            device, results = PROGRAMS[name](torch.cuda.is_available())
+            outcomes[name] = {"device": device.type, "results": results, "dispatches": dispatches() - before}
+        except Exception:
+            outcomes[name] = {"error": traceback.format_exc()}
+    torch.save(outcomes, sys.argv[1])
