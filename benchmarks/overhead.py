@@ -8,16 +8,14 @@ without the shim shows what error is left.
 from __future__ import annotations
 
 import compileall
+import contextlib
 import functools
-import multiprocessing
-import operator
 import statistics
 import subprocess
 import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -25,6 +23,7 @@ from torch.nn import functional
 
 import autoshim
 from autoshim import backends
+from benchmarks import turns
 from benchmarks.table import print_table
 
 TURNS = 200
@@ -61,7 +60,7 @@ def trainer(device: torch.device, loss_name: str, activation: type = torch.nn.Re
     return step
 
 
-def serve(pipe: Connection, backend_name: str, shimmed: bool) -> None:
+def start(backend_name: str, shimmed: bool) -> Callable[[str, str], float]:
     torch.set_num_threads(1)
     device = backends.load(backend_name).device()
     if shimmed:
@@ -74,29 +73,19 @@ def serve(pipe: Connection, backend_name: str, shimmed: bool) -> None:
             torch.ones(4, device=device)[1:]
         return lambda: [step() for _ in range(STEPS_PER_BURST)][-1].item()
 
-    while work := pipe.recv():
-        times = timeit.repeat(burst(*work), "gc.enable()", time.process_time, BURSTS_PER_TURN, 1)
-        pipe.send(min(times) / STEPS_PER_BURST)
+    def seconds(*work: str) -> float:
+        return min(timeit.repeat(burst(*work), "gc.enable()", time.process_time, BURSTS_PER_TURN, 1)) / STEPS_PER_BURST
+
+    return seconds
 
 
 def step_rows(backend_name: str) -> Iterator[list[str]]:
-    pipes = []
-    for shimmed in (True, False, False):
-        ours, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, backend_name, shimmed)).start()
-        pipes.append(ours)
-
-    def seconds(pipe: Connection, work: tuple[str, str]) -> float:
-        pipe.send(work)
-        return pipe.recv()
-
-    for work in WORK:
-        shim, bare, control = zip(*([seconds(pipe, work) for pipe in pipes] for _ in range(TURNS)), strict=True)
-        times = (f"{statistics.median(each) * 1e6:.0f} us" for each in (bare, shim))
-        ratios = (f"{statistics.median(map(operator.truediv, each, bare)):.2f}" for each in (shim, control))
-        yield ["{}, `{}`".format(*work), *times, *ratios]
-    for pipe in pipes:
-        pipe.send(None)
+    with contextlib.ExitStack() as stack:
+        sides = [stack.enter_context(turns.worker(start, backend_name, shimmed)) for shimmed in (True, False, False)]
+        for work in WORK:
+            shim, bare, control = zip(*([side(*work) for side in sides] for _ in range(TURNS)), strict=True)
+            times = (f"{statistics.median(each) * 1e6:.0f} us" for each in (bare, shim))
+            yield ["{}, `{}`".format(*work), *times, *(f"{turns.ratio(each, bare):.2f}" for each in (shim, control))]
 
 
 def startup_rows(backend_name: str) -> list[list[str]]:

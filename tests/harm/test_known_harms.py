@@ -1,0 +1,237 @@
+"""Programs that the shim could make wrong, or that are silently wrong without it. Each runs cold and warm."""
+
+import contextlib
+import gc
+import weakref
+
+import harms
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same_as_cpu, python, rand, script, with_gradients
+
+import autoshim
+from autoshim.rewrites import registry
+from autoshim.session import session
+
+CPU = torch.device("cpu")
+
+
+def thrice(device, function, *inputs, **tolerances):
+    for _ in range(3):
+        assert_same_as_cpu(device, function, *inputs, **tolerances)
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("name", [name for name in vars(harms) if name.startswith("case_")])
+def test_a_known_harm_is_gone(name, device, enable):
+    def results(place):
+        result = getattr(harms, name)(place)
+        return [torch.as_tensor(each).detach().cpu() for each in (result if isinstance(result, tuple) else (result,))]
+
+    want = results(CPU)
+    enable()
+    for _ in range(3):
+        torch.testing.assert_close(results(device), want, equal_nan=True)
+
+
+ALIASED = {
+    "minus itself": lambda x: x.sub_(x),
+    "plus a multiple of itself": lambda x: x.add_(x, alpha=3),
+    "minus its data": lambda x: x.sub_(x.data, alpha=2),
+    "plus a view of itself": lambda x: x.add_(x.view(3, 3), alpha=3),
+    "a row minus itself": lambda x: (row := x[1]).sub_(row),
+    "addcmul": lambda x: x.addcmul_(x, x, value=2),
+    "addcdiv": lambda x: x.addcdiv_(x, x, value=2),
+    "over itself": lambda x: x.div_(x, rounding_mode="floor"),
+    "remainder": lambda x: x.remainder_(x),
+    "pow": lambda x: x.abs_().pow_(x),
+    "lerp": lambda x: x.lerp_(x, x),
+    "into its second operand": lambda x: torch.sub(x * 3, x, alpha=2, out=x),
+}
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("function", ALIASED.values(), ids=ALIASED)
+def test_an_operand_may_be_the_destination(function, mode, device, enable):
+    enable()
+    with mode():
+        thrice(device, function, rand(3, 3))
+
+
+RESHAPES = {
+    "t_": lambda view: view.t_(),
+    "transpose_": lambda view: view.transpose_(1, 0),
+    "unsqueeze_": lambda view: view.unsqueeze_(1),
+    "squeeze_": lambda view: view.unsqueeze_(0).squeeze_(0).t_().unsqueeze_(2).squeeze_(),
+}
+
+
+@pytest.mark.parametrize("view", [lambda x: x[1], lambda x: x[0], lambda x: x[1:].view(3, 3), lambda x: x[:, 1, 1:]])
+@pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
+def test_a_view_that_is_reshaped_in_place_keeps_its_gradient(view, reshape, device, enable):
+    def program(x):
+        base = x * 1
+        part = view(base)
+        assert reshape(part) is part
+        part.mul_(rand(*part.shape, seed=1).to(x.device))
+        return torch.cat([base.flatten(), part.flatten()])
+
+    enable()
+    thrice(device, with_gradients(program), rand(2, 3, 3).requires_grad_())
+
+
+def test_a_slice_leaves_view_replay_as_it_was(device, enable):
+    enable()
+    rand(4, 4).to(device)[1:, 1]
+    assert not torch._C._is_view_replay_enabled()
+
+
+USES = {
+    "index": lambda x: x[1, 1:] + 1,
+    "view": lambda x: x.view(-1).sum(),
+    "view of a slice": lambda x: x[1:].t().reshape(-1),
+    "split": lambda x: torch.cat(x.chunk(2)[::-1]),
+    "other dtype": lambda x: x[1].view(torch.int32 if x.itemsize == 4 else torch.int16).clone(),
+    "gather": lambda x: x[torch.tensor([1, 0])],
+}
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("made_inside", [False, True])
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_tensor_may_cross_inference_mode(use, made_inside, dtype, device, enable):
+    def program(x):
+        with torch.inference_mode(made_inside):
+            x = x * 2
+        with torch.inference_mode(not made_inside):
+            return use(x)
+
+    enable()
+    thrice(device, program, rand(4, 3, dtype=dtype))
+
+
+OUTS = {
+    "mm": lambda x, out: torch.mm(x, x.t(), out=out),
+    "cat": lambda x, out: torch.cat([x, x], out=out),
+    "add": lambda x, out: torch.add(x, 1, out=out),
+    "sum": lambda x, out: torch.sum(x, 0, out=out),
+    "mean": lambda x, out: torch.mean(x.view(1, 1, 1, 1, 3, 4), 5, out=out),
+    "cumsum": lambda x, out: torch.cumsum(x, 1, out=out),
+}
+
+
+@pytest.mark.directml
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("made_inside", [False, True])
+@pytest.mark.parametrize("size", [0, 2, 50])
+@pytest.mark.parametrize("function", OUTS.values(), ids=OUTS)
+def test_out_is_resized_under_inference_mode(function, size, made_inside, device, enable):
+    def program(x):
+        with torch.inference_mode(made_inside):
+            x, out = x * 1, x.new_zeros(size)
+        with torch.inference_mode():
+            return function(x, out), out
+
+    enable()
+    thrice(device, program, rand(3, 4))
+
+
+def test_out_takes_what_has_no_gradient_and_refuses_what_has(device, enable):
+    enable()
+    x = rand(3).to(device).requires_grad_()
+    assert torch.equal(torch.gt(x, 0, out=x.new_empty(3, dtype=torch.bool)).cpu(), rand(3) > 0)
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        torch.add(x, 1, out=x.new_empty(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cpu_kernel_that_replaces_its_output_is_not_disturbed(dtype, enable):
+    def losses():
+        x, y = rand(64, 33, dtype=dtype), rand(64, 33, dtype=dtype, seed=1)
+        return F.mse_loss(x.half(), y.half()), F.smooth_l1_loss(x, y), torch.mean(x, 0, out=x.new_empty(0))
+
+    want = losses()
+    enable()
+    with torch.inference_mode():  # It adds hooks.
+        pass
+    torch.testing.assert_close(losses(), want, rtol=0, atol=0)
+
+
+def test_a_device_that_is_not_served_is_not_disturbed(device):
+    def uses():
+        x = torch.tensor([1.0, -2, 3]).to(device)
+        return repr(x), x.abs().tolist(), x[x > 0].tolist(), x.sort()[0].tolist(), torch.isin(x, x).tolist()
+
+    want = uses()
+    with autoshim.enable(devices=["cuda"], report=False):
+        assert uses() == want
+
+
+@pytest.mark.directml
+def test_the_plugins_fused_functions_take_stand_ins(device, enable):
+    import torch_directml
+
+    enable()
+    x, weight = rand(1, 2, 8, dtype=torch.bfloat16), rand(8, dtype=torch.bfloat16, seed=1)
+    got = torch_directml.rmsnorm(x.to(device), weight.to(device), 1e-6)
+    torch.testing.assert_close(got.cpu(), F.rms_norm(x.float(), [8], weight.float(), 1e-6).bfloat16())
+
+
+def test_enable_and_disable_leave_nothing_behind(backend, device):
+    installed = []
+    for _ in range(4):
+        with autoshim.enable(devices=[backend.device_type], report=False):
+            installed.append(weakref.ref(session.installations[backend.key]))
+            rand(3).to(device).lerp(rand(3).to(device), 0.5)[1:].sum()
+    gc.collect()
+    # PyTorch keeps the last kernel that was registered for each op.
+    assert [installation() for installation in installed[:-1]] == [None] * 3
+
+
+@pytest.mark.parametrize("error", [TypeError, IndexError, RuntimeError])
+def test_a_bug_in_a_formula_is_not_a_quiet_trip_to_the_cpu(error, device, enable, monkeypatch):
+    def broken(tensor):
+        raise error("a bug")
+
+    enable('rule = [{ op = "digamma", route = "rewrite" }]')
+    monkeypatch.setitem(registry.FORMULAS, "aten::digamma", [registry.Formula(broken, None, None)])
+    with pytest.raises(error, match="a bug"):
+        rand(3).to(device).digamma()
+
+
+@pytest.mark.parametrize("size", [3, 300])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: torch.lerp(x, x[:2], 0.5),
+        lambda x: x[:1].lerp_(x, 0.5),
+        lambda x: x.kthvalue(999),
+        lambda x: x.cummax(5),
+        lambda x: torch.linalg.inv(x[:2]),
+    ],
+)
+def test_strict_does_not_hide_the_programs_own_mistake(mistake, size, device, enable):
+    with pytest.raises((RuntimeError, IndexError)) as on_the_cpu:
+        mistake(rand(size, size))
+    enable('rule = [{ op = ["lerp", "kthvalue", "cummax"], route = "rewrite" }]', strict=True)
+    with pytest.raises((RuntimeError, IndexError)) as here:
+        mistake(rand(size, size).to(device))
+    assert here.type is on_the_cpu.type
+
+
+@pytest.mark.directml
+def test_a_bfloat16_write_that_runs_out_of_memory_changes_nothing(tmp_path):
+    source = """
+        import autoshim, torch, torch_directml
+        autoshim.enable(report=False)
+        x = torch.full((12_000_000,), 256, dtype=torch.bfloat16).to(torch_directml.device())
+        try:
+            x.add_(0.5)
+        except RuntimeError:
+            print(x[:1].float().item())
+    """
+    done = python(script(tmp_path, source), env={"SOFTDML_MEMORY_MB": "400"})
+    assert done.stdout.split() == ["256.0"], done.stderr
