@@ -1,4 +1,4 @@
-"""Processes that take short turns at the same work, since a shared machine changes speed from one second to the next."""
+"""Processes that take short turns at the same work, as a shared machine changes speed from second to second."""
 
 from __future__ import annotations
 
