@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +25,7 @@ BACKEND_SELECT = "BackendSelect"
 CAN_SAVE_KERNELS = hasattr(torch.library, "get_kernel")
 
 below_autograd = _C._AutoDispatchBelowAutograd
+is_autocast_on = _C._is_any_autocast_enabled
 no_torch_function = _C.DisableTorchFunction
 profiler_is_running = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 takes_numbers = _C._should_allow_numbers_as_tensors
@@ -94,6 +96,12 @@ def saved_kernel(name: str, key: str) -> Kernel:
 def backend_kernel(op: Overload, key: str) -> Kernel:
     """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
     return functools.partial(redispatcher(op), _C.DispatchKeySet(key_named(key)))
+
+
+def keys_of(tensors: list[torch.Tensor]) -> Any:
+    """The key set with which a call on these tensors leaves BackendSelect, or None if there are none."""
+    keysets = [_C._dispatch_keys(tensor) & BELOW_BACKEND_SELECT for tensor in tensors]
+    return functools.reduce(operator.or_, keysets) if keysets else None
 
 
 def redispatcher(op: Overload) -> Kernel:

@@ -17,6 +17,7 @@ T = TypeVar("T", bound=Tensor)
 
 #: The op by which `a.data = b` asks whether it may copy the one's metadata into the other.
 SHALLOW_COPY_QUERY = "_has_compatible_shallow_copy_type"
+SHALLOW_COPY_OP = getattr(torch.ops.aten, SHALLOW_COPY_QUERY).default
 #: What a wrapper is asked when C++ cannot tell its layout from its dispatch keys.
 LAYOUT_QUERY = torch.ops.prim.layout.default
 

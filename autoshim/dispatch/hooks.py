@@ -17,7 +17,7 @@ from autoshim.backend import Backend
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.errors import Unservable
 from autoshim.ops import Op
-from autoshim.ops.call import Call
+from autoshim.ops.call import Call, tensors_in
 
 log = logging.getLogger("autoshim")
 
@@ -73,6 +73,9 @@ class Hooks:
 def backend_kernel(key: str, call: Call) -> Kernel:
     """What serves a backend's key, for calls like this one."""
     op = call.op
+    keyset = dispatch.keys_of(tensors_in(call.arguments.values()))
+    if keyset is not None and (next_key := keyset.highestPriorityTypeId().name) != key and next_key != "CPU":
+        return _passing_on(op, keyset, next_key)  # Another operand is sparse or on `meta`, which comes first.
     if op.takes_numbers and call.has_numbers_for_tensors and dispatch.has_kernel(op.name, key):
         return kernel_at(op, key)
     return boxed(dispatch.backend_kernel(op.overload, key), call)
@@ -106,10 +109,12 @@ def _hidden(call: Call) -> Kernel:
 
 def _only_for(key: str, op: Op, ours: Kernel) -> Kernel:
     """A kernel for BackendSelect, which the tensors of every device pass. All but the backend's go straight on."""
-    kernels = {dispatch.key_named(key).value: ours}
-    below_backend_select = dispatch.BELOW_BACKEND_SELECT
+    backend_key, below_backend_select = dispatch.key_named(key), dispatch.BELOW_BACKEND_SELECT
+    kernels: dict[int, Kernel] = {}
 
     def hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if keyset.has(backend_key):
+            return ours(*args, **kwargs)
         keyset = keyset & below_backend_select
         next_key = keyset.highestPriorityTypeId()
         kernel = kernels.get(next_key.value)  # The enum itself is slow to hash and compare.

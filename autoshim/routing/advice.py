@@ -54,15 +54,15 @@ def install(installation: Installation) -> None:
     """Explain the errors that arise where the router does not look: in allocations, copies and the autograd engine."""
     backend = installation.backend
 
-    def explain(op: Op, args: Any, kwargs: Any, error: Exception) -> None:
-        if isinstance(error, UnicodeDecodeError) or _message(error, backend):
-            explained(error, Call(backend, op, args, kwargs))
+    def explain(error: Exception, call: Call) -> Exception:
+        is_known = isinstance(error, UnicodeDecodeError) or _message(error, backend)
+        return explained(error, call) if is_known and not isinstance(error, AutoshimError | Unservable) else error
 
+    installation.explain = explain
     # Plumbing is called too often for a hook of its own. Allocation is the exception, as memory runs out there.
-    allocators = {op for op in installation.table.own if op.name in backend.twins() and op.family.startswith("empty")}
-    for op in allocators | installation.hooked:
-        if op.is_plumbing and not op.is_view:
-            installation.hook(op, on_error(explain), Level.PROGRAM)
+    for op in installation.table.own:
+        if op.name in backend.twins() and op.family.startswith("empty"):
+            installation.hook(op, lambda call, inner: inner, Level.PROGRAM)
 
     engine = getattr(torch.autograd, dispatch.BACKWARD_ENTRY)
 

@@ -37,6 +37,8 @@ class Installation:
         self.table = router.rule_index.table("aten")
         self.undo = ExitStack()  #: Closing it restores everything, last first.
         self.is_registered = False
+        #: Gives the error to raise for one that a hooked call has raised.
+        self.explain: Callable[[Exception, Call], Exception] = lambda error, call: error
         self._hooks = Hooks(self.backend, self.undo)
         self._layers: dict[Op, list[tuple[Level, Layer]]] = defaultdict(list)
         self._replacements: dict[Op, Kernel] = {}
@@ -89,6 +91,7 @@ class Installation:
         return self.router.plans.kernel(
             lambda args, kwargs: self.plan(Call(self.backend, op, args, kwargs), original),
             functools.partial(self.router.rule_index.constants, op),
+            lambda error, args, kwargs: self.explain(error, Call(self.backend, op, args, kwargs)),
         )
 
     def plan(self, call: Call, original: Original) -> Kernel:

@@ -58,10 +58,16 @@ class PlanCache:
         for plans in self._by_op:
             plans.clear()
 
-    def kernel(self, make_plan: Planner, constants: Callable[[], Iterable[float] | None] = lambda: None) -> Kernel:
+    def kernel(
+        self,
+        make_plan: Planner,
+        constants: Callable[[], Iterable[float] | None] = lambda: None,
+        explain: Callable[[Exception, tuple[Any, ...], dict[str, Any]], Exception] = lambda error, args, kwargs: error,
+    ) -> Kernel:
         """A kernel that serves each call of one op by its plan.
 
         For an arithmetic op, `constants` gives the numbers that its rules name. It is asked at the first call.
+        `explain` gives the error to raise for one that the plan has raised.
         """
         plans: OrderedDict[Hashable, Kernel] = OrderedDict()
         bounds: Sequence[float] | None = None
@@ -69,7 +75,12 @@ class PlanCache:
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             key = key_of(args, kwargs, bounds)
-            return (plans.get(key) or new_plan(key, args, kwargs))(*args, **kwargs)
+            try:
+                return (plans.get(key) or new_plan(key, args, kwargs))(*args, **kwargs)
+            except Exception as error:
+                if (explained := explain(error, args, kwargs)) is error:
+                    raise
+                raise explained.with_traceback(error.__traceback__) from None
 
         def new_plan(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
             nonlocal bounds, is_first
@@ -99,33 +110,31 @@ def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] 
         for value in args:
             kind = type(value)
             if kind is Tensor or kind is Parameter:
-                parts += value.dtype, value.shape, value.stride(), value.get_device(), value.requires_grad
-            elif kind in _HELD_AS_THEY_ARE:
-                parts.append(value)
+                layout = value.is_contiguous() or value.stride()
+                parts += value.dtype, value.shape, layout, value.get_device(), value.requires_grad
             elif kind is list and (not value or type(value[0]) is int):
                 parts.append((*value,))
             elif kind is float and bounds:
                 parts += kind, bisect.bisect(bounds, value), value in bounds, value.is_integer(), value != value
-            else:
-                parts += kind, _key_of_other(value, bounds)
+            else:  # With its type, since `True == 1 == 1.0`.
+                parts += kind, value if kind in _HASHABLE else _key_of_other(value, bounds)
     except (TypeError, RuntimeError):  # A long list, a symbolic size, or a layout without strides.
         return None
     return tuple(parts)
 
 
-# Not bool or float, as `True == 1 == 1.0`.
-_HELD_AS_THEY_ARE = frozenset({int, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
+_HASHABLE = frozenset(
+    {bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
 
 
 def _key_of_other(value: Any, bounds: Sequence[float] | None) -> Hashable:
-    if isinstance(value, bool | float | complex):
-        return value
     if isinstance(value, torch.Generator):
         return value.device
     if isinstance(value, Tensor):  # A subclass. One that wraps another tensor says what else its plans depend on.
         with no_torch_function():
             sizes, strides = value.shape, value.layout == torch.strided and value.stride()
-            hash((sizes, strides))
+            hash(sizes)
             return value.dtype, sizes, strides, value.device, value.requires_grad, getattr(value, "_plan_key", None)
     key = key_of(value, {}, bounds) if isinstance(value, list | tuple) and len(value) <= _MAX_TENSORS else None
     if key is None:

@@ -41,7 +41,7 @@ def add_layers(stand_ins: StandIns) -> None:
         layers |= dict.fromkeys((op for op in candidates if op.is_plumbing and _may_need_a_stand_in(op)), _results)
         layers |= dict.fromkeys(map(ops.get, ("view.dtype", "view_as_complex")), _results)
         layers |= dict.fromkeys(map(ops.get, ("empty.memory_format", "empty_strided")), _allocation)
-        layers |= dict.fromkeys(map(ops.get, precision.FUSED_ELSEWHERE), _composite)
+        layers[ops.get("scaled_dot_product_attention")] = _composite
         layers[ops.get("copy_")] = _copy
     if any(entry.sparse for entry in installation.policy.stand_ins):
         layers |= {op: _results for family in precision.MAKING_SPARSE for op in ops.family(family) if not op.outs}

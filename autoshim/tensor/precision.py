@@ -16,8 +16,8 @@ UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 #: Their results depend on the format of a float, and so cannot be had from a wider one.
 BITWISE_IN_FLOATS = names("histc nextafter random view_copy")
 
-#: Other devices have one kernel for this composite, which does not round the scores on its way.
-FUSED_ELSEWHERE = names("scaled_dot_product_attention")
+#: Other devices have one kernel for each of these composites, which rounds nothing on its way.
+FUSED_ELSEWHERE = names("scaled_dot_product_attention linear")
 
 #: They refuse operands of different dtypes, and the dtypes that store those may well be the same.
 ONE_DTYPE = PRODUCTS | names("""

@@ -59,8 +59,11 @@ class ShimTensor(Tensor):
                 return all(isinstance(tensor, cls) for tensor in args)
             if name in _OWN_METHODS and isinstance(args[0], cls):
                 return getattr(args[0], name)(*args[1:], **kwargs)
-            for tensor in shims_in(args, kwargs):
-                with content(tensor).server.scope(tensor):
+            for tensor in args[:1] if args and type(args[0]) is cls else shims_in(args, kwargs):
+                server = tensor._shim.server
+                if func is _LINEAR and not (kwargs or torch.is_grad_enabled() or dispatch.is_autocast_on()):
+                    return server.serve(_LINEAR_OP, args, kwargs)  # In place of the four calls that make it up.
+                with server.scope(tensor):
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
 
@@ -68,10 +71,11 @@ class ShimTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is subclass.LAYOUT_QUERY:
             return content(args[0]).inner.layout
-        if func.overloadpacket.__name__ == subclass.SHALLOW_COPY_QUERY:
+        if func is subclass.SHALLOW_COPY_OP:
             return all(isinstance(tensor, ShimTensor) for tensor in args)
         kwargs = kwargs or {}
-        return content(shims_in(args, kwargs)[0]).server.serve(func, args, kwargs)
+        first = args[0] if args and type(args[0]) is cls else shims_in(args, kwargs)[0]
+        return first._shim.server.serve(func, args, kwargs)
 
     @property
     def _plan_key(self) -> Hashable:
@@ -163,6 +167,7 @@ class ShimTensor(Tensor):
         return twin.requires_grad_(self.requires_grad)
 
 
+_LINEAR, _LINEAR_OP = torch.nn.functional.linear, torch.ops.aten.linear.default
 _OWN_METHODS = frozenset(name for name, value in vars(ShimTensor).items() if callable(value))
 
 

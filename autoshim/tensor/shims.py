@@ -23,6 +23,8 @@ from autoshim.tensor.stand_ins import StandIns
 
 Wrappable = TypeVar("Wrappable", Tensor, nn.Module)
 
+_NO_SCOPE = nullcontext()
+
 
 class Shims:
     def __init__(self, unregistered: Callable[[torch.device], Installation | None]) -> None:
@@ -50,8 +52,10 @@ class Shims:
 
     def scope(self, tensor: Tensor) -> AbstractContextManager[Any]:
         """A context in which the tensor's policy applies to plain tensors too."""
+        if tensor.device.type in self._installed:
+            return _NO_SCOPE
         stand_ins = self._stand_ins(tensor.device, [tensor] if isinstance(tensor, ShimTensor) else [])
-        return nullcontext() if stand_ins is None else stand_ins.scope()
+        return _NO_SCOPE if stand_ins is None else stand_ins.scope()
 
     def serve(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that has a ShimTensor among its arguments."""

@@ -57,6 +57,10 @@ _anchoring = threading.RLock()
 on_window: list[Callable[[], None]] = []
 
 
+def has_windows() -> bool:
+    return bool(anchors.data)  # type: ignore[attr-defined]  # The mapping's own `__len__` is slow.
+
+
 def before_a_window() -> None:
     for action in on_window:
         action()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from autoshim._torch import memory
+from autoshim._torch.dispatch import Kernel
 from autoshim.backend import span
 from autoshim.backends.directml import aliasing, converting, native
 from autoshim.backends.directml.records import is_window, locate
@@ -73,6 +75,14 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
     return result
 
 
+def packer(size: Sequence[int], source: torch.dtype, dtype: torch.dtype, device: torch.device) -> Kernel:
+    """`packed`, for many tensors of one size and dtype."""
+    if not converting.is_native(source, dtype) or len(size) > native.MAX_RANK or dtype.itemsize == 8:
+        return functools.partial(packed, dtype=dtype)
+    allocate = native.allocator(size, native.packed_strides(size), dtype, device)
+    return lambda tensor: native.copy(allocate(), tensor)
+
+
 def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous copy with a buffer of its own."""
     result = native.empty(tensor.shape, dtype, tensor.device)
@@ -128,7 +138,7 @@ def _transfer(destination: Tensor, source: Tensor) -> None:
         native.copy_bits(destination, source)
     else:
         native.copy(destination, source)
-    if aliasing.anchors:
+    if aliasing.has_windows():
         aliasing.announce_write(destination)
 
 

@@ -80,19 +80,27 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return allocate(shape, dtype=dtype, device=device)
 
 
-def allocator(like: Tensor) -> Callable[[], Tensor]:
-    """The quickest way to many tensors like this one."""
-    size, stride = tuple(like.shape), like.stride()
-    if list(stride) == packed_strides(size) and len(size) <= _MAX_ALLOCATED_RANK:
-        return functools.partial(_allocate, size, dtype=like.dtype, device=like.device)
-    return functools.partial(empty_strided, size, stride, dtype=like.dtype, device=like.device)
+def allocator(
+    size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """The quickest way to many tensors of one geometry."""
+    if list(stride) != packed_strides(size) or len(size) > _MAX_ALLOCATED_RANK:
+        return functools.partial(empty_strided, tuple(size), tuple(stride), dtype=dtype, device=device)
+    # This method parses its arguments twice as fast as a call through the dispatcher's own binding. The layout only
+    # chooses the kernel, which is `_allocate`.
+    return functools.partial(empty((0,), dtype, device).new_empty, tuple(size), layout=torch.sparse_coo)
 
 
 def packed_strides(size: Sequence[int]) -> list[int]:
-    return [math.prod(max(length, 1) for length in size[axis + 1 :]) for axis in range(len(size))]
+    strides = [1] * len(size)
+    for axis in range(len(size) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * (size[axis] or 1)
+    return strides
 
 
 def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
+    if list(stride) == packed_strides(size):
+        return allocate(size, **options)
     return alias(allocate((span(size, stride),), **options), size, stride)
 
 

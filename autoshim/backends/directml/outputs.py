@@ -14,7 +14,7 @@ from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native
 from autoshim.backends.directml.records import is_window, locate, shares_a_buffer
-from autoshim.ops import Op
+from autoshim.ops import Op, families
 from autoshim.ops.call import Call, map_tensors
 
 #: These replace several outputs with new tensors and return references to them. When the caller is Python, PyTorch
@@ -106,7 +106,21 @@ def guard(call: Call, inner: Kernel) -> Kernel:
                 result = _with(result, index, wanted) if many else wanted
         return result
 
-    return into_a_new_tensor if call.has_new_outs and first.is_contiguous() and not many else kernel
+    def in_place(*args: Any, **kwargs: Any) -> Any:
+        destination = kwargs[names[0]] if op.outs else args[0]
+        for position in read:
+            if (position or args[0] is not destination) and shares_a_buffer(args[position], destination):
+                return kernel(*args, **kwargs)
+        written = inner(*args, **kwargs)
+        if written is not destination or aliasing.has_windows():
+            settle(destination, written)
+        return destination
+
+    if len(names) > 1 or not first.is_contiguous() or not first.numel() or op.returned != (names[0],):
+        return kernel
+    if call.has_new_outs:  # Whichever tensor the kernel returns will do, but a reduction's may have another shape.
+        return inner if op.is_pointwise or op.family in families.PRODUCTS else into_a_new_tensor
+    return in_place if first.itemsize < 8 else kernel
 
 
 def _is_on_the_device(value: Any) -> bool:
@@ -121,7 +135,7 @@ def settle(destination: Tensor, written: Tensor) -> None:
     """Finish a write that a kernel has made to `written`."""
     if written is not destination and not _is_same_view(written, destination):
         store(destination, written)
-    elif aliasing.anchors:
+    elif aliasing.has_windows():
         aliasing.announce_write(destination)
 
 

@@ -67,7 +67,8 @@ def shares_a_buffer(first: Tensor, second: Tensor) -> bool:
     fields = _found or _fields(first.device)
     if fields is None:
         return first is second
-    one, other = (_word_at(memory.address_of(tensor) + fields.record).value for tensor in (first, second))
+    one = _word_at(memory.address_of(first) + fields.record).value
+    other = _word_at(memory.address_of(second) + fields.record).value
     return _word_at(one + fields.buffer).value == _word_at(other + fields.buffer).value
 
 

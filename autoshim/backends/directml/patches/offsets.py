@@ -50,4 +50,4 @@ def _is_ours(tensor: Any) -> bool:
 
 def _storage_offset(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
     tensor = args[0] if args else tensor
-    return (_is_ours(tensor) and records.locate(tensor).offset) or wrapped(*args, **kwargs)
+    return (aliasing.has_windows() and _is_ours(tensor) and records.locate(tensor).offset) or wrapped(*args, **kwargs)

@@ -19,7 +19,6 @@ from autoshim.backends.directml import native, outputs
 from autoshim.dispatch import hooks
 from autoshim.ops import Op
 from autoshim.ops.call import Call
-from autoshim.routing import advice
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -40,7 +39,7 @@ def _can_be_hooked(form: Op) -> bool:
 
 
 def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel) -> Kernel:
-    backend, form, is_in_place, (out,) = call.backend, call.op, call.op.is_in_place, op.outs
+    backend, is_in_place, (out,) = call.backend, call.op.is_in_place, op.outs
     # PyTorch counts this `dim` from the front before it calls the plugin's kernel, which needs that.
     dim = call.arguments["dim"] % call.rank if op.family == "cat" and call.rank else None
     allocate: Callable[[], Tensor] | None = None
@@ -50,10 +49,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         if write is None:
             return through_pytorch(args, kwargs)
-        try:
-            kwargs[out] = args[0] if allocate is None else allocate()
-        except RuntimeError as error:
-            raise advice.explained(error, Call(backend, form, args, kwargs)) from None
+        kwargs[out] = args[0] if allocate is None else allocate()
         return write(*args, **kwargs) if dim is None else write(args[0], dim, **kwargs)
 
     def through_pytorch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -67,7 +63,8 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
                 if result.numel() and not result.is_cpu:
                     direct = Call(backend, op, args if dim is None else (args[0], dim), kwargs | {out: result})
                     direct.has_fitting_outs, direct.has_new_outs = True, not is_in_place
-                    allocate = None if is_in_place else native.allocator(result)
+                    if not is_in_place:
+                        allocate = native.allocator(result.shape, result.stride(), result.dtype, result.device)
                     write = installation.plan(direct, functools.partial(hooks.backend_kernel, backend.key))
         return result
 

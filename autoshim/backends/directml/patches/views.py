@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
 
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import span
 from autoshim.backends.directml import aliasing, copying, native, reinterpreting, view_gradients
+from autoshim.backends.directml.aliasing import has_windows
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.dispatch import hooks
 from autoshim.ops.call import Call
@@ -50,15 +51,11 @@ def _making_windows(call: Call, inner: Kernel) -> Kernel:
     return inner
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether the plugin's own kernels make a right view of this tensor's start."""
-    return tensor.is_inference() == torch.is_inference_mode_enabled() and not is_window(tensor)
-
-
 def _view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
-    if not shift and _is_ordinary(tensor):
-        return native.alias(tensor, size, stride)
-    return aliasing.view(tensor, size, stride, shift or 0)
+    # The plugin's own view is right if it starts where an ordinary tensor does, in the mode that made that tensor.
+    if shift or tensor.is_inference() != is_inference_mode_enabled() or (has_windows() and is_window(tensor)):
+        return aliasing.view(tensor, size, stride, shift or 0)
+    return native.alias(tensor, size, stride)
 
 
 def as_strided(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
@@ -98,7 +95,9 @@ def as_strided_(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shif
 
 def view(tensor: Tensor, size: Sequence[int]) -> Tensor:
     shaped = native.view(tensor, size)
-    return shaped if _is_ordinary(tensor) else aliasing.view(tensor, shaped.shape, shaped.stride())
+    if tensor.is_inference() != is_inference_mode_enabled() or (has_windows() and is_window(tensor)):
+        return aliasing.view(tensor, shaped.shape, shaped.stride())
+    return shaped
 
 
 def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:

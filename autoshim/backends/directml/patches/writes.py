@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native, outputs
 from autoshim.backends.directml.records import is_window
+from autoshim.ops.call import Call
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -18,6 +20,25 @@ if TYPE_CHECKING:
 def install(installation: Installation) -> None:
     for name, kernel in _KERNELS.items():
         installation.take_over(name, kernel)
+    for name in ("clone", "_to_copy"):
+        installation.hook(name, _copy_on_the_device)
+
+
+def _copy_on_the_device(call: Call, inner: Kernel) -> Kernel:
+    """PyTorch's kernel allocates and then copies, which would pass two more hooks."""
+    source, layout = call.arguments["self"], call.arguments["memory_format"]
+    dtype = call.arguments.get("dtype") or source.dtype
+    if type(source) not in (Tensor, torch.nn.Parameter) or source.is_cpu or call.device != source.device:
+        return inner
+    is_packed = layout == torch.contiguous_format or (
+        layout in (None, torch.preserve_format) and source.is_contiguous()
+    )
+    is_dense = call.arguments.get("layout") in (None, torch.strided) and not call.arguments.get("pin_memory")
+    if not (is_packed and is_dense and source.numel()) or torch.float64 in (dtype, source.dtype):
+        return inner
+    # Not now: a layer above may take the call, if the device cannot hold the dtype.
+    pack = functools.cache(functools.partial(copying.packer, source.shape, source.dtype, dtype, source.device))
+    return lambda tensor, **options: inner(tensor, **options) if tensor.is_neg() else pack()(tensor)
 
 
 def fill_(tensor: Tensor, value: Any) -> Tensor:
