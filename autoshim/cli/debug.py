@@ -1,4 +1,4 @@
-"""`autoshim debug SCRIPT`: name the op behind a crash, and the rule that mends it."""
+"""`autoshim debug SCRIPT`: name the op behind a crash, and the rule that fixes it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from autoshim.launch import process
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
-    parser = program.add_parser(subparsers, "debug", "name the op behind a crash, and the rule that mends it")
+    parser = program.add_parser(subparsers, "debug", "name the op behind a crash, and the rule that fixes it")
     parser.add_argument("--repro", metavar="FILE", help="also save the script for a bug report")
     return parser
 
@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> int:
     from autoshim.diagnosis import supervisor
 
     attempt = supervisor.supervise(arguments, job, args.learn, args.max_runs)
-    if attempt.death is not None:
+    if attempt.crash is not None:
         source = supervisor.advise(attempt, offer_rule=not args.learn)
         if source is not None and destination is not None:
             files.write_text(destination, source)

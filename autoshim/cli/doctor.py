@@ -8,7 +8,7 @@ import platform
 import sys
 from typing import Any
 
-from autoshim.diagnosis.worker import Died, Worker
+from autoshim.diagnosis.worker import Crashed, Worker
 from autoshim.errors import AutoshimError
 
 _LABEL_WIDTH = 12
@@ -35,8 +35,8 @@ def _examine(worker: Worker, args: argparse.Namespace) -> bool:
     def ask(label: str, question: str, *arguments: Any) -> bool:
         try:
             is_well, lines = worker.call(_answer, question, *arguments)
-        except Died as death:
-            is_well, lines = False, [f"the process {'hung' if death.hung else 'crashed'} ({death})"]
+        except Crashed as crash:
+            is_well, lines = False, [f"the process {'hung' if crash.hung else 'crashed'} ({crash})"]
         _show(label, lines if is_well else f"FAILED: {lines[0]}".splitlines())
         return is_well
 
@@ -55,9 +55,9 @@ def _examine(worker: Worker, args: argparse.Namespace) -> bool:
 def _answer(question: str, *arguments: Any) -> tuple[bool, list[str]]:
     """Whether all is well, and what to say. Only the worker imports torch, which may import the backend with it."""
     try:
-        from autoshim.diagnosis import checkup
+        from autoshim.diagnosis import doctor
 
-        return True, getattr(checkup, question)(*arguments)
+        return True, getattr(doctor, question)(*arguments)
     except Exception as error:
         return False, [str(error) if isinstance(error, AutoshimError) else f"{type(error).__name__}: {error}"]
 

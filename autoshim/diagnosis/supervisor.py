@@ -32,12 +32,12 @@ class Attempt:
     ending: Ending
     report: Report | None
     findings: Findings
-    death: Crash | None
+    crash: Crash | None
 
     @property
     def status(self) -> int:
         """The program's own, unless it hides a wrong answer or the crash of a child."""
-        return self.ending.status or int(bool(self.death or self.findings.mismatches))
+        return self.ending.status or int(bool(self.crash or self.findings.mismatches))
 
     @property
     def backend(self) -> str:
@@ -50,7 +50,7 @@ class Attempt:
     @property
     def fatal(self) -> Fault | None:
         """The call to blame for a crash."""
-        crash = self.death
+        crash = self.crash
         if crash is None or not crash.calls or crash.was_killed:
             return None
         return Fault(crash.culprit.call, "aborted", crash.message or crash.cause)

@@ -21,7 +21,7 @@ from autoshim.diagnosis.compare import Difference, compare
 from autoshim.diagnosis.crash import recorder
 from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
-from autoshim.diagnosis.worker import Died, Worker
+from autoshim.diagnosis.worker import Crashed, Worker
 from autoshim.errors import AutoshimError
 from autoshim.policy import reader, sources
 from autoshim.reporting.profile import Profile
@@ -65,7 +65,7 @@ class Outcome:
     retried: list[str] = field(default_factory=list)  #: Errors that no rule foresaw, which the CPU then made good.
 
     @property
-    def died(self) -> bool:
+    def crashed(self) -> bool:
         return self.status in ("aborted", "hung")
 
 
@@ -82,7 +82,7 @@ def attempt(worker: Worker, target: Target, packed: bytes) -> Outcome:
     """Run a pickled `Runnable`, and leave the worker fit for the next."""
     try:
         outcome = worker.call(_attempt, target, packed)
-    except Died as crash:
+    except Crashed as crash:
         return _crash_outcome(crash)
     if outcome.status == "raised":
         _restart_if_lost(worker, target)
@@ -95,7 +95,7 @@ def trace(worker: Worker, target: Target, packed: bytes) -> Fault | None:
     with tempfile.TemporaryDirectory(prefix="autoshim-", ignore_cleanup_errors=True) as folder:
         try:
             found = spec.loads(worker.call(_trace, target, packed, folder))
-        except Died as crash:
+        except Crashed as crash:
             busy = [recording.open for recording in recorder.read(folder) if recording.open]
             return Fault(recorder.culprit(busy[-1]).call, _crash_outcome(crash).status, str(crash)) if busy else None
     _restart_if_lost(worker, target)
@@ -118,13 +118,13 @@ class _RoundTrip:
         return compare(actual, torch.arange(4).to(self.dtype), device=device)
 
 
-def _crash_outcome(crash: Died) -> Outcome:
+def _crash_outcome(crash: Crashed) -> Outcome:
     return Outcome("hung" if crash.hung else "aborted", str(crash))
 
 
 def _restart_if_lost(worker: Worker, target: Target) -> None:
     """An error can leave a device lost, after which every call would fail through no fault of its own."""
-    with contextlib.suppress(Died):
+    with contextlib.suppress(Crashed):
         if not worker.call(_responds, target):
             worker.restart()
 

@@ -24,7 +24,7 @@ _START_SECONDS = 300
 _PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # faulthandler's, after the backend's words.
 
 
-class Died(Exception):
+class Crashed(Exception):
     """The worker did not survive a call. The message is last message."""
 
     def __init__(self, message: str, hung: bool = False) -> None:
@@ -52,10 +52,10 @@ class _Process:
     def receive(self, seconds: float) -> Any:
         try:
             if not self.pipe.poll(seconds):
-                raise Died(f"no answer in {seconds:g} s", hung=True)
+                raise Crashed(f"no answer in {seconds:g} s", hung=True)
             succeeded, value = self.pipe.recv()
         except (EOFError, OSError):
-            raise Died(self._message()) from None
+            raise Crashed(self._message()) from None
         if not succeeded:
             raise WorkerError(value)
         return value
@@ -89,19 +89,19 @@ class Worker:
         self._processes = [_Process(setup)]
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """The result of `function(*args)`. Raises `Died` if that kills the process; the next call gets a new one."""
+        """The result of `function(*args)`. Raises `Crashed` if that kills the process; the next call gets a new one."""
         process = self._current()
         if not process.ready:
             try:
                 process.receive(_START_SECONDS)
-            except Died as crash:
+            except Crashed as crash:
                 raise WorkerError(f"a worker died while starting ({crash})") from None
             process.ready = True
         try:
             with contextlib.suppress(OSError):  # If it has died since its last answer, `receive` says how.
                 process.pipe.send((function, args))
             return process.receive(self._seconds)
-        except Died:
+        except Crashed:
             self.restart()  # This raises if `close` was the killer, for which the call must not be blamed.
             raise
 

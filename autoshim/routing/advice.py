@@ -32,7 +32,7 @@ def is_fatal(error: Exception, backend: Backend) -> bool:
 def summary(error: Exception, backend: Backend) -> str:
     """An error on one line, with its meaning where that is known."""
     message = _message(error, backend)
-    line = _own_words(error, backend).strip().partition("\n")[0][:160] or "(no text)"
+    line = _own_words(error).strip().partition("\n")[0][:160] or "(no text)"
     return f"{type(error).__name__}: {line}" + (f" ({message.meaning})" if message else "")
 
 
@@ -42,7 +42,7 @@ def explained(error: Exception, call: Call, advice: str = "") -> Exception:
         return error if str(call) in str(error) else _extended(error, f"that was part of {call}")
     lines = [f"in {call}"]
     if isinstance(error, UnicodeDecodeError):
-        lines.append(f'The backend\'s message is not UTF-8. It reads: "{_own_words(error, call.backend)}"')
+        lines.append(f'The backend\'s message is not UTF-8. It reads: "{_own_words(error)}"')
     if message := _message(error, call.backend):
         lines += [message.meaning, advice or message.advice]
     else:
@@ -98,14 +98,14 @@ def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Layer:
     return layer
 
 
-def _own_words(error: Exception, backend: Backend) -> str:
+def _own_words(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):
-        return messages.decode(bytes(error.object), backend.folder)
+        return messages.decode(bytes(error.object))
     return str(error).partition(_MARK)[0]
 
 
 def _message(error: Exception, backend: Backend) -> messages.Message | None:
-    return messages.find(f"{type(error).__name__}: {_own_words(error, backend)}", backend.folder)
+    return messages.find(f"{type(error).__name__}: {_own_words(error)}", backend.folder)
 
 
 def _extended(error: Exception, text: str) -> Exception:

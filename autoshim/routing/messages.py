@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import locale
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_CODE_PAGES = ("gbk", "cp950", "cp932", "cp949", "cp1251", "cp1252")
+CODE_PAGE = "mbcs" if sys.platform == "win32" else "utf-8"
 
 
 @dataclass(frozen=True)
@@ -50,11 +48,6 @@ def find(text: str, folder: str) -> Message | None:
     return next((each for each in known(folder) if any(word.lower() in lowered for word in each.spellings())), None)
 
 
-def decode(localized: bytes, folder: str) -> str:
+def decode(localized: bytes) -> str:
     """Windows words its errors in the user's code page, which a plugin then fails to read as UTF-8."""
-    readings = []
-    for encoding in ("mbcs", locale.getpreferredencoding(False), *_CODE_PAGES):
-        with contextlib.suppress(LookupError, UnicodeDecodeError):
-            readings.append(localized.decode(encoding).strip())
-    recognized = (reading for reading in readings if find(reading, folder))
-    return next(recognized, readings[0] if readings else repr(localized))
+    return localized.decode(CODE_PAGE, "replace").strip()

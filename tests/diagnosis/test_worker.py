@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from autoshim.diagnosis.worker import Died, Worker, WorkerError
+from autoshim.diagnosis.worker import Crashed, Worker, WorkerError
 
 
 def test_a_worker_is_spawned_and_so_inherits_no_loaded_backend():
@@ -16,7 +16,7 @@ def test_a_worker_is_spawned_and_so_inherits_no_loaded_backend():
 def test_a_worker_reports_its_message_and_is_replaced():
     with Worker() as process:
         first = process.call(os.getpid)
-        with pytest.raises(Died, match="Check failed: rank") as crash:
+        with pytest.raises(Crashed, match="Check failed: rank") as crash:
             process.call(exec, "import os; os.write(2, b'[F1225 05:54:29 dml.cc:7] Check failed: rank'); os.abort()")
         assert "dml.cc" not in str(crash.value) and not crash.value.hung
         assert process.call(os.getpid) not in (first, os.getpid())
@@ -24,7 +24,7 @@ def test_a_worker_reports_its_message_and_is_replaced():
 
 def test_a_hang_is_cut_short():
     with Worker(seconds=2) as process:
-        with pytest.raises(Died) as crash:
+        with pytest.raises(Crashed) as crash:
             process.call(time.sleep, 600)
         assert crash.value.hung
         assert process.call(abs, -1) == 1

@@ -27,7 +27,7 @@ from harm.programs import Program, Run, Unfair, write
 
 import autoshim
 from autoshim import backends
-from autoshim.diagnosis.worker import Died, Worker
+from autoshim.diagnosis.worker import Crashed, Worker
 from autoshim.routing.plan import PlanCache
 
 
@@ -121,8 +121,8 @@ def _failure(program, worker, cold=False):
     assert bool(error) == program.raises, (lines, error)
     try:
         states, error = worker.call(_observe, lines, checks, None, cold)
-    except Died as death:
-        return Failure(f"crashes: {death}", lines + checks, crashed=True)
+    except Crashed as crash:
+        return Failure(f"crashes: {crash}", lines + checks, crashed=True)
     for got, want, shown in zip(states, wanted, [lines, lines + checks], strict=False):
         if problem := _difference(program, got, want):
             return Failure(problem, shown)

@@ -16,6 +16,7 @@ DIRECTML.folder = "directml"
 def undecodable(text, code_page):
     with pytest.raises(UnicodeDecodeError) as raised:
         text.encode(code_page).decode("utf-8")
+    raised.value.code_page = code_page
     return raised.value
 
 
@@ -39,7 +40,8 @@ def undecodable(text, code_page):
         (TypeError(), [], False),
     ],
 )
-def test_an_error_is_explained_and_keeps_its_type(error, words, fatal):
+def test_an_error_is_explained_and_keeps_its_type(error, words, fatal, monkeypatch):
+    monkeypatch.setattr(messages, "CODE_PAGE", getattr(error, "code_page", "utf-8"))
     kind, original = type(error), str(error)
     call = Call(DIRECTML, ops.get("sum.dim_IntList"), (torch.ones(2, 3), [1]), {})
     explained = advice.explained(advice.explained(error, call), call)

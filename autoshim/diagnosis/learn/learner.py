@@ -13,7 +13,7 @@ from autoshim import ops
 from autoshim.diagnosis.learn.rules import rules_for, stand_ins_for
 from autoshim.diagnosis.learn.search import Search
 from autoshim.diagnosis.trial import Fault, Target, round_trip
-from autoshim.diagnosis.worker import Died, WorkerError
+from autoshim.diagnosis.worker import Crashed, WorkerError
 from autoshim.ops.call import dtype_name
 from autoshim.policy import to_toml
 
@@ -33,7 +33,7 @@ class Learner:
         new = [fault for fault in faults if str(fault.call) not in self.searched]
         self.searched.update(str(fault.call) for fault in new)
         narrowest = []
-        with contextlib.suppress(Died, WorkerError):  # A call can crash the CPU's kernel too.
+        with contextlib.suppress(Crashed, WorkerError):  # A call can crash the CPU's kernel too.
             narrowest = learn(new, target) if new else []
         # An error may be the program's own mistake, so it gets no rule that has not been seen to help.
         unfixed = [fault for fault in faults if fault.status != "raised" and not (narrowest and fault in new)]

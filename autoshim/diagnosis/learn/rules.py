@@ -122,7 +122,7 @@ class _RuleSet:
             unfixed += outcome.status != "right"
             if 2 * unfixed > len(failures):
                 return 0
-            if outcome.died:
+            if outcome.crashed:
                 break
         return kept
 

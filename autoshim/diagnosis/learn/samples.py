@@ -95,7 +95,7 @@ def try_safely(new: Sequence[Sample], known: Outcomes, worker: Worker, target: T
     """
     samples = [*known, *new]
     evidence = _evidence(samples, known, _is_fatal, _survives)
-    fatal = [position for position, outcome in enumerate(known.values()) if outcome.died]
+    fatal = [position for position, outcome in enumerate(known.values()) if outcome.crashed]
     max_fatal = len(fatal) + max_crashes
     waiting = set(range(len(known), len(samples)))
     outcomes: Outcomes = {}
@@ -108,7 +108,7 @@ def try_safely(new: Sequence[Sample], known: Outcomes, worker: Worker, target: T
             outcomes[sample] = Outcome("untried")
         elif len(fatal) < max_fatal:
             outcome = outcomes[sample] = sample.attempt(worker, target)
-            fatal += [position] * outcome.died
+            fatal += [position] * outcome.crashed
             evidence.passed |= (_survives(outcome) and not sample.is_empty) << position
     return outcomes
 
@@ -124,7 +124,7 @@ def _evidence(samples: Sequence[Sample], outcomes: Outcomes, fails: _Verdict, pa
 
 
 def _is_fatal(outcome: Outcome) -> bool:
-    return outcome.died or outcome.status == "untried"
+    return outcome.crashed or outcome.status == "untried"
 
 
 def _survives(outcome: Outcome) -> bool:

@@ -12,7 +12,7 @@ from autoshim.diagnosis.learn.fit import Cause
 from autoshim.diagnosis.learn.replay import Replay, cpu_accepts, validated
 from autoshim.diagnosis.learn.samples import Outcomes, Sample, causes_in, try_safely
 from autoshim.diagnosis.trial import Fault, Outcome, Target
-from autoshim.diagnosis.worker import Died, Worker
+from autoshim.diagnosis.worker import Crashed, Worker
 
 _BATCH = 80
 _MAX_DRAWS = 12 * _BATCH
@@ -62,7 +62,7 @@ class Search:
         replicas = [Sample(Replay(text, seed), is_original=True) for seed in range(_DATA_SEEDS)]
         if worker.call(cpu_accepts, replicas[0].replay):
             for replica in replicas:
-                if outcome.died or replica.attempt(worker, target).status != "right":
+                if outcome.crashed or replica.attempt(worker, target).status != "right":
                     self.outcomes[replica] = outcome
                     return
         elif fault.status == "raised" and not self.thorough:
@@ -77,7 +77,7 @@ class Search:
             try:
                 if replay := worker.call(validated, target, draft.replay):
                     batch.append(Sample(replay))
-            except Died:  # Some CPU kernels crash on arguments that make no sense.
+            except Crashed:  # Some CPU kernels crash on arguments that make no sense.
                 crashes += 1
             if len(batch) == _BATCH or crashes == self.max_crashes:
                 break

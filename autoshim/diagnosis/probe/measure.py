@@ -18,7 +18,7 @@ from autoshim.diagnosis.probe import oracle
 from autoshim.diagnosis.probe.columns import COLUMNS
 from autoshim.diagnosis.probe.results import Key, Result, Results
 from autoshim.diagnosis.trial import Outcome, Target, attempt, round_trip
-from autoshim.diagnosis.worker import Died, Worker
+from autoshim.diagnosis.worker import Crashed, Worker
 from autoshim.errors import AutoshimError
 
 T = TypeVar("T")
@@ -53,14 +53,14 @@ class WorkerPair:
         """The samples' numbers, shuffled so that the first few are a fair choice."""
         try:
             count = self.cpu.call(oracle.count, op, column, self.seed)
-        except Died as crash:
+        except Crashed as crash:
             raise AutoshimError(f"PyTorch died while making the {column} samples of {op} ({crash})") from None
         return random.Random(f"{self.seed} {op} {column}").sample(range(count), count)
 
     def solve(self, op: str, column: str, index: int) -> tuple[str, bytes] | None:
         try:
             return self.cpu.call(oracle.solve, op, column, self.seed, index)
-        except Died:  # The CPU has no answer either.
+        except Crashed:  # The CPU has no answer either.
             return None
 
 
@@ -127,13 +127,13 @@ class Suite:
         crashes_per_op: float = float("inf"),
     ) -> list[Result]:
         """Every sample's result. A known one is reused, unless `redo` picks it or it was never tried."""
-        fatal = {dtype: trip.reason for dtype, trip in self.round_trips(target).items() if trip.died}
+        fatal = {dtype: trip.reason for dtype, trip in self.round_trips(target).items() if trip.crashed}
         crashes: Counter[str] = Counter()
 
         def skip_reason(op: str, column: str, found: list[Result]) -> str | None:
             if (dtype := COLUMNS[column].dtype) in fatal:
                 return f"any {dtype} tensor kills the process ({fatal[dtype]})"
-            if len(found) >= _MAX_FIRST_CRASHES and all(result.died for result in found[:_MAX_FIRST_CRASHES]):
+            if len(found) >= _MAX_FIRST_CRASHES and all(result.crashed for result in found[:_MAX_FIRST_CRASHES]):
                 return f"the first {_MAX_FIRST_CRASHES} samples all killed the process"
             return "put off after other samples killed the process" if crashes[op] >= crashes_per_op else None
 
@@ -149,7 +149,7 @@ class Suite:
                     why = skip_reason(*pair, found)
                     outcome = Outcome("untried", why) if why else attempt(workers.device, target, case)
                     result = Result(*key, inputs, outcome)
-                    crashes[result.op] += result.died
+                    crashes[result.op] += result.crashed
                     known.add(result)
                 found.append(result)
                 if len(found) == self._cap:

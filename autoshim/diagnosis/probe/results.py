@@ -36,8 +36,8 @@ class Result:
         return self.outcome.status != "right"
 
     @property
-    def died(self) -> bool:
-        return self.outcome.died
+    def crashed(self) -> bool:
+        return self.outcome.crashed
 
     @property
     def shows_fault(self) -> bool:

@@ -68,7 +68,7 @@ class RuleFinder:
         for result in filter(self._is_open, results):
             kinds[result.op, result.kind].append(result)
         # A crash has the same cause more often than a wrong value does, and costs more to trace.
-        return [r for alike in kinds.values() for r in alike[: 1 if alike[0].died else _TRACES_PER_KIND]]
+        return [r for alike in kinds.values() for r in alike[: 1 if alike[0].crashed else _TRACES_PER_KIND]]
 
     def _learn(self, suspects: Sequence[Result]) -> None:
         pool, target = self._suite.pool, self._drafted()

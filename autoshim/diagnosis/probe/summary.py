@@ -71,7 +71,7 @@ def shortfall(results: Sequence[Result], percent: float) -> str | None:
     right = sum(not result.failed for result in results)
     if 100 * right < percent * len(results):
         return f"{_percent(right, len(results))} of the samples are right, and the target is {percent:g}%"
-    crashes = sum(result.died or result.outcome.status == "untried" for result in results)
+    crashes = sum(result.crashed or result.outcome.status == "untried" for result in results)
     return f"{crashes} of the samples kill or hang the process" if crashes else None
 
 
