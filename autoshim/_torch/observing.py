@@ -1,4 +1,4 @@
-"""What the diagnostic instruments need to know about autograd and autocast."""
+"""What autograd and autocast are doing in this thread."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ import torch
 from torch import _C
 
 no_autocast = _C._DisableAutocast
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
 
 
 def running_node() -> tuple[str, int] | None:

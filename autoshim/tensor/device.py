@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import observing
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.errors import Unservable
@@ -43,7 +44,15 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
         return host.plan(stand_ins, call, stand_in)
     if op.is_in_place and op.functional and op.family not in precision.MOVING and _writes_rounded(stand_ins, call):
         return results.through_functional(op, op.functional)
-    is_fused = _is_fused(call, dtypes[0])
+    exact = _plan(stand_ins, call, stand_in, dtypes, is_fused=False)
+    if not _may_fuse(call, dtypes[0]):
+        return exact
+    fused = _plan(stand_ins, call, stand_in, dtypes, is_fused=True)
+    return lambda *args, **kwargs: (exact if observing.is_in_backward() else fused)(*args, **kwargs)
+
+
+def _plan(stand_ins: StandIns, call: Call, stand_in: StandIn, dtypes: Dtypes, is_fused: bool) -> Kernel:
+    op = call.op
     on_device = call.converting(_converters(stand_ins, call, dtypes[0], is_fused), op)
     finishers = [_finisher(stand_ins, call, dtype, is_fused) for dtype in dtypes]
     is_simple = op.returned == (None,) and not op.written and op.returns_a_tensor
@@ -128,8 +137,8 @@ def _writes_rounded(stand_ins: StandIns, call: Call) -> bool:
     return is_narrow and not call.op.is_random and len(call.op.written) == 1
 
 
-def _is_fused(call: Call, dtype: torch.dtype | None) -> bool:
-    """Whether the call takes and gives bfloat16 that has not been rounded."""
+def _may_fuse(call: Call, dtype: torch.dtype | None) -> bool:
+    """Whether the call may take and give bfloat16 that has not been rounded, unless it is part of a backward pass."""
     is_continuous = call.op.family in precision.CONTINUOUS and not call.arguments.get("rounding_mode")
     return dtype == torch.bfloat16 and is_continuous and not call.written and not torch.is_grad_enabled()
 

@@ -42,7 +42,7 @@ MOVING = names("""
     upsample_nearest2d pixel_shuffle pixel_unshuffle im2col bernoulli
 """)
 
-#: A small change to an operand makes a small change to their result. So where autograd does not record, they pass
+#: A small change to an operand makes a small change to their result. So in inference they pass
 #: bfloat16 on to each other in float32, as a fused kernel would, and it is rounded when it is stored or seen.
 CONTINUOUS = (
     PRODUCTS
