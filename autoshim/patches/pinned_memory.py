@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,12 +17,21 @@ _MARK = "_passes_for_pinned"
 
 
 def install(installation: Installation) -> None:
+    real_pin, real_is_pinned = Tensor.pin_memory, Tensor.is_pinned
+
+    @functools.cache
+    def can_pin(*device: Any) -> bool:
+        with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+            warnings.simplefilter("ignore")
+            return real_is_pinned(real_pin(torch.ones(1, device="cpu"), *device), *device)
+        return False
+
     def is_ours(tensor: Tensor, device: Any = None) -> bool:
         if not tensor.is_cpu or tensor.layout != torch.strided:
             return False
         if device is None:
-            return not torch.cuda.is_available()
-        return torch.device(device).type == installation.backend.device_type
+            return not torch.cuda.is_available() and not can_pin()
+        return torch.device(device).type == installation.backend.device_type and not can_pin(device)
 
     def pin_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
         if not is_ours(tensor, *args, **kwargs):
@@ -27,7 +39,9 @@ def install(installation: Installation) -> None:
         return tensor if _is_marked(tensor) else marked(tensor.clone())
 
     def is_pinned(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> bool:
-        return _is_marked(tensor) if is_ours(tensor, *args, **kwargs) else wrapped(*args, **kwargs)
+        if (args or kwargs) and is_ours(tensor, *args, **kwargs):
+            return _is_marked(tensor)
+        return wrapped(*args, **kwargs) or (tensor.is_cpu and tensor.layout == torch.strided and _is_marked(tensor))
 
     installation.patch(Tensor, "pin_memory", pin_memory)
     installation.patch(Tensor, "is_pinned", is_pinned)

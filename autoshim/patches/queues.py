@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
-from autoshim.tensor.shim import ShimTensor
-
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
 
@@ -27,7 +25,7 @@ def install(installation: Installation) -> None:
 
     def reduce(tensor: Tensor) -> Any:
         if tensor.device.type != backend.device_type:
-            return _reduce_as_usual(tensor)
+            return reduce_tensor(tensor)
         if tensor.requires_grad and not tensor.is_leaf:
             raise RuntimeError("Autograd does not cross processes: call detach() on the tensor before sending it.")
         # By value: a tensor in shared memory can be received only while its sender lives.
@@ -45,16 +43,10 @@ def install(installation: Installation) -> None:
             warnings.warn(_NOT_SHARED.format(backend), stacklevel=2)
         return wrapped(*args, **kwargs)
 
-    for kind in (Tensor, nn.Parameter, ShimTensor):
+    for kind in (Tensor, nn.Parameter):  # A subclass is pickled as for a file.
         ForkingPickler.register(kind, reduce)
-        installation.undo.callback(
-            ForkingPickler.register, kind, _reduce_as_usual if kind is ShimTensor else reduce_tensor
-        )
+        installation.undo.callback(ForkingPickler.register, kind, reduce_tensor)
     installation.patch(nn.Module, "share_memory", share_memory)
-
-
-def _reduce_as_usual(tensor: Tensor) -> Any:
-    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if isinstance(tensor, ShimTensor) else reduce_tensor(tensor)
 
 
 def _rebuild(backend: str, values: bytes, device: str, requires_grad: bool, is_parameter: bool) -> Tensor:

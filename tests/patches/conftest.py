@@ -3,6 +3,12 @@ import pytest
 import autoshim
 
 
+@pytest.fixture(scope="session")
+def out_of_tree(backend):
+    if backend.key != "PrivateUse1":
+        pytest.skip("PyTorch's own devices get no patches by default")
+
+
 @pytest.fixture(scope="module")
 def patched(tmp_path_factory, device):
     """The patches on ops apply to any backend, whether or not its policy names them."""

@@ -32,7 +32,7 @@ def real_device(x):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def as_cuda():
+def as_cuda(out_of_tree):
     with autoshim.enable(as_cuda=True, report=False):
         yield
 
@@ -159,6 +159,16 @@ def test_the_random_state_is_seeded_saved_and_taken_from_a_real_gpu():
     assert draws() == first
     foreign = [torch.arange(16, dtype=torch.uint8)] * 8
     assert (torch.cuda.set_rng_state_all(foreign), draws()) == (torch.cuda.set_rng_state_all(foreign), draws())
+
+
+def test_a_loaders_worker_may_seed_cuda():
+    torch.ones(1, device="cuda")
+    loader = torch.utils.data.DataLoader([7], num_workers=1, worker_init_fn=seed_everything, pin_memory=True)
+    assert [batch.item() for batch in loader] == [7]
+
+
+def seed_everything(worker):
+    torch.cuda.manual_seed_all(worker)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -368,6 +378,11 @@ def test_a_wrong_choice_is_refused_and_changes_nothing(options, message):
     with pytest.raises(autoshim.AutoshimError, match=message):
         autoshim.enable(**options)
     assert torch.cuda.is_available()
+
+
+def test_an_adapter_that_is_not_there_is_refused_at_its_first_use(backend):
+    with autoshim.enable(as_cuda=f"{backend}:9", report=False), pytest.raises(RuntimeError, match="has no device 9"):
+        rand(1).cuda()
 
 
 def test_a_child_process_inherits_it():

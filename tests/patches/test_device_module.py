@@ -16,6 +16,8 @@ import autoshim
 from autoshim.backend import Backend
 from autoshim.patches.device_module.memory import Memory
 
+pytestmark = pytest.mark.usefixtures("out_of_tree")
+
 MIB = 2**20
 CASES = "fork_rng rng_state_roundtrip memory_allocated mem_get_info empty_cache synchronize pin_then_upload"
 
@@ -103,7 +105,7 @@ def test_a_pinned_loader_gives_pinned_batches(module, device):
     assert batch.pin_memory() is batch and torch.equal(batch, rand(4, 3))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 def test_a_tensor_for_another_process_keeps_its_device_and_kind(module, device, dtype):
     def sent(value):
         return pickle.loads(ForkingPickler.dumps(value))
@@ -113,6 +115,11 @@ def test_a_tensor_for_another_process_keeps_its_device_and_kind(module, device, 
     torch.testing.assert_close(view.cpu(), rand(4, 3, dtype=dtype)[1:].t())
     with pytest.raises(RuntimeError, match="detach"):
         sent(parameter * 2)
+
+
+def test_a_stand_in_reaches_another_process_as_one(module, device):
+    x = pickle.loads(ForkingPickler.dumps(rand(3, dtype=torch.bfloat16).to(device)))
+    assert x.device == device and torch.equal(x.cpu(), rand(3, dtype=torch.bfloat16))
 
 
 def test_sharing_a_module_warns_that_each_process_gets_a_copy(module, device):

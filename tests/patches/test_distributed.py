@@ -12,6 +12,8 @@ from torch import nn
 
 import autoshim
 
+pytestmark = pytest.mark.usefixtures("out_of_tree")
+
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
 
 

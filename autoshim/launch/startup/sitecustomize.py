@@ -52,8 +52,11 @@ class _TorchWatcher:
         sys.meta_path.remove(self)
         try:
             _import_autoshim()
-            from autoshim import api, backends
-        except Exception as error:  # This Python or its torch is too old, or it lacks a dependency.
+            from autoshim import api, backends, session
+
+            if session.session.job.as_cuda:
+                backends.to_present_as_cuda(session.session.job.as_cuda)
+        except Exception as error:  # This Python or its torch is too old, or it lacks a dependency or the backend.
             print(f"autoshim: {sys.executable} runs without the shim: {error}", file=sys.stderr)
             return
         if unfinished.isdisjoint(backends.MODULES):

@@ -21,7 +21,8 @@ _OF_A_DEVICE = """
     synchronize get_device_name get_rng_state mem_get_info memory_allocated max_memory_allocated memory_reserved
     max_memory_reserved memory_stats memory_summary reset_peak_memory_stats
 """.split()  # noqa: SIM905
-_OF_THE_PROCESS = "empty_cache manual_seed manual_seed_all seed seed_all initial_seed set_stream stream".split()  # noqa: SIM905
+_OF_THE_PROCESS = "empty_cache", "initial_seed", "set_stream", "stream"
+_SEEDING = "manual_seed", "manual_seed_all", "seed", "seed_all"
 _FORMER_NAMES = {
     "memory_cached": "memory_reserved",
     "max_memory_cached": "max_memory_reserved",
@@ -51,6 +52,7 @@ def install(alias: Alias) -> None:
     table |= {name: functools.partial(functions._of_a_device, name) for name in _OF_A_DEVICE}
     table |= {former: table[name] for former, name in _FORMER_NAMES.items()}
     table |= {name: getattr(alias.module, name) for name in _OF_THE_PROCESS}
+    table |= {name: functools.partial(functions._seed, name) for name in _SEEDING}
     table |= dict.fromkeys(_WITH_NO_EFFECT, _nothing)
     for name, function in table.items():
         alias.patch(torch.cuda, name, functools.partial(_instead, function))
@@ -91,6 +93,11 @@ class _Functions:
 
     def _of_a_device(self, name: str, device: Any = None, **options: Any) -> Any:
         return getattr(self._alias.module, name)(self._place(device), **options)
+
+    def _seed(self, name: str, *args: Any, **kwargs: Any) -> None:
+        """A forked worker cannot use the device, but may seed it, as CUDA allows."""
+        if not cuda.is_in_bad_fork(self._alias.module):
+            getattr(self._alias.module, name)(*args, **kwargs)
 
     def current_device(self) -> int:
         return self._alias.cuda.index

@@ -15,6 +15,7 @@ from autoshim.patches.device_module.part import Device, Part
 from autoshim.routing.installation import Installation
 
 _ALLOCATING = ("empty", "empty_strided", "copy")
+_PEAK_MARGIN = 1.01  # A reading is slow, so none is taken while the peak cannot have risen by more than this.
 _ASSUMED_TOTAL = 4 << 30  # Where nothing tells. Programs size their work by it, so it errs on the small side.
 
 
@@ -24,15 +25,17 @@ class Memory(Part):
         self._installation = installation
         self._is_following = False
         self._peak_allocated: Counter[torch.device] = Counter()
+        self._bound: Counter[torch.device] = Counter()  #: The last reading, plus what has been allocated since.
         self._peak_reserved: Counter[torch.device] = Counter()
 
     def _read(self, device: torch.device) -> tuple[int, int]:
         allocated, reserved = self._backend.memory_in_use(device) or (_held_by_tensors(device),) * 2
         self._peak_allocated[device] = max(self._peak_allocated[device], allocated)
+        self._bound[device] = allocated
         return allocated, reserved
 
     def _follow(self, device: torch.device) -> None:
-        """From now on, take a reading at each allocation. That has a cost, so it waits until a program asks for a peak.
+        """From now on, watch each allocation. That has a cost, so it waits until a program asks for a peak.
 
         For the time before, the size that the allocator has grown to must do.
         """
@@ -48,7 +51,10 @@ class Memory(Part):
         def kernel(*args: Any, **kwargs: Any) -> Tensor:
             result = inner(*args, **kwargs)
             if not result.is_cpu:
-                self._read(result.device)
+                device = result.device
+                self._bound[device] += result.nbytes
+                if self._bound[device] > self._peak_allocated[device] * _PEAK_MARGIN:
+                    self._read(device)
             return result
 
         return kernel

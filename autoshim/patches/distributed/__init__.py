@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def install(installation: Installation) -> None:
     _use_one_device(installation)
-    if dist.is_available():
+    # A backend that has collectives of its own is left to them.
+    if dist.is_available() and installation.backend.device_type not in dist.Backend.default_device_backend_map:
         from autoshim.patches.distributed import batch_norm, collectives, reducer  # They need its classes.
 
         _serve_with_gloo(installation)
