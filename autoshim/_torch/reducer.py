@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import time
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,5 +36,18 @@ class Reducer(dist.Reducer):
         super()._set_forward_pass_work_handle(getattr(work, "__wrapped__", work), use_static_world_size)
 
 
-#: Call a function when the running backward pass is over.
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
+_callbacks: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call a function when the running backward pass is over. Nothing else may keep the function."""
+    _callbacks.add(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@atexit.register
+def _wait_for_autograd() -> None:
+    """Its thread drops a callback some time after `backward` returns, and aborts if Python is finalizing by then."""
+    deadline = time.monotonic() + 5
+    while _callbacks and time.monotonic() < deadline:
+        time.sleep(0.01)

@@ -61,10 +61,10 @@ RANKS = """
     dist.init_process_group("nccl")
     layer = torch.nn.Linear(1, 1, bias=False).to(rank)
     model = torch.nn.parallel.DistributedDataParallel(layer, device_ids=[rank], output_device=rank)
+    dist.barrier()
     model(torch.full((1, 1), 1.0 + rank, device=f"cuda:{rank}")).backward()
     agree = layer.weight.device == torch.device(rank) and layer.weight.get_device() == rank
     sys.stdout.write(f"{agree} {layer.weight.grad.item()}\\n")
-    dist.barrier()
     dist.destroy_process_group()
 """
 
@@ -74,7 +74,7 @@ def test_two_nccl_ranks_share_the_device(tmp_path):
     torchrun = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0".split()  # noqa: SIM905
     command = "-m", "autoshim", "run", "--as-cuda=directml", *torchrun, "--local-addr=127.0.0.1"
     finished = python(*command, script(tmp_path, RANKS), env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=240)
-    assert finished.stdout == "True 1.5\n" * 2, finished.stderr
+    assert (finished.returncode, finished.stdout) == (0, "True 1.5\n" * 2), finished.stderr
 
 
 QUEUED = """

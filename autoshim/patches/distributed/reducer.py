@@ -7,6 +7,7 @@ parameter, and at the end of a backward pass the gradients visit those. Its buck
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,7 @@ class _HostReducer(reducer.Reducer):
         self._finds_unused = args[_FINDS_UNUSED]
         self._is_expecting = False  #: Whether the next backward pass is to be averaged.
         self._used: set[int] = set()  #: Since the last averaging, so also under `no_sync`.
-        self._arrived: list[int] = []  #: In this pass.
+        self._arrived: Counter[int] = Counter()  #: In this pass.
         self._arrivals_in_static_pass: int | None = None
         self._accumulators = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters]
         self._hooks = [
@@ -55,31 +56,32 @@ class _HostReducer(reducer.Reducer):
         super().prepare_for_forward()
 
     def prepare_for_backward(self, outputs: list[Tensor]) -> None:
-        self._is_expecting, self._arrived = True, []
-
-    def _arrive(self, index: int) -> None:
-        self._used.add(index)
-        if self._is_expecting:
-            self._arrived.append(index)
-            reducer.after_backward(_weakly(self._average_if_complete))
+        self._is_expecting, self._arrived = True, Counter()
 
     def end_first_static_pass(self) -> None:
-        self._arrivals_in_static_pass = len(self._arrived)
-        self._average_if_complete()
+        self._arrivals_in_static_pass = self._arrived.total()
+        self._end_pass()
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _average_if_complete(self) -> None:
-        """The pass that has ended may be an inner one, of reentrant checkpointing."""
+    def _arrive(self, index: int) -> None:
+        """The running pass may be an inner one, of reentrant checkpointing, so its end alone proves nothing."""
+        self._used.add(index)
         if not self._is_expecting:
             return
+        self._arrived[index] += 1
         if self.is_static:
-            if len(self._arrived) == self._arrivals_in_static_pass:
-                self._average(set(range(len(self._copies))))
-        elif self._finds_unused or len(set(self._arrived)) == len(self._copies):
-            self._average(self._used)
+            is_last_pass = self._arrived.total() == self._arrivals_in_static_pass
+        else:
+            is_last_pass = len(self._arrived) == (1 if self._finds_unused else len(self._copies))
+        if is_last_pass:
+            reducer.after_backward(_weakly(self._end_pass))
+
+    def _end_pass(self) -> None:
+        if self._is_expecting:
+            self._average(set(range(len(self._copies))) if self.is_static else self._used)
 
     def _average(self, used: set[int]) -> None:
         self._is_expecting, self._used = False, set()
@@ -108,7 +110,7 @@ class _HostReducer(reducer.Reducer):
 
 
 def _weakly(method: Any, *args: Any) -> Callable[..., None]:
-    """Autograd's thread must not be the one to destroy the reducer: if Python is exiting by then, that aborts."""
+    """Autograd holds its hooks where the garbage collector cannot see them, so they must not keep the reducer."""
     reference = weakref.WeakMethod(method)
 
     def call(*_: Any) -> None:
