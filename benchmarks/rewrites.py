@@ -1,6 +1,6 @@
 """Every rewrite that torch-directml uses, at a realistic size and at ten times that.
 
-    SOFTDML_DRY=1 SOFTDML_MEMORY_MB=60000 tests/softdml/run -m benchmarks.rewrites [NAME ...]
+    SOFTDML_DRY=1 SOFTDML_MEMORY_MB=32768 tests/softdml/run -m benchmarks.rewrites [NAME ...]
 
 In dry mode nothing is computed, and the dispatches, the traffic and the memory are still real.
 """
@@ -87,19 +87,12 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 def rows(names: list[str]) -> Iterator[list[str]]:
     for name in names:
-        for suffix, small, large in zip(
-            ("", ", backward"), costs(CASES[name], 1), list(costs(CASES[name], 10)), strict=False
-        ):
-            if small.routes or large.routes:
-                pairs = [f"{each:.1f}" for pair in zip(small[1:3], large[1:3], strict=True) for each in pair]
-                left = [op for op, route in (*small.routes.items(), *large.routes.items()) if route == "cpu"]
-                yield [
-                    name + suffix,
-                    str(small.dispatches),
-                    str(large.dispatches),
-                    *pairs,
-                    ", ".join(sorted(set(left))),
-                ]
+        both = [list(costs(CASES[name], scale)) for scale in (1, 10)]
+        for suffix, small, large in zip(("", ", backward"), *both, strict=False):
+            if small.routes:
+                shares = [f"{each:.1f}" for each in (small.traffic, large.traffic, small.memory, large.memory)]
+                left = "yes" if "cpu" in (*small.routes.values(), *large.routes.values()) else ""
+                yield [name + suffix, str(small.dispatches), str(large.dispatches), *shares, left]
 
 
 if __name__ == "__main__":

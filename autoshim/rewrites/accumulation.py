@@ -30,13 +30,19 @@ from autoshim.rewrites.basics import (
 # Up to this many elements, comparing every index with every slot is quicker than a sort and its many small steps.
 _DENSE_LIMIT = 2**20
 _WIDEST_BLOCK = 128
-_BYTES_TO_SORT_A_KEY = 32
+_BYTES_TO_SORT_A_KEY = 48
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,
     "amax": lambda a, b: torch.where((a > b) | (a != a), a, b),
     "amin": lambda a, b: torch.where((a < b) | (a != a), a, b),
+}
+_REDUCE: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "sum": torch.sum,
+    "prod": torch.prod,
+    "amax": torch.amax,
+    "amin": torch.amin,
 }
 
 
@@ -51,14 +57,6 @@ def neutral(reduce: str, dtype: torch.dtype) -> float:
     if dtype.is_floating_point:
         return math.inf if reduce == "amin" else -math.inf
     return torch.iinfo(dtype).max if reduce == "amin" else torch.iinfo(dtype).min
-
-
-_REDUCE: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "sum": torch.sum,
-    "prod": torch.prod,
-    "amax": torch.amax,
-    "amin": torch.amin,
-}
 
 
 def _selected(reduce: str, mask: Tensor, values: Tensor, dim: int | None = None) -> Tensor:
@@ -94,11 +92,12 @@ def accumulate(values: Tensor, index: Tensor, size: int, reduce: str = "sum") ->
 
 def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor:
     """`result[:, keys[k]]` collects `values[:, k]`."""
+    count, spare = len(keys), spare_bytes(values.nbytes)
     keys, order = keys.sort()
-    is_last = keys != padded(keys[1:], 0, 0, 1, -1) if len(keys) > 1 else keys == keys
+    is_last = keys != padded(keys, 0, 0, 1, -1)[1:]
     targets = where(is_last, keys, slots).long()  # Only the last of a run is written. The others go to a spare slot.
     # A round length divides into blocks at every level but the last.
-    count, excess, spare = len(keys), -len(keys) % 2 ** max(len(keys).bit_length() - 6, 0), spare_bytes(values.nbytes)
+    excess = -count % 2 ** max(count.bit_length() - 6, 0)
     keys, order = padded(keys, 0, 0, excess, -1), padded(order, 0, 0, excess)
     values = values.gather(1, order.view(1, -1, 1).expand(with_size(values.shape, 1, count + excess)))
     del order, is_last
@@ -141,10 +140,8 @@ def _totals(values: Tensor, keys: Tensor, reduce: str, spare: int) -> Tensor:
 def _totals_at(values: Tensor, keys: Tensor, reduce: str, spare: int, ends: Tensor, wanted: Tensor) -> Tensor:
     """The totals of the wanted keys, given where their runs end. The places are floats, which divide quickly."""
     if len(ends) >= len(keys):
-        ends = ends.long()
-        return _selected(
-            reduce, keys.index_select(0, ends) == wanted, _totals(values, keys, reduce, spare).index_select(1, ends)
-        )
+        ends, totals = ends.long(), _totals(values, keys, reduce, spare)
+        return _selected(reduce, keys.index_select(0, ends) == wanted, totals.index_select(1, ends))
     blocks, keys, following = _in_blocks(values, keys, len(ends), spare)
     ends = (ends * (1 / keys.shape[1])).floor()
     last = ends.long()

@@ -29,6 +29,13 @@ def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return _sigmoid_backward(x, gate).add_(gate).mul_(grad)
 
 
+@rewrite("elu")
+def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    x = upcast(x)
+    below = (x * input_scale).expm1().mul_(alpha * scale)
+    return torch.where(x > 0, x * scale, below)
+
+
 @rewrite("elu_backward")
 def elu_backward(grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Tensor:
     x = upcast(x)

@@ -65,7 +65,7 @@ class _Plain(NamedTuple):
         size, kernel, (stride, padding, dilation) = image.shape[2], weight.shape[2], (each[0] for each in self[:3])
         sizes = self.output_size(image, weight)
         held = image.nbytes + len(image) * len(weight) * math.prod(sizes) * image.itemsize
-        for outputs in chunks(sizes[0], 3 * image.nbytes * kernel * sizes[0] // size, 3 * held):
+        for outputs in chunks(sizes[0], 3 * image.nbytes * kernel * sizes[0] // size, 2 * held):
             first, count = outputs.start * stride - padding, outputs.stop - outputs.start
             start = min(max(first, 0), size - 1)
             stop = min(max(first + (count - 1) * stride + (kernel - 1) * dilation + 1, start + 1), size)

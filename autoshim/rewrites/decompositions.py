@@ -18,7 +18,6 @@ from autoshim.rewrites.registry import rewrite
 
 ALLOWED = (
     "_prelu_kernel",
-    "elu",
     "frac",
     "gelu_backward",
     "glu",

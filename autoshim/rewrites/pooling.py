@@ -90,7 +90,7 @@ def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
     places, stride = image, 1
     for dim, taps in reversed(list(enumerate(tables, image.dim() - len(tables)))):
         shape, maxima, origins = with_size(image.shape, dim, len(taps.index)), [], []
-        for candidates, index, _ in taps.gathered(image, dim, -math.inf):
+        for candidates, index, _ in taps.gathered(image, dim, -math.inf, copies=4):
             winner = candidates.argmax(2, keepdim=True)
             maxima.append(candidates.gather(2, winner))
             along = index.view(*candidates.shape[1:3], 1).expand(candidates.shape).gather(2, winner).squeeze(2)

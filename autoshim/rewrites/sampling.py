@@ -134,6 +134,7 @@ def grid_sample_backward(
             weights = _product(tap.weight for tap in taps).expand(places.shape).transpose(1, 2)
             shares = where(inside.transpose(1, 2), rows * weights, 0)
             of_image = _added(of_image, accumulate(shares, places.transpose(1, 2), area))
+            del shares
         if mode != _NEAREST:
             pulls = _values(flat, places).mul_(grad).sum(1, keepdim=True)
             for dim, tap in enumerate(taps):

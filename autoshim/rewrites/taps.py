@@ -52,22 +52,24 @@ class Taps:
                 self._uploaded[key] = upload(self.index[rows].flatten(), device), weight
         return self._uploaded[key]
 
-    def gathered(self, tensor: Tensor, dim: int, filler: float = 0) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """The taps as (before, outputs, taps, after), their indices and their weights, for a few outputs at a time."""
+    def gathered(
+        self, tensor: Tensor, dim: int, filler: float = 0, copies: int = 2
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """The taps as (before, outputs, taps, after), their indices and their weights, for a few outputs at a time.
+
+        They are so few that `copies` temporaries of their size fit.
+        """
         tensor, (outputs, width) = flatten_around(tensor, dim), self.index.shape
         row, dtype = tensor.nbytes // self.size, torch.promote_types(tensor.dtype, torch.float32)
         tensor = padded(tensor, 1, 0, int(self.is_ragged), filler)
-        # A plain selection is its own result. Otherwise, allow for the taps and for what is made of them.
-        needed = (
-            0 if width == 1 and self.weight is None else 2 * outputs * width * row // tensor.itemsize * dtype.itemsize
-        )
-        for rows in chunks(outputs, needed, 2 * (self.size + outputs) * row):
+        is_selection = width == 1 and self.weight is None  # Then the taps are the result, and no temporary.
+        needed = 0 if is_selection else copies * outputs * width * row // tensor.itemsize * dtype.itemsize
+        for rows in chunks(outputs, needed, 3 * (self.size + outputs) * row // 2):
             index, weight = self._on(tensor.device, dtype, rows)
             yield tensor.index_select(1, index).unflatten(1, (-1, width)), index, weight
 
     def apply(self, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Sums are taken and returned in float32 at least, unless a dtype is given for the result."""
-
         if self.weight is not None:
             require_floating(tensor)
 

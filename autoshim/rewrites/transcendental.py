@@ -85,6 +85,5 @@ def log1p(tensor: Tensor) -> Tensor:
 @rewrite("asinh")
 def asinh(tensor: Tensor) -> Tensor:
     x = _single(tensor)
-    size = x.abs()
-    result = log1p((x * x).div_((x * x).add_(1).sqrt_().add_(1)).add_(size))
-    return torch.where(size > 1e4, size.log().add_(math.log(2)), result).mul_(x.sign())
+    result = log1p((x * x).div_((x * x).add_(1).sqrt_().add_(1)).add_(x.abs()))
+    return torch.where(x.abs() > 1e4, x.abs().log_().add_(math.log(2)), result).mul_(x.sign())

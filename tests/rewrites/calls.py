@@ -160,6 +160,7 @@ def _unsampled():
         yield "_embedding_bag_dense_backward", (x, indices, *bags, 3, False, mode, None), {}
     yield "_logcumsumexp", (x, 1), {}
     yield "adaptive_avg_pool2d", (rand(2, 5, 7), [3, 4]), {}
+    yield "adaptive_avg_pool2d", (_leaf(2, 5, 7), [3, 4]), {}
     yield "adaptive_avg_pool3d", (rand(2, 5, 7, 3), [3, 4, 2]), {}
     yield "_index_put_impl", (x, [None, torch.tensor([1, -1, 1])], rand(3, 3), True), {}
     yield "_index_put_impl", (x, [mask], torch.tensor(2.0), False), {}

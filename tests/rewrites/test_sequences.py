@@ -51,6 +51,19 @@ def test_a_recurrent_net_trains_in_16_bits(kind, dtype, device):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_net_runs_in_inference_mode_and_on_packed_sequences(kind, device):
+    torch.manual_seed(0)
+    original = kind(3, 5, 2, dropout=0.5).eval()
+
+    def outputs(x):
+        net = copy.deepcopy(original).to(x.device)
+        with torch.inference_mode():
+            return net(x)[0], net(x[:, 0])[0], net(nn.utils.rnn.pack_padded_sequence(x, [4, 2]))[0].data
+
+    assert_same_as_cpu(device, outputs, rand(4, 2, 3))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_step_of_a_recurrent_layer_takes_at_most_31_dispatches(kind, device):
     net = kind(3, 5).to(device)
 

@@ -34,6 +34,11 @@ def _upcast_all(*arguments: Any) -> list[Any]:
     return [_cast(x, torch.float32) if isinstance(x, Tensor) and x.dtype == torch.float16 else x for x in arguments]
 
 
+def _is_rounded(mean: Tensor | None) -> bool:
+    """What float16 took from a saved mean would add up in the gradients, so such a mean is computed again."""
+    return mean is not None and mean.dtype == torch.float16 and mean.numel() > 0
+
+
 def _is_half(call: Call) -> bool:
     return call.arguments["input"].dtype == torch.float16 and call.rank < native.MAX_RANK
 
@@ -62,16 +67,12 @@ def layer_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     """The kernel needs a matrix, a weight and a bias, and must be asked for all three gradients."""
     width = math.prod(normalized_shape)
-    arguments = _upcast_all(
-        grad.reshape(-1, width),
-        x.reshape(-1, width),
-        [width],
-        mean.reshape(-1, 1),
-        rstd.reshape(-1, 1),
-        x.new_ones(width) if weight is None else weight.reshape(width),
-        x.new_zeros(width) if bias is None else bias.reshape(width),
-    )
-    grads = natively("native_layer_norm_backward", *arguments, [True] * 3)
+    weight = x.new_ones(width) if weight is None else weight
+    bias = x.new_zeros(width) if bias is None else bias
+    grad, rows, rstd = _upcast_all(grad.reshape(-1, width), x.reshape(-1, width), rstd.reshape(-1, 1))
+    mean = rows.mean(1, keepdim=True) if _is_rounded(mean) else mean.reshape(-1, 1)
+    affine = _upcast_all(weight.reshape(width), bias.reshape(width))
+    grads = natively("native_layer_norm_backward", grad, rows, [width], mean, rstd, *affine, [True] * 3)
     return _wanted(grads, (x.shape, normalized_shape, normalized_shape), output_mask)
 
 
@@ -84,15 +85,18 @@ def batch_norm(
     updated = _upcast_all(*running)
     arguments = _upcast_all(flatten_around(x, 1), weight, bias)
     result, mean, rstd = natively("native_batch_norm", *arguments, *updated, training, momentum, eps)
+    if not training:
+        return result.view(x.shape), mean.new_empty(0), rstd.new_empty(0)
     for old, new in zip(running, updated, strict=True):
-        if training and new is not old:
+        if new is not old:
             old.copy_(new)
     return result.view(x.shape), mean.view(mean.numel()), rstd.view(rstd.numel())
 
 
 @rewrite("native_batch_norm_backward", backend="directml")
-def batch_norm_backward(grad: Tensor, x: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
-    arguments = _upcast_all(flatten_around(grad, 1), flatten_around(x, 1), *settings)
-    return _wanted(
-        natively("native_batch_norm_backward", *arguments), (x.shape, x.shape[1:2], x.shape[1:2]), settings[-1]
-    )
+def batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    *parameters, mean, rstd, training, eps, output_mask = rest
+    grad, rows, rstd, *parameters = _upcast_all(flatten_around(grad, 1), flatten_around(x, 1), rstd, *parameters)
+    mean = rows.mean((0, 2)) if _is_rounded(mean) else _upcast_all(mean)[0]
+    grads = natively("native_batch_norm_backward", grad, rows, *parameters, mean, rstd, training, eps, output_mask)
+    return _wanted(grads, (x.shape, x.shape[1:2], x.shape[1:2]), output_mask)

@@ -47,3 +47,9 @@ def max_pool(image: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
 def max_pool_backward(grad: Tensor, image: Tensor, *settings: Any) -> Tensor:
     """The kernel ignores the indices, and finds the maxima again."""
     return natively("max_pool2d_with_indices_backward", upcast(grad), sort_keys(image), *settings)
+
+
+@rewrite("adaptive_avg_pool2d", when=requires_grad, backend="directml")
+def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
+    """This form is served above autograd, which would differentiate each step of the general formula."""
+    return torch.ops.aten._adaptive_avg_pool2d(image, output_size)
