@@ -104,3 +104,30 @@ def layer_norm(
         result += upcast(bias).reshape(-1)
     shape = (*x.shape[: -len(normalized_shape)], *[1] * len(normalized_shape))
     return result.view(x.shape), mean.view(shape), rstd.view(shape)
+
+
+@rewrite("native_layer_norm_backward")
+def layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    normalized_shape: list[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: list[bool],
+) -> tuple[Tensor | None, ...]:
+    width = math.prod(normalized_shape)
+    grad, rstd = upcast(grad).reshape(-1, width), upcast(rstd).reshape(-1, 1)
+    normal = upcast(x).reshape(-1, width) - upcast(mean).reshape(-1, 1)
+    if mean.itemsize < normal.itemsize:  # What rounding took from the mean would add up in the gradients.
+        normal -= normal.mean(1, keepdim=True)
+    normal *= rstd
+    of_weight = (grad * normal).sum(0).view(normalized_shape) if output_mask[1] else None
+    of_bias = grad.sum(0).view(normalized_shape) if output_mask[2] else None
+    if not output_mask[0]:
+        return None, of_weight, of_bias
+    grad = grad if weight is None else grad * upcast(weight).reshape(width)
+    normal *= (grad * normal).mean(1, keepdim=True)
+    of_x = normal.add_(grad.mean(1, keepdim=True)).sub_(grad).mul_(-rstd)
+    return of_x.view(x.shape), of_weight, of_bias

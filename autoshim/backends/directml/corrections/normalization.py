@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,12 +15,6 @@ from autoshim.rewrites.basics import flatten_around
 from autoshim.rewrites.registry import rewrite
 
 
-def _wanted(grads: Sequence[Tensor], shapes: Sequence[Sequence[int]], mask: list[bool]) -> tuple[Tensor | None, ...]:
-    return tuple(
-        grad.view(tuple(shape)) if want else None for grad, shape, want in zip(grads, shapes, mask, strict=True)
-    )
-
-
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Between float16 and float32, past the hooks: a diffusion model has a hundred norms, and the host is its limit."""
     if is_native(tensor) and tensor.is_contiguous() and tensor.dim() < native.MAX_RANK:
@@ -32,11 +24,6 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _upcast_all(*arguments: Any) -> list[Any]:
     return [_cast(x, torch.float32) if isinstance(x, Tensor) and x.dtype == torch.float16 else x for x in arguments]
-
-
-def _is_rounded(mean: Tensor | None) -> bool:
-    """What float16 took from a saved mean would add up in the gradients, so such a mean is computed again."""
-    return mean is not None and mean.dtype == torch.float16 and mean.numel() > 0
 
 
 def _is_half(call: Call) -> bool:
@@ -52,28 +39,6 @@ def group_norm(*arguments: Any) -> tuple[Tensor, ...]:
 def layer_norm(*arguments: Any) -> tuple[Tensor, ...]:
     result, mean, rstd = natively("native_layer_norm", *_upcast_all(*arguments))
     return _cast(result, torch.float16), mean, rstd
-
-
-@rewrite("native_layer_norm_backward", backend="directml")
-def layer_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    normalized_shape: list[int],
-    mean: Tensor,
-    rstd: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    output_mask: list[bool],
-) -> tuple[Tensor | None, ...]:
-    """The kernel needs a matrix, a weight and a bias, and must be asked for all three gradients."""
-    width = math.prod(normalized_shape)
-    weight = x.new_ones(width) if weight is None else weight
-    bias = x.new_zeros(width) if bias is None else bias
-    grad, rows, rstd = _upcast_all(grad.reshape(-1, width), x.reshape(-1, width), rstd.reshape(-1, 1))
-    mean = rows.mean(1, keepdim=True) if _is_rounded(mean) else mean.reshape(-1, 1)
-    affine = _upcast_all(weight.reshape(width), bias.reshape(width))
-    grads = natively("native_layer_norm_backward", grad, rows, [width], mean, rstd, *affine, [True] * 3)
-    return _wanted(grads, (x.shape, normalized_shape, normalized_shape), output_mask)
 
 
 @rewrite("native_batch_norm", backend="directml")
@@ -97,6 +62,8 @@ def batch_norm(
 def batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     *parameters, mean, rstd, training, eps, output_mask = rest
     grad, rows, rstd, *parameters = _upcast_all(flatten_around(grad, 1), flatten_around(x, 1), rstd, *parameters)
-    mean = rows.mean((0, 2)) if _is_rounded(mean) else _upcast_all(mean)[0]
+    if mean is not None and mean.dtype == torch.float16:  # What rounding took from it would add up in the gradients.
+        mean = rows.mean((0, 2))
     grads = natively("native_batch_norm_backward", grad, rows, *parameters, mean, rstd, training, eps, output_mask)
-    return _wanted(grads, (x.shape, x.shape[1:2], x.shape[1:2]), output_mask)
+    wanted = zip(grads, (x.shape, x.shape[1:2], x.shape[1:2]), output_mask, strict=True)
+    return tuple(each.view(shape) if is_wanted else None for each, shape, is_wanted in wanted)
