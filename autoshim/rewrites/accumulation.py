@@ -29,7 +29,7 @@ from autoshim.rewrites.basics import (
 
 # Up to this many elements, comparing every index with every slot is quicker than a sort and its many small steps.
 _DENSE_LIMIT = 2**20
-_WIDEST_BLOCK = 128
+_WIDEST_BLOCK = 32
 _BYTES_TO_SORT_A_KEY = 48
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -98,8 +98,7 @@ def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor
     targets = where(is_last, keys, slots).long()  # Only the last of a run is written. The others go to a spare slot.
     # A round length divides into blocks at every level but the last.
     excess = -count % 2 ** max(count.bit_length() - 6, 0)
-    keys, order = padded(keys, 0, 0, excess, -1), padded(order, 0, 0, excess)
-    values = values.gather(1, order.view(1, -1, 1).expand(with_size(values.shape, 1, count + excess)))
+    keys, values = padded(keys, 0, 0, excess, -1), values.index_select(1, padded(order, 0, 0, excess))
     del order, is_last
     if slots >= count:
         values = _totals(values, keys, reduce, spare)[:, :count]
