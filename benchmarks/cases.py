@@ -92,7 +92,7 @@ CASES: dict[str, Case] = {
     "accumulating index_put": (lambda x, i, y: x.index_put((i,), y, accumulate=True), NODES, TARGETS, EDGES),
     "index_put_ of a token": (lambda x, i, y: torch.ops.aten.index_put_(x, [None, None, i], y), CACHE, PLACE, TOKEN),
     "index_copy_ of a token": (lambda x, i, y: x.index_copy_(2, i, y), CACHE, PLACE, TOKEN),
-    "nll_loss": (lambda x, i: F.nll_loss(x, i, ignore_index=-1), floats(2048, 50257), ints(2048, below=50257)),
+    "nll_loss": (lambda x, i: F.nll_loss(x, i, ignore_index=-1), floats(1024, 50257), ints(1024, below=50257)),
     "grid_sample": (
         lambda x, at: F.grid_sample(x, at, align_corners=False),
         floats(8, 64, 256, 256),

@@ -1,6 +1,6 @@
 """Every rewrite that torch-directml uses, at a realistic size and at ten times that.
 
-    SOFTDML_DRY=1 SOFTDML_MEMORY_MB=32768 tests/softdml/run -m benchmarks.rewrites [NAME ...]
+    SOFTDML_DRY=1 SOFTDML_MEMORY_MB=65536 tests/softdml/run -m benchmarks.rewrites [NAME ...]
 
 In dry mode nothing is computed, and the dispatches, the traffic and the memory are still real.
 """
@@ -30,12 +30,13 @@ class Cost(NamedTuple):
     routes: dict[str, str]
 
 
-def peak_bytes(run: Callable[[], Any]) -> float:
-    """The plugin frees a temporary only when its queue is flushed, which it does by itself once memory runs out.
+def flush() -> None:
+    """The plugin frees a temporary only when its queue is flushed."""
+    torch.zeros(1).to(torch_directml.device()).neg().cpu()
 
-    So the need is found by flushing after each operation of a formula.
-    """
-    probe = torch.zeros(1).to(torch_directml.device())
+
+def peak_bytes(run: Callable[[], Any]) -> float:
+    """What a call needs at once, found by flushing after each operation of a formula."""
     seen: list[float] = []
 
     def in_use() -> float:
@@ -43,7 +44,7 @@ def peak_bytes(run: Callable[[], Any]) -> float:
 
     def sample() -> None:
         seen.append(in_use())
-        (probe + probe).cpu()
+        flush()
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
         nonlocal dispatches
@@ -72,7 +73,9 @@ def costs(case: Case, scale: float) -> Iterator[Cost]:
     """Of the forward pass, and of the backward pass if there is one."""
     with torch.autograd.set_multithreading_enabled(False):  # Only this thread is traced.
         for run, inputs in passes(case, scale, torch_directml.device(), filled=False):
+            flush()
             held = sum(map(_distinct_bytes, (*inputs, *tensors_in([run()]))))
+            flush()
             before = softdml.counters()
             with autoshim.profile() as profile:
                 run()
