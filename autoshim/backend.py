@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -28,6 +29,8 @@ class Backend:
     #: `out=` kernels that must have no hook, so that their functional forms are hooked instead.
     uncallable: frozenset[str] = frozenset()
 
+    #: The most bytes, and the most elements, that one tensor may have.
+    max_tensor_size: float = math.inf
     #: Whether `verify` is on, which holds the kernels to what is otherwise asked only when autograd records.
     is_verifying = False
 
@@ -66,6 +69,11 @@ class Backend:
         """The device's bytes, for a backend with no `mem_get_info`."""
         return None
 
+    def capacity(self, device: torch.device) -> int:
+        """The device's bytes, or a common GPU's if it does not tell."""
+        tell = self._own("mem_get_info")
+        return (tell(device)[1] if tell else self.total_memory(device)) or 8 << 30
+
     def _own(self, name: str) -> Any:
         """A function of the device's module, unless it is one that the `device_module` patch has added."""
         function = getattr(getattr(torch, self.device_type, None), name, None)
@@ -90,6 +98,10 @@ class Backend:
             wait(device)
         return wait is not None
 
+    def release_memory(self, device: torch.device) -> None:
+        """Wait until the tensors that only queued work needs are gone."""
+        self.synchronize(device)
+
     def host_generator(self, generator: torch.Generator) -> torch.Generator:
         """A CPU generator whose draws follow from this one's state, and advance it."""
         if generator.device.type == "cpu":
@@ -112,6 +124,14 @@ class Backend:
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
         """Give an `out=` tensor a new shape. Its values need not survive."""
         tensor.resize_(tuple(shape))
+
+
+def require_fit(size: int, limit: float, unit: str) -> None:
+    """Refuse a tensor that is too large for a backend, with the error on which applications work in tiles."""
+    if size > limit:
+        raise torch.cuda.OutOfMemoryError(
+            f"A tensor of {size:,} {unit} is past the backend's limit of {limit:,} {unit} for one tensor."
+        )
 
 
 def span(size: Sequence[int], stride: Sequence[int]) -> int:

@@ -70,7 +70,9 @@ def device_traffic():
 
 def python(*arguments, env=None, timeout=600, **options):
     """Run this Python, with the checkout and these helpers importable."""
-    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests/programs"), os.environ.get("PYTHONPATH")])
+    )
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, **(env or {})},

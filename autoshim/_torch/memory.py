@@ -15,6 +15,9 @@ address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 #: The tensor that autograd takes a view to be of, or None.
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
+#: How often a tensor has been written.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
 #: `detached_as(cls, tensor)` is `tensor.detach()` as an instance of a subclass.
 detached_as = Tensor._make_subclass
 

@@ -63,12 +63,14 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
-def full_dispatch() -> Any:
+def full_dispatch(tracking_views: bool = False) -> Any:
     """A context in which subclasses and the conjugate and negative bits work.
 
     `torch.tensor` turns subclasses off, and `__torch_dispatch__` the bits, on which PyTorch's complex kernels rely.
     """
     excluded = _C._dispatch_tls_local_exclude_set() - _NEEDED_BY_KERNELS
+    if tracking_views:
+        excluded = excluded.remove(_Key.ADInplaceOrView)
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from typing import Any
@@ -25,6 +26,7 @@ class Reroute:
     native_family = ""  #: The op whose own kernel a rewrite is calling.
     note = ""  #: Why the first choice of route did not serve.
     may_leave = True  #: False while an on-device route runs, which counts only if all of it stays there.
+    is_splitting = False  #: True while a call runs in pieces, which then are not split again.
     bytes_to_host = 0
     bytes_to_device = 0
     waited: float | None = None
@@ -87,6 +89,12 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a table that a rewrite has built on the CPU, so that its bytes are counted."""
     reroute = this_thread.reroute
     return reroute.to_device(tensor, device) if reroute and device.type != "cpu" else tensor.to(device)
+
+
+def capacity(device: torch.device) -> float:
+    """The device's bytes, for a rewrite that chooses how much to do at once."""
+    reroute = this_thread.reroute
+    return reroute.backend.capacity(device) if reroute and device.type != "cpu" else math.inf
 
 
 def natively(name: str, /, *args: Any, **kwargs: Any) -> Any:

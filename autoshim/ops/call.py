@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -76,7 +77,16 @@ class Call:
         if op is None or op is self.op:
             return None if op is None else self
         values = [value for name, value in self.arguments.items() if name not in self.op.outs]
-        return Call(self.backend, op, (), dict(zip(op.defaults, values, strict=True)))
+        return Call(self.backend, op, (), dict(zip(op.defaults, values, strict=True)) | self.accumulation)
+
+    @property
+    def accumulation(self) -> dict[str, torch.dtype]:
+        """The `dtype` that a reduction takes from its destination, if it is given none."""
+        written = self.tensors(self.op.outs or self.op.positional[: self.op.is_in_place])
+        is_open = self.arguments.get("dtype", ...) is None and "dtype" not in self.op.positional
+        if is_open and written and self.inputs and torch.can_cast(self.inputs[0].dtype, written[0].dtype):
+            return {"dtype": written[0].dtype}
+        return {}
 
     def tensors(self, names: Iterable[str]) -> list[Tensor]:
         return tensors_in([self.arguments[name] for name in names])
@@ -184,6 +194,12 @@ def broadcast_shape(tensors: Iterable[Tensor]) -> tuple[int, ...] | None:
     columns = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
     sizes = [set(column) - {1} or {1} for column in columns]
     return None if any(len(size) > 1 for size in sizes) else tuple(size.pop() for size in reversed(sizes))
+
+
+def score_bytes(query: Tensor, key: Tensor) -> int:
+    """The size of attention's scores."""
+    batch = itertools.zip_longest(query.shape[-3::-1], key.shape[-3::-1], fillvalue=1)
+    return math.prod(map(max, batch)) * math.prod(query.shape[-2:-1] + key.shape[-2:-1]) * query.itemsize
 
 
 def dtype_name(dtype: torch.dtype) -> str:

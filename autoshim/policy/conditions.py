@@ -13,7 +13,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim.backend import TRAITS, Backend
 from autoshim.errors import PolicyError
-from autoshim.ops.call import Call, tensors_in
+from autoshim.ops.call import Call, score_bytes, tensors_in
 from autoshim.policy import values
 
 Test = Callable[[Call], bool]
@@ -99,6 +99,15 @@ def _long_dim(call: Call) -> bool:
     return isinstance(dim, int) and -rank <= dim < rank and call.inputs[0].shape[dim] > 256
 
 
+def _large_scores(call: Call) -> bool:
+    """Attention's scores take more than a twelfth of the device, or a 32nd if autograd keeps them for each layer."""
+    query, key = call.arguments.get("query"), call.arguments.get("key")
+    if query is None or key is None or (size := score_bytes(query, key)) < 1 << 20:
+        return False
+    is_kept = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs)
+    return size > min(call.backend.capacity(call.device) / (32 if is_kept else 12), call.backend.max_tensor_size / 2)
+
+
 def _inexact_number(call: Call) -> bool:
     """A number is NaN or too large for float32 to count to, or has a fraction although the tensors are integers."""
     numbers = _numbers(list(call.arguments.values()))
@@ -133,6 +142,7 @@ FLAGS: dict[str, Test] = {
     "broadcast": _broadcast,
     "negative_dim": _negative_dim,
     "long_dim": _long_dim,
+    "large_scores": _large_scores,
     "partial_index": lambda call: {"index", "dim"} <= call.arguments.keys() and _partial_index(call),
     "uneven_scale": _uneven_scale,
     "one_channel": _one_channel,

@@ -92,6 +92,11 @@ class Ledger:
                 if now > totals.peak_extra_bytes[key]:
                     totals.peak_extra_bytes[key] = now
 
+    def held(self) -> dict[tuple[str, str], int]:
+        """What the stand-ins take now beyond their dtypes' own memory, by dtype and store."""
+        with self._lock:
+            return dict(+self._extra_bytes)
+
     def open(self) -> Totals:
         with self._lock:
             self._post()

@@ -21,12 +21,18 @@ if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
 
 _MARK = "\nautoshim: "
+_IN_USE = "Device memory in use:"
 
 
 def is_fatal(error: Exception, backend: Backend) -> bool:
     """Out of memory and a lost device are not gaps to route around."""
     message = _message(error, backend)
     return message is not None and message.fatal
+
+
+def is_out_of_memory(error: Exception, backend: Backend) -> bool:
+    message = _message(error, backend)
+    return message is not None and message.out_of_memory
 
 
 def summary(error: Exception, backend: Backend) -> str:
@@ -56,7 +62,16 @@ def install(installation: Installation) -> None:
 
     def explain(error: Exception, call: Call) -> Exception:
         is_known = isinstance(error, UnicodeDecodeError) or _message(error, backend)
-        return explained(error, call) if is_known and not isinstance(error, AutoshimError | Unservable) else error
+        if not is_known or isinstance(error, AutoshimError | Unservable):
+            return error
+        return typed(explained(error, call), call.device)
+
+    def typed(error: Exception, device: torch.device) -> Exception:
+        """Running out of memory is CUDA's error, which applications catch to work in tiles or to try again."""
+        if not is_out_of_memory(error, backend) or _IN_USE in str(error) or backend.key != "PrivateUse1":
+            return error
+        words = "".join([_own_words(error), *str(error).partition(_MARK)[1:]])
+        return torch.cuda.OutOfMemoryError(f"{words}\n{_memory_in_use(installation, device)}")
 
     installation.explain = explain
     # Plumbing is called too often for a hook of its own. Allocation is the exception, as memory runs out there.
@@ -73,9 +88,28 @@ def install(installation: Installation) -> None:
         except RuntimeError as error:
             if _MARK not in str(error) and (message := _message(error, backend)):
                 _extended(error, f"in backward on {backend}\n{message.meaning}\n{message.advice}".rstrip())
+                raise typed(error, backend.device()).with_traceback(error.__traceback__) from None
             raise
 
     installation.replace(torch.autograd, dispatch.BACKWARD_ENTRY, run_backward)
+
+
+def _memory_in_use(installation: Installation, device: torch.device) -> str:
+    backend = installation.backend
+    device = device if device.type == backend.device_type and device.index is not None else backend.device()
+    in_use, total = backend.memory_in_use(device), backend.total_memory(device)
+    lines = [f"{_IN_USE} {_mib(in_use[0]) if in_use else 'not known'}{f' of {_mib(total)}' if total else ''}."]
+    for (dtype, store), extra in installation.router.ledger.held().items():
+        if store != "host":
+            lines.append(
+                f"{_mib(extra)} of it is there because {dtype} is kept as {store}. To spare that, use float16, or add "
+                f'a [[stand_in]] with dtype = "{dtype}" and store = "float16".'
+            )
+    return "\n".join(lines)
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
 
 
 def on_error(react: Callable[[Op, Any, Any, Exception], object]) -> Layer:

@@ -22,6 +22,7 @@ class Message:
     meaning: str
     advice: str = ""
     fatal: bool = False
+    out_of_memory: bool = False
     text: Sequence[str] = ()
     hresult: Sequence[int] = ()
 

@@ -78,9 +78,8 @@ class PlanCache:
             try:
                 return (plans.get(key) or new_plan(key, args, kwargs))(*args, **kwargs)
             except Exception as error:
-                if (explained := explain(error, args, kwargs)) is error:
-                    raise
-                raise explained.with_traceback(error.__traceback__) from None
+                # A variable that held the error would make a cycle, which keeps the call's temporaries alive.
+                raise explain(error, args, kwargs).with_traceback(error.__traceback__) from error.__cause__
 
         def new_plan(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
             nonlocal bounds, is_first

@@ -11,18 +11,18 @@ from torch import Tensor
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import this_thread
-from autoshim.ops import Op
 from autoshim.ops.call import Call, tensors_in
 
 
-def through_functional(op: Op, functional: Kernel) -> Kernel:
+def through_functional(call: Call, functional: Kernel) -> Kernel:
     """A kernel for any form of an op, from one for the form that returns new tensors."""
+    op, accumulation = call.op, call.accumulation
     if not op.outs and not op.is_in_place:
         return functional
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         written = [kwargs.pop(name) for name in op.outs] or args[:1]
-        deliver(tensors_in(written), tensors_in([functional(*args, **kwargs)]), may_resize=bool(op.outs))
+        deliver(tensors_in(written), tensors_in([functional(*args, **kwargs | accumulation)]), may_resize=bool(op.outs))
         return None if not op.returned else tuple(written) if len(written) > 1 else written[0]
 
     return kernel
@@ -32,20 +32,19 @@ def into_outs(call: Call) -> Any:
     """Serve an `out=` call by dispatching its functional form."""
     outs = call.tensors(call.op.outs)
     call.require_one_device()
-    if call.arguments.get("dtype", ...) is None and torch.can_cast(call.inputs[0].dtype, outs[0].dtype):
-        call = call.replace(dtype=outs[0].dtype)  # A reduction accumulates in its destination's dtype.
     functional = call.as_functional()
     assert functional is not None
-    is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd()
+    # PyTorch refuses `out=` for an op that has a derivative, which no integer result and no floored quotient has.
+    is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd() and call.op.family != "floor_divide"
     with dispatch.below_autograd():
         sources = tensors_in([functional.run()])
-    differentiable = outs + call.inputs if sources[0].is_floating_point() or sources[0].is_complex() else outs
-    if is_recorded and any(tensor.requires_grad for tensor in differentiable):
-        raise RuntimeError(
-            f"{call.op.family}(): functions with out=... arguments don't support automatic differentiation, "
-            "but one of the arguments requires grad."
-        )
-    deliver(outs, sources)
+        differentiable = outs + call.inputs if sources[0].is_floating_point() or sources[0].is_complex() else outs
+        if is_recorded and any(tensor.requires_grad for tensor in differentiable):
+            raise RuntimeError(
+                f"{call.op.family}(): functions with out=... arguments don't support automatic differentiation, "
+                "but one of the arguments requires grad."
+            )
+        deliver(outs, sources)
     return tuple(outs) if len(outs) > 1 else outs[0]
 
 

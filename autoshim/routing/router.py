@@ -20,7 +20,7 @@ from autoshim.ops.call import Call, dtype_name
 from autoshim.policy import Rule, reader, to_toml
 from autoshim.reporting import sites
 from autoshim.reporting.ledger import Item, Ledger
-from autoshim.routing import advice, routes
+from autoshim.routing import advice, routes, splitting
 from autoshim.routing.plan import PlanCache
 from autoshim.routing.rule_index import RuleIndex
 
@@ -33,6 +33,7 @@ Serve = Callable[[Reroute, Args, Kwargs], tuple[str, Any]]
 
 RETRIED = "learned from an error"  #: The source of a rule that a retry made.
 
+_SPLIT = Rule("reshape", "It did not fit in memory at once, and ran in pieces.", source="found at run time")
 _ON_DEVICE = tuple(routes.ON_DEVICE)
 
 
@@ -50,6 +51,11 @@ class Router:
 
     def plan(self, call: Call, native: Kernel) -> Kernel:
         """The router's layer: the route of the first rule that matches the call, or else the backend's own kernel."""
+        kernel = self._by_rules(call, native)
+        is_served = not self.rule_index.observe and not call.op.is_plumbing and self.backend.watched
+        return self._within_memory(call, kernel) if is_served and splitting.is_large(call) else kernel
+
+    def _by_rules(self, call: Call, native: Kernel) -> Kernel:
         op, own = call.op, self._watched(call.op, native)
         matching = [rule for rule in self.rule_index.rules(op) if rule.matches(call)]
         choices = [(rule, self._by_rule(op, rule, native) or own) for rule in matching]
@@ -101,6 +107,35 @@ class Router:
                 ledger.refund(first[0], first[1], first[2], max(first[3] - seconds, 0))
                 first = False
             return result
+
+        return kernel
+
+    def _within_memory(self, call: Call, whole: Kernel) -> Kernel:
+        """A large call is refused if a size would wrap, and is made in pieces if that or a lack of memory stops it."""
+        backend, op, axis = self.backend, call.op, splitting.batch_axis(call)
+        is_near_the_limit = splitting.largest(call) * 8 > backend.max_tensor_size
+        if axis is None and not is_near_the_limit:
+            return whole
+
+        def serve(reroute: Reroute, args: Args, kwargs: Kwargs) -> tuple[str, Any]:
+            assert axis is not None
+            reroute.is_splitting = True
+            try:
+                return "reshape", splitting.in_pieces(Call(backend, op, args, kwargs), axis)
+            finally:
+                reroute.is_splitting = False
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if is_near_the_limit:
+                    splitting.require_within_limits(Call(backend, op, args, kwargs))
+                return whole(*args, **kwargs)
+            except Exception as error:
+                reroute = this_thread.reroute
+                if axis is None or (reroute and reroute.is_splitting) or not advice.is_out_of_memory(error, backend):
+                    raise
+            # Outside the handler, where the traceback no longer holds the temporaries.
+            return self.recorded(op, _SPLIT, serve)(*args, **kwargs)
 
         return kernel
 
@@ -162,14 +197,16 @@ class Router:
             except (AutoshimError, Unservable):
                 raise
             except Exception as error:
-                return self._retry(Call(self.backend, op, args, kwargs), error)
+                call = Call(self.backend, op, args, kwargs)
+                if advice.is_fatal(error, self.backend) or op.is_plumbing:
+                    advice.explained(error, call)
+                    raise
+                return self._retry(call, error)
 
         return kernel
 
     def _retry(self, call: Call, error: Exception) -> Any:
         """Meet an error that no rule foresaw: serve the call on the CPU, and make a rule for the next like it."""
-        if advice.is_fatal(error, self.backend) or call.op.is_plumbing:
-            raise advice.explained(error, call)
         table = _rule_like(call, error)
         remedy = f"To keep this from the start, add to autoshim.toml:\n{to_toml(table)}"
         if not _is_repeatable(call):

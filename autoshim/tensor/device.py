@@ -43,7 +43,7 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
     if dtypes is None:
         return host.plan(stand_ins, call, stand_in)
     if op.is_in_place and op.functional and op.family not in precision.MOVING and _writes_rounded(stand_ins, call):
-        return results.through_functional(op, op.functional)
+        return results.through_functional(call, op.functional)
     exact = _plan(stand_ins, call, stand_in, dtypes, is_fused=False)
     if not _may_fuse(call, dtypes[0]):
         return exact

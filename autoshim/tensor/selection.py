@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch import hooks
 from autoshim.ops.call import Call, tensors_in
@@ -23,6 +26,8 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
     composite = stand_ins.router.rule_index.table(op).composite(op)
     # Autograd takes an implicit op apart before it gets here, but inference mode has no autograd.
     if composite == dispatch.IMPLICIT:
+        if op.is_view and torch.is_inference_mode_enabled() and not dispatch.has_kernel(op.name, "ADInplaceOrView"):
+            return functools.partial(_tracking_views, hooks.kernel_at(op, composite))
         return device.widened(stand_ins, call) if device.can_widen(stand_ins, call) else hooks.kernel_at(op, composite)
     if op.name in stand_ins.backend.uncallable:
         return call.kernel(results.into_outs)
@@ -58,6 +63,12 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
 def needs_stand_in(stand_ins: StandIns, call: Call) -> bool:
     """Whether a call on plain tensors has to be served here."""
     return bool(_involved(stand_ins, call, tensors_in(call.arguments.values())))
+
+
+def _tracking_views(composite: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Autograd learns of a composite's view from the ops that make it up."""
+    with subclass.full_dispatch(tracking_views=True):
+        return composite(*args, **kwargs)
 
 
 def _casts(call: Call, involved: list[StandIn]) -> bool:

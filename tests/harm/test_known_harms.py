@@ -47,6 +47,7 @@ ALIASED = {
     "remainder": lambda x: x.remainder_(x),
     "pow": lambda x: x.abs_().pow_(x),
     "lerp": lambda x: x.lerp_(x, x),
+    "comparison of bools": lambda x: (x > 0).le_(x[0] < 0),
     "into its second operand": lambda x: torch.sub(x * 3, x, alpha=2, out=x),
 }
 

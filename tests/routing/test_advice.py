@@ -77,7 +77,7 @@ def test_no_memory_and_a_backward_before_the_import_are_explained(tmp_path):
     product, repeat, backward, rows = python(
         script(tmp_path, source), env={"SOFTDML_MEMORY_MB": "300"}
     ).stdout.splitlines()
-    assert product.startswith("RuntimeError") and "Could not allocate" in product and "[10000, 10000]" in product
+    assert product.startswith("OutOfMemoryError") and "Could not allocate" in product and "[10000, 10000]" in product
     assert "aten::repeat(self=float32[10000, 1]" in repeat and "smaller batch" in repeat
     assert "device_ready_queues_" in backward and "Import the backend at the top" in backward
     assert rows == "0"

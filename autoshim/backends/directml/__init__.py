@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -20,6 +21,7 @@ _ALWAYS_HELD = frozenset(
 
 class DirectML(Backend):
     folder = "directml"
+    max_tensor_size = native.MAX_BYTES
     reserved = frozenset(native.reserved)
     uncallable = outputs.UNCALLABLE | outputs.CALLED_BY_THE_CPU
 
@@ -38,6 +40,13 @@ class DirectML(Backend):
 
     def total_memory(self, device: torch.device) -> int | None:
         return memory.total(self.adapters()[device.index])
+
+    def release_memory(self, device: torch.device) -> None:
+        """A read waits for the queue. The plugin then frees its tensors on a thread of its own, which needs the GIL."""
+        native.copy(torch.empty(0, dtype=torch.float32, device="cpu"), native.zero(torch.float32, device))
+        before = None
+        while before != (before := memory.in_use(device.index)):
+            time.sleep(0.005)
 
     def twins(self) -> Mapping[str, Kernel]:
         return {

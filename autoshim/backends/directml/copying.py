@@ -11,7 +11,7 @@ from torch import Tensor
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import span
-from autoshim.backends.directml import aliasing, converting, native
+from autoshim.backends.directml import aliasing, converting, index_checks, native
 from autoshim.backends.directml.records import is_window, locate
 
 
@@ -64,7 +64,10 @@ def download(tensor: Tensor) -> Tensor:
     size = span(tensor.shape, tensor.stride()) if base is None else base.numel()
     if size > tensor.numel() and is_movable(tensor):
         tensor = packed(tensor, tensor.dtype)
-    return native.copy(host, tensor)
+    host = native.copy(host, tensor)
+    if index_checks.pending:
+        index_checks.raise_if_any_failed(tensor.device)
+    return host
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:

@@ -15,13 +15,15 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import span
+from autoshim.backend import require_fit, span
 from autoshim.errors import AutoshimError
 
 DEVICE_TYPE = "privateuseone"
 
 #: Above this rank most kernels abort, or go through the host and lose bits.
 MAX_RANK = 5
+#: The plugin counts a tensor's bytes and elements in 32 bits. Past that its sizes wrap, or the device is removed.
+MAX_BYTES = 2**32 - 4
 # Past this rank, allocating can overrun an array on the plugin's stack.
 _MAX_ALLOCATED_RANK = 8
 
@@ -71,8 +73,10 @@ def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Te
     """`empty.memory_format`. The plugin would leave a device without its index, and so unequal to the same with it."""
     if device.index is None:  # As from `tensor.new(...)`. PyTorch's `to` fills in the current device.
         device = torch.empty(0, device="cpu", dtype=torch.float32).to(device).device
+    if (count := math.prod(size)) * 8 > MAX_BYTES:
+        require_fit(count * (options.get("dtype") or torch.get_default_dtype()).itemsize, MAX_BYTES, "bytes")
     if len(size) > _MAX_ALLOCATED_RANK:
-        return view(_allocate((math.prod(size),), device=device, **options), size)
+        return view(_allocate((count,), device=device, **options), size)
     return _allocate(size, device=device, **options)
 
 
@@ -84,6 +88,7 @@ def allocator(
     size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     """The quickest way to many tensors of one geometry."""
+    require_fit(span(size, stride) * dtype.itemsize, MAX_BYTES, "bytes")
     if list(stride) != packed_strides(size) or len(size) > _MAX_ALLOCATED_RANK:
         return functools.partial(empty_strided, tuple(size), tuple(stride), dtype=dtype, device=device)
     # This method parses its arguments twice as fast as a call through the dispatcher's own binding. The layout only
@@ -119,22 +124,27 @@ def relu(tensor: Tensor) -> Tensor:
     """`maximum` gives the same values in one pass. `relu.out` is the kernel itself, and then a copy."""
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
     if dtype in (torch.float32, torch.float16) and len(shape) < MAX_RANK and 0 not in shape:
-        return _maximum(tensor, _zero(dtype, device), out=empty(shape, dtype, device))
+        return _maximum(tensor, zero(dtype, device), out=empty(shape, dtype, device))
     return _relu(tensor, out=empty(shape, dtype, device))
 
 
 @functools.cache
-def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+def zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     with memory.inference_mode(False):
-        zero = empty((), dtype, device)
-    clear(zero)
-    return zero
+        tensor = empty((), dtype, device)
+    clear(tensor)
+    return tensor
 
 
 def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
     """A copy of part of `parent`'s buffer, which the plugin keeps in step with `parent`."""
     # Given an offset, the kernel leaves its argument alone and returns a new tensor.
-    return _restride(parent, size, stride, offset)
+    try:
+        return _restride(parent, size, stride, offset)
+    except RuntimeError as error:  # Views pass no hook that would explain it.
+        if "Could not allocate" in str(error):
+            raise torch.cuda.OutOfMemoryError(f"{error} On DirectML a slice takes as much as it spans.") from None
+        raise
 
 
 def capacity(tensor: Tensor) -> int:
@@ -181,7 +191,7 @@ def bitwise_and(tensor: Tensor, mask: Tensor) -> Tensor:
 
 
 def is_nonzero(tensor: Tensor) -> Tensor:
-    return _differs(tensor, _zero(tensor.dtype, tensor.device), out=empty(tensor.shape, torch.bool, tensor.device))
+    return _differs(tensor, zero(tensor.dtype, tensor.device), out=empty(tensor.shape, torch.bool, tensor.device))
 
 
 def where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ CALLED_BY_THE_CPU = frozenset({"aten::sum.IntList_out", "aten::mean.out", "aten:
 
 # Among the pointwise kernels, these and the backward ones write as if their destination were contiguous.
 _IGNORING_STRIDES = ("hardtanh", "sinc")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class _ThisThread(threading.local):
@@ -73,6 +74,8 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     read = [i for name, i in positions.items() if name not in names and _is_on_the_device(arguments[name])]
     heeds_strides = op.is_pointwise and not op.family.endswith("_backward") and op.family not in _IGNORING_STRIDES
     many, first = len(op.returned) > 1, arguments[names[0]]
+    # A kernel that has an in-place form can write over its first operand, unless it compares bools.
+    rereads = first.dtype == torch.bool and op.family in _COMPARISONS
 
     def into_a_new_tensor(*args: Any, **kwargs: Any) -> Any:
         destination, written = kwargs[names[0]], inner(*args, **kwargs)
@@ -88,8 +91,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
                 _size_outputs(op, args, kwargs)
             if _is_writable(wanted, heeds_strides):
                 for position in read:
-                    # Every kernel that has an in-place form can write over its first operand.
-                    if (position or args[0] is not wanted) and shares_a_buffer(args[position], wanted):
+                    if (position or args[0] is not wanted or rereads) and shares_a_buffer(args[position], wanted):
                         args = _with(args, position, copying.packed(args[position], args[position].dtype))
             elif isinstance(slot, str):
                 given = kwargs[slot] = native.empty(wanted.shape, wanted.dtype, wanted.device)
@@ -109,7 +111,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     def in_place(*args: Any, **kwargs: Any) -> Any:
         destination = kwargs[names[0]] if op.outs else args[0]
         for position in read:
-            if (position or args[0] is not destination) and shares_a_buffer(args[position], destination):
+            if (position or args[0] is not destination or rereads) and shares_a_buffer(args[position], destination):
                 return kernel(*args, **kwargs)
         written = inner(*args, **kwargs)
         if written is not destination or aliasing.has_windows():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 
 # The plumbing that has values to get wrong.
 _COPIES = ("clone", "_to_copy", "copy")
+
+_INDICES = frozenset({"index", "indices", "target"})
+_OUT_OF_RANGE = re.compile("out of (range|bound)|invalid index", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ class Verifier:
 
     def _checked(self, call: Call, inner: Kernel) -> Kernel:
         backend, op, seen = call.backend, call.op, self._seen
+        takes_indices = _takes_indices(call)
         kind = op, *((tensor.dtype, tensor.dim(), tensor.is_cpu, tensor.is_contiguous()) for tensor in call.inputs)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -86,7 +91,7 @@ class Verifier:
             try:
                 with dispatch.no_torch_function():
                     self._origins.note_forward()
-                if seen[kind] >= 2 and self._random.random() >= self._share:
+                if seen[kind] >= 2 and not takes_indices and self._random.random() >= self._share:
                     return inner(*args, **kwargs)
                 seen[kind] += 1
                 return self._check(Call(backend, op, args, kwargs), lambda: inner(*args, **kwargs))
@@ -96,9 +101,14 @@ class Verifier:
         return kernel
 
     def _check(self, call: Call, run: Callable[[], Any]) -> Any:
-        reference = None
+        reference, refusal = None, None
         with _without_side_effects():
-            reference = Reference.of(call)
+            try:
+                reference = Reference.of(call)
+            except (IndexError, RuntimeError) as error:
+                refusal = error
+        if refusal and self._level >= Level.ROUTER and _takes_indices(call) and _OUT_OF_RANGE.search(str(refusal)):
+            raise refusal  # A GPU would return numbers.
         result = run()
         if reference is None:
             return result
@@ -112,6 +122,10 @@ class Verifier:
         elif is_lost and self._on_lost_write is not None:
             self._on_lost_write(reference.spec(), self._origins.current())
         return result
+
+
+def _takes_indices(call: Call) -> bool:
+    return any(not tensor.is_floating_point() for tensor in call.tensors(_INDICES.intersection(call.op.tensor_inputs)))
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def plan(call: Call, rule: Rule) -> Kernel:
         return own
     if functional is None or (compute := empties.plan(functional) if is_empty else _formula(functional)) is None:
         raise Unservable
-    return results.through_functional(op, meta.in_result_dtypes(functional, compute))
+    return results.through_functional(call, meta.in_result_dtypes(functional, compute))
 
 
 def _into_out(formula: Kernel, /, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:

@@ -30,4 +30,4 @@ def plan(call: Call, rule: Rule, variants: Callable[[Call], Iterable[Variant]]) 
                 return restore(variant.run())
         raise Unservable("no equivalent call escapes the rule")
 
-    return results.through_functional(call.op, meta.in_result_dtypes(functional, compute))
+    return results.through_functional(call, meta.in_result_dtypes(functional, compute))

@@ -40,6 +40,9 @@ def _can_be_hooked(form: Op) -> bool:
 
 def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel) -> Kernel:
     backend, is_in_place, (out,) = call.backend, call.op.is_in_place, op.outs
+    if is_in_place and not call.inputs[0].numel():
+        # The plugin does not call an expanded tensor with no elements dense, so PyTorch would refuse to write to it.
+        return lambda tensor, *args, **kwargs: (structured(tensor.new_empty(tensor.shape), *args, **kwargs), tensor)[1]
     # PyTorch counts this `dim` from the front before it calls the plugin's kernel, which needs that.
     dim = call.arguments["dim"] % call.rank if op.family == "cat" and call.rank else None
     allocate: Callable[[], Tensor] | None = None

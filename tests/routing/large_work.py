@@ -1,0 +1,66 @@
+"""Programs for the software device's dry mode. Each prints what it saw, as JSON."""
+
+import json
+import sys
+
+import fullsize
+import softdml
+import torch
+import torch.nn.functional as F
+import torch_directml
+
+import autoshim
+
+DEVICE = torch_directml.device()
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=DEVICE)
+
+
+def masked_attention(device):
+    query, mask = empty(1, 12, 17550, 64), empty(1, 1, 17550, 17550, dtype=torch.bool)
+    return lambda: F.scaled_dot_product_attention(query, query, query, mask)
+
+
+def encoder_layer(device):
+    layer = fullsize.build(lambda: torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), device)
+    return fullsize.inference(layer, empty(1, 16384, 512))
+
+
+def step(name):
+    run = (globals().get(name) or getattr(fullsize, name))(DEVICE)
+    before, peak = softdml.counters(), 0
+    for _ in range(2):
+        run()
+        peak = max(peak, softdml.counters()["memory"])
+    return {"to_host": softdml.counters()["device_to_host_bytes"] - before["device_to_host_bytes"], "peak": peak}
+
+
+def refusals():
+    column, image = empty(2**16, 1), empty(1, 1, 2**13, 2**13)
+    calls = {
+        "empty": lambda: empty(2**30),
+        "elements": lambda: empty(2**16, 2**16 + 1, dtype=torch.uint8),
+        "product": lambda: column @ column.t(),
+        "broadcast": lambda: column + column.t(),
+        "where": lambda: torch.where(column > 0, column, column.t()),
+        "full": lambda: torch.full((2**31,), 1.0, device=DEVICE),
+        "embedding": lambda: F.embedding(empty(2**16, dtype=torch.int64), column.t()),
+        "convolution": lambda: F.conv2d(image, empty(16, 1, 1, 1)),
+        "repeat": lambda: column.repeat(1, 2**16),
+        "copy of an expanded tensor": lambda: column.expand(-1, 2**16).contiguous(),
+        "sum of an expanded tensor": lambda: column.expand(-1, 2**17).sum(),
+    }
+    seen = {}
+    for name, call in calls.items():
+        try:
+            seen[name] = str(call().shape)
+        except torch.cuda.OutOfMemoryError as error:
+            seen[name] = str(error)
+    return {"errors": seen, "rows": list(column.expand(-1, 2**17).sum(1).shape), "cpu": autoshim.report().cpu_calls}
+
+
+if __name__ == "__main__":
+    autoshim.enable(report=False)
+    print(json.dumps(refusals() if sys.argv[1] == "refusals" else step(sys.argv[1])))
