@@ -34,6 +34,12 @@ def test_an_example_shows_its_failure_bare(name):
     assert (done.returncode == 0) == finishes
 
 
+def test_a_pretrained_language_model_gives_the_cpus_tokens():
+    done = python("-m", "autoshim", "run", "--strict", ROOT / "examples" / "language_model.py")
+    assert done.returncode == 0, done.stderr
+    assert "Paris" in done.stdout and "The same as on the CPU." in done.stdout
+
+
 def test_the_readmes_python_runs(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
