@@ -13,7 +13,7 @@ from autoshim.reporting.sites import Site
 
 
 class JobLedger(Ledger):
-    """Books that also copy each entry to the job's journal."""
+    """A ledger that also copies each entry to the job's journal."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()

@@ -55,7 +55,7 @@ class Storage:
 
 
 class Report:
-    """What reroutes have cost: a row for each op, route and rule, dearest first."""
+    """What reroutes have cost: a row for each op, route and rule, the most costly first."""
 
     def __init__(
         self,
@@ -180,7 +180,7 @@ Entry = TypeVar("Entry", Row, Site, Storage)
 
 
 def _totals(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> tuple[Entry, ...]:
-    """Add up the entries that have the same key, and put the dearest first."""
+    """Add up the entries that have the same key, and put the most costly first."""
     groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(key(entry), []).append(entry)

@@ -74,7 +74,7 @@ def footnotes(report: Data) -> list[str]:
 
 
 def by_line(report: Data) -> list[Data]:
-    """The same costs, added up for each line of the program, dearest first."""
+    """The same costs, added up for each line of the program, the most costly first."""
     lines: dict[str, Data] = {}
     for row in report["rows"]:
         for site in row["sites"]:

@@ -18,7 +18,7 @@ def calls(profile):
     return {(row.op.removeprefix("aten::"), row.route): row.calls for row in profile.report.rows}
 
 
-def test_each_repetition_of_a_rewrite_is_booked_for_its_own_line(enable, device):
+def test_each_repetition_of_a_rewrite_is_recorded_for_its_own_line(enable, device):
     enable('rule = [{ op = "lerp", route = "rewrite" }]')
     start, end = rand(3).to(device), rand(3, seed=1).to(device)
     with autoshim.profile() as profile:
