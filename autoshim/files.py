@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import re
@@ -14,6 +15,9 @@ StrPath = str | os.PathLike[str]
 
 _LINE_END = re.compile("\r\n?|\n")
 
+_AS_CP1252 = "autoshim.cp1252"  # An error handler. Policy format 1 allows what Notepad used to save as "ANSI".
+codecs.register_error(_AS_CP1252, lambda bad: (bad.object[bad.start : bad.end].decode("cp1252", "replace"), bad.end))  # type: ignore[attr-defined]
+
 
 def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:
     """The user's policies in order: those given, then the ambient ones of `AUTOSHIM_POLICY` and `./autoshim.toml`."""
@@ -25,9 +29,9 @@ def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:
 
 
 def read_text(path: StrPath, max_bytes: int, error: type[AutoshimError] = AutoshimError) -> str:
-    """Return a file's text with `\\n` line ends. A byte that is no Unicode becomes U+FFFD."""
+    """Return a file's text with `\\n` line ends. Bytes that are no Unicode are read as Windows-1252."""
     data = _read_bytes(path, max_bytes, error)
-    return _LINE_END.sub("\n", data.decode(json.detect_encoding(data), "replace").lstrip("\ufeff"))
+    return _LINE_END.sub("\n", data.decode(json.detect_encoding(data), _AS_CP1252).lstrip("\ufeff"))
 
 
 def write_text(path: StrPath, text: str) -> None:

@@ -26,7 +26,7 @@ MAX_NESTING = 16
 _DEEP_KEY = re.compile(rf"""\.(?:[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.){{{MAX_NESTING}}}""")
 _TOO_DEEP = f"is nested more deeply than the limit of {MAX_NESTING} levels"
 # As pasted from a web page. In a file that is no Unicode, it is one of the bytes that could not be decoded.
-_NO_BREAK_SPACE = re.compile("[\xa0\ufffd\udca0]")
+_NO_BREAK_SPACE = re.compile("[\xa0\udca0]")
 
 T = TypeVar("T")
 

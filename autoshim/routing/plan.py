@@ -6,8 +6,10 @@ only for the layers that it needs.
 
 **The key holds all of a call but the data in its tensors:** each tensor's class, dtype, sizes, strides, device and
 `requires_grad`; every other argument; the default dtype; and grad and inference mode. A layer may decide by these and
-by nothing else, and it may not keep the call. One thing is held loosely. Of a float that is given to plain arithmetic,
-such as a learning rate, the key holds how it compares with the numbers that a check or one of the op's rules names.
+by nothing else, and it may not keep the call. To change a dtype or a shape, it dispatches the op again.
+
+One thing is held loosely. Of a float that is given to plain arithmetic, such as a learning rate, the key holds how it
+compares with the numbers that a check or one of the op's rules names.
 """
 
 from __future__ import annotations

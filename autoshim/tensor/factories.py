@@ -86,8 +86,7 @@ def _allocation(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
         return inner
     adopt = stand_ins.adopter(dtype, place)
     changes = {"dtype": stand_in.store} if stand_in.store else {"dtype": dtype, "device": torch.device("cpu")}
-    allocate = inner if stand_in.store else op
-    return lambda *args, **options: adopt(allocate(*args, **options | changes))
+    return lambda *args, **options: adopt(op(*args, **options | changes))
 
 
 def _copy(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:

@@ -1,7 +1,5 @@
 """Reading policies as people write and save them."""
 
-import re
-
 import pytest
 import torch
 from hypothesis import given
@@ -30,11 +28,11 @@ def test_any_encoding_and_line_end_reads_like_a_clean_file(tmp_path, encoding, n
 
 
 @pytest.mark.parametrize(("word", "page"), [("caf\u00e9", "cp1252"), ("\u0403\u0436", "cp1251"), ("\u53c2", "gbk")])
-def test_a_file_in_a_code_page_opens_and_only_its_own_letters_are_marked_as_unreadable(tmp_path, word, page):
+def test_a_file_in_a_code_page_opens_as_windows_1252(tmp_path, word, page):
     text = f"# {word}\n" + CLEAN.replace("caf\u00e9", f"<{word}>")
     (rule,) = read(tmp_path, text.encode(page)).rules
     assert (rule.route, rule.table["when"]) == ("reshape", {"min_rank": 6})
-    assert re.fullmatch("<(caf)?\ufffd+>", rule.reason)
+    assert rule.reason == f"<{word}>".encode(page).decode("cp1252", "replace")
 
 
 @pytest.mark.parametrize(

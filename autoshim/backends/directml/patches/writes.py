@@ -22,6 +22,25 @@ def install(installation: Installation) -> None:
         installation.take_over(name, kernel)
     for name in ("clone", "_to_copy"):
         installation.hook(name, _copy_on_the_device)
+    for name in ("empty.memory_format", "empty_strided"):
+        installation.hook(name, _allocate)
+
+
+def _allocate(call: Call, inner: Kernel) -> Kernel:
+    """The key holds all that decides an allocation, so the plan need not look at its arguments again."""
+    arguments, device = call.arguments, call.device
+    size, dtype = arguments["size"], arguments["dtype"] or torch.get_default_dtype()
+    is_plain = arguments.get("memory_format") in (None, torch.contiguous_format) and not arguments["pin_memory"]
+    if (
+        not is_plain
+        or device.index is None
+        or min(size, default=0) < 0
+        or arguments["layout"] not in (None, torch.strided)
+    ):
+        return inner
+    stride = arguments.get("stride", native.packed_strides(size))
+    allocator = functools.cache(functools.partial(native.allocator, size, stride, dtype, device))
+    return lambda *args, **options: allocator()()
 
 
 def _copy_on_the_device(call: Call, inner: Kernel) -> Kernel:
