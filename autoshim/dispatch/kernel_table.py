@@ -47,7 +47,7 @@ class KernelTable:
         """Whether PyTorch needs the op's BackendSelect slot itself, as it does for factories."""
         return op.name in self._selecting
 
-    def missing(self) -> set[Op]:
+    def absent_with_forms(self) -> set[Op]:
         """The absent overloads, and the forms of each that would only allocate a result and then call it."""
         found = set(self.absent)
         for op in self.absent:

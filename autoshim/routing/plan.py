@@ -75,7 +75,7 @@ class PlanCache:
         bounds: Sequence[float] | None = None
         is_first = True
 
-        def kernel(*args: Any, **kwargs: Any) -> Any:
+        def hook(*args: Any, **kwargs: Any) -> Any:
             key = key_of(args, kwargs, bounds)
             try:
                 return (plans.get(key) or new_plan(key, args, kwargs))(*args, **kwargs)
@@ -98,7 +98,7 @@ class PlanCache:
                     plans.popitem(last=False)
             return plan
 
-        return kernel
+        return hook
 
 
 def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] | None = None) -> Hashable:

@@ -62,7 +62,7 @@ class Router:
         if not choices:
             return own
 
-        def kernel(*args: Any, **kwargs: Any) -> Any:
+        def choose(*args: Any, **kwargs: Any) -> Any:
             reroute = this_thread.reroute
             for rule, rerouted in choices:
                 if reroute is None:
@@ -71,14 +71,14 @@ class Router:
                     return (own if _is_made_by_the_rule(rule, op, reroute) else rerouted)(*args, **kwargs)
             return own(*args, **kwargs)
 
-        return kernel
+        return choose
 
     def recorded(self, op: Op, rule: Rule, serve: Serve) -> Kernel:
         """A kernel that runs `serve` and enters its cost in the ledger, unless it is a step of another reroute."""
         backend, strict, ledger = self.backend, self.strict, self.ledger
         first: Any = None
 
-        def kernel(*args: Any, **kwargs: Any) -> Any:
+        def record(*args: Any, **kwargs: Any) -> Any:
             nonlocal first
             reroute = this_thread.reroute
             if reroute is not None:
@@ -108,7 +108,7 @@ class Router:
                 first = False
             return result
 
-        return kernel
+        return record
 
     def _within_memory(self, call: Call, whole: Kernel) -> Kernel:
         """A large call is refused if a size would wrap, and is made in pieces if that or a lack of memory stops it."""
@@ -190,7 +190,7 @@ class Router:
         """The backend's own kernel, with its calls counted and its errors retried."""
         ledger = self.ledger
 
-        def kernel(*args: Any, **kwargs: Any) -> Any:
+        def watch(*args: Any, **kwargs: Any) -> Any:
             ledger.device_calls += 1
             try:
                 return native(*args, **kwargs)
@@ -203,7 +203,7 @@ class Router:
                     raise
                 return self._retry(call, error)
 
-        return kernel
+        return watch
 
     def _retry(self, call: Call, error: Exception) -> Any:
         """Meet an error that no rule foresaw: serve the call on the CPU, and make a rule for the next like it."""
@@ -251,7 +251,7 @@ def _on_device_routes(rule: Rule, after: str | None) -> tuple[str, ...]:
 
 
 def _is_made_by_the_rule(rule: Rule, op: Op, reroute: Reroute) -> bool:
-    """Whether this is the call that the rule's own route makes, and that it means the backend to get."""
+    """Whether this is the changed call that the rule's own route has made, which must go to the backend's kernel."""
     route = reroute.serving.get((rule, op.family))
     return route is not None and (op.is_plumbing or (route in ("reshape", "cast") and not rule.conditions))
 

@@ -16,14 +16,14 @@ class RuleIndex:
         self.policy = Policy(policy.files) if observe else policy
         self.observe = observe
         self._tables = {"aten": KernelTable(backend.key)}
-        self._missing = self._tables["aten"].missing()
+        self._missing = self._tables["aten"].absent_with_forms()
         self._rules: dict[Op, tuple[Rule, ...]] = {}
 
     def table(self, op_or_namespace: Op | str) -> KernelTable:
         namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
         if namespace not in self._tables:
             self._tables[namespace] = KernelTable(self.backend.key, namespace)
-            self._missing |= self._tables[namespace].missing()
+            self._missing |= self._tables[namespace].absent_with_forms()
         return self._tables[namespace]
 
     def rules(self, op: Op) -> tuple[Rule, ...]:

@@ -19,12 +19,12 @@ from autoshim.routing.routes import empties
 
 def plan(call: Call, rule: Rule) -> Kernel:
     op, functional, is_empty = call.op, call.as_functional(), _has_no_elements(call)
-    own = None if functional is call or is_empty else _formula(call)
-    if own is not None and op.outs:  # A factory, whose formula learns its dtype and device from `out=`.
-        return functools.partial(_into_out, own)
-    if own is not None:
+    direct = None if functional is call or is_empty else _formula(call)
+    if direct is not None and op.outs:  # A factory, whose formula learns its dtype and device from `out=`.
+        return functools.partial(_into_out, direct)
+    if direct is not None:
         meta.result_dtypes(call)
-        return own
+        return direct
     if functional is None or (compute := empties.plan(functional) if is_empty else _formula(functional)) is None:
         raise Unservable
     return results.through_functional(call, meta.in_result_dtypes(functional, compute))
