@@ -11,7 +11,12 @@ from torch import Tensor
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import this_thread
+from autoshim.errors import Unservable
 from autoshim.ops.call import Call, tensors_in
+
+
+class _DoesNotFit(Unservable, RuntimeError):
+    """The program's mistake as a rule. A route leaves the last word to the CPU, where `addbmm_` resizes its operand."""
 
 
 def through_functional(call: Call, functional: Kernel) -> Kernel:
@@ -53,10 +58,10 @@ def deliver(destinations: Sequence[Tensor], sources: Sequence[Tensor], may_resiz
     for destination, source in zip(destinations, sources, strict=True):
         if not torch.can_cast(source.dtype, destination.dtype):
             names = (each.new_empty(0, device="cpu").type()[6:-6] for each in (source, destination))
-            raise RuntimeError("result type {} can't be cast to the desired output type {}".format(*names))
+            raise _DoesNotFit("result type {} can't be cast to the desired output type {}".format(*names))
         if destination.shape != source.shape and not may_resize:
             shapes = list(destination.shape), list(source.shape)
-            raise RuntimeError("output with shape {} doesn't match the broadcast shape {}".format(*shapes))
+            raise _DoesNotFit("output with shape {} doesn't match the broadcast shape {}".format(*shapes))
     reroute = this_thread.reroute
     for destination, source in zip(destinations, sources, strict=True):
         if reroute is not None and type(destination) in (Tensor, torch.nn.Parameter):
