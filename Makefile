@@ -17,7 +17,7 @@ PYTEST := -m pytest --quiet --numprocesses=logical --maxprocesses=8 --dist=works
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test lint test-directml test-vulkan conformance directml-env zoo-env vulkan-env
+.PHONY: demo test lint test-directml test-vulkan conformance harm directml-env zoo-env vulkan-env
 .NOTPARALLEL:
 
 demo: directml-env
@@ -42,6 +42,10 @@ test-directml: zoo-env
 conformance: directml-env
 	$(DIRECTML) -m autoshim probe --columns float32 backward strided in-place int64 bool float16 --fail-under 99.5
 	$(DIRECTML) -m autoshim probe --columns float64 bfloat16 complex64 --fail-under 99
+
+harm: directml-env
+	$(DIRECTML) tests/harm/cpu_sweep.py
+	$(DIRECTML) tests/harm/random_programs.py --count 5000
 
 directml-env:
 	@command -v g++ >/dev/null && python3 -c 'import ensurepip' || ($(APT_INSTALL) g++ python3-venv)

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from autoshim.errors import AutoshimError
 
@@ -16,7 +17,13 @@ StrPath = str | os.PathLike[str]
 _LINE_END = re.compile("\r\n?|\n")
 
 _AS_CP1252 = "autoshim.cp1252"  # An error handler. Policy format 1 allows what Notepad used to save as "ANSI".
-codecs.register_error(_AS_CP1252, lambda bad: (bad.object[bad.start : bad.end].decode("cp1252", "replace"), bad.end))  # type: ignore[attr-defined]
+
+
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_CP1252, _as_cp1252)
 
 
 def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:

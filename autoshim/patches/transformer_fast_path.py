@@ -21,6 +21,8 @@ def install(installation: Installation) -> None:
     device_type = installation.backend.device_type
     # All three modules compare the device with this name, so the CPU keeps its fast path.
     installation.replace(*framework.FAST_PATH_DEVICE, "")
+    # `torch.norm` asks for that name too, and without it calls an op that takes at most two axes.
+    installation.take_over("frobenius_norm.out", _frobenius_norm)
     installation.take_over("_nested_tensor_from_mask_left_aligned", lambda tensor, kept: bool(_is_left_aligned(kept)))
 
     def forward(wrapped: Any, encoder: nn.TransformerEncoder, args: Any, kwargs: Any) -> Any:
@@ -31,6 +33,10 @@ def install(installation: Installation) -> None:
         return _encode_as_nested(encoder, source, padding) if _would_nest(encoder, source) else wrapped(*args, **kwargs)
 
     installation.patch(nn.TransformerEncoder, "forward", forward)
+
+
+def _frobenius_norm(tensor: Tensor, dim: list[int], keepdim: bool = False, *, out: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, 2, dim, keepdim, out=out)
 
 
 def _would_nest(encoder: nn.TransformerEncoder, source: Tensor) -> bool:

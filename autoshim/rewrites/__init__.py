@@ -27,11 +27,21 @@ def find(call: Call) -> list[Kernel]:
     return [each.function for each in formulas(call.op, call.backend) if each.when is None or each.when(call)]
 
 
-@functools.cache
+def corrections(op: Op, backend: Backend) -> list[Formula]:
+    """Those of a backend's corrections for an op that need no rule in its policy."""
+    _load("backends", backend.folder, "corrections")
+    return [each for each in FORMULAS.get(op.name, ()) if each.fault and each.backend == backend.folder]
+
+
 def table(folder: str = "") -> dict[str, list[Formula]]:
-    """The registry, with the corrections of the backend that has this folder. `enable()` has no time to load it."""
-    package = Path(__file__).parents[1]
-    for parts in [("rewrites",), ("backends", folder, "corrections")]:
-        for module in pkgutil.iter_modules([str(package.joinpath(*parts))]):
-            importlib.import_module(".".join(["autoshim", *parts, module.name]))
+    """The registry, with the corrections of the backend that has this folder."""
+    _load("rewrites")
+    _load("backends", folder, "corrections")
     return FORMULAS
+
+
+@functools.cache
+def _load(*package: str) -> None:
+    """At first use, so that `enable()` stays quick."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parents[1].joinpath(*package))]):
+        importlib.import_module(".".join(["autoshim", *package, module.name]))

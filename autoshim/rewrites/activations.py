@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -86,8 +88,16 @@ def hardshrink(x: Tensor, lambd: float) -> Tensor:
 
 @rewrite("softshrink")
 def softshrink(x: Tensor, lambd: float) -> Tensor:
+    if _shrinks_nan_to_zero(x.dtype):
+        x = where(x != x, 0, x)
     x = upcast(x)
     return shrink_backward(x - x.sign() * lambd, x, lambd)
+
+
+@functools.cache
+def _shrinks_nan_to_zero(dtype: torch.dtype) -> bool:
+    """The CPU's answer depends on the dtype and on the release of PyTorch."""
+    return torch.ops.aten.softshrink(torch.tensor([torch.nan], dtype=dtype, device="cpu")).item() == 0
 
 
 @rewrite("hardshrink_backward", "softshrink_backward")

@@ -17,7 +17,7 @@ from autoshim.rewrites.registry import rewrite
 def lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
     """From the nearer end, so that both ends are exact."""
     start, end = promote(start, end)
-    return start.add(end - start, alpha=weight) if abs(weight) < 0.5 else end.add(end - start, alpha=weight - 1)
+    return start + (end - start) * weight if abs(weight) < 0.5 else end + (end - start) * (weight - 1)
 
 
 @rewrite("lerp_.Scalar")

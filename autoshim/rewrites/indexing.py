@@ -131,6 +131,8 @@ def _rows(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tens
 @rewrite("index_add")
 def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     part, index, source = _rows(tensor, dim, index, source)
+    if tensor.dtype == torch.bool:
+        raise Unservable("bools are not summed")
     return _reduced(part, index, source if alpha == 1 else upcast(source) * alpha, "sum").view(tensor.shape)
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
+from autoshim import rewrites
 from autoshim.backend import Backend
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
+from autoshim.ops.call import Call
 from autoshim.policy import Policy, Rule
+from autoshim.policy.conditions import Condition
+from autoshim.rewrites.registry import Formula
 
 
 class RuleIndex:
@@ -30,6 +35,8 @@ class RuleIndex:
         """The op's rules in order, ending with the one that serves it if the backend has no kernel."""
         if op not in self._rules:
             rules = [rule for rule in self.policy.rules if rule.selects(op)]
+            if f"{self.backend.folder}.toml" in self.policy.files and not self.observe:  # The shipped policy is in use.
+                rules += map(_rule_for_correction, rewrites.corrections(op.functional or op, self.backend))
             if self.is_missing(op):
                 rules = list(filter(_matters_without_a_kernel, rules))
                 rules.append(self._rule_for_missing(op))
@@ -80,6 +87,16 @@ class RuleIndex:
             return True
         by_class = (rule for rule in self.policy.rules if any(selector.op_class for selector in rule.ops))
         return any(rule.route != "native" and rule.selects(op) for rule in by_class)
+
+
+@functools.cache
+def _rule_for_correction(formula: Formula) -> Rule:
+    def matches(call: Call) -> bool:
+        return formula.when is None or formula.when(call.as_functional() or call)
+
+    source = f"{formula.backend}/corrections/{formula.function.__module__.rpartition('.')[2]}.py"
+    when = {"correction": getattr(formula.when, "__name__", "always").strip("_<>")}
+    return Rule("rewrite", formula.fault, conditions=(Condition(matches),), source=source, table={"when": when})
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:

@@ -91,7 +91,7 @@ KINDS = {
     "arithmetic": Kind(
         18,
         """
-        {a}.add({x}); {a}.sub({x}); {a}.mul({x}); {a}.add({b}, alpha={n}); {a}.sub({b}, alpha={n}); {a}.square()
+        {a}.add({x}); {a}.sub({x}); {a}.mul({x}); {a}.add({b}, alpha={n}); {a}.sub({b}, alpha={n}); {a} * {a}
         {x} + {a}; {x} - {a}; {x} * {a}; {a} += {x}; {a} -= {x}; {a} *= {x}
         """,
         "computes",
@@ -104,6 +104,7 @@ KINDS = {
         4,
         """
         {a}.addcmul({e}, {f}, value={n}); {a}.addcmul({c}, {e}, value={n}); {a}.lerp({c}, {p}); {a}.lerp({e}, {f})
+        {a}.square()
         torch._foreach_add_([{a}], [{e}], alpha={n}); torch._foreach_mul_([{a}], {n})
         """,
         "computes",

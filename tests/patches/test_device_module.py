@@ -105,7 +105,7 @@ def test_a_pinned_loader_gives_pinned_batches(module, device):
     assert batch.pin_memory() is batch and torch.equal(batch, rand(4, 3))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bfloat16])
 def test_a_tensor_for_another_process_keeps_its_device_and_kind(module, device, dtype):
     def sent(value):
         return pickle.loads(ForkingPickler.dumps(value))

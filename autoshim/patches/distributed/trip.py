@@ -39,7 +39,7 @@ class Trip:
         self._seconds += time.perf_counter() - start
 
     def download(self, tensor: Tensor) -> Tensor:
-        if type(tensor.data) is not Tensor:  # A stand-in books its own copies.
+        if type(tensor.data) is not Tensor:  # A stand-in records its own copies.
             return tensor.detach().to("cpu", copy=True)
         with dispatch.no_torch_function():
             return self._reroute.to_host(tensor.detach()).contiguous()

@@ -59,8 +59,12 @@ def _in(call: Call, dtype: torch.dtype) -> Variant:
         return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
     changes = {name: map_tensors(cast, call.arguments[name]) for name in call.operand_names}
+    if call.operands and call.common_dtype == torch.uint8 and not dtype.is_floating_point:
+        # PyTorch converts a number to the operands' dtype first, which makes 255 of -1.
+        wrapped = ((name, call.arguments.get(name)) for name in ("other", "min", "max", "threshold"))
+        changes |= {name: value % 256 for name, value in wrapped if type(value) is int}
     if not call.op.takes_numbers:  # Such a number would be boxed in the widest dtype, and be mixed again.
-        numbers = {name: value for name, value in changes.items() if isinstance(value, int | float)}
+        numbers = {name: changes[name] for name in call.operand_names if isinstance(changes[name], int | float)}
         changes |= {name: torch.tensor(value, dtype=dtype, device="cpu") for name, value in numbers.items()}
     asked = call.arguments.get("dtype")
     if asked is not None or not call.operands:

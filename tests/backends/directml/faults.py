@@ -153,6 +153,7 @@ FAULTS = {
     "addcmul with value=0": (lambda x, y: x.addcmul(y, y, value=0), rand(3), rand(2, 3)),
     "masked_fill of bools with 0.5": (lambda x: x.masked_fill(~x, 0.5), rand(6, dtype=torch.bool)),
     "logical_not of floats": (torch.logical_not, rand(4).relu()),
+    "float16 erfc": (lambda x: x.erfc() * 1e4, torch.tensor([0.5, 3.0]).half()),
     "log1p of a small number": (lambda x: x.log1p() / x, torch.tensor([1e-8, -1e-6])),
     "index": (lambda x, i: x[i], rand(3, 2), INDEX),
     "bicubic interpolate": (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), rand(1, 1, 3, 4)),

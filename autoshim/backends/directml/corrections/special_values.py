@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -18,13 +17,14 @@ def _is_floating(call: Call) -> bool:
     return call.common_dtype.is_floating_point
 
 
-def _keeping_nan(name: str, *operands: Operand) -> Tensor:
-    tensors = promote(*operands, floating=True)
-    return where(functools.reduce(torch.bitwise_or, map(torch.isnan, tensors)), math.nan, natively(name, *tensors))
+@rewrite("hardsigmoid", backend="directml")
+def hardsigmoid(tensor: Tensor) -> Tensor:
+    return where(tensor.isnan(), math.nan, natively("hardsigmoid", tensor))
 
 
-for _name in ("atan", "atan2", "hardsigmoid"):
-    rewrite(_name, backend="directml")(functools.partial(_keeping_nan, _name))
+@rewrite("pow.Scalar", when=lambda call: call.arguments["self"] == 1, backend="directml", fault="`1 ** inf` is NaN.")
+def power_of_one(base: float, exponent: Tensor) -> Tensor:
+    return torch.ones_like(exponent)
 
 
 @rewrite("remainder.Tensor", "remainder.Scalar_Tensor", when=_is_floating, backend="directml")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim.backends.directml import aliasing, records
+from autoshim.tensor.shim import unwrapped
 
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation
@@ -32,6 +33,7 @@ def install(installation: Installation) -> None:
 
     def shifted(wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
         wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
+        tensor = unwrapped(tensor)
         if wanted is None or not _is_ours(tensor):
             return wrapped(*args, **kwargs)
         aliasing.before_a_window()  # Beneath autograd, as in a rewrite, nothing else would see this one coming.

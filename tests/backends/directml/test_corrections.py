@@ -1,0 +1,60 @@
+"""The corrections that need no rule, and other small faults of pointwise kernels."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same_as_cpu, rand
+
+import autoshim
+from autoshim import ops, rewrites
+
+pytestmark = pytest.mark.directml
+
+SPECIAL = torch.tensor([0, -0.0, 1, -1, 0.4142, 0.4143, 1e-20, 1e20, -3, math.inf, -math.inf, math.nan])
+ANGLES = torch.cat([SPECIAL, rand(200)])
+BOOLS = torch.tensor([[False, False, True, True], [False, True, False, True]])
+BYTES = torch.tensor([0, 1, 200], dtype=torch.uint8)
+
+CASES = {
+    "atan": (lambda x: (x.atan(), (x * 9).atan_(), x.half().atan()), ANGLES),
+    "atan2": (lambda x: x[:, None].atan2(x), ANGLES[:30]),
+    "asin and acos": (lambda x: (x.asin(), x.acos()), ANGLES),
+    "sum of bools": (lambda x: [x[0].add(x[1], alpha=n) & x[0] for n in (0, 1, -1, 2)] + [(True + x) & x], BOOLS),
+    "index_add of bools": (lambda x: x.index_add(0, x[1, :2].long(), x, alpha=-1), BOOLS),
+    "cumsum of bools in place": (lambda x: x[0, 2].cumsum_(0), BOOLS),
+    "crossed bounds": (lambda x: (x.clamp(3, -1), x.int().clamp_(3, -1)), rand(5, dtype=torch.int8)),
+    "uint8 and a negative number": (lambda x: (x.clamp(min=-1), x % -1, x // -1), BYTES),
+    "power of True": (lambda x: True**x, SPECIAL),
+    "softshrink of NaN": (lambda x: (F.softshrink(x), F.softshrink(x.half())), SPECIAL[-2:]),
+    "norm into out": (lambda x: torch.norm(x, out=x.new_empty(())), rand(2, 2, 2)),
+    "empty gradient": (lambda x: [x.sum().backward() or x.grad for _ in range(2)], rand(0, 3).requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_it_gives_the_cpus_answer_cold_and_warm(case, device, enable):
+    enable()
+    for _ in range(3):
+        assert_same_as_cpu(device, *case)
+
+
+def test_lerp_is_exact_where_the_cpu_is(device, enable):
+    enable()
+    assert_same_as_cpu(device, lambda x: x.lerp(x[0] * 0 - 1, -0.5), torch.tensor([-1.5, -2, 2]), rtol=0, atol=0)
+
+
+def test_a_correction_belongs_to_the_shipped_policy(device, enable):
+    def rules(**options):
+        enable(**options)
+        with autoshim.profile() as profile:
+            rand(3).to(device).atan()
+        return [row.rule for row in profile.report.rows]
+
+    assert rules() == ["directml/corrections/trigonometry.py"]
+    assert rules(builtin=False) == rules(policy='rule = [{ op = "atan", route = "native" }]') == []
+
+
+def test_every_formula_names_an_op_that_exists():
+    assert [name for name in rewrites.table("directml") if not ops.family(ops.family_of(name))] == []
