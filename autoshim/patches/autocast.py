@@ -7,7 +7,7 @@ factorizations) has no 16-bit kernel anywhere.
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,7 @@ from autoshim import ops
 from autoshim._torch import dispatch, framework
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import tensors_in
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 # The dispatcher says which ops autocast touches, but not how. Those that are not listed here run in float32.
 _LOWER_PRECISION = """

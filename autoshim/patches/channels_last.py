@@ -6,15 +6,11 @@ layout that such a backend's kernels want.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 

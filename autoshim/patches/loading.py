@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,9 +17,7 @@ from torch import Tensor, UntypedStorage
 from autoshim._torch import framework
 from autoshim._torch.identity import become
 from autoshim.patches.saving import DEVICE_NOTE
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 
 class _Load:

@@ -7,7 +7,7 @@ was made earlier goes on updating the old ones.
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autoshim._torch import framework
 from autoshim._torch.identity import become, can_become, passing_for_parameters
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 _REPLACED = (
     "autoshim: while the profiler records a Parameter, moving its module replaces it. "

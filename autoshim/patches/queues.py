@@ -6,13 +6,12 @@ import importlib
 import pickle
 import warnings
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 _NOT_SHARED = (
     "autoshim: {} cannot share memory between processes. Each will get a copy of the module, and will not see the "

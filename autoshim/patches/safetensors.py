@@ -6,14 +6,13 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import wrapt
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation, translate: Callable[[Any], Any] = lambda device: device) -> None:

@@ -7,17 +7,15 @@ written as a plain CPU tensor, which loads anywhere, with a note of its device t
 from __future__ import annotations
 
 import contextvars
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoshim._torch import dispatch, framework, identity
 from autoshim.ops.call import map_tensors
+from autoshim.routing.installation import Installation
 from autoshim.tensor.shim import ShimTensor
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
 
 #: Starts the key, in a pickled tensor's metadata, that names its device.
 DEVICE_NOTE = "device="

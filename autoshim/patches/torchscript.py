@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import jit
 
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 _EXTRA_FILES = "_extra_files"
 _DEVICE_NOTE = "saved_from_device"  # The extra file that names it.

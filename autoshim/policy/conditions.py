@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,15 +15,9 @@ from autoshim.errors import PolicyError
 from autoshim.ops.call import Call, score_bytes, tensors_in
 from autoshim.policy import values
 
-Test = Callable[[Call], bool]
+#: It is asked once for each plan, so it may look only at what the plan's key holds.
+Condition = Callable[[Call], bool]
 DeviceTest = Callable[[Backend, torch.device], bool]
-
-
-@dataclass(frozen=True)
-class Condition:
-    """It is asked once for each plan, so it may look only at what the plan's key holds."""
-
-    holds: Test
 
 
 def _mixed_dtypes(call: Call) -> bool:
@@ -126,7 +119,7 @@ def _numbers(value: Any) -> list[float]:
 
 
 #: Conditions that are true or false of a call.
-FLAGS: dict[str, Test] = {
+FLAGS: dict[str, Condition] = {
     "mixed_dtypes": _mixed_dtypes,
     "scalar_first": _scalar_first,
     "scalar_operand": _scalar_operand,
@@ -153,7 +146,7 @@ FLAGS: dict[str, Test] = {
 
 def _flag(name: str, value: Any) -> Condition:
     test, wanted = FLAGS[name], values.flag(value)
-    return Condition(lambda call: test(call) == wanted)
+    return lambda call: test(call) == wanted
 
 
 def _dtype(value: Any) -> Condition:
@@ -163,17 +156,17 @@ def _dtype(value: Any) -> Condition:
         tensors = [tensor for tensor in call.operands if not tensor.is_cpu] or call.tensors(call.op.outs)
         return call.arguments.get("dtype") in wanted or any(tensor.dtype in wanted for tensor in tensors)
 
-    return Condition(holds)
+    return holds
 
 
 def _min_rank(value: Any) -> Condition:
     bound = values.rank(value)
-    return Condition(lambda call: call.rank >= bound)
+    return lambda call: call.rank >= bound
 
 
 def _max_rank(value: Any) -> Condition:
     bound = values.rank(value)
-    return Condition(lambda call: call.rank <= bound)
+    return lambda call: call.rank <= bound
 
 
 #: Tests of one argument: how to read the policy's value, and how to compare the argument with it.
@@ -215,7 +208,7 @@ def _arguments(value: Any) -> Condition:
         names = _by_lower_case(call.op)
         return all(name in names and test(call.arguments[names[name]], setting) for name, test, setting in tests)
 
-    return Condition(holds)
+    return holds
 
 
 @functools.cache
@@ -248,7 +241,7 @@ DEVICE_CONDITIONS: dict[str, Callable[[Any], DeviceTest]] = {
 
 def _on_device(name: str, value: Any) -> Condition:
     test = DEVICE_CONDITIONS[name](value)
-    return Condition(lambda call: test(call.backend, call.device))
+    return lambda call: test(call.backend, call.device)
 
 
 CONDITIONS: dict[str, Callable[[Any], Condition]] = {

@@ -47,7 +47,7 @@ class Rule:
 
     def matches(self, call: Call) -> bool:
         """Whether the conditions hold for a call of a selected op."""
-        return all(condition.holds(call) for condition in self.conditions)
+        return all(condition(call) for condition in self.conditions)
 
     @cached_property
     def constants(self) -> frozenset[float]:

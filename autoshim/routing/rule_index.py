@@ -11,7 +11,6 @@ from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.policy import Policy, Rule
-from autoshim.policy.conditions import Condition
 from autoshim.rewrites.registry import Formula
 
 
@@ -96,7 +95,7 @@ def _rule_for_correction(formula: Formula) -> Rule:
 
     source = f"{formula.backend}/corrections/{formula.function.__module__.rpartition('.')[2]}.py"
     when = {"correction": getattr(formula.when, "__name__", "always").strip("_<>")}
-    return Rule("rewrite", formula.fault, conditions=(Condition(matches),), source=source, table={"when": when})
+    return Rule("rewrite", formula.fault, conditions=(matches,), source=source, table={"when": when})
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:

@@ -7,7 +7,7 @@ instead repeats the op that made the view. That is a setting of the thread, so i
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +17,7 @@ from autoshim._torch import dispatch, identity, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing
 from autoshim.dispatch import hooks
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 # Autograd refuses a write to one of several views that an op returns, so `split` and `unbind` need no replay.
 _WITH_AN_OFFSET = ("slice.Tensor", "select.int", "diagonal", "as_strided", "slice_inverse")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autoshim import ops
 from autoshim._torch import dispatch
@@ -21,10 +21,8 @@ from autoshim.files import StrPath
 from autoshim.launch import mapped
 from autoshim.ops import Op
 from autoshim.ops.call import Call
+from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
 
 # A result that has passed through Python can no longer be made a subclass, and `as_subclass` stands on these.
 _UNHOOKABLE = ("alias", "detach")

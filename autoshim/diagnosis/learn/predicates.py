@@ -27,7 +27,7 @@ class Predicate:
 
     def holds(self, call: Call) -> bool:
         try:
-            return self._condition.holds(call)
+            return self._condition(call)
         except (ArithmeticError, LookupError, RuntimeError, ValueError):  # A variation need not make sense.
             return False
 

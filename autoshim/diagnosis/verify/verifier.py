@@ -9,7 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -21,10 +21,8 @@ from autoshim.diagnosis.spec import CallSpec
 from autoshim.diagnosis.verify.reference import Reference
 from autoshim.ops import Op
 from autoshim.ops.call import Call
+from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
 
 # The plumbing that has values to get wrong.
 _COPIES = ("clone", "_to_copy", "copy")

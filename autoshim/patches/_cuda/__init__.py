@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING
 from autoshim.errors import AutoshimError
 from autoshim.patches._cuda import autocast, checkpoints, module, parallel, placement, tensor_types, unsupported
 from autoshim.patches._cuda.alias import Alias
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 #: The patches that it builds on, beside those that every backend gets. With these, checkpoints load anywhere.
 NEEDS = ("saving", "loading", "torchscript")

@@ -11,9 +11,7 @@ from autoshim.patches.device_module.memory import Memory
 from autoshim.patches.device_module.queries import Queries
 from autoshim.patches.device_module.random_state import RandomState
 from autoshim.patches.device_module.streams import Stream, Streams
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

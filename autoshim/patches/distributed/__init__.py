@@ -10,9 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autoshim._torch import devices
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

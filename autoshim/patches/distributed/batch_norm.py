@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from autoshim._torch import devices
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,9 +14,7 @@ from torch import Tensor
 from autoshim._torch import devices
 from autoshim.ops.call import map_tensors, tensors_in
 from autoshim.patches.distributed.trip import Trip, blank_on_host
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 # The methods of `ProcessGroup`, by what they do to their first argument. The others are only read.
 _READING = ("send",)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,10 +17,8 @@ from torch import Tensor
 
 from autoshim._torch import reducer
 from autoshim.patches.distributed.trip import Trip, blank_on_host
+from autoshim.routing.installation import Installation
 from autoshim.routing.router import Router
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
 
 _FINDS_UNUSED = 5  # Its place among the arguments that follow the parameters.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -12,10 +12,8 @@ from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import copying, index_checks
 from autoshim.ops.call import Call
+from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

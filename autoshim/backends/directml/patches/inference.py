@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim.backends.directml import native, records
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 Function = Callable[..., Any]
 

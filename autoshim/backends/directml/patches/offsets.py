@@ -6,17 +6,15 @@ C++ sees every offset as 0, so beneath Python an offset counts from the tensor's
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim.backends.directml import aliasing, records
+from autoshim.routing.installation import Installation
 from autoshim.tensor.shim import unwrapped
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
 
 Function = Callable[..., Any]
 

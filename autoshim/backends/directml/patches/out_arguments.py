@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,9 +16,7 @@ from autoshim.backends.directml import outputs
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.routing import results
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 # PyTorch's own kernels for these ask for a storage, or for a kernel that only its own backends have.
 _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +16,9 @@ from autoshim._torch import framework, memory
 from autoshim.backend import span
 from autoshim.backends.directml import aliasing, records
 from autoshim.ops.call import map_tensors
+from autoshim.routing.installation import Installation
 from autoshim.tensor.rounding import values_of
 from autoshim.tensor.shim import ShimTensor, is_on_host, shims_in, unwrapped
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
 
 # A buffer's addresses start at its identity times this. So two buffers never overlap, and native code that is handed
 # such an address refuses it as too large instead of reading from it.

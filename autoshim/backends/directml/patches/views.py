@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, is_inference_mode_enabled
@@ -18,9 +18,7 @@ from autoshim.backends.directml.aliasing import has_windows
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.dispatch import hooks
 from autoshim.ops.call import Call
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 # Pieces that interleave each get a copy of nearly the whole tensor. Past both limits they are not made views.
 MAX_SPLIT_GROWTH = 16

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native, outputs
 from autoshim.backends.directml.records import is_window
 from autoshim.ops.call import Call
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

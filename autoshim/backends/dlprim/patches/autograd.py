@@ -6,8 +6,6 @@ differentiated again. They are made of other ops instead.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -17,9 +15,7 @@ from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call
 from autoshim.rewrites.basics import per_axis
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 Sizes = list[int] | tuple[int, ...]
 

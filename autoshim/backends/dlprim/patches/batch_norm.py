@@ -6,15 +6,11 @@ root. A rule that sent only one of the two elsewhere would therefore train wrong
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:

@@ -7,7 +7,7 @@ a strided output. Only its copy honours both, so any other write into a view is 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.backend import span
 from autoshim.ops.call import Call
 from autoshim.routing import results
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation
 
 _MAX_RANK = 8
 
