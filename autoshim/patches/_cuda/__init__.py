@@ -7,8 +7,6 @@ that works there.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from autoshim.errors import AutoshimError
 from autoshim.patches._cuda import autocast, checkpoints, module, parallel, placement, tensor_types, unsupported
 from autoshim.patches._cuda.alias import Alias
