@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import observing
+from autoshim._torch import dispatch, observing
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.errors import Unservable
@@ -172,9 +172,18 @@ def _converters(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_f
             converters[name] = functools.partial(map_tensors, lowered)
         elif any(isinstance(tensor, ShimTensor) for tensor in tensors):
             converters[name] = shim.unwrapped if tensors[0] is value else functools.partial(map_tensors, shim.unwrapped)
+    if "self" in converters and "self" not in call.written and torch.is_grad_enabled() and call.inputs[0].requires_grad:
+        converters["self"] = functools.partial(_requiring_grad, converters["self"])
     if dtype is not None and stand_ins.stand_in(dtype, device):
         converters |= _narrowing(call, converters, dtype, stand_ins.store(dtype, device) or dtype)
     return converters
+
+
+def _requiring_grad(lower: Convert, tensor: Tensor) -> Tensor:
+    """A rule may ask whether autograd records the call. It has done so already, and will not again."""
+    values = lower(tensor)
+    is_safe = isinstance(values, Tensor) and values.is_floating_point() and not dispatch.is_above_autograd()
+    return values.detach().requires_grad_() if is_safe else values
 
 
 def _narrowing(call: Call, lowering: dict[str, Convert], dtype: torch.dtype, store: torch.dtype) -> dict[str, Convert]:

@@ -115,6 +115,8 @@ def _special_values():
 def _unsampled():
     """The overloads that no sample calls."""
     x, mask, edges = rand(3, 4), rand(3, 4, dtype=torch.bool), torch.tensor([-0.5, 0.0, 0.5])
+    yield "bmm", (rand(2, 3, 4, dtype=torch.int64), rand(2, 4, 2, dtype=torch.int64)), {}
+    yield "scaled_dot_product_attention", (rand(2, 3, 4), rand(2, 5, 4), rand(2, 5, 2), None, 0.0, True), {}
     for name in ("add.Scalar", "sub.Scalar", "rsub.Scalar"):
         yield name, (x, 1.5, 2), {}
     for name in ("pow.Scalar", "remainder.Scalar_Tensor"):

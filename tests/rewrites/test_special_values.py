@@ -14,7 +14,6 @@ pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 INF, NAN = math.inf, math.nan
 SPECIAL = [NAN, INF, -INF, 0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 6.0]
 every_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-native_floats = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 
 
 def each(**functions):
@@ -88,7 +87,7 @@ def test_a_plain_pool_tells_infinity_from_the_largest_float(training, dtype, dev
     check(device, lambda x: F.max_pool2d(x, (1, 2), return_indices=True), image, rtol=0, atol=0)
 
 
-@native_floats
+@every_float
 @each(
     relu=F.relu,
     relu_=lambda x: F.relu_(x * 1),

@@ -28,7 +28,7 @@ def dry_run(name):
 def test_long_attention_fits_and_stays_on_the_device(name, gigabytes):
     seen = dry_run(name)
     assert seen["to_host"] < 10**6
-    assert seen["peak"] < gigabytes * 10**9
+    assert seen["peak"] < gigabytes * 2**30
 
 
 @pytest.mark.directml

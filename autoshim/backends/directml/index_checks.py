@@ -12,8 +12,9 @@ from autoshim._torch import dispatch
 from autoshim.backends.directml import native
 
 _MAX_PENDING = 16
+_FAILED = 0x5AFE5 * 2.0**-40  # Not 1, which a buffer that no shader has written may well hold.
 
-#: How many of some indices lie outside their range, as one float32 on the device, with the error to raise if not 0.
+#: For each check, one float32 on the device that is 0 or `_FAILED`, and the errors that it stands for.
 pending: deque[tuple[Tensor, tuple[str, ...]]] = deque()
 failures = 0
 
@@ -26,17 +27,21 @@ def add(index: Tensor, size: int, ignored: int | None, message: str) -> None:
         outside = (values - middle).abs() > middle + (size >> 23) * 2
         if ignored is not None:
             outside &= values != ignored
-        pending.append((outside.float().sum(0, keepdim=True), (message,)))
+        pending.append((_flag(outside.float()), (message,)))
         if len(pending) > _MAX_PENDING:  # A program may never read anything back.
-            counts, messages = zip(*_taken(index.device), strict=True)
-            pending.append((torch.cat(counts).sum(0, keepdim=True), tuple(dict.fromkeys(sum(messages, ())))))
+            flags, messages = zip(*_taken(index.device), strict=True)
+            pending.append((_flag(torch.cat(flags)), tuple(dict.fromkeys(sum(messages, ())))))
+
+
+def _flag(failures: Tensor) -> Tensor:
+    return failures.sum(0, keepdim=True).sign() * _FAILED
 
 
 def raise_if_any_failed(device: torch.device) -> None:
     """To be called once the program has waited for the device."""
     global failures
-    for count, messages in _taken(device):
-        if native.copy(torch.empty(0, dtype=torch.float32, device="cpu"), count).item():
+    for flag, messages in _taken(device):
+        if native.copy(torch.empty(0, dtype=torch.float32, device="cpu"), flag).item() == _FAILED:
             failures += 1
             raise IndexError(
                 f"{' or '.join(messages)}. As on CUDA, this is raised at the next copy to the host: "

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from autoshim import backends, ops
+from autoshim import ops
 from autoshim._torch.subclass import nested_tensors
+from autoshim.backend import Backend
 from autoshim.diagnosis import spec
 from autoshim.diagnosis.compare import CPU, Difference, compare, compare_call
 from autoshim.diagnosis.learn.variants import shaped, with_extreme_values
@@ -71,7 +72,7 @@ def validated(target: Target, replay: Replay) -> Replay | None:
 
 
 def _on_host(call: CallSpec, seed: int) -> Call:
-    return Call(backends.Backend("cpu", "cpu", "CPU"), ops.get(call.op), *call.build(CPU, seed))
+    return Call(Backend("cpu", "cpu", "CPU"), ops.get(call.op), *call.build(CPU, seed))
 
 
 def _is_exact(call: CallSpec, results: list[torch.Tensor]) -> bool:

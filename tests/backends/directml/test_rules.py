@@ -33,6 +33,10 @@ def test_a_fault_is_mended_and_leaves_the_device_only_where_its_rule_says(name, 
     assert bytes_to_host == sum(row.bytes_to_host for row in rows)
 
 
+#: Its fault needs gigabytes, and is shown in dry mode by `tests/routing/test_large_work.py`.
+DRY = {"large_scores": True}
+
+
 def shipped_rules():
     return next(policy.rules for policy in load(ambient=False) if "torch_directml" in policy.backends)
 
