@@ -42,7 +42,7 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
     op, dtypes = call.op, _result_dtypes(call)
     if dtypes is None:
         return host.plan(stand_ins, call, stand_in)
-    if op.is_in_place and op.functional and op.family not in precision.MOVING and _writes_rounded(stand_ins, call):
+    if op.is_in_place and op.functional and _writes_a_new_result(stand_ins, call):
         return results.through_functional(call, op.functional)
     exact = _plan(stand_ins, call, stand_in, dtypes, is_fused=False)
     if not _may_fuse(call, dtypes[0]):
@@ -130,8 +130,14 @@ def _result_dtypes(call: Call) -> Dtypes | None:
         return None
 
 
-def _writes_rounded(stand_ins: StandIns, call: Call) -> bool:
-    """Whether an op in place has to round. That can run out of memory, so it must be done before the write."""
+def _writes_a_new_result(stand_ins: StandIns, call: Call) -> bool:
+    """Whether an op in place is served by its functional form.
+
+    Rounding can run out of memory, so it must be done before the write. And only a tensor that is not written can be
+    lowered to one that requires grad, which a rule may ask about.
+    """
+    if call.op.family in precision.MOVING and not (call.op.is_pointwise and _is_recorded(call)):
+        return False
     dtype = call.inputs[0].dtype
     is_narrow = rounding.is_needed(dtype, stand_ins.store(dtype, call.device) or dtype)
     return is_narrow and not call.op.is_random and len(call.op.written) == 1
@@ -172,11 +178,15 @@ def _converters(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_f
             converters[name] = functools.partial(map_tensors, lowered)
         elif any(isinstance(tensor, ShimTensor) for tensor in tensors):
             converters[name] = shim.unwrapped if tensors[0] is value else functools.partial(map_tensors, shim.unwrapped)
-    if "self" in converters and "self" not in call.written and torch.is_grad_enabled() and call.inputs[0].requires_grad:
+    if "self" in converters and "self" not in call.written and _is_recorded(call):
         converters["self"] = functools.partial(_requiring_grad, converters["self"])
     if dtype is not None and stand_ins.stand_in(dtype, device):
         converters |= _narrowing(call, converters, dtype, stand_ins.store(dtype, device) or dtype)
     return converters
+
+
+def _is_recorded(call: Call) -> bool:
+    return torch.is_grad_enabled() and call.inputs[0].requires_grad
 
 
 def _requiring_grad(lower: Convert, tensor: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ _or = _kernel("bitwise_or.Tensor_out")
 _xor = _kernel("bitwise_xor.Tensor_out")
 _and = _kernel("bitwise_and.Tensor_out")
 _differs = _kernel("ne.Tensor_out")
+_less = _kernel("lt.Tensor_out")
 _where = _kernel("where.self_out")
 _add = _kernel("add.out")
 _arange = _kernel("arange.start_out")
@@ -126,6 +127,14 @@ def relu(tensor: Tensor) -> Tensor:
     if dtype in (torch.float32, torch.float16) and len(shape) < MAX_RANK and 0 not in shape:
         return _maximum(tensor, zero(dtype, device), out=empty(shape, dtype, device))
     return _relu(tensor, out=empty(shape, dtype, device))
+
+
+def relu_by_selection(tensor: Tensor) -> Tensor:
+    """Two passes, which keep NaN."""
+    shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
+    bound = zero(dtype, device)
+    is_negative = _less(tensor, bound, out=empty(shape, torch.bool, device))
+    return _where(is_negative, bound, tensor, out=empty(shape, dtype, device))
 
 
 @functools.cache

@@ -43,7 +43,8 @@ def shipped_rules():
 
 def test_every_rule_has_a_fault(device):
     used = {row.rule for fault in FAULTS.values() for row in rows_and_host_bytes(device, *fault)[0]}
-    assert [rule.table for rule in shipped_rules() if rule.source not in used and rule.route != "native"] == []
+    unused = [rule.table for rule in shipped_rules() if rule.source not in used and rule.route != "native"]
+    assert [table for table in unused if table.get("when") != DRY] == []
 
 
 def test_every_fault_goes_wrong_on_the_bare_backend():

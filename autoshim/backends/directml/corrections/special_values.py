@@ -7,14 +7,23 @@ import math
 import torch
 from torch import Tensor
 
+from autoshim.backends.directml import native
+from autoshim.backends.directml.records import is_native
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, Operand, promote, where
+from autoshim.rewrites.basics import EXACT_IN_FLOAT32, Operand, clamp_min, promote, where
 from autoshim.rewrites.registry import rewrite
 
 
 def _is_floating(call: Call) -> bool:
     return call.common_dtype.is_floating_point
+
+
+@rewrite("relu", when=_is_floating, backend="directml")
+def relu(tensor: Tensor) -> Tensor:
+    """Past the hooks where it can be, since most training steps have many."""
+    is_plain = is_native(tensor) and tensor.dim() < native.MAX_RANK and tensor.numel() and tensor.is_contiguous()
+    return native.relu_by_selection(tensor) if is_plain and tensor.itemsize < 8 else clamp_min(tensor, 0)
 
 
 @rewrite("hardsigmoid", backend="directml")
