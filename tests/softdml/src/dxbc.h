@@ -11,6 +11,10 @@ typedef struct {  // View in views.h
 u32 softdml_load(const View *, u32 element, u32 channel);
 void softdml_store(const View *, u32 element, u32 x, u32 y, u32 z, u32 w);
 void softdml_barrier(void);
+float softdml_sin(float), softdml_cos(float);
+extern const int softdml_reciprocal;
+
+static float divide(float a, float b) { return softdml_reciprocal ? a * (1 / b) : a / b; }
 
 // A register holds bits. These read them as a float or a double, and back.
 // clang-format off

@@ -43,7 +43,8 @@ ARITHMETIC = {
     "mov": ("f", "f", "{0}"),
     "movc": ("f", "uff", "{0} ? {1} : {2}"),
     "swapc": ("uu", "uuu", "{0} ? {2} : {1}", "{0} ? {1} : {2}"),
-    **{name: ("f", "ff", f"{{0}} {op} {{1}}") for name, op in {"add": "+", "mul": "*", "div": "/"}.items()},
+    **{name: ("f", "ff", f"{{0}} {op} {{1}}") for name, op in {"add": "+", "mul": "*"}.items()},
+    "div": ("f", "ff", "divide({0}, {1})"),
     **{name: ("d", "dd", f"{{0}} {op} {{1}}") for name, op in {"dadd": "+", "dmul": "*", "ddiv": "/"}.items()},
     **{name: ("u", "uu", f"{{0}} {op} {{1}}") for name, op in {"iadd": "+", "and": "&", "or": "|", "xor": "^"}.items()},
     **{
@@ -64,7 +65,7 @@ ARITHMETIC = {
     "frc": ("f", "f", "{0} - __builtin_floorf({0})"),
     "rcp": ("f", "f", "1 / {0}"),
     "rsq": ("f", "f", "1 / __builtin_sqrtf({0})"),
-    "sincos": ("ff", "f", "__builtin_sinf({0})", "__builtin_cosf({0})"),
+    "sincos": ("ff", "f", "softdml_sin({0})", "softdml_cos({0})"),
     "not": ("u", "u", "~{0}"),
     "ineg": ("u", "u", "-{0}"),
     "imad": ("u", "uuu", "{0} * {1} + {2}"),
