@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from autoshim.diagnosis.crash import last_words
 from autoshim.errors import AutoshimError
 from autoshim.launch.process import Ending
 
@@ -26,7 +27,7 @@ _PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # faul
 
 
 class Crashed(Exception):
-    """The worker did not survive a call. The message is last message."""
+    """The worker died during a call. The message is the cause of death, and its last line of output."""
 
     def __init__(self, message: str, hung: bool = False) -> None:
         super().__init__(message)
@@ -70,9 +71,8 @@ class _Process:
         log = ""
         with contextlib.suppress(OSError):
             log = self.log.read_text(encoding="utf-8", errors="replace")
-        lines = _PYTHON_STACK.split(log)[0].strip().splitlines()
-        # A C++ log line opens with a time stamp in brackets, which would make equal crashes look different.
-        return f"{ending}: {lines[-1].split('] ', 1)[-1].strip()}" if lines else ending
+        log = _PYTHON_STACK.split(log)[0].strip()
+        return ": ".join(filter(None, [ending, last_words.fatal_message(log) or log.rpartition("\n")[2].strip()]))
 
     def stop(self) -> None:
         self.process.kill()

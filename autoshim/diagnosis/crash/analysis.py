@@ -8,17 +8,18 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from autoshim.diagnosis.crash import recorder
+from autoshim.diagnosis.crash import last_words, recorder
 from autoshim.diagnosis.crash.recorder import Entry, Recording
 from autoshim.launch.process import Ending
 from autoshim.reporting.sites import Site
 
 STACK_SUFFIX = ".stack"
 
+# faulthandler's dump, as CPython's Modules/faulthandler.c and Python/traceback.c write it. From Python 3.14 a thread's
+# name follows its number. A frame whose line is unknown has "???" for it.
 _CAUSE = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (.*)", re.MULTILINE)
 _DYING_THREAD = re.compile(r"^Current thread 0x([0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in')
-_LOG_LINE = re.compile(r"^(?:.*\[F\d{4} [^\]]*\] |terminate called.*\n\s*what\(\):\s*)(.*)", re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _KILLS = ("SIGKILL", "SIGTERM")
 
@@ -64,7 +65,7 @@ def examine(folder: Path, ending: Ending) -> Crash | None:
     frames = _FRAME.findall(found[-1][1]) if (found := _DYING_THREAD.findall(dump)) else []
     return Crash(
         cause=cause if cause and not in_child else "".join(_CAUSE.findall(dump)[-1:]).lower(),
-        message=_message(ending.stderr),
+        message=last_words.fatal_message(ending.stderr),
         in_child=in_child,
         calls=dying.open if dying else (),
         before=(dying and dying.finished) or (finished[-1] if finished else ()),
@@ -84,8 +85,3 @@ def _dying_thread(threads: list[Recording], dump: str) -> Recording | None:
 def _unescaped(path: str) -> str:
     """faulthandler writes ASCII alone. A Windows path may look like one of its escapes."""
     return path if os.path.exists(path) else _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), path)
-
-
-def _message(stderr: str) -> str:
-    found = _LOG_LINE.findall(stderr)
-    return found[-1].strip() if found else ""
