@@ -48,3 +48,9 @@ def test_an_installed_copy_runs_the_demo_and_a_script_that_would_abort(source, t
     assert done.stdout.split() == [os.fspath(site / "autoshim" / "__init__.py"), "2.0"], done.stderr
     rows = json.loads((tmp_path / "cost.json").read_text(encoding="utf-8"))["rows"]
     assert [(row["op"], row["route"]) for row in rows] == [("aten::sum.dim_IntList", "reshape")]
+
+
+def test_a_copy_of_the_package_without_its_policies_is_refused(tmp_path):
+    shutil.copytree(ROOT / "autoshim", tmp_path / "autoshim")
+    done = python("-c", "import autoshim, torch_directml; autoshim.enable()", cwd=tmp_path)
+    assert "PolicyError" in done.stderr and "directml.toml is missing" in done.stderr

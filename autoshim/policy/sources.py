@@ -6,9 +6,17 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
+from autoshim.errors import PolicyError
 from autoshim.files import StrPath, policy_paths
 from autoshim.policy.model import Policy
 from autoshim.policy.reader import read
+
+_SHIPPED = {
+    "cuda": "cuda.toml",
+    "torch_directml": "directml.toml",
+    "pytorch_ocl": "dlprim.toml",
+    "torchvulkan": "vulkan.toml",
+}
 
 
 def load(paths: Iterable[StrPath] = (), builtin: bool = True, ambient: bool = True) -> list[Policy]:
@@ -22,7 +30,11 @@ def shipped(backend: str | None = None) -> tuple[Policy, ...]:
     package = Path(__file__).parents[1]
     # The wheel carries the folder inside the package; a checkout has it beside.
     folder = package / "policies" if (package / "policies").is_dir() else package.parent / "policies"
-    paths = sorted(folder.glob("*.toml"))
-    if backend is not None:
-        paths = [path for path in paths if f'backend = "{backend}"' in path.read_text("utf-8").splitlines()]
+    paths = [folder / file for name, file in _SHIPPED.items() if backend in (None, name)]
+    for path in paths:
+        if not path.is_file():
+            raise PolicyError(
+                f"{path} is missing, and without its rules the backend would give wrong results. Install autoshim "
+                "again. A frozen application must bundle autoshim's data files."
+            )
     return tuple(read(path, shipped=True) for path in paths)

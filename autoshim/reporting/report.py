@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 from autoshim import files
 from autoshim.errors import AutoshimError
 from autoshim.reporting import html
-from autoshim.reporting.wording import OFF_DEVICE
+from autoshim.reporting.wording import OFF_DEVICE, ON_DEVICE
 
 FORMAT = 1
 MAX_BYTES = 32 << 20
@@ -154,8 +154,13 @@ class Report:
     def _from_dict(cls, document: Any) -> Report:
         if _field(document, "format", int) != FORMAT:
             raise ValueError(f"it has format {document['format']}, and this autoshim reads format {FORMAT}")
+        rows = [_read(Row, row) for row in _field(document, "rows", list)]
+        for row in rows:
+            if row.route not in ON_DEVICE + OFF_DEVICE:
+                known = ", ".join(ON_DEVICE + OFF_DEVICE)
+                raise ValueError(f"the route of {row.op[:40]!r} is {row.route[:40]!r}, which is none of {known}")
         return cls(
-            [_read(Row, row) for row in _field(document, "rows", list)],
+            rows,
             wall_seconds=_field(document, "wall_seconds", float, 0.0),
             device_calls=_field(document, "device_calls", int, 0),
             backends=map(str, _field(document, "backends", list, [])),

@@ -12,6 +12,7 @@ AMOUNT_HEADERS = ("Calls", "Time", "To host", "To device")
 
 #: The routes that compute on the CPU: autoshim's, the backend's own, and a stand-in's.
 OFF_DEVICE = ("cpu", "fallback", "host")
+ON_DEVICE = ("rewrite", "reshape", "cast", "kernel")
 
 # From these on, time on the CPU and the stand-ins' memory count in the verdict.
 _NOTABLE_SHARE = 0.01

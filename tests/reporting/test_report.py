@@ -205,10 +205,11 @@ def test_the_command_groups_by_line_and_shows_what_changed(report, tmp_path, cap
         ("[]", "'format' is missing"),
         ('{"format": 2, "rows": []}', "format 2"),
         (json.dumps({"format": 1, "rows": [{"op": "exp", "route": "cpu", "reason": "", "calls": "many"}]}), "'calls'"),
+        (json.dumps({"format": 1, "rows": [vars(Row("exp", "CPU", "", 1, 0.0, 0, 0, ()))]}), "route of 'exp' is 'CPU'"),
         ("[" * 200_000, "nested more deeply"),
         (" " * (33 << 20), "larger than the limit"),
     ],
-    ids=["html", "list", "format", "field", "nesting", "size"],
+    ids=["html", "list", "format", "field", "route", "nesting", "size"],
 )
 def test_a_bad_report_file_gets_one_message(tmp_path, capsys, text, message):
     (tmp_path / "bad.json").write_text(text, encoding="utf-8")
