@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autoshim._torch import dispatch
+from autoshim._torch import autograd, dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
 from autoshim.errors import AutoshimError, Unservable
@@ -80,11 +80,15 @@ def install(installation: Installation) -> None:
             installation.hook(op, lambda call, inner: inner, Level.PROGRAM)
 
     engine = getattr(torch.autograd, dispatch.BACKWARD_ENTRY)
+    has_thread = functools.cache(functools.partial(autograd.has_device_thread, backend.device_type))
 
-    @functools.wraps(engine)  # A wrapper from wrapt would cost a small step on the CPU 2%.
+    @functools.wraps(engine)  # A wrapper from wrapt would add 2% to a small training step on the CPU.
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         try:
-            return engine(*args, **kwargs)
+            if has_thread():
+                return engine(*args, **kwargs)
+            with torch.autograd.set_multithreading_enabled(False):
+                return engine(*args, **kwargs)
         except RuntimeError as error:
             if _MARK not in str(error) and (message := _message(error, backend)):
                 _extended(error, f"in backward on {backend}\n{message.meaning}\n{message.advice}".rstrip())

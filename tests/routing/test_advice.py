@@ -81,27 +81,37 @@ def test_an_invalid_argument_that_cannot_be_retried_is_explained(device, enable)
 
 
 @pytest.mark.directml
-def test_no_memory_and_a_backward_before_the_import_are_explained(tmp_path):
+def test_no_memory_is_explained(tmp_path):
     source = """
         import autoshim, torch
-        torch.ones(1, requires_grad=True).backward()
         import torch_directml
         autoshim.enable(builtin=False)
         column = torch.ones(10000, 1).to(torch_directml.device()).requires_grad_()
-        for attempt in (lambda: column @ column.T, lambda: column.repeat(1, 9999), column.sum().backward):
+        for attempt in (lambda: column @ column.T, lambda: column.repeat(1, 9999)):
             try:
                 attempt()
             except RuntimeError as error:
                 print(repr(error))
         print(len(autoshim.report().rows))
     """
-    product, repeat, backward, rows = python(
-        script(tmp_path, source), env={"SOFTDML_MEMORY_MB": "300"}
-    ).stdout.splitlines()
+    product, repeat, rows = python(script(tmp_path, source), env={"SOFTDML_MEMORY_MB": "300"}).stdout.splitlines()
     assert product.startswith("OutOfMemoryError") and "Could not allocate" in product and "[10000, 10000]" in product
     assert "aten::repeat(self=float32[10000, 1]" in repeat and "smaller batch" in repeat
-    assert "device_ready_queues_" in backward and "Import the backend at the top" in backward
     assert rows == "0"
+
+
+def test_backward_works_on_a_backend_that_was_imported_after_the_first_one(tmp_path, backend):
+    source = f"""
+        import autoshim, torch
+        torch.ones(1, requires_grad=True).backward()
+        import {backend.name}
+        autoshim.enable()
+        x = torch.ones(2).to("{backend.device()}").requires_grad_()
+        (x * 3).cpu().sum().backward()
+        print(x.grad.tolist(), torch.func.grad(lambda x: (x * x).sum())(x).tolist())
+    """
+    done = python(script(tmp_path, source))
+    assert done.stdout.splitlines()[-1:] == ["[3.0, 3.0] [2.0, 2.0]"], done.stderr
 
 
 @pytest.mark.parametrize("backend_name", backends.MODULES)

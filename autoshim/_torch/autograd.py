@@ -1,0 +1,36 @@
+"""The autograd engine's worker threads."""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+
+class _Dataless(torch.Tensor):
+    """Claims a device without allocating there, which would initialize it."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+def has_device_thread(device_type: str) -> bool:
+    """Whether the engine has a worker thread for a device.
+
+    It starts its threads in the first backward pass of the process, so it has none for a backend imported after that.
+    """
+
+    def probe() -> bool:
+        make: Any = functools.partial(torch.Tensor._make_wrapper_subclass, _Dataless, (), device=f"{device_type}:0")
+        leaves, gradients = (make(requires_grad=True),), (make(),)
+        try:
+            torch.autograd.Variable._execution_engine.run_backward(leaves, gradients, False, False, leaves, True, False)
+        except RuntimeError as error:
+            return "device_ready_queues_" not in str(error)
+        return True
+
+    with ThreadPoolExecutor(1) as pool:  # A new thread has none of the caller's modes, transforms and hooks.
+        return pool.submit(probe).result()
