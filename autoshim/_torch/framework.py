@@ -12,24 +12,29 @@ from torch import _C, Tensor, nn
 from torch.utils import backend_registration
 
 from autoshim._torch.identity import attributes
+from autoshim._torch.lookup import Missing, private
 
 # Each of these is an owner and the name of its attribute.
 MODULE_APPLY = (nn.Module, "_apply")
 SAVERS = [(torch.serialization, "_save"), (torch.serialization, "_legacy_save")]
 ZIP_LOADER = (torch.serialization, "_load")
 LEGACY_LOADER = (torch.serialization, "_legacy_load")
-METADATA_SETTER = (torch._utils, "set_tensor_metadata")
-SPARSE_VALIDATOR = (torch._utils, "_validate_loaded_sparse_tensors")
+METADATA_SETTER = (private("torch._utils"), "set_tensor_metadata")
+SPARSE_VALIDATOR = (private("torch._utils"), "_validate_loaded_sparse_tensors")
 TYPED_STORAGE = (Tensor, "_typed_storage")
-PRINTER = (torch._tensor_str, "_str")
-VALUES_PRINTER = (torch._tensor_str, "_tensor_str")
-FORMAT_CHOOSER = (torch._tensor_str._Formatter, "__init__")
+PRINTER = (private("torch._tensor_str"), "_str")
+VALUES_PRINTER = (private("torch._tensor_str"), "_tensor_str")
+FORMAT_CHOOSER = (private("torch._tensor_str:_Formatter"), "__init__")
 FAST_PATH_DEVICE = (backend_registration, "_privateuse1_backend_name")
 
-location_restorer = torch.serialization._get_restore_location
-state_of = torch._utils._get_obj_state
-#: The sparse tensors that `torch.load` has built and is yet to check.
-unchecked_sparse_tensors = torch._utils._sparse_tensors_to_validate
+location_restorer = private("torch.serialization:_get_restore_location")
+state_of = private("torch._utils:_get_obj_state")
+
+
+def unchecked_sparse_tensors() -> list[Tensor]:
+    """The list of sparse tensors that `torch.load` has yet to validate. Later releases have one for each thread."""
+    found = private("torch._utils:_get_sparse_tensors_to_validate", "torch._utils:_sparse_tensors_to_validate")
+    return found if isinstance(found, list) else [] if isinstance(found, Missing) else found()
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

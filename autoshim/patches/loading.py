@@ -103,7 +103,7 @@ def install(installation: Installation) -> None:
                 load.send_back(tensor, notes[0].removeprefix(DEVICE_NOTE))
 
     def validate_sparse(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        load, unchecked = current.get(), framework.unchecked_sparse_tensors
+        load, unchecked = current.get(), framework.unchecked_sparse_tensors()
         if load and load.reads_data_last and any(tensor.device.type == device_type for tensor in unchecked):
             unchecked.clear()
             raise RuntimeError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -15,6 +16,7 @@ import wrapt
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
+from autoshim._torch.lookup import Missing
 from autoshim.dispatch.hooks import Hooks, Original
 from autoshim.ops import Op
 from autoshim.ops.call import Call, needs_grad
@@ -24,6 +26,8 @@ from autoshim.routing.router import Router
 
 #: wrapt's form: `wrapper(wrapped, instance, args, kwargs)`.
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+
+log = logging.getLogger("autoshim")
 
 _ABSENT = object()
 
@@ -224,6 +228,8 @@ def _found(op: Op | str) -> Op:
 
 def patch(owner: Any, name: str, wrapper: Wrapper, undo: ExitStack) -> None:
     """Wrap `owner.name` until `undo` closes. If the program has wrapped it again by then, ours stays but is inert."""
+    if isinstance(owner, Missing) or not hasattr(owner, name):  # A later torch may drop a private function.
+        return log.warning("autoshim cannot patch %s of %r, which torch %s lacks.", name, owner, torch.__version__)
     inherited = name not in vars(owner)
     original = wrapt.resolve_path(owner, name)[2]
     active = True
