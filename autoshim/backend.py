@@ -28,6 +28,8 @@ class Backend:
     reserved: frozenset[str] = frozenset()
     #: `out=` kernels that must have no hook, so that their functional forms are hooked instead.
     uncallable: frozenset[str] = frozenset()
+    #: A module with cheaper forms of the functions in `autoshim.tensor.bits`, if the backend has one.
+    bit_kernels: Any = None
 
     #: The most bytes, and the most elements, that one tensor may have.
     max_tensor_size: float = math.inf

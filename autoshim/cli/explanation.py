@@ -172,6 +172,7 @@ def _stand_in_lines(rule_index: RuleIndex, only: set[torch.dtype] | None = None)
             when = ", ".join(sorted({re.sub(r"_.*", "", dtype_name(dtype)) for dtype in dtypes}))
         if when:
             kept = f"Kept in {dtype_name(each.store)} on the device." if each.store else "Kept and computed on the CPU."
+            kept = "Kept in its own bytes on the device, and computed in float32." if each.is_packed else kept
             yield when, "cast" if each.store else "host", f"{each.reason} {kept}", f"({each.source})"
 
 

@@ -65,6 +65,8 @@ class StandIn:
     conditions: tuple[DeviceTest, ...]
     reason: str
     source: str
+    #: Whether tensors that are loaded or allocated keep their own bits, and become `store` only for each use.
+    is_packed: bool = False
 
     @property
     def is_paired(self) -> bool:

@@ -129,7 +129,10 @@ def _stand_in(table: Any, source: str) -> StandIn:
         _require(entry, store='"host"', **({} if sparse else {"dtype": '"bfloat16"'}))
         on_host = values.text(entry["store"]).lower() in ("host", "cpu")
         dtypes = values.dtypes(entry["dtype"]) if "dtype" in entry else frozenset()
-        store = None if on_host else values.dtype(entry["store"])
+        is_packed = values.text(entry["store"]).lower() == "packed"
+        store = None if on_host else torch.float32 if is_packed else values.dtype(entry["store"])
+        if is_packed and not dtypes <= {torch.bfloat16, *values.DTYPE_GROUPS["float8"]}:
+            raise PolicyError('only bfloat16 and the float8 dtypes can have store = "packed"')
         is_paired = (dtypes, store) == ({torch.complex64}, torch.float32)
         if store and (sparse or not (is_paired or all(dtype.is_floating_point for dtype in (store, *dtypes)))):
             raise PolicyError(
@@ -142,6 +145,7 @@ def _stand_in(table: Any, source: str) -> StandIn:
             conditions=conditions.parse(entry.get("when", {}), conditions.DEVICE_CONDITIONS),
             reason=values.text(entry.get("reason", f"A stand-in says so ({source}).")),
             source=source,
+            is_packed=is_packed,
         )
 
 
