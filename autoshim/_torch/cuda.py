@@ -18,6 +18,8 @@ BUILD_QUERY = (torch.cuda, "_is_compiled")
 FORK_QUERY = (torch.cuda, "_is_in_bad_fork")
 #: Behind `with torch.device(...)` and `torch.set_default_device`.
 DEFAULT_DEVICE = (torch.utils._device.DeviceContext, "__init__")
+#: Makes a subclass's tensor that has a device but no data.
+WRAPPER_SUBCLASS = (torch.Tensor, "_make_wrapper_subclass")
 #: Casts the inputs of `custom_fwd`.
 AUTOCAST_INPUTS = (torch.amp.autocast_mode, "_cast")
 

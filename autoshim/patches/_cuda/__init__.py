@@ -8,7 +8,16 @@ that works there.
 from __future__ import annotations
 
 from autoshim.errors import AutoshimError
-from autoshim.patches._cuda import autocast, checkpoints, module, parallel, placement, tensor_types, unsupported
+from autoshim.patches._cuda import (
+    autocast,
+    checkpoints,
+    library_kernels,
+    module,
+    parallel,
+    placement,
+    tensor_types,
+    unsupported,
+)
 from autoshim.patches._cuda.alias import Alias
 from autoshim.routing.installation import Installation
 
@@ -20,6 +29,6 @@ def install(installation: Installation, index: int | None) -> None:
     alias = Alias(installation, index)
     if not hasattr(alias.module, "Stream"):
         raise AutoshimError("as_cuda needs the patch `device_module`, which a policy has switched off")
-    for part in (placement, tensor_types, module, autocast, checkpoints, parallel, unsupported):
+    for part in (placement, tensor_types, module, autocast, checkpoints, parallel, library_kernels, unsupported):
         part.install(alias)
     alias.replace_copies()

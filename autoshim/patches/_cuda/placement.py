@@ -66,6 +66,7 @@ def _translate_factories(alias: Alias) -> None:
     for name in dir(Tensor):
         if name.partition("_")[0] == "new":
             alias.patch(Tensor, name, factory)
+    alias.translate(*cuda.WRAPPER_SUBCLASS, "device", None)
     alias.translate(*cuda.DEFAULT_DEVICE, "device", 0)
 
 
@@ -85,7 +86,7 @@ def _translate_moves(alias: Alias) -> None:
         place = alias.real("cuda" if device is None else device)
         if torch.device(place).type != alias.device_type:
             raise RuntimeError(f"Invalid device, must be cuda device, not {device}")
-        return tensor.to(place, non_blocking=non_blocking, **options)
+        return Tensor.to(tensor, place, non_blocking=non_blocking, **options)  # A subclass's `to` may call `cuda`.
 
     alias.patch(Tensor, "cuda", lambda _, tensor, args, kwargs: to_cuda(tensor, *args, **kwargs))
     alias.translate(nn.Module, "to", "device", 0)
