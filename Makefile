@@ -29,7 +29,7 @@ PYTEST := -m pytest --quiet --numprocesses=logical --maxprocesses=8 --dist=works
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test lint test-directml test-vulkan test-windows test-windows-core conformance harm
+.PHONY: demo test lint test-directml test-vulkan test-windows test-windows-core test-newest-torch conformance harm
 .PHONY: directml-env zoo-env vulkan-env windows-env
 .NOTPARALLEL:
 
@@ -60,6 +60,12 @@ test-windows: windows-env
 
 test-windows-core: windows-env
 	$(WINDOWS) $(WINDOWS_CORE)
+
+# enable() on the newest torch on PyPI, for which there may be no backend yet. It takes 6 GB.
+test-newest-torch:
+	@test -x $(CACHE)/autoshim/newest/bin/pip || python3 -m venv $(CACHE)/autoshim/newest
+	$(CACHE)/autoshim/newest/bin/python $(PIP_INSTALL) --upgrade torch pytest .
+	$(CACHE)/autoshim/newest/bin/python -m pytest --quiet --noconftest tests/test_later_torch.py
 
 conformance: directml-env
 	$(DIRECTML) -m autoshim probe --columns float32 backward strided in-place int64 bool float16 --fail-under 99.5

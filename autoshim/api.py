@@ -26,6 +26,7 @@ def enable(
     builtin: bool = True,
     devices: str | torch.device | Iterable[str | torch.device] | None = None,
     as_cuda: bool | str = False,
+    backports: bool = False,
     strict: bool = False,
     observe: bool = False,
     verify: bool | float = False,
@@ -39,6 +40,8 @@ def enable(
         builtin: False drops the shipped policies. Missing kernels are still served.
         devices: Device types to serve, such as `["cuda"]`. By default, the out-of-tree backend that the program loads.
         as_cuda: Load the installed backend and present it as CUDA. A name, such as `"directml:1"`, chooses one.
+        backports: Give torch 2.4 what current libraries expect of 2.6, with its stricter `torch.load`. Call this
+            before those libraries are imported.
         strict: Raise `StrictError` in place of any trip to the CPU.
         observe: Change nothing, and only account for the backend's own fallbacks.
         verify: Repeat each device op on the CPU and name the first that differs. A fraction checks that share of them.
@@ -61,6 +64,7 @@ def enable(
         builtin=builtin and job.builtin,
         devices=served,
         as_cuda=backends.to_present_as_cuda(chosen) if as_cuda or chosen else "",
+        backports=bool(backports) or job.backports,
         strict=strict or job.strict,
         observe=observe or job.observe,
         verify=max(verify, job.verify),

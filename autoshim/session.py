@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import torch
 import wrapt
 
-from autoshim import backends, tensor
+from autoshim import backends, backports, tensor
 from autoshim._torch import dispatch
 from autoshim.backend import Backend
 from autoshim.errors import AutoshimError
@@ -68,6 +68,7 @@ class Settings:
     diagnostics: Diagnostics | None = None
     builtin: bool = False  #: Whether the shipped policies come after the user's.
     as_cuda: str = ""  #: As in a `Job`.
+    backports: bool = False
     full_report: bool = False
 
     @property
@@ -129,6 +130,8 @@ class Session:
             return
         self._diagnostics = settings.diagnostics or self._diagnostics
         self._trace_aborts()
+        if settings.backports:  # First, so that the patches of `as_cuda` find what the backports add.
+            backports.install(self._undo)
         for name in dict.fromkeys(settings.devices or ()):
             if name in backends.OPT_IN:
                 self._serve(backends.opted_in(name), settings)
@@ -137,10 +140,13 @@ class Session:
                 backends.load(settings.as_cuda)
             except ImportError as error:  # Usually, another package has replaced the torch that it was built for.
                 raise AutoshimError("the backend cannot be imported. `autoshim doctor` says how to fix it.") from error
-            if settings.as_cuda != self.job.as_cuda:
-                self._undo.enter_context(dataclasses.replace(self.job, as_cuda=settings.as_cuda).inherited())
         elif self.job.folder:
             cuda_requests.watch(self.job, self._undo)
+        wanted = dataclasses.replace(
+            self.job, as_cuda=settings.as_cuda or self.job.as_cuda, backports=settings.backports or self.job.backports
+        )
+        if wanted != self.job:
+            self._undo.enter_context(wanted.inherited())
         if settings.serves_out_of_tree:
             self._await_backend(settings)
 

@@ -34,7 +34,7 @@ def main(args: argparse.Namespace) -> int:
         print(
             f"autoshim: nothing crashed. The program's exit status was {attempt.ending.status}.{hint}", file=sys.stderr
         )
-    if line := program.idle_hint(attempt.ending, attempt.report):
+    if line := program.hint(job, attempt.ending, attempt.report):
         print(line, file=sys.stderr)
     # This command has done its job, so it does not die as the program did.
     return process.as_shell_status(attempt.status)

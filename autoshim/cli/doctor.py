@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from autoshim import backends
+from autoshim.backports import libraries
 from autoshim.diagnosis.worker import Crashed, Worker, WorkerError
 from autoshim.errors import AutoshimError
 
@@ -35,13 +36,20 @@ def main(args: argparse.Namespace) -> int:
     _show("Python", [f"{platform.python_version()} on {platform.platform()}", sys.executable])
     _show("Installed", [", ".join(found) or "no known backend"])
     _show("Versions", [f"FAILED: {problem.text}" for problem in problems] or ["no conflict found"])
+    has_backports = versions.can_have_backports(packages)
+    unusable = libraries.unusable() if has_backports else {}
+    _show("Backports", versions.about_backports(packages) if has_backports else [])
+    _show(
+        "Warning",
+        [f"{text} Without --backports, it also stops libraries that import it." for text in unusable.values()],
+    )
     with Worker(seconds=120) as worker:
         failed = _examine(worker, args)
 
     has_directml = versions.DIRECTML in packages
     steps = [versions.mend(problems, packages)] if problems else []
     if "NumPy" in failed:
-        numpy = f"numpy<={versions.NEWEST['numpy']}" if has_directml else "numpy"
+        numpy = f"numpy<={libraries.tested()['numpy']}" if has_directml else "numpy"
         steps.append(versions.pip_install("--force-reinstall", numpy))
     if failed & {"torch", "Backend"} and not found and (args.device or "").partition(":")[0] not in backends.OPT_IN:
         steps = versions.get_directml()
@@ -51,7 +59,8 @@ def main(args: argparse.Namespace) -> int:
         steps.append("In PowerShell, put & and a space in front.")
     _show("To fix it", steps)
     if not problems and not failed:
-        _show("Result", ["all is well"])
+        flag = " with --backports" if has_backports and versions.needing_backports(packages) else ""
+        _show("Result", [f"all is well{flag}" + (f", except for {', '.join(unusable)}" if unusable else "")])
     return int(bool(problems or failed))
 
 

@@ -36,6 +36,7 @@ def add_parser(subparsers: Any, name: str, summary: str) -> argparse.ArgumentPar
     add("--no-builtin", action="store_true", help="leave out the shipped policies")
     add("--device", action="append", default=[], metavar="D", help="serve cuda, mps or xpu, which are opt-in")
     add(_AS_CUDA, metavar="=BACKEND", help="present the installed backend as CUDA; =BACKEND[:INDEX] is optional")
+    add("--backports", action="store_true", help="give torch 2.4 what current libraries expect of a later one")
     add("--verify", action="store_true", help="repeat each device op on the CPU, and name those that differ")
     add("--sample", type=_share, metavar="SHARE", help="verify each new kind of call, and then only this share")
     add("--learn", metavar="FILE", help="add a rule to FILE for each failure, and run the program again")
@@ -106,6 +107,7 @@ def job(args: argparse.Namespace, **options: Any) -> Job:
     if "cuda" in devices:
         _require_real_cuda(args)
     options["as_cuda"] = "" if args.as_cuda is None else backends.to_present_as_cuda(args.as_cuda)
+    options["backports"] = args.backports
     if not process.reaches_every_child():
         print(_EMBEDDED, file=sys.stderr)
     return Job(tuple(map(str, paths)), not args.no_builtin, devices, verify=args.sample or args.verify, **options)
@@ -123,8 +125,13 @@ def _require_real_cuda(args: argparse.Namespace) -> None:
         )
 
 
-def idle_hint(ending: Ending, report: Report | None) -> str | None:
-    """The line for a run in which the shim had nothing to do, though the user must have thought otherwise."""
+def hint(job: Job, ending: Ending, report: Report | None) -> str | None:
+    """The last line for a run that lacked a flag, or in which the shim had nothing to do."""
+    if ending.status and ending.tracebacks and not job.backports:
+        from autoshim.diagnosis import missing_backports
+
+        if line := missing_backports.hint(ending.tracebacks):
+            return line
     if ending.asked_for_cuda and (report is None or not (report.rows or report.device_calls)):
         return "autoshim: the program asked for CUDA, found none, and never used the device. Run it with --as-cuda."
     if report is None and not (ending.crash or ending.interrupted):

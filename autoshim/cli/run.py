@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
         ending, report = _run(arguments, job)
         status = ending.status
 
-    hint = program.idle_hint(ending, report)
+    hint = program.hint(job, ending, report)
     if report is not None and (report.rows or not (status or hint)):  # "No call needed help" would mislead.
         report.print(file=sys.stderr, full=args.full_report)
     if ending.crash and not args.learn:
@@ -63,5 +63,5 @@ def _debug(args: argparse.Namespace) -> str:
     options = [word for name in ("policy", "device") for value in getattr(args, name) for word in (f"--{name}", value)]
     if args.as_cuda is not None:
         options.append(f"--as-cuda={args.as_cuda}".removesuffix("="))
-    options += ["--no-builtin"] * args.no_builtin
+    options += ["--no-builtin"] * args.no_builtin + ["--backports"] * args.backports
     return process.quoted(["autoshim", "debug", *options, "--learn", "autoshim.toml", *program.arguments(args)])

@@ -1,4 +1,4 @@
-"""Finding installed packages that do not fit together, and the command that mends them. It imports none of them."""
+"""Finding installed packages that do not fit together, and the command that fixes them. It imports none of them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from autoshim import backports
+from autoshim.backports import libraries
 from autoshim.launch.process import quoted
 
 DIRECTML = "torch-directml"
@@ -21,22 +23,6 @@ DIRECTML = "torch-directml"
 PINS = {DIRECTML: "0.2.5.dev240914", "torch": "2.4.1", "torchvision": "0.19.1"}
 _LAST_PYTHON = (3, 12)
 _PLATFORMS = ("win-amd64", "linux-x86_64")
-
-#: The newest releases that were run with the plugin. docs/installing.md lists the same.
-NEWEST = {
-    "transformers": "5.13.1",
-    "diffusers": "0.36.0",
-    "accelerate": "1.15.0",
-    "peft": "0.22.0",
-    "timm": "1.0.32",
-    "lightning": "2.6.6",
-    "monai": "1.5.2",
-    "stable-baselines3": "2.8.0",
-    "torchaudio": "2.4.1",
-    "numpy": "2.4.6",
-}
-#: From these on, importing a model fails on the plugin's torch, even where the package's metadata allows that torch.
-_FIRST_BROKEN = {"transformers": Version("5.14"), "diffusers": Version("0.37")}
 
 
 class Package(NamedTuple):
@@ -71,19 +57,53 @@ def problems(packages: Mapping[str, Package]) -> list[Problem]:
             )
     if "torch" not in pins:
         return found
+    torch = pins["torch"]
     for name in sorted(packages.keys() - pins.keys()):
-        version = packages[name].version
-        if (need := next(_unmet(packages[name], pins["torch"]), None)) is not None:
+        version, need = packages[name].version, next(_unmet(packages[name], torch), None)
+        releases, failure, fixed = libraries.BROKEN.get(name, ((), "", ""))
+        if name == "torchaudio" and DIRECTML in pins and version.public != torch:
+            found.append(Problem(f"{name} {version} is built for another torch than {torch}.", f"{name}=={torch}"))
+        elif backports.apply_to(torch) and version in releases:
+            found.append(Problem(f"{name} {version} {failure} on torch {torch}.", f"{name}=={fixed}"))
+        elif need is not None and not (backports.apply_to(torch) and _is_lower_bound(need)):
             # Left without a version, pip chooses the newest that takes the pinned torch.
-            text, requirement = f"needs torch{need.specifier}", f"{name}[torch]" if _is_extra(need) else name
-        elif DIRECTML in pins and name in _FIRST_BROKEN and version >= _FIRST_BROKEN[name]:
-            text, requirement = f"fails on torch {pins['torch']}", name
-        else:
-            continue
-        if DIRECTML in pins and name in NEWEST:
-            requirement = f"{name}=={NEWEST[name]}"
-        found.append(Problem(f"{name} {version} {text}.", requirement))
+            requirement = f"{name}[torch]" if _is_extra(need) else name
+            found.append(Problem(f"{name} {version} needs torch{need.specifier}.", requirement))
     return found
+
+
+def can_have_backports(packages: Mapping[str, Package]) -> bool:
+    return "torch" in packages and backports.apply_to(packages["torch"].version.public)
+
+
+def needing_backports(packages: Mapping[str, Package]) -> list[str]:
+    """The libraries that ask for a later torch than 2.4, or are known to fail without one."""
+
+    def needs(name: str, package: Package) -> bool:
+        is_known = name in libraries.NEED_BACKPORTS and libraries.NEED_BACKPORTS[name].contains(package.version, True)
+        return is_known or any(map(_is_lower_bound, _unmet(package, packages["torch"].version.public)))
+
+    return [name for name in sorted(packages) if needs(name, packages[name])]
+
+
+def about_backports(packages: Mapping[str, Package]) -> list[str]:
+    """Which libraries need the flag, and which of those are newer than the tested ones."""
+    names, tested = needing_backports(packages), libraries.tested()
+    if not names:
+        return [
+            "no installed library is known to need `autoshim run --backports`. To get current ones, which do:",
+            _uv_install("--overrides", str(libraries.OVERRIDES), "LIBRARY"),
+        ]
+    lines = ["run programs with `autoshim run --backports`, since these expect a later torch:"]
+    for name in names:
+        version = packages[name].version
+        if name not in tested:
+            lines.append(f"{name} {version} (not tested)")
+        elif version > Version(tested[name]):
+            lines.append(f"{name} {version} (newer than the tested {tested[name]})")
+        else:
+            lines.append(f"{name} {version}")
+    return lines
 
 
 def _pins(packages: Mapping[str, Package]) -> dict[str, str]:
@@ -100,6 +120,14 @@ def _unmet(package: Package, torch: str) -> Iterator[Requirement]:
             applies = need.name.lower() == "torch" and (need.marker is None or need.marker.evaluate({"extra": "torch"}))
             if applies and not need.specifier.contains(torch, prereleases=True):
                 yield need
+
+
+def _is_lower_bound(need: Requirement) -> bool:
+    """Whether it asks for some later torch. A package that names one release has been compiled against it."""
+    operators = {each.operator for each in need.specifier}
+    return not operators & {"==", "===", "~="} and any(
+        need.specifier.contains(f"2.{minor}.1") for minor in range(5, 99)
+    )
 
 
 def _is_extra(need: Requirement) -> bool:
@@ -131,5 +159,9 @@ def pip_install(*arguments: str) -> str:
     """For this very interpreter: a bare `pip` often belongs to another, above all beside a portable bundle."""
     # Not `find_spec("pip")`: setuptools takes that for pip being run, and cannot be imported afterwards.
     if shutil.which("uv") and "pip" not in installed():
-        return quoted(["uv", "pip", "install", "--python", sys.executable, *arguments])
+        return _uv_install(*arguments)
     return quoted([sys.executable, "-m", "pip", "install", *arguments])
+
+
+def _uv_install(*arguments: str) -> str:
+    return quoted(["uv", "pip", "install", "--python", sys.executable, *arguments])

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoshim import files
+from autoshim.launch.startup import sitecustomize
 
 _VARIABLE = "AUTOSHIM_JOB"
 _STARTUP = Path(__file__).parent / "startup"
@@ -29,6 +30,7 @@ class Job:
     record: bool = False
     folder: str = ""  #: Where the processes leave their costs, recordings and mismatches.
     as_cuda: str = ""  #: The module of the backend to present as CUDA, with `:index` if one was named.
+    backports: bool = False
 
     @property
     def cuda_request(self) -> Path:
@@ -39,6 +41,12 @@ class Job:
     def ended_abruptly(self) -> bool:
         """Whether the first process to import torch is gone without having shut down. Known on Windows alone."""
         return Path(self.folder, "started").exists() and not Path(self.folder, "shut-down").exists()
+
+    @property
+    def tracebacks(self) -> str:
+        """Those of the exceptions that have ended a process."""
+        path = Path(self.folder, sitecustomize.UNCAUGHT)
+        return path.read_text(encoding="utf-8", errors="replace") if self.folder and path.exists() else ""
 
     def watch_for_abort(self) -> None:
         """On Windows, an abort under faulthandler has the status of `sys.exit(3)`. Only the latter runs `atexit`."""

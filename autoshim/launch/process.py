@@ -46,6 +46,7 @@ class Ending:
     stderr: str = ""  #: The end of it, if it was kept.
     asked_for_cuda: bool = False  #: And got none.
     is_abrupt: bool = False  #: Whether it is known to have ended without shutting down.
+    tracebacks: str = ""  #: Of the exceptions that ended any of its processes.
 
     @property
     def crash(self) -> str | None:
@@ -77,7 +78,7 @@ def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: in
     if child.stderr is not None:
         copier.join(1)  # A process that the program left behind may hold the pipe open.
     stderr = b"".join(chunks.copy()).decode("utf-8", "replace")
-    return Ending(status, child.pid, relay.heard, stderr, job.cuda_request.exists(), job.ended_abruptly)
+    return Ending(status, child.pid, relay.heard, stderr, job.cuda_request.exists(), job.ended_abruptly, job.tracebacks)
 
 
 def _python() -> list[str]:

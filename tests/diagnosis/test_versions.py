@@ -1,4 +1,4 @@
-"""Packages that do not fit torch-directml are found from their metadata, and one command mends them."""
+"""Packages that do not fit torch-directml are found from their metadata, and one command fixes them."""
 
 import shutil
 import sys
@@ -6,7 +6,7 @@ import sysconfig
 
 import pytest
 from packaging.version import Version
-from support import ROOT, python
+from support import python
 
 from autoshim.diagnosis import versions
 
@@ -40,12 +40,10 @@ def test_what_fits_raises_no_alarm(changed):
         ({"torch": "2.9.0"}, "torch is 2.9.0", "torch==2.4.1"),
         ({"torchvision": None}, "torchvision is missing", "torchvision==0.19.1"),
         ({"torch_directml": "0.2.0.dev230426"}, "autoshim needs 0.2.5", "torch-directml==0.2.5.dev240914"),
-        ({"torchaudio": "2.9.0; torch==2.9.0"}, "needs torch==2.9.0", "torchaudio==2.4.1"),
-        ({"transformers": '5.27.1; torch>=2.6; extra == "torch"'}, "needs torch>=2.6", "transformers==5.13.1"),
-        ({"transformers": '5.14.1; torch>=2.4; extra == "torch"'}, "fails on torch 2.4.1", "transformers==5.13.1"),
-        ({"diffusers": "0.37.0"}, "fails on torch 2.4.1", "diffusers==0.36.0"),
-        ({"kornia": "0.9.2; torch>=2.5.1"}, "kornia 0.9.2 needs torch>=2.5.1", " kornia"),
-        ({"other": '1.0; torch>=2.6; extra == "torch"'}, "needs torch>=2.6", "other[torch]"),
+        ({"torchaudio": "2.11.0"}, "built for another torch", "torchaudio==2.4.1"),
+        ({"transformers": '4.52.3; torch>=2.1; extra == "torch"'}, "cannot build a Llama", "transformers==4.53.0"),
+        ({"xformers": "0.0.33; torch==2.9.0"}, "xformers 0.0.33 needs torch==2.9.0", " xformers"),
+        ({"other": '1.0; torch<2.2; extra == "torch"'}, "needs torch<2.2", "other[torch]"),
     ],
 )
 def test_a_conflict_is_named_and_its_command_keeps_torch_pinned(changed, text, requirement):
@@ -87,6 +85,29 @@ def test_a_python_for_which_there_is_no_plugin_is_told_so(python, platform, advi
     assert advice in steps[-1]
 
 
-def test_the_manual_lists_the_versions_that_doctor_installs():
-    page = (ROOT / "docs" / "installing.md").read_text(encoding="utf-8").lower()
-    assert [name for name, version in versions.NEWEST.items() if f"| {name} | {version} |" not in page] == []
+@pytest.mark.parametrize(
+    ("changed", "line"),
+    [
+        ({"transformers": '5.20.2; torch>=2.6; extra == "torch"'}, "transformers 5.20.2"),
+        ({"transformers": '5.14.1; torch>=2.4; extra == "torch"'}, "transformers 5.14.1"),
+        ({"trl": "1.10.0"}, "trl 1.10.0"),
+        ({"monai": "1.9.0; torch>=2.8,<3"}, "monai 1.9.0 (newer than the tested 1.6.2)"),
+        ({"other": "1.0; torch>=2.5.1"}, "other 1.0 (not tested)"),
+    ],
+)
+def test_a_library_that_wants_a_later_torch_is_sent_to_the_backports(changed, line):
+    advice, listed = versions.about_backports(packages(**changed))
+    assert "--backports" in advice and listed == line
+    assert versions.problems(packages(**changed)) == []
+
+
+def test_on_a_torch_without_backports_such_a_library_is_a_conflict():
+    (problem,) = versions.problems(packages(torch_directml=None, torch="2.7.0", monai="1.6.2; torch>=2.8"))
+    assert problem.text == "monai 1.6.2 needs torch>=2.8."
+
+
+def test_python_3_10_has_tested_versions_of_its_own(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "version_info", (3, 10, 13))
+        lines = versions.about_backports(packages(transformers="5.21.0"))
+    assert lines[-1].endswith("the tested 5.20.2)")

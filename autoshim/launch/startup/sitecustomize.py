@@ -4,6 +4,7 @@ Until then it imports nothing of weight, so a script can still set torch's envir
 may run it, with or without autoshim. One that ignores PYTHONPATH comes here through `autoshim.pth` or the bootstrap.
 """
 
+import atexit
 import importlib.util
 import os
 import sys
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 BOOTSTRAP = os.path.join(_HERE, "_autoshim_bootstrap.py")
+#: The file in a job's folder that has the tracebacks of its processes.
+UNCAUGHT = "uncaught"
 
 
 class _TorchWatcher:
@@ -110,11 +113,46 @@ def with_bootstrap(application: "str | None", command: str) -> str:
     return command
 
 
+def _load_backports_on_demand() -> None:
+    """transformers asks for torch's version before it imports torch. Import torch then, which brings the backports."""
+    import importlib.metadata
+
+    original = importlib.metadata.distribution
+
+    def distribution(distribution_name: str) -> "Any":
+        found = original(distribution_name)
+        if distribution_name.lower() != "torch" or "torch" in sys.modules or not found.version.startswith("2.4."):
+            return found
+        importlib.import_module("torch")
+        return importlib.metadata.distribution(distribution_name)
+
+    importlib.metadata.distribution = distribution
+
+
+def _note_uncaught_exception(job: str) -> None:
+    """Leave the traceback that ended this process, from which the command may tell that a flag is missing."""
+    if not hasattr(sys, "last_value"):
+        return
+    import json
+    import traceback
+
+    folder = json.loads(job or "{}").get("folder", "")
+    if os.path.isdir(folder):
+        error: Any = sys.last_value
+        with open(os.path.join(folder, UNCAUGHT), "a", encoding="utf-8", errors="replace") as file:
+            traceback.print_exception(type(error), error, error.__traceback__, file=file)
+
+
 def start() -> None:
     """Take part in the job. Only the first call counts."""
     if any(type(finder).__name__ == _TorchWatcher.__name__ for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _TorchWatcher())
+    job = os.environ.get("AUTOSHIM_JOB", "")
+    # `json` would add to the start of every process.
+    if '"backports": true' in job and sys.version_info >= (3, 10):
+        _load_backports_on_demand()
+    atexit.register(_note_uncaught_exception, job)
     if sys.platform == "win32":
         import _winapi
 

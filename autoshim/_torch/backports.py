@@ -1,0 +1,74 @@
+"""The private parts of torch 2.4 that the backports use. No other torch imports this file."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+#: Its `infer_schema` is the one that `custom_op` calls.
+SCHEMA_MODULE = "torch._custom_op.impl"
+#: Later releases keep `TransformGetItemToIndex` there.
+VMAP_INDEXING_MODULE = "torch._dynamo._trace_wrapped_higher_order_op"
+#: Private modules, by the public name that later releases give them.
+MOVED_MODULES = {
+    "torch.distributed.tensor": "torch.distributed._tensor",
+    "torch.distributed.tensor.placement_types": "torch.distributed._tensor.placement_types",
+    "torch.distributed.tensor._utils": "torch.distributed._tensor._utils",
+    "torch.distributed.tensor.experimental": "torch.distributed._tensor.experimental",
+    "torch.distributed.fsdp": "torch.distributed._composable.fsdp",
+}
+
+# Each of these is an owner and the name of its attribute.
+TORCHSCRIPT_TEST = (torch.serialization, "_is_torchscript_zip")
+QUANTIZED_REBUILDER = (torch._utils, "_rebuild_qtensor")
+
+_serialization: Any = torch.serialization
+#: What `torch.load` passes as `pickle_module` under `weights_only`.
+weights_only_module = _serialization._weights_only_unpickler
+#: Python 2's names for globals and for modules, which pickle protocol 2 writes, with their Python 3 names.
+RENAMED_GLOBALS, RENAMED_MODULES = torch._utils.NAME_MAPPING, torch._utils.IMPORT_MAPPING
+
+
+def default_safe_globals() -> dict[str, Any]:
+    return dict(weights_only_module._get_allowed_globals())
+
+
+def is_loading_weights_only() -> bool:
+    """The `weights_only` of the `torch.load` call in progress, which it does not pass to `_is_torchscript_zip`."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not (frame.f_globals is vars(_serialization) and frame.f_code.co_name == "load"):
+        frame = frame.f_back
+    return frame is not None and bool(frame.f_locals["weights_only"])
+
+
+def checkpoint_pickle(file: Any) -> bytes:
+    """The pickle in a file that `torch.save` wrote in the zip format."""
+    with _serialization._open_file_like(file, "rb") as opened:
+        if not _serialization._is_zipfile(opened):
+            raise ValueError("expected a checkpoint in the zip format of torch.save")
+        with _serialization._open_zipfile_reader(opened) as archive:
+            if _serialization._is_torchscript_zip(archive):
+                raise ValueError("expected a checkpoint of torch.save, and got a TorchScript archive")
+            return archive.get_record("data.pkl")
+
+
+def schema_inferrer() -> Callable[..., str]:
+    return importlib.import_module("torch._library.infer_schema").infer_schema
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    """The number that stands for a dtype in a schema."""
+    return torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="meta"))
+
+
+def register_load_state_dict_pre_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
+    return module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+def register_state_dict_post_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
+    return module._register_state_dict_hook(hook)

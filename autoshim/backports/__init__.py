@@ -1,0 +1,59 @@
+"""What current libraries expect of torch 2.6, for the torch 2.4.1 that torch-directml needs.
+
+Each subject is a module with a function `install(patcher)`. The command line uses this package before any
+process has imported torch, so importing this package does not import it.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from packaging.version import Version
+
+from autoshim.errors import AutoshimError
+
+if TYPE_CHECKING:
+    from contextlib import ExitStack
+
+#: What libraries are told: the lowest version that they accept, since a higher one has them use more that is missing.
+REPORTED_VERSION = "2.6.0"
+
+#: `version` is last. It switches off libraries' own guards, so everything that they guard against must be in place.
+_SUBJECTS = (
+    "loading",
+    "attention",
+    "normalization",
+    "modules",
+    "gradients",
+    "custom_ops",
+    "data",
+    "accelerator",
+    "distributed",
+    "compiler",
+    "unsupported",
+    "version",
+)
+
+
+def apply_to(torch_version: str) -> bool:
+    """Whether the backports are written for this version of torch."""
+    return Version(torch_version).release[:2] == (2, 4)
+
+
+def install(undo: ExitStack) -> None:
+    """Add the backports until `undo` closes. A torch that has the real things is left as it is."""
+    import torch
+
+    from autoshim.backports.backporter import Backporter
+
+    if Version(torch.__version__).release >= Version(REPORTED_VERSION).release:
+        return
+    if not apply_to(torch.__version__):
+        raise AutoshimError(
+            f"the backports are for torch 2.4, and this is {torch.__version__}. Use 2.4.1, or 2.6 or later."
+        )
+    patcher = Backporter()
+    undo.enter_context(patcher.undo)
+    for subject in _SUBJECTS:
+        importlib.import_module(f"{__name__}.{subject}").install(patcher)

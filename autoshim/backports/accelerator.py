@@ -1,0 +1,67 @@
+"""`torch.accelerator`, and the questions about MPS that libraries ask on any machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autoshim import backends
+from autoshim.backports.backporter import Backporter
+
+#: The functions that the accelerator's own module has too, with their names there.
+_FORWARDED = {
+    "current_device_index": "current_device",
+    "current_device_idx": "current_device",
+    "set_device_index": "set_device",
+    "set_device_idx": "set_device",
+    "get_memory_info": "mem_get_info",
+} | {
+    name: name
+    for name in (
+        *("current_stream", "set_stream", "synchronize", "empty_cache", "memory_stats", "reset_peak_memory_stats"),
+        *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+    )
+}
+
+_is_autocast_enabled = torch.is_autocast_enabled
+
+
+def install(patcher: Backporter) -> None:
+    functions = {name: _forwarding(target) for name, target in _FORWARDED.items()}
+    functions |= {each.__name__: each for each in (current_accelerator, device_count, is_available)}
+    patcher.add_module("torch.accelerator", **functions)
+    patcher.replace(torch.mps, "is_available", torch.backends.mps.is_available)
+    patcher.replace_op(torch, "is_autocast_enabled", is_autocast_enabled)
+
+
+def current_accelerator(check_available: bool = False) -> torch.device | None:
+    """The out-of-tree backend's device if one is loaded, and otherwise one of PyTorch's own that is available."""
+    if backend := backends.loaded():
+        return torch.device(backend.device_type)
+    return next((torch.device(name) for name in backends.OPT_IN if getattr(torch, name).device_count()), None)
+
+
+def device_count() -> int:
+    device = current_accelerator()
+    return 0 if device is None else getattr(torch, device.type).device_count()
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        device = current_accelerator()
+        if device is None:  # accelerate looks for these words.
+            raise RuntimeError("Cannot access accelerator device when none is available.")
+        return getattr(getattr(torch, device.type), name)(*args, **kwargs)
+
+    return function
+
+
+def is_autocast_enabled(*args: Any, **kwargs: Any) -> bool:
+    """torch 2.4 has no autocast for MPS, and raises when asked about it."""
+    return "mps" not in (*args, *kwargs.values()) and _is_autocast_enabled(*args, **kwargs)

@@ -1,0 +1,38 @@
+"""What libraries use of the compiler's packages even when they compile nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from autoshim._torch import backports as private
+from autoshim.backports.backporter import Backporter
+
+
+def install(patcher: Backporter) -> None:
+    def add_mode(module: Any) -> None:
+        patcher.replace(module, TransformGetItemToIndex.__name__, TransformGetItemToIndex)
+
+    def disable(original: Any, *args: Any, reason: str | None = None, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    def sdpa_kernel(original: Any, backends: Any, set_priority: bool = False) -> Any:
+        return original(backends)  # The order decides only which of the allowed kernels is tried first.
+
+    patcher.after_import(private.VMAP_INDEXING_MODULE, add_mode)
+    patcher.extend(torch.compiler, "disable", disable)
+    patcher.after_import("torch.nn.attention", lambda module: patcher.extend(module, "sdpa_kernel", sdpa_kernel))
+
+
+class TransformGetItemToIndex(TorchFunctionMode):
+    """Lets `x[i]` work under `vmap`, as transformers' masks need. Plain indexing calls `item()` on a 0-dim index."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if indices and all(isinstance(index, Tensor) for index in indices):
+                return torch.ops.aten.index(args[0], list(indices))
+        return func(*args, **kwargs or {})

@@ -1,0 +1,32 @@
+"""Changing the attributes of modules and classes, in a way that can be undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import wrapt
+
+_ABSENT = object()
+
+
+class Patcher:
+    def __init__(self) -> None:
+        self.undo = ExitStack()  #: Closing it restores everything, last first.
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute. If the program has set it again when this is undone, the program's value stays."""
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+
+        @self.undo.callback
+        def restore() -> None:
+            if vars(owner).get(name) is value:
+                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+
+    def after_import(self, module: str, action: Callable[[Any], None]) -> None:
+        """Act on a module now or when the program imports it, unless this has been undone by then."""
+        actions = [action]
+        self.undo.callback(actions.clear)  # wrapt keeps its hook for good, which must not keep this object.
+        wrapt.register_post_import_hook(lambda imported: [act(imported) for act in actions], module)
