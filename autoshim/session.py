@@ -39,7 +39,7 @@ from autoshim.routing.rule_index import RuleIndex
 
 #: What every backend gets with no entry in a policy, and what every out-of-tree one does.
 _COMMON_PATCHES = ("printing",)
-_DEFAULT_PATCHES = (*_COMMON_PATCHES, "device_module", "pinned_memory", "queues", "distributed")
+_DEFAULT_PATCHES = (*_COMMON_PATCHES, "device_module", "pinned_memory", "queues", "distributed", "library_ops")
 
 #: Adds layers of its own to a backend's hooks, to watch the calls.
 Instrument = Callable[[Installation], None]
