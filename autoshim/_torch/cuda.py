@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,15 @@ DEFAULT_DEVICE = (torch.utils._device.DeviceContext, "__init__")
 WRAPPER_SUBCLASS = (torch.Tensor, "_make_wrapper_subclass")
 #: Casts the inputs of `custom_fwd`.
 AUTOCAST_INPUTS = (torch.amp.autocast_mode, "_cast")
+#: The allocator's private settings and history, which only tune or describe CUDA's own allocator.
+ALLOCATOR_SETTINGS = [(torch.cuda.memory, name) for name in ("_set_allocator_settings", "_record_memory_history")]
+ALLOCATOR_SNAPSHOT = (torch.cuda.memory, "_snapshot")
+
+
+def forget_triton() -> None:
+    """Have PyTorch look for Triton again."""
+    if finder := sys.modules.get("torch.utils._triton"):
+        finder.has_triton_package.cache_clear()
 
 
 def factories() -> set[str]:

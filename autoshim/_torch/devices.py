@@ -10,7 +10,11 @@ SCATTER = (_functions.Scatter, "apply")
 SYNC_BATCH_NORM = (torch.nn.modules._functions.SyncBatchNorm, "apply")
 COALESCED_BROADCAST = (torch.distributed, "_broadcast_coalesced")
 PARAMETER_CHECK = (torch.distributed, "_verify_params_across_processes")
+#: `torch.manual_seed` and `torch.seed` call it after they have seeded every other device.
+DEVICE_SEEDER = (torch.random, "_seed_custom_device")
 
+#: Gradient checkpointing saves a device's random state only if its module has this attribute, and it is true.
+INITIALIZED_FLAG = "_initialized"
 #: The device type that `DataParallel` uses.
 available_device_type = torch._utils._get_available_device_type
 

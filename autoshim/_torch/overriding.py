@@ -1,6 +1,6 @@
 """Tensor subclasses that hold their own data, but replace some of Tensor's methods or properties.
 
-ComfyUI-GGUF's tensors have a `shape` that is not their data's, and bitsandbytes' parameters quantize themselves in `to`.
+ComfyUI-GGUF's tensors have a `shape` that is not their data's, and bitsandbytes' parameters quantize in `to`.
 A C++ kernel never sees such overrides, so a Python kernel must not either.
 """
 

@@ -1,6 +1,9 @@
 """Under `as_cuda`, every way of asking for CUDA gives the device, and what the program is told agrees with itself."""
 
+import ast
+import contextlib
 import copy
+import importlib.util
 import io
 import pickle
 import sys
@@ -8,6 +11,7 @@ import threading
 import types
 import warnings
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,6 +165,39 @@ def test_the_random_state_is_seeded_saved_and_taken_from_a_real_gpu():
     assert (torch.cuda.set_rng_state_all(foreign), draws()) == (torch.cuda.set_rng_state_all(foreign), draws())
 
 
+def test_seeding_cuda_leaves_the_cpus_generator_alone():
+    torch.manual_seed(0)
+    before = torch.get_rng_state()
+    for change in (
+        lambda: torch.cuda.manual_seed(1),
+        lambda: torch.cuda.manual_seed_all(2),
+        lambda: torch.cuda.default_generators[0].manual_seed(3),
+        lambda: torch.cuda.set_rng_state(torch.arange(16, dtype=torch.uint8)),
+        torch.cuda.seed,
+        torch.cuda.seed_all,
+    ):
+        change()
+        state = torch.cuda.get_rng_state()
+        with torch.random.fork_rng():
+            first = torch.rand(4, device="cuda")
+        assert torch.equal(torch.cuda.get_rng_state(), state)
+        assert torch.equal(torch.rand(4, device="cuda", generator=torch.cuda.default_generators[0]), first)
+        assert torch.equal(torch.get_rng_state(), before) and torch.initial_seed() == 0
+
+
+def test_a_generator_returns_to_an_offset_that_it_gave():
+    generator = torch.Generator("cuda").manual_seed(1)
+    offsets, draws = zip(
+        *((generator.get_offset(), torch.rand(4, device="cuda", generator=generator).tolist()) for _ in range(2)),
+        strict=True,
+    )
+    assert offsets[0] == offsets[1] % 4 == 0 and draws[0] != draws[1]
+    for offset, want in zip(offsets[::-1], draws[::-1], strict=True):
+        assert torch.rand(4, device="cuda", generator=generator.set_offset(offset)).tolist() == want
+    with pytest.raises(RuntimeError, match="only 0 or a result of get_offset"):
+        generator.set_offset(8)
+
+
 def test_a_loaders_worker_may_seed_cuda():
     torch.ones(1, device="cuda")
     loader = torch.utils.data.DataLoader([7], num_workers=1, worker_init_fn=seed_everything, pin_memory=True)
@@ -182,13 +219,72 @@ def test_checkpointing_replays_dropout(reentrant):
 def test_capabilities_lead_libraries_to_what_works(backend):
     assert is_available() and torch.cuda.device_count() == 1 and torch.get_device_module() is torch.cuda
     assert torch.cuda.get_device_name() == torch.cuda.get_device_properties("cuda").name == backend.adapters()[0]
-    assert not torch.cuda.is_bf16_supported() and torch.cuda.get_device_capability() < (7, 0)
+    assert not torch.cuda.is_bf16_supported() and torch.cuda.get_device_capability() == (7, 0)
     assert torch.empty(2, pin_memory=True).is_pinned() and rand(2).pin_memory().is_pinned()
     q = rand(1, 2, 4, 8)
     only_flash = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
     with torch.backends.cudnn.flags(benchmark=True), torch.cuda.nvtx.range("step"), only_flash:
         got = F.scaled_dot_product_attention(*[q.cuda()] * 3)
     torch.testing.assert_close(got.cpu(), F.scaled_dot_product_attention(q, q, q))
+
+
+def declared_fields(kind):
+    """The attributes that this torch's type stubs give a class of `torch._C`."""
+    tree = ast.parse((Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text(encoding="utf-8"))
+    (body,) = (node.body for node in tree.body if getattr(node, "name", None) == kind)
+    names = {node.target.id if isinstance(node, ast.AnnAssign) else node.name for node in body}
+    return {name for name in names if not name.startswith("_") and "ipc" not in name}
+
+
+def test_properties_streams_and_events_have_every_field_that_torch_declares():
+    properties, stream = torch.cuda.get_device_properties(0), torch.cuda.current_stream()
+    kinds = {"_CudaDeviceProperties": properties, "_CudaStreamBase": stream, "_CudaEventBase": stream.record_event()}
+    kinds |= {"Stream": torch.Stream("cuda"), "Event": torch.Event("cuda")}
+    assert [name for kind, value in kinds.items() for name in declared_fields(kind) if not hasattr(value, name)] == []
+    assert properties.memory_clock_rate * properties.memory_bus_width > 0 and kinds["_CudaEventBase"].device == CUDA
+
+
+def test_the_generic_streams_and_events_are_cudas():
+    start, end = torch.Event(enable_timing=True), torch.Event(device=CUDA, enable_timing=True, blocking=True)
+    with torch.Stream() as stream:
+        start.record()
+        end.record(stream)
+    assert start.elapsed_time(end) > 0 and stream == torch.cuda.current_stream() and stream.device == CUDA
+    assert torch.Stream("cpu").device.type == "cpu" and isinstance(torch.Stream("cpu"), torch.Stream)
+
+
+def test_the_runtime_and_the_allocator_answer_on_any_build_of_torch():
+    x, runtime = rand(4), torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(x.data_ptr(), x.nbytes, 1))
+    assert runtime.cudaHostUnregister(x.data_ptr()) == runtime.cudaError.success == 0
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    assert torch.cuda.memory_snapshot() == [] and "allocated" in torch.cuda.memory_summary(None, True)
+    assert int(torch.version.cuda.split(".")[0]) >= 12 and torch.backends.cudnn.version() >= 9000
+    with pytest.raises(RuntimeError, match="Only dense CPU tensors can be pinned"):
+        torch.zeros(2, device="cuda", pin_memory=True)
+
+
+@pytest.mark.parametrize(("visible", "count"), [("-1", 0), ("", 0), ("NoDevFiles", 0), ("0", 1), ("3,2", 1)])
+def test_cuda_visible_devices_hides_the_device_until_its_first_use(visible, count, monkeypatch):
+    with autoshim.enable(as_cuda=True, report=False):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        torch.manual_seed(0)
+        assert (torch.cuda.is_available(), torch.cuda.device_count()) == (bool(count), count)
+        with contextlib.nullcontext() if count else pytest.raises(RuntimeError, match="No CUDA GPUs are available"):
+            rand(1).cuda()
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        assert torch.cuda.device_count() == count
+        monkeypatch.undo()
+
+
+@pytest.mark.directml
+def test_triton_is_hidden_until_disable():
+    autoshim.disable()
+    is_installed = importlib.util.find_spec("triton") is not None
+    autoshim.enable(as_cuda=True, report=False)
+    assert importlib.util.find_spec("triton") is None and is_installed == (sys.platform == "linux")
+    with pytest.raises(ImportError):
+        importlib.import_module("triton")
 
 
 @pytest.mark.vulkan
@@ -357,7 +453,7 @@ def test_what_needs_a_real_gpu_is_refused_by_name():
         "A CUDA graph": torch.cuda.CUDAGraph,
         "The CUDA extension 'fused'": lambda: load_inline("fused", "", cuda_sources="__global__ void f() {}"),
         "torch.cuda.utilization": torch.cuda.utilization,
-        "goes to CUDA itself": torch.cuda.cudart,
+        "goes to CUDA itself": torch.cuda.current_blas_handle,
     }
     for message, call in calls.items():
         with pytest.raises(autoshim.AutoshimError, match=f"{message}.* needs a real NVIDIA GPU"):

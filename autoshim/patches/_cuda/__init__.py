@@ -11,10 +11,13 @@ from autoshim.errors import AutoshimError
 from autoshim.patches._cuda import (
     autocast,
     checkpoints,
+    libraries,
     library_kernels,
     module,
     parallel,
     placement,
+    random_state,
+    streams,
     tensor_types,
     unsupported,
 )
@@ -23,12 +26,25 @@ from autoshim.routing.installation import Installation
 
 #: The patches that it builds on, beside those that every backend gets. With these, checkpoints load anywhere.
 NEEDS = ("saving", "loading", "torchscript")
+_PARTS = (
+    placement,
+    tensor_types,
+    module,
+    random_state,
+    streams,
+    autocast,
+    checkpoints,
+    parallel,
+    library_kernels,
+    libraries,
+    unsupported,
+)
 
 
 def install(installation: Installation, index: int | None) -> None:
     alias = Alias(installation, index)
     if not hasattr(alias.module, "Stream"):
         raise AutoshimError("as_cuda needs the patch `device_module`, which a policy has switched off")
-    for part in (placement, tensor_types, module, autocast, checkpoints, parallel, library_kernels, unsupported):
+    for part in _PARTS:
         part.install(alias)
     alias.replace_copies()

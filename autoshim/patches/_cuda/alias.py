@@ -7,6 +7,7 @@ import multiprocessing
 import numbers
 import os
 import pkgutil
+import re
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from autoshim.routing.installation import Installation, Wrapper
 
 TorchDevice = torch.device  # Whatever takes its name later.
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_SOME_DEVICE = re.compile(r"\s*(\d|GPU-|MIG-)")
 
 
 class _Function(wrapt.FunctionWrapper):
@@ -57,6 +61,8 @@ class Alias:
     @functools.cached_property
     def device(self) -> torch.device:
         """What PyTorch is told. Ranks take the adapters in turn, unless one was named."""
+        if not self.is_visible():
+            raise AutoshimError(f"No CUDA GPUs are available: {_VISIBLE} is {os.environ[_VISIBLE]!r}.")
         names, index = self.backend.adapters(), self._adapter
         count = len(names)
         if not count or (index or 0) >= count:
@@ -66,6 +72,13 @@ class Alias:
         self.installation.router.ledger.name_adapter(names[index])
         self._show_index(index)
         return torch.device(self.device_type, index)
+
+    def is_visible(self) -> bool:
+        """A program may hide the device until its first use. Any index or UUID names it, as scripts have fixed ones."""
+        return "device" in vars(self) or bool(_SOME_DEVICE.match(os.environ.get(_VISIBLE, "0")))
+
+    def visible_count(self) -> int:
+        return self.count if self.is_visible() else 0
 
     def select(self, index: int) -> None:
         """Call the device by another CUDA index."""
@@ -86,6 +99,12 @@ class Alias:
     def real(self, device: Any) -> Any:
         """The device for any spelling of CUDA. Everything else comes back as it is."""
         return self.device if self.index_of(device) is not None else device
+
+    def checked(self, device: Any) -> torch.device:
+        """The device, for an optional argument that must name it."""
+        if device is not None and torch.device(self.real(device)).type != self.device_type:
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        return self.device
 
     def index_of(self, device: Any) -> int | None:
         """The CUDA index that an argument names, checked, or None if it does not name CUDA."""
@@ -131,6 +150,10 @@ class Alias:
             if callable(value):
                 self._note(getattr(owner, name), value)
             self.installation.replace(owner, name, value)
+
+    def implement(self, owner: Any, name: str, function: Any) -> None:
+        """Have a function of torch's call another in its place, if this torch has it."""
+        self.patch(owner, name, lambda _, __, args, kwargs: function(*args, **kwargs))
 
     def answer(self, owner: ModuleType, name: str, to_program: Any, to_framework: Any) -> None:
         """Have a query give the program one answer, and PyTorch another."""

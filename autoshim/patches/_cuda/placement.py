@@ -20,7 +20,6 @@ def install(alias: Alias) -> None:
     _translate_factories(alias)
     _redirect_factory_ops(alias)
     _translate_moves(alias)
-    _translate_generators(alias)
     _answer_as_cuda(alias)
     if torch.device(0).type != "cuda":
         alias.replace(torch, "device", _DeviceClass("device", (), {"__module__": "torch"}))
@@ -54,9 +53,12 @@ def _translate_factories(alias: Alias) -> None:
     def factory(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Tensor:
         if "device" in kwargs:
             kwargs["device"] = alias.real(kwargs["device"])
-        if kwargs.get("pin_memory"):
-            return pinned_memory.marked(wrapped(*args, **kwargs | {"pin_memory": False}))
-        return wrapped(*args, **kwargs)
+        if not kwargs.get("pin_memory"):
+            return wrapped(*args, **kwargs)
+        result = wrapped(*args, **kwargs | {"pin_memory": False})
+        if not result.is_cpu or result.layout != torch.strided:
+            raise RuntimeError("Only dense CPU tensors can be pinned")
+        return pinned_memory.marked(result)
 
     names = cuda.factories() | {name for name in vars(torch) if name.endswith("_like") and not name.startswith("_")}
     for name in names | {"normal", "from_file", "from_dlpack"}:
@@ -92,25 +94,6 @@ def _translate_moves(alias: Alias) -> None:
     alias.translate(nn.Module, "to", "device", 0)
     for name in ("to", "pin_memory", "is_pinned"):
         alias.translate(Tensor, name, "device", 0)
-
-
-def _translate_generators(alias: Alias) -> None:
-    class Generator(torch.Generator):
-        @property
-        def device(self) -> torch.device:  # type: ignore[override]
-            return alias.cuda if callers.is_program() else super().device
-
-        def __reduce__(self) -> Any:
-            return original, *super().__reduce__()[1:]
-
-    def make(wrapped: Any, _: Any, args: Any, kwargs: Any) -> torch.Generator:
-        device = args[0] if args else kwargs.get("device")
-        if alias.index_of(device) is None:
-            return wrapped(*args, **kwargs)
-        return Generator(wrapped(alias.device).device)  # That is the CPU, for a backend that has no generators.
-
-    original: Any = type(torch.default_generator)
-    alias.patch(torch, "Generator", make)
 
 
 def _answer_as_cuda(alias: Alias) -> None:

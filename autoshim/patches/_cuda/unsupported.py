@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import warnings
 from typing import Any, NoReturn
 
@@ -16,8 +15,6 @@ from autoshim.errors import AutoshimError
 from autoshim.patches._cuda.alias import Alias
 
 _SENSORS = "utilization temperature power_draw clock_rate memory_usage device_memory_used".split()  # noqa: SIM905
-#: Unless it is set to "NO", Hugging Face's libraries download compiled kernels for whatever is called CUDA.
-_HUB_KERNELS = "USE_HUB_KERNELS"
 
 
 def install(alias: Alias) -> None:
@@ -56,9 +53,6 @@ def install(alias: Alias) -> None:
         for name in ("load", "load_inline"):
             alias.patch(builder, name, build)
 
-    if _HUB_KERNELS not in os.environ:
-        os.environ[_HUB_KERNELS] = "NO"
-        alias.installation.undo.callback(os.environ.pop, _HUB_KERNELS, None)
     refusing(*cuda.INITIALIZER, "This call, which goes to CUDA itself,")
     refusing(torch.cuda.CUDAGraph, "__new__", "A CUDA graph")
     refusing(torch.cuda.graph, "__init__", "A CUDA graph")

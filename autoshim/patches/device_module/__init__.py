@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import devices
+from autoshim.patches.device_module import random_state
 from autoshim.patches.device_module.memory import Memory
 from autoshim.patches.device_module.queries import Queries
-from autoshim.patches.device_module.random_state import RandomState
 from autoshim.patches.device_module.streams import Stream, Streams
 from autoshim.routing.installation import Installation
 
@@ -19,7 +20,12 @@ def install(installation: Installation) -> None:
     module = getattr(torch, backend.device_type, None)
     if module is None:
         return
-    for part in (Queries(backend), Memory(installation), RandomState(backend), Streams(backend)):
+    state = random_state.RandomState(backend)
+    if not hasattr(module, "get_rng_state"):
+        random_state.separate_from_the_cpu(installation, state)
+    if not hasattr(module, devices.INITIALIZED_FLAG):
+        random_state.save_in_checkpoints(installation)
+    for part in (Queries(backend), Memory(installation), state, Streams(backend)):
         for name in part.functions():
             if not hasattr(module, name):
                 installation.replace(module, name, getattr(part, name))

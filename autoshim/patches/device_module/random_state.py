@@ -1,22 +1,57 @@
-"""Seeding a device's random numbers, and saving their state. A backend with no generator draws from the CPU's."""
+"""Seeding a device's random numbers and saving their state, for a backend that draws from the CPU's generator.
+
+After `torch.manual_seed` the two share that generator, so a seeded program gets the CPU's numbers. A seed or a state
+for the device alone gives it a generator of its own, and leaves the CPU's as it was.
+"""
 
 from __future__ import annotations
 
+import os
 import random
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoshim._torch import devices
+from autoshim._torch.dispatch import Kernel
+from autoshim.backend import Backend
+from autoshim.ops.call import Call
 from autoshim.patches.device_module.part import Device, Part
+from autoshim.routing.installation import Installation
+from autoshim.routing.plan import Level
+
+#: The seed of a generator that stands for the device's default one. A kernel gets a new Python object for it.
+DEFAULT_GENERATOR_MARK = 0x6175746F7368696D
+
+_CHECKPOINTING = "torch.utils.checkpoint"
+_seed_of = type(torch.default_generator).initial_seed  # Past a subclass's own method.
+_RANKS_SKIP = 1009  # Draws. Any number would do that is no multiple of a common size.
 
 
 class RandomState(Part):
-    def manual_seed_all(self, seed: int) -> None:
-        torch.default_generator.manual_seed(int(seed))
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._own: torch.Generator | None = None
+
+    def _generator(self, given: torch.Generator | None = None) -> torch.Generator | None:
+        """What an op draws from, with None for the CPU's. The device's own is dropped while both would draw alike."""
+        if given is not None and _seed_of(given) != DEFAULT_GENERATOR_MARK:
+            return given
+        if self._own is not None and torch.equal(self._own.get_state(), torch.get_rng_state()):
+            self._own = None
+        return self._own
 
     def manual_seed(self, seed: int) -> None:
         self._module.manual_seed_all(int(seed))
+
+    def manual_seed_all(self, seed: int) -> None:
+        self._own = torch.Generator().manual_seed(int(seed))
+        if _is_one_of_several_ranks():
+            # With `seed + rank`, rank 0 alone would share the CPU's generator, and then shuffle its data differently.
+            torch.rand(_RANKS_SKIP, generator=self._own, dtype=torch.float32, device="cpu")
+        self._generator()
 
     def seed(self) -> None:
         self._module.manual_seed(random.SystemRandom().getrandbits(63))
@@ -25,13 +60,14 @@ class RandomState(Part):
         self._module.manual_seed_all(random.SystemRandom().getrandbits(63))
 
     def initial_seed(self) -> int:
-        return torch.initial_seed()
+        return (self._own or torch.default_generator).initial_seed()
 
     def get_rng_state(self, device: Device = None) -> Tensor:
-        return torch.get_rng_state()
+        return (self._own or torch.default_generator).get_state()
 
     def set_rng_state(self, new_state: Tensor, device: Device = None) -> None:
-        torch.set_rng_state(new_state)
+        self._own = torch.Generator().set_state(new_state)
+        self._generator()
 
     def get_rng_state_all(self) -> list[Tensor]:
         return [self._module.get_rng_state(index) for index in range(self._module.device_count())]
@@ -39,3 +75,90 @@ class RandomState(Part):
     def set_rng_state_all(self, new_states: Iterable[Tensor]) -> None:
         for index, state in enumerate(new_states):
             self._module.set_rng_state(state, index)
+
+
+def _is_one_of_several_ranks() -> bool:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size() > 1
+    return os.environ.get("WORLD_SIZE", "1") not in ("", "1")
+
+
+def separate_from_the_cpu(installation: Installation, state: RandomState) -> None:
+    """Have the device's seed, its random ops and gradient checkpointing go by `state`."""
+    module = getattr(torch, installation.backend.device_type)
+
+    def seed_device(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        """The backend's own function. torch-directml's seeds the CPU's generator, which is then put back."""
+        before = torch.get_rng_state()
+        torch.default_generator.seed()
+        unseeded = torch.get_rng_state()
+        try:
+            wrapped(*args, **kwargs)
+            draws_on_the_cpu = not torch.equal(unseeded, torch.get_rng_state())
+        finally:
+            torch.set_rng_state(before)
+        if draws_on_the_cpu:
+            state.manual_seed_all(*args, **kwargs)
+
+    def seed_everything(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        state._own = None
+
+    def with_the_generator(call: Call, inner: Kernel) -> Kernel:
+        op, backend = call.op, call.backend
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            call = Call(backend, op, args, kwargs)
+            given = call.arguments["generator"]
+            generator = state._generator(given)
+            return inner(*args, **kwargs) if generator is given else call.replace(generator=generator).run()
+
+        return kernel
+
+    def on_the_cpu(wrapped: Any, _: Any, args: Any, kwargs: Any) -> torch.Generator | None:
+        generator = state._generator(*args, **kwargs)
+        return generator and wrapped(generator)
+
+    def device_states(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """A checkpointed function may draw on the device though none of its arguments is there."""
+        indices, states = wrapped(*args, **kwargs)
+        return (
+            (indices, states) if indices or state._own is None else ([module.current_device()], [state.get_rng_state()])
+        )
+
+    def dropout(call: Call, inner: Kernel) -> Kernel:
+        """`native_dropout` takes no generator. These are the CPU's steps."""
+
+        def seeded(tensor: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+            mask = torch.empty_like(tensor).bernoulli_(1 - p)
+            return (tensor * mask).mul_(1 / (1 - p)), mask
+
+        draws = call.arguments["train"] is not False and call.arguments["p"] < 1 and call.inputs[0].numel()
+        return lambda *args: (seeded if draws and state._generator() else inner)(*args)
+
+    if hasattr(module, "manual_seed_all"):
+        installation.patch(module, "manual_seed_all", seed_device)
+    installation.patch(*devices.DEVICE_SEEDER, seed_everything)
+    installation.patch(installation.backend, "host_generator", on_the_cpu)
+    installation.after_import(
+        _CHECKPOINTING, lambda found: installation.patch(found, "get_device_states", device_states)
+    )
+    for op in installation.table.own:
+        if "Generator" in str(op.schema):
+            installation.hook(op, with_the_generator, Level.PROGRAM)
+    installation.hook("native_dropout", dropout, Level.PROGRAM)
+
+
+def save_in_checkpoints(installation: Installation) -> None:
+    """Have gradient checkpointing replay the device's draws."""
+    device_type = installation.backend.device_type
+
+    def prefer(checkpoint: Any) -> None:
+        """torch 2.4 restores the random state of the default device type, whichever it was taken from."""
+        default = checkpoint.DefaultDeviceType
+        installation.undo.callback(default.set_device_type, default.get_device_type())
+        default.set_device_type(device_type)
+
+    installation.replace(getattr(torch, device_type), devices.INITIALIZED_FLAG, True)
+    if torch.__version__ < "2.9":
+        installation.after_import(_CHECKPOINTING, prefer)

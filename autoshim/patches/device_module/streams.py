@@ -15,11 +15,18 @@ from autoshim.patches.device_module.part import Device, Part
 
 class Event(devices.EVENT_BASE):  # type: ignore[valid-type, misc]
     _streams: Streams
+    event_id = 0
 
-    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+    ) -> None:
         self._is_timed = enable_timing
         self._time: float | None = None
         self._stream: Stream | None = None
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._stream and self._stream._device
 
     def record(self, stream: Stream | None = None) -> None:
         self._stream = stream or self._streams.current_stream()
@@ -47,6 +54,7 @@ class Event(devices.EVENT_BASE):  # type: ignore[valid-type, misc]
 
 class Stream(devices.STREAM_BASE):  # type: ignore[valid-type, misc]
     _streams: Streams
+    stream_id = 0
 
     def __init__(self, device: Device = None, priority: int = 0) -> None:
         self._device = self._streams._resolve(device)
@@ -55,6 +63,17 @@ class Stream(devices.STREAM_BASE):  # type: ignore[valid-type, misc]
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def device_index(self) -> int:
+        return self._device.index
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
+
+    def is_capturing(self) -> bool:
+        return False
 
     def wait_event(self, event: Event) -> None:
         pass

@@ -1,0 +1,58 @@
+"""What the device says of itself as a CUDA device, and the part of CUDA's runtime that programs call directly."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+import torch
+
+#: Libraries choose by it. It is the lowest at which they take float16, and too low for bfloat16 and flash attention.
+CAPABILITY = 7, 0
+#: For a build of torch that has no CUDA: the versions of torch 2.4.1's Linux wheel.
+CUDA_VERSION, CUDNN_VERSION = "12.1", 90100
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    """Only the name and the memory are the device's. The rest are a modest GPU's, since libraries divide by them."""
+
+    name: str
+    total_memory: int
+    gcnArchName: str  # CUDA repeats the name here.
+    uuid: UUID
+    major: int = CAPABILITY[0]
+    minor: int = CAPABILITY[1]
+    multi_processor_count: int = 1
+    max_threads_per_multi_processor: int = 2048
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    warp_size: int = 32
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 96 << 10
+    shared_memory_per_multiprocessor: int = 96 << 10
+    L2_cache_size: int = 2 << 20
+    clock_rate: int = 1_500_000  # In kHz, as is the next.
+    memory_clock_rate: int = 7_000_000
+    memory_bus_width: int = 128
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+
+
+class Runtime:
+    """What `torch.cuda.cudart()` returns. Registering host memory only speeds up its uploads, so it is left out."""
+
+    cudaError = enum.IntEnum("cudaError", {"success": 0})
+
+    def _succeed(self, *args: Any) -> int:
+        return self.cudaError.success
+
+    cudaHostRegister = cudaHostUnregister = cudaProfilerStart = cudaProfilerStop = _succeed
+
+    def cudaMemGetInfo(self, device: int) -> tuple[int, int]:
+        return torch.cuda.mem_get_info(device)
