@@ -26,6 +26,8 @@ no_torch_dispatch = _C._DisableTorchDispatch
 leaves = tree_leaves
 add_suffixes = torch._tensor_str._add_suffixes
 
+_stride = Tensor.stride  # The strides that C++ sees. A backend's patch may report others to the program.
+
 _Key: Any = _C.DispatchKey
 _NEEDED_BY_KERNELS = _C.DispatchKeySet(_Key.Python)
 for _key in (_Key.PythonTLSSnapshot, _Key.Conjugate, _Key.Negative, _Key.ZeroTensor):
@@ -35,8 +37,8 @@ for _key in (_Key.PythonTLSSnapshot, _Key.Conjugate, _Key.Negative, _Key.ZeroTen
 def geometry(like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
     """The sizes, strides and offset of a tensor's memory in a dtype. A complex number takes a pair of real ones."""
     if dtype.is_complex and not like.is_complex():
-        return like.shape[:-1], tuple([step // 2 for step in like.stride()[:-1]]), like.storage_offset() // 2
-    return like.shape, like.stride(), like.storage_offset()
+        return like.shape[:-1], tuple([step // 2 for step in _stride(like)[:-1]]), like.storage_offset() // 2
+    return like.shape, _stride(like), like.storage_offset()
 
 
 def wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.device, conj: bool, neg: bool) -> T:
@@ -50,6 +52,40 @@ def wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.devic
     if neg or like.is_neg():
         _C._set_neg(result, True)
     return result
+
+
+def as_zero_tensor(tensor: T) -> T:
+    """A wrapper like this one, flagged as the immutable zeros by which forward-mode AD skips a missing tangent."""
+    make: Any = Tensor._make_wrapper_subclass
+    options = {
+        "dtype": tensor.dtype,
+        "device": tensor.device,
+        "_extra_dispatch_keys": _C.DispatchKeySet(_Key.ZeroTensor),
+    }
+    zeros = make(type(tensor), tensor.shape, tensor.stride(), **options)
+    vars(zeros).update(vars(tensor))
+    return zeros
+
+
+@contextlib.contextmanager
+def passing_only_for_parameter(kind: type[Tensor]) -> Iterator[None]:
+    """Stop a wrapper that is flagged as a Parameter from passing for an instance of each subclass of Parameter.
+
+    torch 2.4 has that fault, by which DistributedDataParallel takes such a wrapper for an `UninitializedParameter`.
+    """
+    meta: Any = type(torch.nn.Parameter)
+    original = meta.__instancecheck__
+
+    def check(cls: type, instance: Any) -> bool:
+        if cls is not torch.nn.Parameter and isinstance(instance, kind):
+            return issubclass(type(instance), cls)
+        return original(cls, instance)
+
+    meta.__instancecheck__ = check
+    try:
+        yield
+    finally:
+        meta.__instancecheck__ = original
 
 
 def copy_metadata(target: Tensor, source: Tensor) -> None:

@@ -1,11 +1,13 @@
 """`ShimTensor`: what `wrap()` returns, and the stand-in for a tensor that a device cannot hold.
 
-`shim` is the subclass, and `shims` finds the plan for each of its calls. `selection` makes that plan from `device`,
-`host`, `pairs`, `views` or `copies`. `factories` has the layer that makes stand-ins, and `scope` applies a policy
-without hooks.
+`shim` is the subclass, and `dispatcher` caches a plan for each of its calls. `selection` chooses that plan from
+`device`, `packed_ops`, `pairs`, `host`, `views` or `copies`. `packing`, `rounding` and `bits` convert between float32
+and the narrow floats. `factories` has the layers that make stand-ins, and `scope` applies a policy without hooks.
 """
 
+from autoshim.tensor.dispatcher import ShimDispatcher
 from autoshim.tensor.shim import ShimTensor
-from autoshim.tensor.shims import Shims
 
-__all__ = ["ShimTensor", "Shims"]
+Shims = ShimDispatcher
+
+__all__ = ["ShimDispatcher", "ShimTensor", "Shims"]

@@ -14,7 +14,7 @@ from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
 from autoshim.rewrites.complex.basics import pairs_of
 from autoshim.routing.routes import cpu
-from autoshim.tensor import rounding, shim
+from autoshim.tensor import packing, rounding, shim
 from autoshim.tensor.host import HostCopies, stored
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
@@ -25,7 +25,8 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
     op = call.op
 
     def to_the_cpu(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-        shim.unwrapped(destination).copy_(read(stand_ins, source))
+        if not destination.is_meta:
+            shim.unwrapped(destination).copy_(read(stand_ins, source))
         return destination
 
     def serve(rule: Rule, reroute: Reroute, args: Any, kwargs: Any) -> tuple[str, Any]:
@@ -43,17 +44,19 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
             target = shim.unwrapped(destination)
             if on_host or source.is_cpu:
                 values = copies.to_host(source).to(destination.dtype)
-                values = (stored if values.is_complex() else rounding.fitted)(values, target.dtype)
-                values = reroute.to_device(values, destination.device)
+                is_exact = values.is_complex() or shim.is_packed(destination)
+                _upload(reroute, target, (stored if is_exact else rounding.fitted)(values, target.dtype))
             elif shim.is_paired(destination):
-                values = pairs_of(source, target.dtype, target.device)
+                target.copy_(pairs_of(source, target.dtype, target.device))
             else:
                 source = _real_part(source, destination.dtype) if shim.is_paired(source) else source
-                values = _converted(source, destination.dtype, target.dtype)
-            target.copy_(values)
+                target.copy_(_converted(stand_ins, source, destination))
         return "host" if on_host else "cast", destination
 
-    return to_the_cpu if call.arguments["self"].is_cpu else stand_ins.recorded(op, stand_in, serve)
+    # A plan's key does not tell a CPU tensor from a meta tensor.
+    return (
+        to_the_cpu if call.arguments["self"].device.type in ("cpu", "meta") else stand_ins.recorded(op, stand_in, serve)
+    )
 
 
 def _real_part(source: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,15 +66,26 @@ def _real_part(source: Tensor, dtype: torch.dtype) -> Tensor:
     return shim.unwrapped(source).select(-1, 0)
 
 
-def _converted(source: Tensor, dtype: torch.dtype, store: torch.dtype) -> Tensor:
-    values = rounding.values_of(source)
-    if source.dtype in (dtype, torch.bool) or not rounding.is_needed(dtype, store):
-        return values
-    return rounding.tensor(values.to(store), dtype)
+def _upload(reroute: Reroute, target: Tensor, values: Tensor) -> None:
+    if target.shape == values.shape and target.is_contiguous():  # As weights are loaded, with no second copy there.
+        reroute.write(target, values.contiguous())
+    else:
+        target.copy_(reroute.to_device(values, target.device))
+
+
+def _converted(stand_ins: StandIns, source: Tensor, destination: Tensor) -> Tensor:
+    """What to copy into the destination's inner tensor."""
+    dtype, is_packed = destination.dtype, shim.is_packed(destination)
+    if is_packed and shim.is_packed(source):
+        return shim.unwrapped(source) if source.dtype == dtype else packing.converted(source, dtype, as_bits=True)
+    values, store = packing.values_of(source), torch.float32 if is_packed else shim.unwrapped(destination).dtype
+    if source.dtype not in (dtype, torch.bool) and rounding.is_needed(dtype, store):
+        values = rounding.tensor(values.to(store), dtype, stand_ins.bit_kernels)
+    return packing.bits_of(values.to(store), dtype, stand_ins.bit_kernels) if is_packed else values
 
 
 def resolve_neg(stand_ins: StandIns, tensor: Tensor) -> Tensor:
-    """PyTorch clones such an operand and carries on with the same call, which must still find a ShimTensor in it."""
+    """`clone` of a tensor with the negative bit. It stays a ShimTensor, as PyTorch redispatches the call with it."""
     inside, inner = shim.content(cast(ShimTensor, tensor)), read(stand_ins, tensor).clone()
     storage = inside.storage and Storage(inside.storage.format._replace(is_mirror=False), inner)
     return shim.make(inside._replace(inner=inner, storage=storage), tensor.dtype, tensor.device)

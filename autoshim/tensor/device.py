@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch, observing
+from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.errors import Unservable
@@ -18,7 +18,7 @@ from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
 from autoshim.routing import meta, results
 from autoshim.routing.routes import cpu
-from autoshim.tensor import host, precision, rounding, shim, wrapping
+from autoshim.tensor import host, packed_ops, packing, precision, rounding, shim, wrapping
 from autoshim.tensor.host import HostCopies
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
@@ -32,7 +32,7 @@ def serve_plain(call: Call) -> Any:
     """A call in which no stand-in takes part. If the policy reroutes it, the router records that."""
     result = call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
     for tensor in call.tensors(call.op.written):
-        shim.follow(tensor)
+        shim.sync_metadata(tensor)
     return results.returned(call, result)
 
 
@@ -44,21 +44,17 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
         return host.plan(stand_ins, call, stand_in)
     if op.is_in_place and op.functional and _writes_a_new_result(stand_ins, call):
         return results.through_functional(call, op.functional)
-    exact = _plan(stand_ins, call, stand_in, dtypes, is_fused=False)
-    if not _may_fuse(call, dtypes[0]):
-        return exact
-    fused = _plan(stand_ins, call, stand_in, dtypes, is_fused=True)
-    return lambda *args, **kwargs: (exact if observing.is_in_backward() else fused)(*args, **kwargs)
+    return packed_ops.plan(stand_ins, call, stand_in) or _on_values(stand_ins, call, stand_in, dtypes)
 
 
-def _plan(stand_ins: StandIns, call: Call, stand_in: StandIn, dtypes: Dtypes, is_fused: bool) -> Kernel:
+def _on_values(stand_ins: StandIns, call: Call, stand_in: StandIn, dtypes: Dtypes) -> Kernel:
     op = call.op
-    on_device = call.converting(_converters(stand_ins, call, dtypes[0], is_fused), op)
-    finishers = [_finisher(stand_ins, call, dtype, is_fused) for dtype in dtypes]
+    on_device = call.converting(_converters(stand_ins, call, dtypes[0]), op)
+    finishers = [_finisher(stand_ins, call, dtype) for dtype in dtypes]
     is_simple = op.returned == (None,) and not op.written and op.returns_a_tensor
     reads_the_host = any(map(shim.is_on_host, call.inputs))  # A view, of a dtype that the device can take.
     written = [
-        (name, _rounder(stand_ins, call, each.dtype)) for name in op.written for each in call.tensors([name])[:1]
+        (name, _rounder(stand_ins, call, each.dtype)) for name in call.written for each in call.tensors([name])[:1]
     ]
     route = "cast" if stand_in.store else "host"
 
@@ -77,7 +73,7 @@ def _plan(stand_ins: StandIns, call: Call, stand_in: StandIn, dtypes: Dtypes, is
             for name, rounder in written:
                 for tensor in made.tensors([name]):
                     _round_in_place(stand_ins, tensor, rounder)
-                    shim.follow(tensor)
+                    shim.sync_metadata(tensor)
             result = results.returned(made, result, finish)
         if reroute.bytes_to_host - reroute.bytes_read == sent:
             return route, result
@@ -109,7 +105,7 @@ def widened(stand_ins: StandIns, call: Call) -> Kernel:
 
 
 def _result_dtypes(call: Call) -> Dtypes | None:
-    """None if the CPU must serve the call, which it may do by raising PyTorch's own error for mismatched dtypes."""
+    """The dtypes of the results. None sends the call to the CPU, which also raises the errors for mismatched dtypes."""
     op = call.op
     if op.family in precision.BITWISE_IN_FLOATS:
         return None
@@ -131,10 +127,10 @@ def _result_dtypes(call: Call) -> Dtypes | None:
 
 
 def _writes_a_new_result(stand_ins: StandIns, call: Call) -> bool:
-    """Whether an op in place is served by its functional form.
+    """Whether an in-place op is served by its functional form.
 
-    Rounding can run out of memory, so it must be done before the write. And only a tensor that is not written can be
-    lowered to one that requires grad, which a rule may ask about.
+    Rounding can run out of memory, so it has to come before the write. Rules may also test `requires_grad`, which
+    `_requiring_grad` can only keep for an operand that is not written.
     """
     if call.op.family in precision.MOVING and not (call.op.is_pointwise and needs_grad(call.inputs[:1])):
         return False
@@ -143,15 +139,9 @@ def _writes_a_new_result(stand_ins: StandIns, call: Call) -> bool:
     return is_narrow and not call.op.is_random and len(call.op.written) == 1
 
 
-def _may_fuse(call: Call, dtype: torch.dtype | None) -> bool:
-    """Whether the call may take and give bfloat16 that has not been rounded, unless it is part of a backward pass."""
-    is_continuous = call.op.family in precision.CONTINUOUS and not call.arguments.get("rounding_mode")
-    return dtype == torch.bfloat16 and is_continuous and not call.written and not torch.is_grad_enabled()
-
-
-def _converters(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_fused: bool) -> dict[str, Convert]:
-    """What makes each argument the one for the device."""
-    op, device = call.op, call.device
+def _converters(stand_ins: StandIns, call: Call, dtype: torch.dtype | None) -> dict[str, Convert]:
+    """For each argument that needs it, the function that converts it for the inner call."""
+    device = call.device
 
     def lowered(tensor: Tensor) -> Tensor:
         if shim.is_on_host(tensor):
@@ -160,12 +150,7 @@ def _converters(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_f
             return reroute.to_device(HostCopies(stand_ins, reroute, device).to_host(tensor).to(store), device)
         if tensor.is_cpu and tensor.dim() == 0:
             return tensor.to(stand_ins.store(tensor.dtype, device) or tensor.dtype)
-        return shim.unwrapped(tensor) if is_fused else rounding.values_of(tensor)
-
-    def in_place(tensor: Tensor) -> Tensor:
-        if not shim.is_rounded(tensor) and op.is_in_place:
-            _round_in_place(stand_ins, tensor, functools.partial(rounding.tensor, dtype=tensor.dtype))
-        return shim.unwrapped(tensor)
+        return packing.values_of(tensor)
 
     converters: dict[str, Convert] = {}
     for name, value in call.arguments.items():
@@ -173,27 +158,28 @@ def _converters(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_f
         if isinstance(value, torch.dtype):
             converters[name] = lambda dtype: stand_ins.store(dtype, device)
         elif name in call.written:
-            converters[name] = functools.partial(map_tensors, in_place)
-        elif any(shim.is_on_host(x) or x.is_cpu or not (is_fused or shim.is_rounded(x)) for x in tensors):
+            converters[name] = functools.partial(map_tensors, shim.unwrapped)
+        elif any(shim.is_on_host(x) or x.is_cpu or shim.is_packed(x) for x in tensors):
             converters[name] = functools.partial(map_tensors, lowered)
         elif any(isinstance(tensor, ShimTensor) for tensor in tensors):
             converters[name] = shim.unwrapped if tensors[0] is value else functools.partial(map_tensors, shim.unwrapped)
     if "self" in converters and "self" not in call.written and needs_grad(call.inputs[:1]):
         converters["self"] = functools.partial(_requiring_grad, converters["self"])
     if dtype is not None and stand_ins.stand_in(dtype, device):
-        converters |= _narrowing(call, converters, dtype, stand_ins.store(dtype, device) or dtype)
+        converters |= _narrowing(stand_ins, call, converters, dtype)
     return converters
 
 
 def _requiring_grad(lower: Convert, tensor: Tensor) -> Tensor:
-    """A rule may ask whether autograd records the call. It has done so already, and will not again."""
+    """Keep `requires_grad` so that rules match. This is below autograd, so no node is added."""
     values = lower(tensor)
     is_safe = isinstance(values, Tensor) and values.is_floating_point() and not dispatch.is_above_autograd()
     return values.detach().requires_grad_() if is_safe else values
 
 
-def _narrowing(call: Call, lowering: dict[str, Convert], dtype: torch.dtype, store: torch.dtype) -> dict[str, Convert]:
+def _narrowing(stand_ins: StandIns, call: Call, lowering: dict[str, Convert], dtype: torch.dtype) -> dict[str, Convert]:
     """For the arguments that PyTorch converts to the narrow dtype before it computes, so that `x == 0.1` can hold."""
+    store = stand_ins.store(dtype, call.device) or dtype
     narrow = min(dtype, store, key=lambda each: each.itemsize)
 
     def number(default: float | None, value: float | None) -> float:
@@ -201,7 +187,11 @@ def _narrowing(call: Call, lowering: dict[str, Convert], dtype: torch.dtype, sto
 
     def tensor(lower: Convert, value: Tensor) -> Tensor:
         values = lower(value)
-        return values.to(dtype).to(store) if values.is_cpu else rounding.tensor(values.to(store), dtype)
+        return (
+            values.to(dtype).to(store)
+            if values.is_cpu
+            else rounding.tensor(values.to(store), dtype, stand_ins.bit_kernels)
+        )
 
     if call.op.family == "nan_to_num":
         defaults = {"nan": 0.0, "posinf": torch.finfo(narrow).max, "neginf": torch.finfo(narrow).min}
@@ -216,32 +206,32 @@ def _narrowing(call: Call, lowering: dict[str, Convert], dtype: torch.dtype, sto
     return converters
 
 
-def _finisher(stand_ins: StandIns, call: Call, dtype: torch.dtype | None, is_fused: bool) -> Convert:
-    """What makes a result the tensor that the program sees."""
+def _finisher(stand_ins: StandIns, call: Call, dtype: torch.dtype | None) -> Convert:
+    """The function that rounds a result of the inner call, and wraps it as a stand-in."""
     store = None if dtype is None else stand_ins.store(dtype, call.device)
     if dtype is None or store in (None, dtype):
         return lambda values: values
     rounder = _rounder(stand_ins, call, dtype)
-    is_rounded = not is_fused or (rounder is None and all(map(shim.is_rounded, call.operands)))
-    adopt = stand_ins.adopter(dtype, call.device, is_rounded=is_rounded)
-    if is_fused or rounder is None:
+    adopt = stand_ins.adopter(dtype, call.device)
+    if rounder is None:
         return lambda values: adopt(values) if values.dtype == store else values
     return lambda values: adopt(rounder(values)) if values.dtype == store else values
 
 
 def _rounder(stand_ins: StandIns, call: Call, dtype: torch.dtype) -> Convert | None:
-    """What rounds the call's results of a dtype, or None if each of their values is one that the dtype has already."""
+    """The function that rounds the call's results of a dtype, or None if they need no rounding."""
     family, arguments = call.op.family, call.arguments
     only_moves = family in precision.MOVING and not (arguments.get("accumulate") or arguments.get("reduce"))
     if only_moves and all(tensor.dtype == dtype for tensor in call.operands):
         return None
     if not rounding.is_needed(dtype, stand_ins.store(dtype, call.device) or dtype):
         return None
+    rounder = functools.partial(rounding.tensor, dtype=dtype, kernels=stand_ins.bit_kernels)
     if family not in ("uniform", "rand"):
-        return functools.partial(rounding.tensor, dtype=dtype)
+        return rounder
     start, end = arguments.get("from", 0.0), arguments.get("to", 1.0)
     # Rounding can carry a uniform draw up to the end of its range, which is excluded.
-    return lambda values: (rounded := rounding.tensor(values, dtype)).masked_fill(rounded >= end, start)
+    return lambda values: (rounded := rounder(values)).masked_fill(rounded >= end, start)
 
 
 def _round_in_place(stand_ins: StandIns, tensor: Tensor, rounder: Convert | None) -> None:

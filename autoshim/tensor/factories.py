@@ -21,7 +21,7 @@ from autoshim.ops import Op, families
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.routing import meta
 from autoshim.routing.plan import Level
-from autoshim.tensor import device, host, pairs, precision, selection
+from autoshim.tensor import device, host, packing, pairs, precision, selection
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
 
@@ -43,6 +43,10 @@ def add_layers(stand_ins: StandIns) -> None:
         layers |= dict.fromkeys(map(ops.get, ("empty.memory_format", "empty_strided")), _allocation)
         layers[ops.get("scaled_dot_product_attention")] = _composite
         layers[ops.get("copy_")] = _copy
+        layers[ops.get("_efficientzerotensor")] = _zero_tensor
+        if stand_ins.backend.key == "PrivateUse1" and not dispatch.CAN_SAVE_KERNELS:
+            # A hook would hide the backend's own kernel, which gives plain zeros.
+            installation.take_over("_efficientzerotensor", ops.get("zeros"))
     if any(entry.sparse for entry in installation.policy.stand_ins):
         layers |= {op: _results for family in precision.MAKING_SPARSE for op in ops.family(family) if not op.outs}
         # Sparse tensors have dispatch keys of their own, for which a backend that lacks them has no kernels.
@@ -89,15 +93,24 @@ def _allocation(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
         like = call.replace(device=torch.device("meta"), pin_memory=None).run()
         size, stride = pairs.real_geometry(like.shape, like.stride())
         return lambda *args, **options: adopt(torch.empty_strided(size, stride, dtype=stand_in.store, device=place))
-    changes = {"dtype": stand_in.store} if stand_in.store else {"dtype": dtype, "device": torch.device("cpu")}
+    store = packing.container(dtype) if stand_in.is_packed else stand_in.store
+    changes = {"dtype": store} if store else {"dtype": dtype, "device": torch.device("cpu")}
     return lambda *args, **options: adopt(op(*args, **options | changes))
+
+
+def _zero_tensor(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
+    """Forward-mode AD's missing tangent. It has to be flagged, or its product with an infinity would be NaN."""
+    place, dtype = call.device, call.arguments["dtype"] or torch.get_default_dtype()
+    if stand_ins.stand_in(dtype, place) is None:
+        return inner
+    return _fully_dispatched(lambda size, **_: subclass.as_zero_tensor(torch.zeros(size, dtype=dtype, device=place)))
 
 
 def _copy(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
     overload, destination, source = call.op.overload, call.arguments["self"], call.arguments["src"]
     # `torch.tensor(data, device=...)` copies with subclasses off, so a ShimTensor can get this far.
     if isinstance(destination, ShimTensor) or isinstance(source, ShimTensor):
-        return _fully_dispatched(lambda *args: stand_ins.server.serve(overload, args[:2], {}))
+        return _fully_dispatched(lambda *args: stand_ins.dispatcher.dispatch(overload, args[:2], {}))
     if isinstance(source, Tensor) and source.dtype in stand_ins.dtypes and source.is_cpu:
         return call.converting({"src": functools.partial(Tensor.to, dtype=destination.dtype)}, inner)
     return inner

@@ -37,6 +37,8 @@ class HostCopies(Reroute):
             storage.mirror.copy.copy_(self.to_host(storage.mirror.original))
         if shim.is_paired(tensor):
             return as_complex(self._reroute.to_host(inner))
+        if shim.is_packed(tensor):
+            return self._reroute.to_host(inner).view(tensor.dtype)
         return inner if inner.is_cpu else self._reroute.to_host(inner).to(tensor.dtype)
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -61,14 +63,16 @@ class HostCopies(Reroute):
 
     def settle(self, tensor: ShimTensor) -> None:
         """Follow up a write to a ShimTensor's inner tensor."""
-        shim.follow(tensor)
+        shim.sync_metadata(tensor)
         storage = shim.content(tensor).storage
         if storage is not None and storage.mirror is not None:
             self.write(storage.mirror.original, storage.mirror.copy)
 
 
 def stored(values: Tensor, store: torch.dtype) -> Tensor:
-    """CPU values as the device keeps them."""
+    """CPU values as the device keeps them. An integer `store` holds their bits."""
+    if not store.is_floating_point and values.is_floating_point():
+        return values.resolve_neg().view(store)
     return as_real(values).contiguous() if values.is_complex() and not store.is_complex else values.to(store)
 
 

@@ -65,28 +65,28 @@ def _serve_on_the_cpu(
     return "cpu", result
 
 
-def with_bits_resolved(call: Call) -> Any:
+def with_conj_and_neg_resolved(call: Call) -> Any:
     """Serve one of the few ops, such as `copy_` and `mm`, that PyTorch hands a tensor with its bits still pending."""
     if call.op.name == "aten::clone":
         source = call.arguments["self"]
-        result = _with_bits_applied(source, _without_bits(source))
+        result = _with_flags_applied(source, _unflagged(source))
         # PyTorch clones such an operand and carries on with the same call, which must still find a ShimTensor in it.
-        inside = Content(result, shim.content(source).server)
+        inside = Content(result, shim.content(source).dispatcher)
         return result if isinstance(result, ShimTensor) else shim.make(inside, source.dtype, source.device)
-    pending = {id(tensor): tensor for tensor in tensors_in(call.arguments.values()) if shim.has_bits(tensor)}
-    values = {key: _with_bits_applied(tensor, _without_bits(tensor)) for key, tensor in pending.items()}
+    pending = {id(tensor): tensor for tensor in tensors_in(call.arguments.values()) if shim.is_conj_or_neg(tensor)}
+    values = {key: _with_flags_applied(tensor, _unflagged(tensor)) for key, tensor in pending.items()}
     resolve = functools.partial(map_tensors, lambda tensor: values.get(id(tensor), tensor))
     result = call.replace(**{name: resolve(value) for name, value in call.arguments.items()}).run()
-    for tensor in filter(shim.has_bits, call.tensors(call.op.written)):
-        _without_bits(tensor).copy_(_with_bits_applied(tensor, values[id(tensor)]))
+    for tensor in filter(shim.is_conj_or_neg, call.tensors(call.op.written)):
+        _unflagged(tensor).copy_(_with_flags_applied(tensor, values[id(tensor)]))
     return results.returned(call, result)
 
 
-def _without_bits(tensor: Any) -> Tensor:
+def _unflagged(tensor: Any) -> Tensor:
     return shim.make(shim.content(tensor)._replace(is_conj=False, is_neg=False), tensor.dtype, tensor.device)
 
 
-def _with_bits_applied(owner: Tensor, values: Tensor) -> Tensor:
+def _with_flags_applied(owner: Tensor, values: Tensor) -> Tensor:
     values = values.conj_physical() if owner.is_conj() else values
     return values.neg() if owner.is_neg() else values
 
@@ -99,10 +99,11 @@ def real_geometry(size: Sequence[int], stride: Sequence[int]) -> tuple[list[int]
 def view(stand_ins: StandIns, call: Call) -> Kernel | None:
     """The plan for a view of pairs, or as pairs. None for any other view."""
     op, source = call.op, call.inputs[0]
-    if not stand_ins.keeps_pairs(torch.complex64, source.device):
-        return None
-    if op.family in ("_conj", "_neg_view"):
+    keeps_pairs = stand_ins.keeps_pairs(torch.complex64, source.device)
+    if op.family in ("_conj", "_neg_view") and (keeps_pairs or shim.is_packed(source)):
         return functools.partial(_toggled, "is_conj" if op.family == "_conj" else "is_neg")
+    if not keeps_pairs:
+        return None
     dtype = torch.complex64 if op.family == "view_as_complex" else call.arguments.get("dtype", source.dtype)
     is_paired = shim.is_paired(source)
     if dtype not in (torch.complex64, torch.float32) or not (is_paired or (source.dtype, dtype) == _AS_PAIRS):
@@ -159,12 +160,12 @@ def reshape_in_place(call: Call) -> Tensor:
     if call.op.family in ("resize", "resize_as"):
         size = arguments["size"] if "size" in arguments else arguments["the_template"].shape
         shim.unwrapped(tensor).resize_(*size, 2)
-        shim.follow(tensor)
+        shim.sync_metadata(tensor)
         if arguments["memory_format"] not in (None, torch.contiguous_format):
             like = torch.empty(size, device="meta", memory_format=arguments["memory_format"])
             tensor.as_strided_(size, like.stride())
         return tensor
     functional = call.as_functional()
     assert functional is not None
-    shim.refill(tensor, shim.content(functional.run()), tensor.dtype, tensor.device)
+    shim.set_inner(tensor, shim.content(functional.run()), tensor.dtype, tensor.device)
     return tensor

@@ -39,16 +39,13 @@ MOVING = names("""
     upsample_nearest2d pixel_shuffle pixel_unshuffle im2col bernoulli
 """)
 
-#: A small change to an operand makes a small change to their result. So in inference they pass
-#: bfloat16 on to each other in float32, as a fused kernel would, and it is rounded when it is stored or seen.
-CONTINUOUS = (
-    PRODUCTS
-    | FUSED_ELSEWHERE
-    | names("""
-    add sub rsub mul div neg pow sqrt rsqrt exp sigmoid tanh relu silu gelu _softmax _log_softmax sum mean convolution
-    native_layer_norm native_group_norm native_batch_norm clone cat embedding _to_copy
+#: They copy elements and never look at them, so they can run on the bits of a packed tensor.
+COPYING = names("""
+    clone _to_copy cat embedding index index_select gather zero fill index_copy index_put _index_put_impl
 """)
-)
+
+#: They ask only where their operands lie in memory.
+ABOUT_MEMORY = names("is_set_to _has_same_storage_numel _new_zeros_with_same_feature_meta record_stream")
 
 
 def complex_dtype(real: torch.dtype) -> torch.dtype:

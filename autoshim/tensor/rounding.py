@@ -1,15 +1,15 @@
-"""Rounding to a narrow floating dtype with arithmetic alone, since the device can neither hold it nor show its bits."""
+"""Rounding to a narrow floating dtype on a device that does not have it."""
 
 from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshim.dispatch.reroute import natively
-from autoshim.tensor import shim
+from autoshim.tensor.packing import values_of as values_of
 
 _WORKING = torch.finfo(torch.float32)
 
@@ -35,26 +35,16 @@ def fitted(values: Tensor, store: torch.dtype) -> Tensor:
     return values.to(store)
 
 
-def values_of(tensor_: Tensor) -> Tensor:
-    """The plain tensor behind one that may be a stand-in, rounded if that was put off."""
-    return shim.unwrapped(tensor_) if shim.is_rounded(tensor_) else tensor(shim.unwrapped(tensor_), tensor_.dtype)
-
-
-def tensor(values: Tensor, dtype: torch.dtype) -> Tensor:
+def tensor(values: Tensor, dtype: torch.dtype, kernels: Any) -> Tensor:
     """The nearest values that the dtype has, ties to even, in the dtype that `values` has."""
     if not values.numel():
         return values
     if values.dim() > 4:  # Devices limit the rank, and a user's own policy may have no rules for the ops below.
-        return tensor(values.reshape(-1), dtype).view(values.shape)
+        return tensor(values.reshape(-1), dtype, kernels).view(values.shape)
+    if dtype == torch.bfloat16:
+        return kernels.round_to_bfloat16(values.float()).to(values.dtype)
     x, (splitter, smallest_step, beyond) = values.float(), _format(dtype)
     limits = torch.finfo(dtype)
-    if limits.max * splitter > _WORKING.max:
-        # It has float32's range. Splitting would overflow, so find the error on a smaller scale, and take it from
-        # the original: that leaves infinities and NaN alone, and overflows just where the dtype would.
-        scale = 2 * (splitter - 1)
-        # `x` brings NaN back, so this needs none of the care that a policy may take over a clamp.
-        small = natively("clamp", x * (1 / scale), -_WORKING.max / scale, _WORKING.max / scale)
-        return (x - (small - _leading_bits(small, splitter)) * scale).to(values.dtype)
     size = x.abs()
     shift = smallest_step / _WORKING.eps  # At this size, float32's own step is that of the dtype's subnormals.
     rounded = torch.where(size < limits.smallest_normal, (size + shift) - shift, _leading_bits(size, splitter))

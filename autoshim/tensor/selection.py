@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch, subclass
+from autoshim._torch import dispatch, libraries, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch import hooks
 from autoshim.ops import families
@@ -30,17 +30,23 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
         if op.is_view and torch.is_inference_mode_enabled() and not dispatch.has_kernel(op.name, "ADInplaceOrView"):
             return functools.partial(_tracking_views, hooks.kernel_at(op, composite))
         return device.widened(stand_ins, call) if device.can_widen(stand_ins, call) else hooks.kernel_at(op, composite)
+    # Another library's kernel is given the dtypes that the program passed, and the ops that it calls come back here.
+    key = libraries.key_for_any_tensor(op.name, stand_ins.backend.key)
+    if key is not None and op not in stand_ins.installation.hooked:
+        return hooks.kernel_at(op, key)
     if op.name in stand_ins.backend.uncallable:
         return call.kernel(results.into_outs)
     if views.is_view(call):
         return views.plan(stand_ins, call)
+    if op.family in precision.ABOUT_MEMORY and not any(shim.is_on_host(x) or shim.is_paired(x) for x in tensors):
+        return call.kernel(views.ask_inner)
     if op.family == "set":
         return call.kernel(views.set_)
     if not is_sparse and op.is_in_place and (op.family in ("resize", "resize_as") or _reshapes(call)):
         return call.kernel(views.reshape_in_place)
 
-    if any(map(shim.has_bits, tensors)):
-        return call.kernel(pairs.with_bits_resolved)
+    if any(map(shim.is_conj_or_neg, tensors)):
+        return call.kernel(pairs.with_conj_and_neg_resolved)
     involved = _involved(stand_ins, call, tensors)
     if not involved:
         return call.kernel(device.serve_plain)

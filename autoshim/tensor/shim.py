@@ -17,10 +17,10 @@ from autoshim.ops.call import tensors_in
 from autoshim.tensor.storage import Storage
 
 
-class Server(Protocol):
+class Dispatcher(Protocol):
     """Whatever runs the ops of ShimTensors."""
 
-    def serve(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def dispatch(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def scope(self, tensor: Tensor) -> AbstractContextManager[Any]: ...
 
@@ -29,7 +29,7 @@ class Content(NamedTuple):
     """What is behind a ShimTensor."""
 
     inner: Tensor  #: A plain tensor with the values.
-    server: Server
+    dispatcher: Dispatcher
     storage: Storage | None = None  #: For a stand-in, what its views share.
     wrapped: bool = False  #: Whether it comes from `wrap()`, and so makes its results ShimTensors too.
     #: PyTorch's conjugate and negative bits, for an inner tensor on a device, whose views would lose them.
@@ -63,10 +63,10 @@ class ShimTensor(Tensor):
             if name in _OWN_METHODS and isinstance(args[0], cls):
                 return getattr(args[0], name)(*args[1:], **kwargs)
             for tensor in args[:1] if args and type(args[0]) is cls else shims_in(args, kwargs):
-                server = tensor._shim.server
-                if func is _LINEAR and not (kwargs or torch.is_grad_enabled() or dispatch.is_autocast_on()):
-                    return server.serve(_LINEAR_OP, args, kwargs)  # In place of the four calls that make it up.
-                with server.scope(tensor):
+                dispatcher = tensor._shim.dispatcher
+                if func is _LINEAR and not (kwargs or _is_observed()):
+                    return dispatcher.dispatch(_LINEAR_OP, args, kwargs)  # In place of the four calls that make it up.
+                with dispatcher.scope(tensor):
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
 
@@ -76,9 +76,11 @@ class ShimTensor(Tensor):
             return content(args[0]).inner.layout
         if func is subclass.SHALLOW_COPY_OP:
             return all(isinstance(tensor, ShimTensor) for tensor in args)
+        if len(types) > 1 and not all(issubclass(kind, ShimTensor) for kind in types):
+            return NotImplemented  # Another wrapper unwraps itself first, and its ops come back here.
         kwargs = kwargs or {}
         first = args[0] if args and type(args[0]) is cls else shims_in(args, kwargs)[0]
-        return first._shim.server.serve(func, args, kwargs)
+        return first._shim.dispatcher.dispatch(func, args, kwargs)
 
     @property
     def _plan_key(self) -> Hashable:
@@ -101,13 +103,13 @@ class ShimTensor(Tensor):
         if not isinstance(value, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         alias, old = value.detach(), self._shim
-        new = content(alias) if isinstance(alias, ShimTensor) else Content(alias, old.server)
-        refill(self, new._replace(wrapped=new.wrapped or old.wrapped), value.dtype, value.device)
+        new = content(alias) if isinstance(alias, ShimTensor) else Content(alias, old.dispatcher)
+        set_inner(self, new._replace(wrapped=new.wrapped or old.wrapped), value.dtype, value.device)
 
     def as_subclass(self, cls: Any) -> Any:
         with dispatch.no_torch_function():
             alias = self.view_as(self) if self.requires_grad else self.detach()
-        alias.__class__ = _blend(cls)
+        alias.__class__ = _mixed_class(cls)
         return alias
 
     def data_ptr(self) -> int:
@@ -155,32 +157,38 @@ class ShimTensor(Tensor):
             raise RuntimeError(
                 "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol at the moment"
             )
-        result = memo[id(self)] = self._twin(self.detach().clone())
+        result = memo[id(self)] = self._leaf_like(self.detach().clone())
         if not isinstance(self, torch.nn.Parameter):
             result.grad = copy.deepcopy(self.grad, memo)
         vars(result).update(copy.deepcopy(identity.attributes(self), memo))
         return result
 
     def __copy__(self) -> Tensor:
-        return self._twin(self.detach())
+        return self._leaf_like(self.detach())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle as a plain CPU tensor: without autoshim, the device could not take it back."""
-        return self._twin(on_cpu(self)).__reduce_ex__(protocol)
+        return self._leaf_like(on_cpu(self)).__reduce_ex__(protocol)
 
-    def _twin(self, values: Tensor) -> Tensor:
+    def _leaf_like(self, values: Tensor) -> Tensor:
         """A leaf of these values, with this one's attributes, and a Parameter if this is one."""
-        twin = torch.nn.Parameter(values, requires_grad=False) if isinstance(self, torch.nn.Parameter) else values
-        vars(twin).update(identity.attributes(self))
-        return twin.requires_grad_(self.requires_grad)
+        leaf = torch.nn.Parameter(values, requires_grad=False) if isinstance(self, torch.nn.Parameter) else values
+        vars(leaf).update(identity.attributes(self))
+        return leaf.requires_grad_(self.requires_grad)
 
 
+_BITS = (torch.int8, torch.int16)
 _LINEAR, _LINEAR_OP = torch.nn.functional.linear, torch.ops.aten.linear.default
 _OWN_METHODS = frozenset(name for name, value in vars(ShimTensor).items() if callable(value))
 
 
+def _is_observed() -> bool:
+    """Whether anything above `__torch_dispatch__` has to see the next op."""
+    return torch.is_grad_enabled() or dispatch.is_autocast_on() or dispatch.is_transformed() or torch.jit.is_tracing()
+
+
 @functools.cache
-def _blend(kind: type[Tensor]) -> type[Tensor]:
+def _mixed_class(kind: type[Tensor]) -> type[Tensor]:
     """The class of a ShimTensor that the program wants as another subclass, such as torchvision's `Image`."""
     if kind is Tensor or issubclass(kind, ShimTensor):
         return ShimTensor if kind is Tensor else kind
@@ -206,25 +214,25 @@ def mark_wrapped(tensor: ShimTensor) -> None:
     tensor._shim = tensor._shim._replace(wrapped=True)
 
 
-def refill(tensor: ShimTensor, inside: Content, dtype: torch.dtype, device: torch.device) -> None:
+def set_inner(tensor: ShimTensor, inside: Content, dtype: torch.dtype, device: torch.device) -> None:
     """Put other content behind a ShimTensor."""
     with memory.inference_mode(tensor.is_inference()):
         subclass.copy_metadata(tensor, make(inside, dtype, device))
     tensor._shim = inside
 
 
-def follow(tensor: Tensor) -> None:
+def sync_metadata(tensor: Tensor) -> None:
     """After a write, which may have reshaped the inner tensor, give a ShimTensor the same geometry."""
     if isinstance(tensor, ShimTensor):
         inside, dtype = tensor._shim, tensor.dtype
         inner, storage = inside.inner, inside.storage
-        if _placing(tensor, dtype) != _placing(inner, dtype):
-            refill(tensor, inside, tensor.dtype, tensor.device)
+        if _geometry(tensor, dtype) != _geometry(inner, dtype):
+            set_inner(tensor, inside, tensor.dtype, tensor.device)
             if storage is not None and inner.layout == torch.strided and inner.is_contiguous():
                 storage.measure(inner)
 
 
-def _placing(tensor: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+def _geometry(tensor: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
     return subclass.geometry(tensor, dtype) if tensor.layout == torch.strided else tensor.shape
 
 
@@ -236,9 +244,9 @@ def shims_in(args: Any, kwargs: dict[str, Any]) -> list[ShimTensor]:
     return [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, ShimTensor)]
 
 
-def is_rounded(tensor: Tensor) -> bool:
-    """False for a stand-in whose values may have more digits than its dtype."""
-    return not isinstance(tensor, ShimTensor) or tensor._shim.storage is None or tensor._shim.storage.format.is_rounded
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it is a narrow float whose inner tensor holds its bits as integers."""
+    return isinstance(tensor, ShimTensor) and tensor.dtype.is_floating_point and tensor._shim.inner.dtype in _BITS
 
 
 def is_paired(tensor: Tensor) -> bool:
@@ -246,7 +254,7 @@ def is_paired(tensor: Tensor) -> bool:
     return isinstance(tensor, ShimTensor) and tensor.is_complex() and not tensor._shim.inner.is_complex()
 
 
-def has_bits(tensor: Tensor) -> bool:
+def is_conj_or_neg(tensor: Tensor) -> bool:
     """Whether its values are the conjugates or the negatives of those that its inner tensor shows."""
     return isinstance(tensor, ShimTensor) and (tensor._shim.is_conj or tensor._shim.is_neg)
 

@@ -16,18 +16,19 @@ from autoshim.ops.call import dtype_name
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
 from autoshim.routing.installation import Installation
-from autoshim.tensor import shim
+from autoshim.tensor import bits, shim
 from autoshim.tensor.scope import Scope
-from autoshim.tensor.shim import Content, Server, ShimTensor
+from autoshim.tensor.shim import Content, Dispatcher, ShimTensor
 from autoshim.tensor.storage import Format, Storage
 
 
 class StandIns:
-    def __init__(self, installation: Installation, server: Server) -> None:
+    def __init__(self, installation: Installation, dispatcher: Dispatcher) -> None:
         self.installation = installation
         self.router = installation.router
         self.backend = installation.backend
-        self.server = server
+        self.dispatcher = dispatcher
+        self.bit_kernels = self.backend.bit_kernels or bits
         self._entries = installation.policy.stand_ins
         #: The dtypes that have a stand-in on some device. Asking a device about itself waits until one turns up.
         self.dtypes = frozenset(dtype for entry in self._entries if not entry.sparse for dtype in entry.dtypes)
@@ -51,6 +52,11 @@ class StandIns:
         stand_in = self.stand_in(dtype, device)
         return dtype if stand_in is None else None if stand_in.is_paired else stand_in.store
 
+    def packs(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether a tensor of this dtype that is loaded or allocated there keeps its own bits."""
+        stand_in = self.stand_in(dtype, device)
+        return stand_in is not None and stand_in.is_packed
+
     def keeps_pairs(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether the device holds this complex dtype as pairs of real numbers."""
         stand_in = self.stand_in(dtype, device)
@@ -63,25 +69,23 @@ class StandIns:
         ours = self.stand_in(format.dtype, device, format.stand_in.sparse)
         return ours is not None and ours.store == format.stand_in.store
 
-    def format(self, stand_in: StandIn, dtype: torch.dtype, is_rounded: bool = True, is_mirror: bool = False) -> Format:
+    def format(self, stand_in: StandIn, dtype: torch.dtype, is_mirror: bool = False) -> Format:
         store = "host" if stand_in.store is None or is_mirror else dtype_name(stand_in.store)
         names = "sparse" if stand_in.sparse else dtype_name(dtype), store
-        return Format(self, stand_in, dtype, names, is_rounded, is_mirror)
+        return Format(self, stand_in, dtype, names, is_mirror)
 
-    def adopter(
-        self, dtype: torch.dtype, device: torch.device, sparse: bool = False, is_rounded: bool = True
-    ) -> Callable[[Tensor], Tensor]:
-        """What makes a tensor of this dtype and device from one that is stored as such a tensor should be."""
-        stand_in, server = self.stand_in(dtype, device, sparse), self.server
+    def adopter(self, dtype: torch.dtype, device: torch.device, sparse: bool = False) -> Callable[[Tensor], Tensor]:
+        """The function that wraps an inner tensor as a stand-in of this dtype and device, if those need one."""
+        stand_in, dispatcher = self.stand_in(dtype, device, sparse), self.dispatcher
         if stand_in is None:
             return lambda inner: inner
-        format = self.format(stand_in, dtype, is_rounded)
+        format = self.format(stand_in, dtype)
         device = self.backend.device() if device.index is None else device  # As a tensor reports it.
 
         def adopt(inner: Tensor) -> Tensor:
             if isinstance(inner, ShimTensor):
                 return inner
-            return shim.make(Content(inner, server, Storage(format, inner)), dtype, device)
+            return shim.make(Content(inner, dispatcher, Storage(format, inner)), dtype, device)
 
         return adopt
 
@@ -97,6 +101,8 @@ def _rule_for(stand_in: StandIn) -> Rule:
         remedy = 'If float32 will do, add this to autoshim.toml:\n[[stand_in]]\ndtype = "float64"\nstore = "float32"'
     elif stand_in.is_paired:
         reason += " Kept as pairs of float32."
+    elif stand_in.is_packed:
+        reason += " Computed in float32."
     elif store is not None:
         is_lossy = any(torch.finfo(dtype).eps < torch.finfo(store).eps for dtype in stand_in.dtypes)
         reason += f" Kept and computed in {dtype_name(store)}{', which loses precision' if is_lossy else ''}."

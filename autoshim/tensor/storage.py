@@ -19,7 +19,6 @@ class Format(NamedTuple):
     stand_in: StandIn
     dtype: torch.dtype
     names: tuple[str, str]  #: What the report calls the dtype, and where it is kept.
-    is_rounded: bool = True  #: False if the values may have more digits than the dtype.
     is_mirror: bool = False
 
 
@@ -35,7 +34,7 @@ class Mirror:
 
 
 class Storage:
-    """It keeps the memory that the stand-in takes beyond its dtype's own in the ledger, until the last view is gone."""
+    """Shared by a stand-in and its views. While it lives, the ledger counts their bytes beyond the dtype's own size."""
 
     __slots__ = ("_held", "format", "mirror")
 

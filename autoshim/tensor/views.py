@@ -14,7 +14,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy.model import StandIn
-from autoshim.tensor import pairs, precision, shim
+from autoshim.tensor import packing, pairs, precision, shim
 from autoshim.tensor.shim import Content, ShimTensor
 from autoshim.tensor.stand_ins import StandIns
 from autoshim.tensor.storage import Mirror, Storage
@@ -31,18 +31,20 @@ def is_view(call: Call) -> bool:
 def plan(stand_ins: StandIns, call: Call) -> Kernel:
     op, source = call.op, call.inputs[0]
     if not shim.unwrapped(source).is_cpu and (view := pairs.view(stand_ins, call)):
-        return _in_the_mode_of_its_base(view)
+        return _with_inference_mode_of_base(view)
     if op.name in REINTERPRETING and not shim.unwrapped(source).is_cpu:
         dtype = _dtype_of_view(call)
         stand_in = stand_ins.stand_in(dtype, source.device) or stand_ins.stand_in(source.dtype, source.device)
         if dtype == source.dtype:
-            return _in_the_mode_of_its_base(lambda source, dtype: _view(ops.get("alias"), source))
+            return _with_inference_mode_of_base(lambda source, dtype: _view(ops.get("alias"), source))
+        if stand_in is not None and op.family == "view" and _can_share_bits(stand_ins, source, dtype):
+            return _with_inference_mode_of_base(functools.partial(_view_of_bits, stand_ins))
         if stand_in is not None:
             return call.kernel(functools.partial(_through_mirror, stand_ins, stand_in))
-    return _in_the_mode_of_its_base(functools.partial(_view, op))
+    return _with_inference_mode_of_base(functools.partial(_view, op))
 
 
-def _in_the_mode_of_its_base(view: Kernel) -> Kernel:
+def _with_inference_mode_of_base(view: Kernel) -> Kernel:
     def kernel(source: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         # A view is an inference tensor just if its base is, whatever the thread's mode.
         if source.is_inference() == torch.is_inference_mode_enabled():
@@ -71,6 +73,17 @@ def _dtype_of_view(call: Call) -> torch.dtype:
     return precision.complex_dtype(call.arguments["self"].dtype)
 
 
+def _can_share_bits(stand_ins: StandIns, source: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the device holds the very bits of both a tensor and its view in another dtype."""
+    has_bits = shim.is_packed(source) or shim.unwrapped(source).dtype == source.dtype
+    return has_bits and (stand_ins.packs(dtype, source.device) or stand_ins.stand_in(dtype, source.device) is None)
+
+
+def _view_of_bits(stand_ins: StandIns, source: Tensor, dtype: torch.dtype) -> Tensor:
+    held = packing.container(dtype) if stand_ins.packs(dtype, source.device) else dtype
+    return stand_ins.adopter(dtype, source.device)(shim.unwrapped(source).view(held))
+
+
 def _through_mirror(stand_ins: StandIns, stand_in: StandIn, call: Call) -> Tensor:
     source = call.arguments["self"]
     # For PyTorch's own errors on strides that do not allow the view.
@@ -79,7 +92,7 @@ def _through_mirror(stand_ins: StandIns, stand_in: StandIn, call: Call) -> Tenso
     inner = call.replace(self=mirror.copy).run()
     storage = Storage(stand_ins.format(stand_in, inner.dtype, is_mirror=True), inner, mirror)
     with memory.inference_mode(source.is_inference()):
-        return shim.make(Content(inner, stand_ins.server, storage), inner.dtype, source.device)
+        return shim.make(Content(inner, stand_ins.dispatcher, storage), inner.dtype, source.device)
 
 
 def reshape_in_place(call: Call) -> Tensor:
@@ -88,8 +101,19 @@ def reshape_in_place(call: Call) -> Tensor:
     if shim.is_paired(tensor):
         return pairs.reshape_in_place(call)
     call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
-    shim.follow(tensor)
+    shim.sync_metadata(tensor)
     return tensor
+
+
+def ask_inner(call: Call) -> Any:
+    """An op on where its operands lie. A tensor that it returns is laid out, and so stored, as the last of them."""
+    last = call.inputs[-1]
+    result = call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
+    if not isinstance(result, Tensor) or not isinstance(last, ShimTensor):
+        return result
+    inside = shim.content(last)
+    storage = inside.storage and Storage(inside.storage.format._replace(is_mirror=False), result)
+    return shim.make(Content(result, inside.dispatcher, storage), last.dtype, last.device)
 
 
 def set_(call: Call) -> Tensor:

@@ -15,25 +15,25 @@ from torch import Tensor, nn
 
 from autoshim._torch import dispatch, identity, subclass
 from autoshim.tensor import shim
-from autoshim.tensor.shim import Content, Server, ShimTensor
+from autoshim.tensor.shim import Content, Dispatcher, ShimTensor
 
 
-def wrap_tensor(tensor: Tensor, server: Server) -> Tensor:
+def wrap_tensor(tensor: Tensor, dispatcher: Dispatcher) -> Tensor:
     """An alias of the tensor, through which gradients reach it. A Parameter itself becomes a ShimTensor."""
     if isinstance(tensor, nn.Parameter):
-        return _wrap_in_place(tensor, server)
-    result = _wrap_input(tensor, server)
+        return _wrap_in_place(tensor, dispatcher)
+    result = _wrap_input(tensor, dispatcher)
     if result is not tensor and tensor.is_leaf and result.requires_grad:
         result.retain_grad()
     return result
 
 
-def wrap_module(module: nn.Module, server: Server) -> nn.Module:
+def wrap_module(module: nn.Module, dispatcher: Dispatcher) -> nn.Module:
     for tensor in itertools.chain(module.parameters(), module.buffers()):
-        _wrap_in_place(tensor, server)
+        _wrap_in_place(tensor, dispatcher)
     for part in module.modules():  # Methods such as `generate` and `decode` call the parts directly.
         if not isinstance(part, torch.jit.ScriptModule) and not isinstance(part.forward, _Forward):
-            part.forward = _Forward(part.forward, server)
+            part.forward = _Forward(part.forward, dispatcher)
     return module
 
 
@@ -41,26 +41,26 @@ def is_wrapped(tensor: Tensor) -> bool:
     return isinstance(tensor, ShimTensor) and shim.content(tensor).wrapped
 
 
-def alias(tensor: Tensor, server: Server, wrapped: bool) -> Tensor:
+def alias(tensor: Tensor, dispatcher: Dispatcher, wrapped: bool) -> Tensor:
     """The same values outside any graph, as a wrapped tensor or as what the program would have without `wrap()`."""
     with dispatch.no_torch_function():
         values = tensor.detach()
-        inside = shim.content(values) if isinstance(values, ShimTensor) else Content(values, server)
+        inside = shim.content(values) if isinstance(values, ShimTensor) else Content(values, dispatcher)
         if not wrapped and inside.storage is None and not inside.is_neg:
             return inside.inner
         return shim.make(inside._replace(wrapped=wrapped), tensor.dtype, tensor.device)
 
 
-def _wrap_input(tensor: Tensor, server: Server) -> Tensor:
-    return tensor if is_wrapped(tensor) else _Crossing.apply(tensor, server, True)
+def _wrap_input(tensor: Tensor, dispatcher: Dispatcher) -> Tensor:
+    return tensor if is_wrapped(tensor) else _Crossing.apply(tensor, dispatcher, True)
 
 
-def _wrap_in_place(tensor: Tensor, server: Server) -> Tensor:
+def _wrap_in_place(tensor: Tensor, dispatcher: Dispatcher) -> Tensor:
     """Ties, and an optimizer that was made earlier, depend on the tensor's identity."""
     if isinstance(tensor, ShimTensor):
-        tensor.data = alias(tensor, server, wrapped=True)
+        tensor.data = alias(tensor, dispatcher, wrapped=True)
     elif not nn.parameter.is_lazy(tensor):
-        identity.become(tensor, alias(tensor, server, wrapped=True), tensor.grad)
+        identity.become(tensor, alias(tensor, dispatcher, wrapped=True), tensor.grad)
     return tensor
 
 
@@ -68,38 +68,38 @@ class _Crossing(torch.autograd.Function):
     """The identity, into or out of `wrap()`. Gradients cross the other way."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, server: Server, wrapped: bool) -> Tensor:
-        ctx.server, ctx.wrapped = server, wrapped
-        return alias(tensor, server, wrapped)
+    def forward(ctx: Any, tensor: Tensor, dispatcher: Dispatcher, wrapped: bool) -> Tensor:
+        ctx.dispatcher, ctx.wrapped = dispatcher, wrapped
+        return alias(tensor, dispatcher, wrapped)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Crossing.apply(gradient, ctx.server, not ctx.wrapped), None, None
+        return _Crossing.apply(gradient, ctx.dispatcher, not ctx.wrapped), None, None
 
 
 class _Forward:
     """A module's `forward` with the policy in force, also for the tensors that it makes from nothing, such as masks."""
 
-    def __init__(self, forward: Callable[..., Any], server: Server) -> None:
+    def __init__(self, forward: Callable[..., Any], dispatcher: Dispatcher) -> None:
         functools.update_wrapper(self, forward, updated=())  # Libraries read its signature.
-        self._forward, self._server = forward, server
+        self._forward, self._dispatcher = forward, dispatcher
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(self._wrapped, args))
         kwargs = {name: self._wrapped(value) for name, value in kwargs.items()}
         tensors = (tensor for tensor in subclass.nested_tensors((args, kwargs)) if not tensor.is_cpu)
         first = next(tensors, None)
-        with contextlib.nullcontext() if first is None else self._server.scope(first):
+        with contextlib.nullcontext() if first is None else self._dispatcher.scope(first):
             return self._forward(*args, **kwargs)
 
     def _wrapped(self, value: Any) -> Any:
         # Lengths and the like stay on the CPU, where PyTorch reads their memory directly.
         if all(tensor.is_cpu or is_wrapped(tensor) for tensor in subclass.nested_tensors(value)):
             return value  # The very object, as a module may fill a list or a dict that it is given.
-        return subclass.map_nested_tensors(lambda x: x if x.is_cpu else _wrap_input(x, self._server), value)
+        return subclass.map_nested_tensors(lambda x: x if x.is_cpu else _wrap_input(x, self._dispatcher), value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
-        return _Forward(copy.deepcopy(self._forward, memo), self._server)
+        return _Forward(copy.deepcopy(self._forward, memo), self._dispatcher)
 
     def __reduce__(self) -> Any:
         """A saved module must load without autoshim, so this is saved as the function inside."""

@@ -7,7 +7,7 @@ import autoshim
 STAND_INS = """
 [[stand_in]]
 dtype = ["bfloat16", "float8"]
-store = "float32"
+store = "packed"
 
 [[stand_in]]
 dtype = "complex64"

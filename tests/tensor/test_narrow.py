@@ -31,8 +31,8 @@ def around_every_value(dtype):
 def test_rounding_on_the_device_is_the_cpus(device, name):
     dtype = getattr(torch, name)
     values = around_every_value(dtype)
-    # Below this, a device that flushes subnormals keeps more bits than bfloat16 has.
-    values = values[~((values != 0) & (values.abs() < 2.0**-86))]
+    if dtype == BF16:  # A GPU may flush float32's denormals.
+        values = values[~((values != 0) & (values.abs() < torch.finfo(BF16).tiny))]
     assert_same_as_cpu(device, lambda x: x.to(dtype).float(), values, **EXACT)
 
 
@@ -138,7 +138,7 @@ def test_a_transformer_layer_trains_without_a_copy_to_the_host(device):
 
 
 def test_the_report_shows_the_calls_and_the_extra_memory(device):
-    x = rand(1000, dtype=BF16).to(device)
+    x = rand(1000).to(device).bfloat16()
     with autoshim.profile() as before:
         pass
     with autoshim.profile() as profile:
@@ -146,7 +146,7 @@ def test_the_report_shows_the_calls_and_the_extra_memory(device):
             x * x[0]
 
     def peak(region):
-        return next(entry.peak_extra_bytes for entry in region.report.storage if entry.dtype == "bfloat16")
+        return next((each.peak_extra_bytes for each in region.report.storage if each.dtype == "bfloat16"), 0)
 
     assert routes(profile) == {"mul": "cast"}
     assert profile.report.rows[0].calls == 3

@@ -1,4 +1,4 @@
-"""The session's ShimTensors: which policy applies to one now, since it may outlive the `enable()` that made it."""
+"""Dispatching the ops of ShimTensors under the current policy, as one may outlive the `enable()` that made it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ Wrappable = TypeVar("Wrappable", Tensor, nn.Module)
 _NO_SCOPE = nullcontext()
 
 
-class Shims:
+class ShimDispatcher:
+    """Finds, caches and runs the plan for each op on a ShimTensor."""
+
     def __init__(self, unregistered: Callable[[torch.device], Installation | None]) -> None:
         self._unregistered = unregistered
         self._installed: dict[str, StandIns] = {}  #: By device type, as is the next.
@@ -40,6 +42,7 @@ class Shims:
         self._installed[device_type] = StandIns(installation, self)
         factories.add_layers(self._installed[device_type])
         self._plans.clear()
+        installation.undo.enter_context(subclass.passing_only_for_parameter(ShimTensor))
         installation.undo.callback(self._plans.clear)
         installation.undo.callback(self._installed.pop, device_type)
 
@@ -57,7 +60,7 @@ class Shims:
         stand_ins = self._stand_ins(tensor.device, [tensor] if isinstance(tensor, ShimTensor) else [])
         return _NO_SCOPE if stand_ins is None else stand_ins.scope()
 
-    def serve(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that has a ShimTensor among its arguments."""
         kernel = self._kernels.get(overload)
         if kernel is None:
@@ -99,7 +102,7 @@ class Shims:
         return shim.make(Content(result, self, wrapped=True), result.dtype, result.device)
 
     def _stand_ins(self, place: torch.device, tensors: list[ShimTensor]) -> StandIns | None:
-        """The device's present ones, unless they would not store these tensors as they are stored."""
+        """The device's current stand-ins, or those that made the tensors if the policy now stores them otherwise."""
         stand_ins = self._installed.get(place.type) or self._unhooked.get(place.type) or self._without_hooks(place)
         for tensor in tensors:
             storage = shim.content(tensor).storage

@@ -1,0 +1,65 @@
+"""DirectML's forms of the kernels in `autoshim.tensor.bits`, which documents them. They pass no hook."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from autoshim import ops
+from autoshim._torch import dispatch, memory
+from autoshim.backends.directml import converting, copying, native
+
+_and, _xor, _add, _mul, _gather = (
+    dispatch.backend_kernel(ops.get(name).overload, "PrivateUse1")
+    for name in ("bitwise_and.Tensor_out", "bitwise_xor.Tensor_out", "add.out", "mul.out", "gather.out")
+)
+
+
+def round_to_bfloat16(values: Tensor) -> Tensor:
+    """Multiply the values that round up by 1 + 2**-8, and then clear the low 16 bits of all.
+
+    The plugin's bitwise kernels work on the bits of floats. No step has a result smaller or larger than bfloat16 can
+    hold, so this is exact at both ends of the range, where a formula that scales the values is not.
+    """
+    low_17_bits, one_and_bit_15, nudge, bit_15, high_16_bits = _constants(values.device)
+    result = native.empty(values.shape, torch.float32, values.device)
+    # A float just above 1 that holds the low bits. Bit 15 is inverted, so it is set for the values that round down.
+    _and(values, low_17_bits, out=result)
+    _xor(result, one_and_bit_15, out=result)
+    # A tie that rounds down to even is exactly 1. Floats are denser below 1, so only it moves, which sets its bit 15.
+    _add(result, nudge, out=result)
+    _and(result, bit_15, out=result)
+    _xor(result, one_and_bit_15, out=result)
+    _mul(result, values, out=result)
+    _and(result, high_16_bits, out=result)
+    return result
+
+
+@functools.cache
+def _constants(device: torch.device) -> list[Tensor]:
+    """Each is uploaded as two elements: the plugin fills in a single one as a number, which need not keep its bits."""
+    patterns = 0x0001FFFF, 0x3F808000, 0xB3400000, 0x00008000, 0xFFFF0000  # The third is -0.75 * 2**-24.
+    with memory.inference_mode(False):
+        pairs = (torch.tensor([bits, bits], device="cpu").int().view(torch.float32) for bits in patterns)
+        return [native.alias(copying.upload(pair, device), (), ()) for pair in pairs]
+
+
+def look_up(table: Tensor, codes: Tensor) -> Tensor:
+    """DirectML counts a negative index from the table's end, which is where the code lies if read as unsigned."""
+    index = native.view(copying.packed(codes, torch.int32), (-1,))
+    return native.view(_gather(table, 0, index, out=native.empty(index.shape, table.dtype, table.device)), codes.shape)
+
+
+def upper_halves(values: Tensor) -> Tensor:
+    count, device = len(values), values.device
+    halves = native.view(converting.reinterpret(values, torch.int16), (count, 2))
+    second = native.alias(_one(device), (count, 1), (0, 0))
+    return native.view(_gather(halves, 1, second, out=native.empty((count, 1), torch.int16, device)), (count,))
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    with memory.inference_mode(False):
+        return native.scalar(1, torch.int32, device)
