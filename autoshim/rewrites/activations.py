@@ -78,7 +78,7 @@ def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     value, gate = flatten_around(upcast(x), dim).chunk(2, 1)
     gate = gate.sigmoid()
     of_value = flatten_around(upcast(grad), dim) * gate
-    return torch.cat([of_value, of_value * value * one_minus(gate)], 1).view(x.shape)
+    return torch.cat([of_value, of_value * one_minus(gate) * value], 1).view(x.shape)
 
 
 @rewrite("hardshrink")
@@ -115,6 +115,11 @@ def softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) ->
 @rewrite("threshold")
 def threshold(x: Tensor, threshold: float, value: float) -> Tensor:
     return where(x <= constant(threshold, x), value, x)
+
+
+@rewrite("threshold_backward")
+def threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return where(x <= constant(threshold, x), 0, grad)
 
 
 @rewrite("relu")

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
-from autoshim.rewrites import integers
-from autoshim.rewrites.basics import Operand, clone, constant, is_integer, item, promote, where
+from autoshim.ops.call import Call
+from autoshim.rewrites import integers, quotients
+from autoshim.rewrites.basics import (
+    EXACT_IN_FLOAT32,
+    Operand,
+    clone,
+    constant,
+    dtype_and_device,
+    is_floating,
+    is_integer,
+    item,
+    promote,
+    where,
+)
 from autoshim.rewrites.registry import rewrite
 
 
@@ -24,7 +39,7 @@ def lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
 def lerp_(start: Tensor, end: Tensor, weight: float) -> Tensor:
     """Adam's update of its first moment: worth a form that needs no copy."""
     if abs(weight) < 0.5 and start.dtype is torch.float32:
-        return start.add_(end - start, alpha=weight)
+        return start.add_((end - start).mul_(weight))
     return start.copy_(lerp(start, end, weight))
 
 
@@ -41,6 +56,17 @@ def add(first: Operand, second: Operand, alpha: float) -> Tensor:
     if alpha != 1:
         second = second * alpha if second.is_floating_point() else integers.scaled(second, alpha)
     return first + second
+
+
+def _is_all_float32(call: Call) -> bool:
+    operands = call.arguments["self"], call.arguments["other"]
+    return all(isinstance(each, Tensor) and each.dtype == torch.float32 and each.dim() for each in operands)
+
+
+@rewrite("add_.Tensor", when=lambda call: call.arguments["alpha"] != 1 and _is_all_float32(call))
+def add_(tensor: Tensor, other: Tensor, alpha: float) -> Tensor:
+    """An optimizer's step, in a form that needs no copy."""
+    return tensor.add_(other * alpha)
 
 
 @rewrite("sub.Tensor", "sub.Scalar")
@@ -70,28 +96,44 @@ def addcdiv(tensor: Tensor, first: Tensor, second: Tensor, value: float) -> Tens
     return add(tensor, first / second, value)
 
 
+def _on_the_host(operand: Operand) -> float | None:
+    """The operand's value, if reading it needs no copy from the device."""
+    return item(operand) if not isinstance(operand, Tensor) or (operand.is_cpu and operand.dim() == 0) else None
+
+
 def _division(dividend: Operand, divisor: Operand) -> list[Tensor]:
     operands = promote(dividend, divisor)
-    is_known = not isinstance(divisor, Tensor) or (divisor.is_cpu and divisor.dim() == 0)
-    if is_integer(operands[0]) and is_known and item(divisor) == 0:
+    if is_integer(operands[0]) and _on_the_host(divisor) == 0:
         raise Unservable("an integer is divided by zero")
     return operands
+
+
+def _divides_exactly(divisor: Operand) -> bool:
+    """Whether it is 1, 2, 4 or a higher power of two, by which a quotient is neither rounded nor overflows."""
+    number = _on_the_host(divisor)
+    return number is not None and 1 <= number <= EXACT_IN_FLOAT32 and math.frexp(number)[0] == 0.5
 
 
 @rewrite("div.Tensor", "div.Tensor_mode")
 def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -> Tensor:
     if not rounding_mode:
         return torch.div(*promote(dividend, divisor, floating=True))
-    dividend, divisor = _division(dividend, divisor)
-    if is_integer(dividend):
-        return integers.divide(dividend, divisor, floor=rounding_mode == "floor")[0]
-    quotient = dividend / divisor
+    a, b = _division(dividend, divisor)
+    if is_integer(a):
+        return integers.divide(a, b, floor=rounding_mode == "floor")[0]
     if rounding_mode == "trunc":
-        return trunc(quotient)
-    # A negative quotient that has vanished still rounds down. PyTorch goes by the remainder, which infinity lacks.
-    zero = constant(0, quotient)
-    floor = where((quotient == zero) & (dividend * divisor.sign() < zero), -1, quotient.floor())
-    return where(dividend.isinf() & (divisor != zero), math.nan, floor)
+        dtype = dtype_and_device((dividend, divisor))[0]
+        if dtype != a.dtype:  # PyTorch first rounds the quotient to 16 bits, which hides float32's last.
+            return trunc((a / b).to(dtype))
+        return trunc(a / b) if _divides_exactly(divisor) else quotients.truncated(a, b)
+    zero = constant(0, a)
+    if _divides_exactly(divisor):
+        floor = (a / b).floor_()
+        floor = where((floor == zero) & (a < zero), -1, floor)  # The quotient has underflowed.
+    else:
+        floor = quotients.floored(a, b)
+    # PyTorch goes by the remainder, which infinity lacks.
+    return where(a.isinf() & (b != zero), math.nan, floor)
 
 
 @rewrite("floor_divide")
@@ -99,22 +141,54 @@ def floor_divide(dividend: Operand, divisor: Operand) -> Tensor:
     return div(dividend, divisor, "floor")
 
 
-@rewrite("remainder.Tensor", "remainder.Scalar_Tensor")
-def remainder(dividend: Operand, divisor: Operand) -> Tensor:
-    dividend, divisor = _division(dividend, divisor)
-    if is_integer(dividend):
-        return integers.divide(dividend, divisor, floor=True)[1]
-    rest = dividend.fmod(divisor)
-    return torch.where(rest * divisor.sign() < 0, rest + divisor, rest)
+def _modulo(dividend: Operand, divisor: Operand, floor: bool) -> Tensor:
+    dtype = dtype_and_device((dividend, divisor))[0]
+    if dtype in (torch.float16, torch.bfloat16):  # PyTorch rounds a number to the tensor's dtype first.
+        dividend, divisor = (
+            torch.as_tensor(each, device=getattr(each, "device", "cpu")).to(dtype) for each in (dividend, divisor)
+        )
+    a, b = _division(dividend, divisor)
+    if is_integer(a):
+        return integers.divide(a, b, floor=floor)[1]
+    rest = trunc(a / b).mul_(-b).add_(a) if _divides_exactly(divisor) else quotients.remainder(a, b)
+    return torch.where(rest * b.sign() < constant(0, rest), rest + b, rest) if floor else rest
 
 
-@rewrite("fmod.Tensor")
-def fmod(dividend: Operand, divisor: Operand) -> Tensor:
-    dividend, divisor = _division(dividend, divisor)
-    if is_integer(dividend):
-        return integers.divide(dividend, divisor, floor=False)[1]
-    rest = dividend.abs().remainder(divisor.abs())
-    return torch.where(dividend < 0, -rest, rest)
+rewrite("remainder.Tensor", "remainder.Scalar_Tensor")(functools.partial(_modulo, floor=True))
+rewrite("fmod.Tensor")(functools.partial(_modulo, floor=False))
+
+# These are what PyTorch computes for such exponents, and are exact where exp(exponent * log(base)) is not.
+_SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    0: torch.ones_like,
+    1: clone,
+    3: lambda x: (x * x).mul_(x),
+    -1: torch.reciprocal,
+    -2: lambda x: (x * x).reciprocal_(),
+    0.5: torch.sqrt,
+    -0.5: torch.rsqrt,
+}
+
+
+@rewrite("pow.Tensor_Scalar", when=is_floating)
+def float_to_a_number(base: Tensor, exponent: float) -> Tensor:
+    if exponent == 2 and base.is_floating_point():
+        return base * base
+    (x,) = promote(base, floating=True)
+    if exponent in _SIMPLE_POWERS:
+        return _SIMPLE_POWERS[exponent](x)
+    if not abs(exponent) < EXACT_IN_FLOAT32:
+        return float_power(x, exponent)
+    return natively("pow.Tensor_Scalar", where(x.isinf(), math.inf, x) if exponent % 1 else x, exponent)
+
+
+@rewrite("pow.Tensor_Tensor", when=is_floating)
+def float_power(base: Operand, exponent: Operand) -> Tensor:
+    """A GPU computes exp(exponent * log(base)), and takes only small whole powers of a negative base."""
+    base, exponent = promote(base, exponent)
+    is_even = exponent.abs() >= EXACT_IN_FLOAT32
+    base = torch.where(is_even | (base.isinf() & (exponent != exponent.floor())), base.abs(), base)
+    result = torch.where(exponent == 1, base, natively("pow.Tensor_Tensor", base, exponent))
+    return where((exponent == 0) | (base == 1), 1, result)
 
 
 @rewrite("pow.Tensor_Scalar", "pow.Tensor_Tensor")
@@ -143,7 +217,11 @@ def ceil_of_integers(tensor: Tensor) -> Tensor:
 
 @rewrite("trunc")
 def trunc(tensor: Tensor) -> Tensor:
-    return torch.where(tensor < 0, tensor.ceil(), tensor.floor()) if tensor.is_floating_point() else clone(tensor)
+    return (
+        torch.where(tensor < constant(0, tensor), tensor.ceil(), tensor.floor())
+        if tensor.is_floating_point()
+        else clone(tensor)
+    )
 
 
 @rewrite("round.decimals")

@@ -172,6 +172,14 @@ def one_minus(tensor: Tensor) -> Tensor:
     return tensor.neg().add_(1)
 
 
+def polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
+    """`terms[0] + terms[1] * x + ...`, by Horner's rule."""
+    total = x * terms[-1]
+    for term in reversed(terms[1:-1]):
+        total.add_(term).mul_(x)
+    return total.add_(terms[0])
+
+
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
     return where(mask, scalar_tensor(1, dtype, mask.device), 0)

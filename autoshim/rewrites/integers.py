@@ -24,17 +24,30 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor * constant(factor % 256 if tensor.dtype == torch.uint8 else factor, tensor)
 
 
+class LongDivision:
+    """Division by one divisor, in digits that float32 estimates. They err towards zero, so a rest keeps its sign."""
+
+    def __init__(self, divisor: Tensor) -> None:
+        self.minus_divisor = scaled(divisor, -1)
+        self.inverse = divisor.float().reciprocal_().mul_(1 - 2.0**-_BITS_PER_ESTIMATE)
+
+    def step(self, rest: Tensor) -> tuple[Tensor, Tensor]:
+        """The next digit, to be added to the quotient, and the new rest. One more divisor may fit in the last rest."""
+        digit = (rest.float() * self.inverse).to(rest.dtype)
+        return digit, (digit * self.minus_divisor).add_(rest)
+
+
 def divide(dividend: Tensor, divisor: Tensor, floor: bool) -> tuple[Tensor, Tensor]:
-    """The quotient and the remainder, by long division with estimates that err towards zero."""
+    """The quotient and the remainder."""
     estimates = torch.iinfo(dividend.dtype).bits // _BITS_PER_ESTIMATE + 1
     if dividend.element_size() < 4:
         dividend, divisor = dividend.int(), divisor.int()
-    zero, minus_divisor = constant(0, dividend), scaled(divisor, -1)
-    inverse = divisor.float().reciprocal() * (1 - 2.0**-_BITS_PER_ESTIMATE)
-    quotient, rest = zero, dividend
-    for _ in range(estimates):
-        digit = (rest.float() * inverse).to(rest.dtype)
-        quotient, rest = quotient + digit, rest + digit * minus_divisor
+    division = LongDivision(divisor)
+    zero, minus_divisor, inverse = constant(0, dividend), division.minus_divisor, division.inverse
+    quotient, rest = division.step(dividend)
+    for _ in range(estimates - 1):
+        digit, rest = division.step(rest)
+        quotient = quotient + digit
     # One more divisor may still fit, and then the rest keeps its sign or vanishes.
     negative = dividend.float() < 0
     opposite = negative ^ (inverse < 0)

@@ -14,6 +14,7 @@ from autoshim.rewrites.basics import (
     clamp_min,
     constant,
     flatten_around,
+    indicator,
     one_minus,
     promote,
     require_floating,
@@ -34,17 +35,22 @@ def _spread(grad: Tensor, losses: Tensor, reduction: int) -> Tensor:
     return upcast(grad) / losses.numel() if reduction == _MEAN else upcast(grad)
 
 
+def _rows_and_targets(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores as (batch, class, place), and the targets as (batch, 1, place)."""
+    rows = flatten_around(scores, min(scores.dim() - 1, 1))
+    return rows, target.long().reshape(len(rows), 1, -1)
+
+
 def _classes(scores: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The scores as (batch, class, place), and for each place whether it counts, and its class."""
-    scores = flatten_around(scores, min(scores.dim() - 1, 1))
-    target = target.long().reshape(len(scores), 1, -1)
+    """The rows of scores, and for each place whether it counts, and its class."""
+    scores, target = _rows_and_targets(scores, target)
     counted = target != constant(ignore_index, target)
     return scores, counted, where(counted, target, 0)
 
 
 def _weights(weight: Tensor | None, counted: Tensor, classes: Tensor, dtype: torch.dtype) -> Tensor:
     if weight is None:
-        return counted.to(dtype)
+        return indicator(counted, dtype)
     return where(counted, weight.to(dtype).index_select(0, classes.view(-1)).view(classes.shape), 0)
 
 
@@ -66,13 +72,15 @@ def nll_loss(
     if weight is not None and weight.shape != rows.shape[1:2]:
         raise Unservable("there must be a weight for each class")
     terms = where(counted, upcast(pick(rows, classes)), 0)
-    weights = counted
+    is_unreduced = reduction == _NONE and scores.dim() > 1
+    if weight is not None or not is_unreduced:
+        weights = _weights(weight, counted, classes, terms.dtype)
     if weight is not None:
-        terms *= (weights := _weights(weight, counted, classes, terms.dtype))
-    if reduction == _NONE and scores.dim() > 1:
+        terms *= weights
+    if is_unreduced:
         return terms.neg_().view(target.shape), terms.new_zeros(())
-    total = weights.sum(dtype=terms.dtype)
-    return constant(0, total).addcdiv(terms.sum(), total, value=-1) if reduction == _MEAN else terms.sum().neg_(), total
+    total, loss = weights.sum(), terms.sum().neg_()
+    return loss.div_(total) if reduction == _MEAN else loss, total
 
 
 @rewrite("nll_loss_backward", "nll_loss2d_backward")
@@ -85,13 +93,18 @@ def nll_loss_backward(
     ignore_index: int,
     total_weight: Tensor,
 ) -> Tensor:
-    rows, counted, classes = _classes(scores, target, ignore_index)
-    grad = upcast(grad).reshape(classes.shape if reduction == _NONE else ())
-    weights = _weights(weight, counted, classes, grad.dtype)
-    if reduction == _MEAN:
-        grad = grad / weights.sum()  # `total_weight` overflows in half.
-    pulls = where(counted, -grad * weights, 0).to(scores.dtype)
-    return where(classes == arange(rows.shape[1], classes).view(-1, 1), pulls, 0).view(scores.shape)
+    rows, target = _rows_and_targets(scores, target)
+    pulls = upcast(grad).reshape(target.shape if reduction == _NONE else ()).neg()
+    # In the usual case the comparison below is enough, since an ignored target equals no class.
+    if weight is None and not 0 <= ignore_index < rows.shape[1] and (reduction != _MEAN or scores.itemsize > 2):
+        pulls = pulls.div_(total_weight) if reduction == _MEAN else pulls
+    else:
+        _, counted, classes = _classes(scores, target, ignore_index)
+        weights = _weights(weight, counted, classes, pulls.dtype)
+        if reduction == _MEAN:
+            pulls /= weights.sum()  # `total_weight` overflows in half.
+        pulls = where(counted, pulls * weights, 0)
+    return where(target == arange(rows.shape[1], target).view(-1, 1), pulls.to(scores.dtype), 0).view(scores.shape)
 
 
 @rewrite("binary_cross_entropy")

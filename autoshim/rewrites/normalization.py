@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from autoshim.errors import Unservable
 from autoshim.rewrites.basics import flatten_around, upcast, where, wrap_dim
 from autoshim.rewrites.registry import rewrite
 
@@ -137,3 +138,16 @@ def layer_norm_backward(
     normal *= (grad * normal).mean(1, keepdim=True)
     of_x = normal.add_(grad.mean(1, keepdim=True)).sub_(grad).mul_(-rstd)
     return of_x.view(x.shape), of_weight, of_bias
+
+
+@rewrite("rms_norm")
+def rms_norm(x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    """In float32. The kernel of torch 2.4 squares in the input's dtype, so float16 overflows from 256 on."""
+    count = len(normalized_shape)
+    if not count or list(x.shape[-count:]) != normalized_shape or not x.is_floating_point():
+        raise Unservable("the input does not suit the norm")
+    if weight is not None and list(weight.shape) != normalized_shape:
+        raise Unservable("the weight does not suit the norm")
+    wide, eps = upcast(x), torch.finfo(x.dtype).eps if eps is None else eps
+    normal = wide * ((wide * wide).mean(list(range(-count, 0)), keepdim=True) + eps).rsqrt()
+    return normal if weight is None else normal * weight

@@ -47,7 +47,7 @@ def logical_xor(first: Tensor, second: Tensor) -> Tensor:
     return first.bool() ^ second.bool()
 
 
-@rewrite("sign")
+@rewrite("sign", "sgn")
 def sign(tensor: Tensor) -> Tensor:
     return clone(tensor) if tensor.dtype == torch.bool else (tensor > 0).int() - (tensor < 0).int()
 

@@ -1,14 +1,21 @@
-"""Logarithms, exponentials and roots, in forms that neither overflow nor cancel."""
+"""Logarithms, exponentials, hyperbolic and error functions, in forms that neither overflow nor cancel.
+
+A GPU computes many of these to an absolute error of about 1e-7, which leaves nothing of a small result. Near a zero
+of the function, a few terms of its Taylor series take over.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import Operand, clamp_max, one_minus, promote, require_real, where
+from autoshim.rewrites.basics import Operand, clamp_max, constant, one_minus, polynomial, promote, require_real, where
 from autoshim.rewrites.registry import rewrite
 
 
@@ -66,30 +73,116 @@ def exp2(tensor: Tensor) -> Tensor:
     return (promote(tensor, floating=True)[0] * math.log(2)).exp()
 
 
-def _single(tensor: Tensor) -> Tensor:
+def single(tensor: Operand) -> Tensor:
+    """The operand in float32, for a formula whose series has no more digits than that."""
     (x,) = promote(tensor, floating=True)
     if x.dtype != torch.float32:
         raise Unservable("its series is as exact as float32 only")
     return x
 
 
+def _with_odd_series(x: Tensor, reach: float, terms: Sequence[float], elsewhere: Tensor) -> Tensor:
+    """`terms[0] * x + terms[1] * x ** 3 + ...` where `abs(x) < reach`."""
+    square = x * x
+    return torch.where(square < constant(reach**2, x), polynomial(square, terms).mul_(x), elsewhere)
+
+
 @rewrite("expm1")
 def expm1(tensor: Tensor) -> Tensor:
-    x = _single(tensor)
-    return torch.where(x.abs() < 0.03, (x / 6).add_(0.5).mul_(x).add_(1).mul_(x), x.exp().sub_(1))
+    x = single(tensor)
+    return torch.where(x.abs() < constant(0.03, x), polynomial(x, (1, 1 / 2, 1 / 6)).mul_(x), x.exp().add_(-1))
+
+
+def _with_log1p_series(x: Tensor, elsewhere: Tensor, unit: float = 1) -> Tensor:
+    """`log1p(x) / unit` near 0, by the series of 2 atanh(x / (2 + x))."""
+    ratio = x / (x + 2)
+    series = polynomial(ratio * ratio, (2 / unit, 2 / 3 / unit)).mul_(ratio)
+    return torch.where(x.abs() < constant(0.06, x), series, elsewhere)
 
 
 @rewrite("log1p")
 def log1p(tensor: Tensor) -> Tensor:
-    """Near 0 by the series of 2 atanh(x / (2 + x))."""
-    x = _single(tensor)
-    near = x / (x + 2)
-    near *= (near * near).mul_(2 / 3).add_(2)
-    return torch.where(x.abs() < 0.06, near, (x + 1).log_())
+    x = single(tensor)
+    return _with_log1p_series(x, (x + 1).log_())
+
+
+def _logarithm(name: str, base: float, tensor: Tensor) -> Tensor:
+    x = single(tensor)
+    return _with_log1p_series(x + -1, natively(name, x), math.log(base))
+
+
+for _name, _base in (("log", math.e), ("log2", 2), ("log10", 10)):
+    rewrite(_name)(functools.partial(_logarithm, _name, _base))
+
+
+@rewrite("special_entr")
+def entr(tensor: Tensor) -> Tensor:
+    (x,) = promote(tensor, floating=True)
+    return where(x < 0, -math.inf, xlogy(x, x).neg_())
+
+
+@rewrite("tanh")
+def tanh(tensor: Tensor) -> Tensor:
+    x = single(tensor)
+    return _with_odd_series(x, 0.06, (1, -1 / 3), natively("tanh", x))
+
+
+@rewrite("sinh")
+def sinh(tensor: Tensor) -> Tensor:
+    """From `exp(x / 2)`, since `exp(x)` overflows before the result does."""
+    x = single(tensor)
+    up = (x * 0.5).exp_()
+    down = up.reciprocal()
+    return _with_odd_series(x, 0.1, (1, 1 / 6), down.neg().add_(up).mul_(0.5).mul_(down.add_(up)))
+
+
+@rewrite("cosh")
+def cosh(tensor: Tensor) -> Tensor:
+    """From `exp(abs(x) / 2)`, since `exp(x)` overflows before the result does."""
+    root = single(tensor).abs().mul_(0.5).exp_()
+    half = (root * 0.5).mul_(root)
+    return half.reciprocal().mul_(0.25).add_(half)
+
+
+def _with_asymptote(size: Tensor, nearer: Tensor) -> Tensor:
+    """`log(2 * size)` where it equals `asinh` and `acosh`, whose own formulas overflow."""
+    return torch.where(size > constant(1e4, size), size.log().add_(math.log(2)), nearer)
 
 
 @rewrite("asinh")
 def asinh(tensor: Tensor) -> Tensor:
-    x = _single(tensor)
-    result = log1p((x * x).div_((x * x).add_(1).sqrt_().add_(1)).add_(x.abs()))
-    return torch.where(x.abs() > 1e4, x.abs().log_().add_(math.log(2)), result).mul_(x.sign())
+    x = single(tensor)
+    size = x.abs()
+    result = _with_asymptote(size, (x * x).add_(1).sqrt_().add_(size).log_()).mul_(x.sign())
+    return _with_odd_series(x, 0.15, (1, -1 / 6, 3 / 40), result)
+
+
+@rewrite("acosh")
+def acosh(tensor: Tensor) -> Tensor:
+    x = single(tensor)
+    excess = x + -1
+    return _with_asymptote(x, (x + 1).sqrt_().mul_(excess.sqrt()).add_(excess).log1p())
+
+
+@rewrite("atanh")
+def atanh(tensor: Tensor) -> Tensor:
+    x = single(tensor)
+    return _with_odd_series(x, 0.1, (1, 1 / 3, 1 / 5), (x + 1).div_(one_minus(x)).log_().mul_(0.5))
+
+
+@rewrite("erf")
+def erf(tensor: Tensor) -> Tensor:
+    x = single(tensor)
+    return _with_odd_series(x, 0.2, [term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10)], natively("erf", x))
+
+
+# A minimax fit of `erfc(x) * exp(x * x) / t` in `t = 1 / (1 + x / 2)`, to 1.4e-6 of its value for x from 0 to 10.1.
+_ERFC_TERMS = (0.282328382, 0.277624106, 0.281278507, 0.0384936312, 0.388369937, -0.35612592, 0.0880299659)
+
+
+@rewrite("erfc")
+def erfc(tensor: Tensor) -> Tensor:
+    x = single(tensor)
+    t = x.abs().mul_(0.5).add_(1).reciprocal_()
+    tail = polynomial(t, _ERFC_TERMS).mul_(t).mul_(x.neg().mul_(x).exp_())
+    return torch.where(x < constant(0.5, x), one_minus(natively("erf", x)), tail)

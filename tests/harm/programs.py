@@ -204,7 +204,6 @@ class Program:
         if any(self.memory(tensor).eps for tensor in inputs):
             is_finite = all(map(math.isfinite, numbers)) and "inf" not in line.code.replace("inference", "")
             _require(kind.stable and (is_finite or kind.result == "moves"))
-        _require(kind.keeps_nan or recorded or not any(map(math.isnan, numbers)))
         _require(not kind.sees_zero_sign or not any(n == 0 and math.copysign(1, n) < 0 for n in numbers))
         _require(not (kind.breaks_ties and recorded) or len(set(map(repr, numbers))) == len(numbers))
         _require(not kind.sees_strides or self.memory(inputs[0]).contiguous)
@@ -249,7 +248,6 @@ class Program:
             _require(kind.has_one_formula or not (any(map(math.isinf, numbers)) and any(map(math.isnan, found))))
             # Multiples of 1/8 up to 8 fit even bfloat16, so no order of evaluation rounds them.
             is_short = all(n * 8 % 1 == 0 and abs(n) <= 8 for n in (*numbers, *found) if math.isfinite(n))
-            is_short &= "alpha=3" not in line.code  # A kernel may divide the other operand by the factor.
             if eps or kind.result == "rounds" or not is_short:
                 eps = max(eps, precision)
         elif eps:

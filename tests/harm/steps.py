@@ -23,8 +23,6 @@ class Kind(NamedTuple):
     result: str = "moves"
     #: Whether a rounding error in an operand stays small. If not, the op only gets exact operands.
     stable: bool = False
-    #: Whether NaN must pass even where autograd does not record.
-    keeps_nan: bool = True
     #: Whether IEEE 754 says where inf turns into NaN. In `lerp` or `softmax`, that depends on how it is written.
     has_one_formula: bool = False
     #: Whether each element depends on the same element of the operands alone, so that it may overwrite one.
@@ -148,7 +146,6 @@ KINDS = {
         {a}.relu(); {a}.clamp({s}, {r}); {a}.clamp(min={s}); {a}.clamp(max={c}); {a}.maximum({b}); {a}.minimum({b})
         F.hardtanh({a}); F.relu6({a}); F.threshold({a}, {p}, {n}); F.hardshrink({a}, {p}); {a}.sign()
         """,
-        keeps_nan=False,
         elementwise=True,
     ),
     "piecewise": Kind(
@@ -158,7 +155,6 @@ KINDS = {
         F.hardswish({a}); {a}.atan()
         """,
         "rounds",
-        keeps_nan=False,
         elementwise=True,
     ),
     "comparison": Kind(
@@ -205,7 +201,6 @@ KINDS = {
         {a}.sort(dim={d}, stable=True).values; {a}.argsort(dim={d}, descending={keep}, stable=True)
         {a}.count_nonzero(); {a}.nonzero()
         """,
-        keeps_nan=False,
     ),
     "selection": Kind(
         2,
@@ -213,7 +208,6 @@ KINDS = {
         {v}.topk(2, {d}).values; {a}.sort({d}).values; {a}.cummax({d}).values; {v}.median({d}).values
         F.max_pool1d({m}, 2, ceil_mode={keep}); F.max_pool2d({m}[None], 2, ceil_mode={keep})
         """,
-        keeps_nan=False,
         breaks_ties=True,
     ),
     "product": Kind(

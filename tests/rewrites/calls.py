@@ -131,6 +131,11 @@ def _unsampled():
         yield name, (x, 1.5, 2), {}
     for name in ("pow.Scalar", "remainder.Scalar_Tensor"):
         yield name, (2.5, x), {}
+    yield "add_.Tensor", (x, x.flip(0)), {"alpha": -0.1}
+    yield "_log_softmax", (x, 1, False), {}
+    yield "rms_norm", (x, [4], x[0], 1e-3), {}
+    for name in ("add.Tensor", "sub.Tensor"):
+        yield name, (x.half(), 1.5), {}
     for weight in (0.1, 0.9):
         yield "lerp_.Scalar", (x, x.flip(0), weight), {}
     for reduce in ("add", "multiply"):

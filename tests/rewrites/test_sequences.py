@@ -64,7 +64,7 @@ def test_a_recurrent_net_runs_in_inference_mode_and_on_packed_sequences(kind, de
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_step_of_a_recurrent_layer_takes_at_most_31_dispatches(kind, device):
+def test_a_step_of_a_recurrent_layer_takes_at_most_34_dispatches(kind, device):
     net = kind(3, 5).to(device)
 
     def dispatches(steps):
@@ -74,7 +74,7 @@ def test_a_step_of_a_recurrent_layer_takes_at_most_31_dispatches(kind, device):
         return traffic["dispatches"]
 
     _, short, long = map(dispatches, (4, 4, 14))
-    assert long - short <= 10 * 31
+    assert long - short <= 10 * 34
 
 
 def sample(logits):

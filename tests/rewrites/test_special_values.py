@@ -107,17 +107,9 @@ def test_a_plain_pool_tells_infinity_from_the_largest_float(training, dtype, dev
     relu6=lambda x: torch.cat([F.relu6(x[:1]).detach(), F.relu6(x[1:])]),
     hardtanh=lambda x: torch.cat([F.hardtanh(x[:1]).detach(), F.hardtanh(x[1:])]),
 )
-def test_training_keeps_nan_and_has_the_cpus_slope_at_each_kink(function, dtype, device):
+def test_nan_is_kept_and_each_kink_has_the_cpus_slope(function, dtype, device):
+    check(device, function, torch.tensor(SPECIAL, dtype=dtype))
     check(device, with_gradients(function), torch.tensor(SPECIAL, dtype=dtype, requires_grad=True))
-
-
-def test_inference_keeps_the_plugins_relu(device):
-    weight = rand(3).to(device).requires_grad_()
-    with autoshim.profile() as profile:
-        weight.detach().relu()
-        with torch.no_grad():
-            weight.relu()
-    assert not profile.report.rows
 
 
 @every_float

@@ -116,6 +116,7 @@ FAULTS = {
     "replicate padding that crops": (lambda x: F.pad(x, (-1, 2), "replicate"), rand(1, 2, 4)),
     "var": (torch.var, rand(3)),
     "cross_entropy per row": trained(lambda x, t: F.cross_entropy(x, t, reduction="none"), leaf(3, 4), INDEX[0]),
+    "mse_loss per element": trained(lambda x, y: F.mse_loss(x, y, reduction="none"), leaf(3, 4), rand(3, 4, seed=1)),
     "nll_loss that ignores -1": trained(lambda x, t: F.nll_loss(x, t, ignore_index=-1), leaf(3, 4), INDEX[0] - 1),
     "nll_loss that ignores all": trained(
         lambda x, t: F.nll_loss(x, t, reduction="sum"), leaf(3, 4), torch.full((3,), -100)
@@ -150,10 +151,25 @@ FAULTS = {
     "a number to special powers": (lambda x: (0.0**x, (-1.0) ** x), SPECIAL),
     "infinite and undefined powers": (lambda x: (x**math.inf, x**math.nan, math.inf**x), SPECIAL),
     "remainder by infinity": (lambda x: x % math.inf, SPECIAL),
-    "relu of NaN in training": trained(F.relu, SPECIAL.clone().requires_grad_()),
+    "relu of NaN": (F.relu, SPECIAL),
+    "log_softmax of NaN": (lambda x: x.log_softmax(0), torch.tensor([1.0, math.nan, 0.0])),
+    "cross_entropy with a masked class": trained(
+        F.cross_entropy, torch.tensor([[-math.inf, 1, 2], [0, 3, -math.inf]], requires_grad=True), INDEX[1, 1:]
+    ),
+    "cross_entropy that ignores all": trained(F.cross_entropy, leaf(3, 4), torch.full((3,), -100)),
+    "a mask plus a term with alpha": (
+        lambda x: x.add(torch.ones_like(x), alpha=0.5),
+        torch.tensor([torch.finfo().min]),
+    ),
+    "remainder of a large float": (lambda x: (x % 7, x // 0.1), torch.tensor([1e8, 1.0])),
+    "tanh of a small number": (lambda x: x.tanh() / x, torch.tensor([1e-8])),
+    "asin": (torch.asin, rand(99)),
+    "float16 sinc": (lambda x: x.sinc() * 1e3, torch.tensor([0.992, -3688]).half()),
+    "float16 tanh gelu": (lambda x: F.gelu(x, approximate="tanh"), torch.tensor([-3.8]).half()),
     "gradient of a large softplus": trained(F.softplus, torch.tensor([100.0], requires_grad=True)),
     "gradient of leaky_relu at 0": trained(F.leaky_relu, torch.zeros(2, requires_grad=True)),
     "add with alpha=0": (lambda x, y: x.add(y, alpha=0), rand(3), rand(2, 3)),
+    "addmm with alpha=0": (lambda x, y: x.addmm(y, y, alpha=0), rand(2, 2), torch.full((2, 2), math.nan)),
     "addcmul with value=0": (lambda x, y: x.addcmul(y, y, value=0), rand(3), rand(2, 3)),
     "masked_fill of bools with 0.5": (lambda x: x.masked_fill(~x, 0.5), rand(6, dtype=torch.bool)),
     "logical_not of floats": (torch.logical_not, rand(4).relu()),
@@ -170,6 +186,9 @@ FAULTS = {
     "float16 batch_norm of large values": (
         lambda x: F.batch_norm(x.float() if x.is_cpu else x, None, None, training=True).half(),
         (rand(32, 2) * 900).half(),
+    ),
+    "gradient of a float16 layer_norm of large values": trained(
+        lambda x: F.layer_norm(x.float() if x.is_cpu else x, [32]).half(), (rand(3, 32) * 900).half().requires_grad_()
     ),
     "float16 nll_loss of many rows": (
         lambda x, t: F.nll_loss(x.float() if x.is_cpu else x, t).half(),

@@ -55,11 +55,11 @@ def test_a_correction_belongs_to_the_shipped_policy(device, enable):
     def rules(**options):
         enable(**options)
         with autoshim.profile() as profile:
-            rand(3).to(device).atan()
+            torch.add(BOOLS.to(device), BOOLS.to(device))
         return [row.rule for row in profile.report.rows]
 
-    assert rules() == ["directml/corrections/trigonometry.py"]
-    assert rules(builtin=False) == rules(policy='rule = [{ op = "atan", route = "native" }]') == []
+    assert rules() == ["directml/corrections/integers.py"]
+    assert rules(builtin=False) == rules(policy='rule = [{ op = "add", route = "native" }]') == []
 
 
 def test_every_formula_names_an_op_that_exists():

@@ -37,27 +37,38 @@ def _misread_bit(device: torch.device) -> Tensor:
     return torch.where(natively("lt.Tensor", bit, zero), bit, zero)
 
 
-def sort_keys(tensor: Tensor) -> Tensor:
-    """What the kernels order as PyTorch orders the tensor."""
+def _sort_keys(tensor: Tensor) -> Tensor:
+    """What the kernels order exactly as PyTorch orders the tensor."""
     if tensor.dtype == torch.int64:
         return tensor ^ _misread_bit(tensor.device)
     if tensor.dtype == torch.bool:
         return indicator(tensor)
     if not tensor.is_floating_point():
         return tensor
-    # To make room for NaN at the top, infinity and the largest float each move one step towards zero.
-    keys = upcast(tensor)
-    if keys is tensor:
-        is_extreme = tensor.abs() >= constant(_LARGEST, tensor)
-        keys = torch.where(is_extreme, natively("clamp", tensor * (1 - 2**-24), -_LARGEST, _LARGEST), tensor)
-    else:
-        keys = natively("clamp", keys, -_LARGEST, _LARGEST)
-    return where(tensor.isnan(), math.inf, keys)
+    if tensor.itemsize < 4:
+        return keys_below_nan(upcast(tensor))
+    # float32 has no value to spare for NaN. As integers, the bits of magnitudes are in order, with room at the top.
+    bits = tensor.abs().view(torch.int32)
+    keys = torch.where(tensor < constant(0, tensor), bits * constant(-1, bits), bits)
+    return where(tensor.isnan(), 2**31 - 1, keys)
+
+
+def keys_below_nan(tensor: Tensor) -> Tensor:
+    """Infinity for NaN, and the largest float32 for infinity. The tensor must not hold that number itself."""
+    return where(tensor.isnan(), math.inf, natively("clamp", tensor, -_LARGEST, _LARGEST))
+
+
+def _keys_for_argmax(rows: Tensor) -> Tensor:
+    """The kernel is right for a line without NaN. In any other, only NaN counts."""
+    if not rows.is_floating_point():
+        return _sort_keys(rows)
+    has_nan = torch.linalg.vector_norm(rows, 1, 1, keepdim=True).isnan()
+    return torch.where(has_nan, indicator(rows.isnan(), rows.dtype), rows)
 
 
 def _compare(name: str, first: Operand, second: Operand) -> Tensor:
     operands = promote(first, second)
-    return natively(f"{name}.Tensor", *(map(sort_keys, operands) if is_integer(operands[0]) else operands))
+    return natively(f"{name}.Tensor", *(map(_sort_keys, operands) if is_integer(operands[0]) else operands))
 
 
 for _name in ("lt", "le", "gt", "ge"):
@@ -67,7 +78,7 @@ for _name in ("lt", "le", "gt", "ge"):
 @rewrite("sort.stable", backend="directml")
 def sort(tensor: Tensor, stable: bool | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
-    places = natively("sort.stable", sort_keys(rows), stable=True, dim=1, descending=descending)[1]
+    places = natively("sort.stable", _sort_keys(rows), stable=True, dim=1, descending=descending)[1]
     return rows.gather(1, places).view(tensor.shape), places.view(tensor.shape)
 
 
@@ -75,14 +86,14 @@ def sort(tensor: Tensor, stable: bool | None, dim: int, descending: bool) -> tup
 def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, tensor)
     rows, shape = flatten_around(tensor, dim), with_size(tensor.shape, dim, k)[: tensor.dim()]
-    places = by_rows(lambda part: natively("topk", sort_keys(part), k, 1, largest, sorted)[1], rows, 3 * rows.nbytes)
+    places = by_rows(lambda part: natively("topk", _sort_keys(part), k, 1, largest, sorted)[1], rows, 3 * rows.nbytes)
     return rows.gather(1, places).view(shape), places.view(shape)
 
 
 @rewrite("argmax", backend="directml")
 def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     rows = tensor.reshape(1, -1, 1) if dim is None else flatten_around(tensor, wrap_dim(dim, tensor))
-    places = by_rows(lambda part: natively("argmax", sort_keys(part), 1), rows, 2 * rows.nbytes)
+    places = by_rows(lambda part: natively("argmax", _keys_for_argmax(part), 1), rows, 2 * rows.nbytes)
     return places.view(reduced_shape(tensor, reduced_dims(tensor, dim), keepdim))
 
 

@@ -11,7 +11,8 @@ from autoshim.backends.directml import native
 from autoshim.backends.directml.records import is_native
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
-from autoshim.rewrites.basics import EXACT_IN_FLOAT32, Operand, clamp_min, is_floating, promote, where
+from autoshim.rewrites import arithmetic
+from autoshim.rewrites.basics import Operand, clamp_min, is_floating, where
 from autoshim.rewrites.registry import rewrite
 
 
@@ -34,28 +35,38 @@ def power_of_one(base: float, exponent: Tensor) -> Tensor:
     return torch.ones_like(exponent)
 
 
-def _is_a_square(call: Call) -> bool:
-    return call.arguments["exponent"] == 2 and call.arguments["self"].dtype in (torch.float32, torch.float16)
+@rewrite("_log_softmax", backend="directml")
+def log_softmax(tensor: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """For a line with NaN or infinity, the kernel gives NaN in that place alone. Other results are at most 0."""
+    result = natively("_log_softmax", tensor, dim, half_to_float)
+    return result.add_(relu(result.sum(dim, keepdim=True)))
 
 
-@rewrite("pow.Tensor_Scalar", when=_is_a_square, backend="directml", fault="Avoids `x ** 2` being off by a rounding.")
-def square(base: Tensor, exponent: float) -> Tensor:
-    """It is also quicker than the kernel, which first makes a tensor of the exponent."""
-    return base * base
+def _may_add_to_a_float16_mask(call: Call) -> bool:
+    """DirectML makes infinity of a sum that should round to 65,504, unless it takes four elements at a time.
+
+    It matters where an operand is `finfo.min`: a fully masked row of attention's scores would give NaN. A bias or a
+    tiny epsilon keeps the kernel, which is four times as cheap.
+    """
+    first, second = call.arguments["self"], call.arguments["other"]
+    if call.common_dtype != torch.float16:
+        return False
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and first.dim() and second.dim()):
+        return True
+    is_a_mask = first.shape != second.shape and first.shape[-2:] == second.shape[-2:] and 1 not in first.shape[-2:]
+    return is_a_mask or max(first.numel(), second.numel()) % 4 != 0
 
 
-@rewrite("remainder.Tensor", "remainder.Scalar_Tensor", when=is_floating, backend="directml")
-def remainder(dividend: Operand, divisor: Operand) -> Tensor:
-    """The kernel multiplies the divisor by the quotient, which gives NaN for infinity."""
-    a, b = promote(dividend, divisor)
-    return torch.where(a.abs() < b.abs(), torch.where(a * b.sign() < 0, a + b, a), natively("remainder.Tensor", a, b))
+_OVERFLOWS = "Avoids -inf for `finfo.min` plus a small negative number in float16."
 
 
-@rewrite("pow.Tensor_Tensor", when=is_floating, backend="directml")
-def power(base: Operand, exponent: Operand) -> Tensor:
-    """The kernel computes exp(exponent * log(base)), and takes only small whole powers of a negative base."""
-    base, exponent = promote(base, exponent)
-    is_even = exponent.abs() >= EXACT_IN_FLOAT32
-    base = torch.where(is_even | (base.isinf() & (exponent != exponent.floor())), base.abs(), base)
-    result = torch.where(exponent == 1, base, natively("pow.Tensor_Tensor", base, exponent))
-    return where((exponent == 0) | (base == 1), 1, result)
+@rewrite("add.Tensor", when=_may_add_to_a_float16_mask, backend="directml", fault=_OVERFLOWS)
+def add_to_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
+    if not isinstance(second, Tensor) and abs(second * alpha) < 2**-9:  # In float32, 65,504 absorbs it.
+        return natively("add.Tensor", first, second * alpha)
+    return arithmetic.add(first, second, alpha)
+
+
+@rewrite("sub.Tensor", when=_may_add_to_a_float16_mask, backend="directml", fault=_OVERFLOWS)
+def subtract_from_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
+    return add_to_float16(first, second, -alpha)

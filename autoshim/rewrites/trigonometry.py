@@ -1,0 +1,116 @@
+"""Trigonometry to float32's precision. A GPU's own may give four or five digits, and none for a large angle."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from autoshim.dispatch.reroute import download, natively, upload
+from autoshim.rewrites import quotients
+from autoshim.rewrites.basics import Operand, constant, one_minus, polynomial, promote, where
+from autoshim.rewrites.registry import rewrite
+from autoshim.rewrites.tables import table
+from autoshim.rewrites.transcendental import single
+
+# Taylor's series. They are within float32's precision up to tan(pi / 8), and up to pi / 2.
+_ATAN_TERMS = [(-1) ** n / (2 * n + 1) for n in range(8)]
+_SINE_TERMS = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
+
+_TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # 1 / (2 pi), times 2**192.
+
+
+def _turns_per_unit() -> Tensor:
+    """For each scale of `quotients.significand`, the angle of one unit, as an int64 that wraps at a full turn."""
+    turns = (_TURNS_PER_RADIAN * 4**scale >> 192 + 2 * quotients.BIAS - 64 for scale in range(quotients.SCALES))
+    return torch.tensor([(each + 2**63) % 2**64 - 2**63 for each in turns], device="cpu")
+
+
+def _sine(x: Tensor, is_cosine: bool) -> Tensor:
+    """The angle is counted in int64, where whole turns wrap away. For any float32, it is exact to 2**-36 turns."""
+    size = x.abs()
+    is_large = (size > constant(2**-20 if is_cosine else 1, x)) & (size < constant(math.inf, x))
+    units, scale = quotients.significand(where(is_large, size, 1))
+    turns = table(units, _turns_per_unit).index_select(0, scale.int().reshape(-1)).view(x.shape) * units
+    if is_cosine:
+        turns += constant(2**62, turns)
+    # Doubling drops half turns, which leaves the distance to the nearest zero of the sine.
+    angle = (turns + turns).float().abs_().mul_(math.pi / 2**64)
+    angle = torch.where(turns.float() < constant(0, x), -angle, angle)
+    if is_cosine:
+        return torch.where(is_large, polynomial(angle * angle, _SINE_TERMS).mul_(angle), (x * 0).add_(1))
+    angle = torch.where(is_large, angle.mul_(x.sign()), where(x.isinf(), math.nan, x))
+    return polynomial(angle * angle, _SINE_TERMS).mul_(angle)
+
+
+_BY_SERIES: dict[str, Callable[[Tensor], Tensor]] = {
+    "sin": lambda x: _sine(x, False),
+    "cos": lambda x: _sine(x, True),
+    "tan": lambda x: _sine(x, False).div_(_sine(x, True)),
+    "sinc": lambda x: where(x == 0, 1, _sine(x * math.pi, False).div_(x * math.pi)),
+}
+_COARSE = 0x5AFE5 * 2.0**-40  # Not 1, which a buffer that no shader has written may well hold.
+
+
+@functools.cache
+def has_coarse_sine(device: torch.device) -> bool:
+    """Direct3D and Vulkan allow an error of 0.0005 or more, and any for a large angle. This asks the device, once."""
+    angles = torch.tensor([1e-6, 0.5, 3.14, 1e3, 1e5, 1e9, 1e20], dtype=torch.float32, device="cpu")
+    angles, inverses = (upload(each, device) for each in (angles, 1 / angles.sin()))
+    error = natively("sin", angles).mul_(inverses).add_(-1).abs_().sum()
+    return download(where(error < 1e-5, 0, constant(_COARSE, error))).item() == _COARSE
+
+
+def _circular(name: str, tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() and not tensor.is_cpu and not has_coarse_sine(tensor.device):
+        return natively(name, tensor)
+    return _BY_SERIES[name](single(tensor))
+
+
+for _name in _BY_SERIES:
+    rewrite(_name)(functools.partial(_circular, _name))
+
+
+@rewrite("atan2")
+def atan2(y: Operand, x: Operand) -> Tensor:
+    y, x = map(single, promote(y, x, floating=True))
+    height, width = y.abs(), x.abs()
+    is_steep = height > width
+    ratio = torch.where(is_steep, width / height, height / width)
+    ratio = torch.where(height == width, height.sign(), ratio)  # Two zeros, or two infinities.
+    is_large = ratio > math.tan(math.pi / 8)
+    ratio = torch.where(is_large, (ratio - 1) / (ratio + 1), ratio)
+    angle = polynomial(ratio * ratio, _ATAN_TERMS).mul_(ratio)
+    angle = torch.where(is_large, angle + math.pi / 4, angle)
+    angle = torch.where(is_steep, angle.neg() + math.pi / 2, angle)
+    angle = torch.where(_has_sign(x), angle.neg() + math.pi, angle)
+    return torch.where(_has_sign(y), -angle, angle)
+
+
+def _has_sign(tensor: Tensor) -> Tensor:
+    """The reciprocal tells the two zeros apart."""
+    return tensor + tensor.reciprocal() < 0
+
+
+@rewrite("atan")
+def atan(tensor: Tensor) -> Tensor:
+    return atan2(tensor, 1.0)
+
+
+def _other_side(side: Tensor) -> Tensor:
+    return (one_minus(side) * (side + 1)).sqrt()
+
+
+@rewrite("asin")
+def asin(tensor: Tensor) -> Tensor:
+    (side,) = promote(tensor, floating=True)
+    return atan2(side, _other_side(side))
+
+
+@rewrite("acos")
+def acos(tensor: Tensor) -> Tensor:
+    (side,) = promote(tensor, floating=True)
+    return atan2(_other_side(side), side)
