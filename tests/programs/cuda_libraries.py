@@ -4,10 +4,10 @@ import tempfile
 
 import torch
 import torch.nn.functional as F
-from cuda_scripts import _blobs, _mlp
+from cuda_scripts import _bert, _blobs, _mlp
 from torch.utils.data import DataLoader, TensorDataset
 
-LOOSE = {"cuda_accelerate_float16": 2e-2}
+LOOSE = {"cuda_accelerate_float16": 2e-2, "cuda_trainer_bfloat16": 2e-2}
 
 
 def cuda_device_map(gpu: bool):
@@ -57,3 +57,21 @@ def cuda_accelerate_float16(gpu: bool):
         accelerator.load_state(folder)
     AcceleratorState._reset_state(True)
     return x.device, (model[0].weight.detach(),)
+
+
+def cuda_trainer_bfloat16(gpu: bool):
+    """The Trainer with `bf16=True`, while a program that asks before it chooses is still led to float16."""
+    from accelerate.state import AcceleratorState
+    from transformers import Trainer, TrainingArguments
+    from transformers.utils import is_torch_bf16_gpu_available
+
+    AcceleratorState._reset_state(True)
+    torch.manual_seed(0)
+    model = _bert(32)
+    rows = [{"input_ids": torch.randint(32, (8,)), "labels": i % 2} for i in range(8)]
+    with tempfile.TemporaryDirectory() as folder:
+        options = dict(max_steps=2, per_device_train_batch_size=4, save_strategy="no", report_to=[], disable_tqdm=True)
+        loss = Trainer(model, TrainingArguments(folder, bf16=gpu, **options), train_dataset=rows).train().training_loss
+    AcceleratorState._reset_state(True)
+    assert not torch.cuda.is_available() or not (torch.cuda.is_bf16_supported() or is_torch_bf16_gpu_available())
+    return model.device, (torch.tensor(loss),)
