@@ -23,6 +23,8 @@ DEFAULT_DEVICE = (torch.utils._device.DeviceContext, "__init__")
 WRAPPER_SUBCLASS = (torch.Tensor, "_make_wrapper_subclass")
 #: Casts the inputs of `custom_fwd`.
 AUTOCAST_INPUTS = (torch.amp.autocast_mode, "_cast")
+#: Gives the handle with which a library launches compiled kernels. A build without CUDA lacks it.
+RAW_STREAM = (torch._C, "_cuda_getCurrentRawStream")
 #: The allocator's private settings and history, which only tune or describe CUDA's own allocator.
 ALLOCATOR_SETTINGS = [(torch.cuda.memory, name) for name in ("_set_allocator_settings", "_record_memory_history")]
 ALLOCATOR_SNAPSHOT = (torch.cuda.memory, "_snapshot")

@@ -220,6 +220,7 @@ def test_capabilities_lead_libraries_to_what_works(backend):
     assert is_available() and torch.cuda.device_count() == 1 and torch.get_device_module() is torch.cuda
     assert torch.cuda.get_device_name() == torch.cuda.get_device_properties("cuda").name == backend.adapters()[0]
     assert not torch.cuda.is_bf16_supported() and torch.cuda.get_device_capability() == (7, 0)
+    assert torch.cuda.get_device_name(torch.cuda.device(0)) == backend.adapters()[0]
     assert torch.empty(2, pin_memory=True).is_pinned() and rand(2).pin_memory().is_pinned()
     q = rand(1, 2, 4, 8)
     only_flash = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
@@ -452,6 +453,7 @@ def test_what_needs_a_real_gpu_is_refused_by_name():
     calls = {
         "A CUDA graph": torch.cuda.CUDAGraph,
         "The CUDA extension 'fused'": lambda: load_inline("fused", "", cuda_sources="__global__ void f() {}"),
+        "A compiled CUDA kernel": lambda: torch._C._cuda_getCurrentRawStream(0),
         "torch.cuda.utilization": torch.cuda.utilization,
         "goes to CUDA itself": torch.cuda.current_blas_handle,
     }

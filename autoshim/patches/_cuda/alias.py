@@ -102,6 +102,8 @@ class Alias:
 
     def checked(self, device: Any) -> torch.device:
         """The device, for an optional argument that must name it."""
+        if isinstance(device, torch.cuda.device):
+            device = device.idx
         if device is not None and torch.device(self.real(device)).type != self.device_type:
             raise ValueError(f"Expected a cuda device, but got: {device}")
         return self.device

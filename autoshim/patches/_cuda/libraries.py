@@ -12,25 +12,28 @@ from autoshim.patches._cuda.alias import Alias
 
 #: Unless it is set to "NO", Hugging Face's libraries download compiled kernels for whatever is called CUDA.
 _HUB_KERNELS = "USE_HUB_KERNELS"
-#: Programs call `is_bf16_supported` to choose a dtype, so it says no. These modules call it only to refuse a program
-#: that has chosen bfloat16 already. Each has its own reference to the function named here, which alone says yes.
-_BFLOAT16_CHECKS = {
-    "transformers.training_args": "is_torch_bf16_gpu_available",
-    "accelerate.accelerator": "is_bf16_available",
+#: By module, a function that it has and the answer that this is to give.
+_ANSWERS = {
+    # Programs call `is_bf16_supported` to choose a dtype, so it says no. These two modules call it only to refuse a
+    # program that has chosen bfloat16 already, and each has a reference of its own.
+    "transformers.training_args": ("is_torch_bf16_gpu_available", True),
+    "accelerate.accelerator": ("is_bf16_available", True),
+    # With no CUDA to describe, it loads the binary that its CPU kernels need.
+    "bitsandbytes.cuda_specs": ("get_cuda_specs", None),
 }
 
 
 def install(alias: Alias) -> None:
-    def allow(name: str, module: Any) -> None:
-        if hasattr(module, name):
-            alias.installation.replace(module, name, lambda *args, **kwargs: True)
+    def answer(name: str, value: Any, module: Any) -> None:
+        if hasattr(module, name):  # Not through `alias`, which would replace every reference to the function.
+            alias.installation.replace(module, name, lambda *args, **kwargs: value)
 
     undo = alias.installation.undo
     if _HUB_KERNELS not in os.environ:
         os.environ[_HUB_KERNELS] = "NO"
         undo.callback(os.environ.pop, _HUB_KERNELS, None)
-    for module, name in _BFLOAT16_CHECKS.items():
-        alias.installation.after_import(module, functools.partial(allow, name))
+    for module, (name, value) in _ANSWERS.items():
+        alias.installation.after_import(module, functools.partial(answer, name, value))
     undo.callback(_set_triton, sys.modules.get("triton"))
     sys.modules["triton"] = None  # type: ignore[assignment]  # `import` then fails, and `find_spec` finds nothing.
     cuda.forget_triton()

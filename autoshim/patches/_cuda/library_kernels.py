@@ -20,6 +20,9 @@ from autoshim.patches import library_ops
 from autoshim.patches._cuda.alias import Alias
 from autoshim.tensor.shim import ShimTensor
 
+#: What a kernel raises in a CUDA extension or in `data_ptr`, for want of Triton, or on a build without CUDA.
+_WITHOUT_CUDA = (RuntimeError, ImportError, AttributeError, OSError)
+
 
 def install(alias: Alias) -> None:
     def kernel_for(op: Op, on_the_cpu: Kernel) -> Kernel:
@@ -37,7 +40,7 @@ def install(alias: Alias) -> None:
                 return _run_cuda_kernel(op, args, kwargs)
             except (StrictError, torch.cuda.OutOfMemoryError):
                 raise
-            except (RuntimeError, ImportError):  # As from a CUDA extension, from `data_ptr` below, or for Triton.
+            except _WITHOUT_CUDA:
                 for tensor, values in zip(written, saved, strict=True):
                     tensor.copy_(values)
             result = on_the_cpu(*args, **kwargs)  # If the call itself is wrong, this raises too.

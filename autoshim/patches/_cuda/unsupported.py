@@ -54,6 +54,7 @@ def install(alias: Alias) -> None:
             alias.patch(builder, name, build)
 
     refusing(*cuda.INITIALIZER, "This call, which goes to CUDA itself,")
+    alias.installation.replace(*cuda.RAW_STREAM, functools.partial(refuse, "A compiled CUDA kernel"))
     refusing(torch.cuda.CUDAGraph, "__new__", "A CUDA graph")
     refusing(torch.cuda.graph, "__init__", "A CUDA graph")
     for name in _SENSORS:
