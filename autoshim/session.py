@@ -82,7 +82,7 @@ class Session:
         self.ledger = JobLedger(self.job.folder) if self.job.folder else Ledger()
         self.settings: Settings | None = None
         self.installations: dict[str, Installation] = {}  #: By dispatch key.
-        self.shims = tensor.Shims(self._unregistered)
+        self.shims = tensor.ShimDispatcher(self._unregistered)
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._awaited: set[str] = set()
