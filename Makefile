@@ -6,11 +6,15 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq
 
 # torch 2.4.1 with the real torch-directml, on a software device.
 DIRECTML := AUTOSHIM_TEST_DEVICE=directml tests/softdml/run
+# The software device at its harshest: see tests/softdml/README.md.
+HARSH := SOFTDML_RECIPROCAL=1 SOFTDML_COARSE_SINE=1 SOFTDML_POISON=1
 # Current torch with torchvulkan, on Mesa's software driver.
 VULKAN_HOME := $(CACHE)/autoshim/vulkan
 VULKAN := AUTOSHIM_TEST_DEVICE=vulkan $(VULKAN_HOME)/bin/python
 SOFTWARE_DRIVERS := mesa-vulkan-drivers libvulkan1 pocl-opencl-icd
 CURRENT_LIBRARIES := transformers==5.27.1 accelerate==1.16.0
+# Current libraries without a torch. The backports' tests put them first on the path of both environments.
+CURRENT_HOME := $(CACHE)/autoshim/current
 
 # The Windows builds of Python, torch 2.4.1 and torch-directml, under Wine, on the software device.
 # A socket there cannot take as long a timeout as one that may be set for this system.
@@ -30,7 +34,7 @@ export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS := 1
 
 .PHONY: demo test lint test-directml test-vulkan test-windows test-windows-core test-newest-torch conformance harm
-.PHONY: directml-env zoo-env vulkan-env windows-env
+.PHONY: backports-sweep backports-chat directml-env zoo-env current-env vulkan-env windows-env
 .NOTPARALLEL:
 
 demo: directml-env
@@ -48,9 +52,10 @@ lint: vulkan-env
 test-vulkan: vulkan-env
 	$(VULKAN) $(PYTEST)
 
-test-directml: zoo-env
+test-directml: zoo-env current-env
 	$(DIRECTML) $(PYTEST)
 	SOFTDML_FP64=0 $(DIRECTML) $(PYTEST) -m without_float64
+	$(HARSH) $(DIRECTML) $(PYTEST) $(addprefix tests/rewrites/test_,magnitudes.py exactness.py special_values.py integers.py)
 
 test-windows: windows-env
 	tests/softdml/setup-windows.sh --no-deps -r tests/programs/requirements.txt
@@ -74,6 +79,17 @@ conformance: directml-env
 harm: directml-env
 	$(DIRECTML) tests/harm/cpu_sweep.py
 	$(DIRECTML) tests/harm/random_programs.py --count 5000
+	$(HARSH) $(DIRECTML) $(PYTEST) tests/rewrites
+	for seed in 1 2 3; do AUTOSHIM_TEST_SEED=$$seed $(DIRECTML) $(PYTEST) tests/rewrites/test_magnitudes.py || exit; done
+
+# Every small causal language model against a current torch, and the names that libraries use and the backports lack.
+backports-sweep: current-env
+	PYTHONPATH=$(CURDIR):$(CURDIR)/tests:$(CURDIR)/tests/programs $(DIRECTML) tests/backports/missing_names.py
+	$(DIRECTML) -m pytest --quiet --capture=no tests/backports/sweeps.py -k language_model
+
+# It downloads a model of 270 MB.
+backports-chat: current-env
+	$(DIRECTML) -m pytest --quiet tests/backports/sweeps.py -k chat_model
 
 directml-env:
 	@command -v g++ >/dev/null && python3 -c 'import ensurepip' || ($(APT_INSTALL) g++ python3-venv)
@@ -82,6 +98,12 @@ directml-env:
 
 zoo-env: directml-env
 	$(DIRECTML) $(PIP_INSTALL) --no-deps -r tests/programs/requirements.txt
+
+current-env: directml-env vulkan-env
+	@cmp -s tests/programs/requirements-current.txt $(CURRENT_HOME)/requirements.txt || ( rm -rf $(CURRENT_HOME) && \
+		$(DIRECTML) $(PIP_INSTALL) --no-deps --no-compile --target $(CURRENT_HOME)/site-packages \
+			-r tests/programs/requirements-current.txt && \
+		cp tests/programs/requirements-current.txt $(CURRENT_HOME)/requirements.txt )
 
 windows-env:
 	@command -v g++ >/dev/null && python3 -c 'import ensurepip' || ($(APT_INSTALL) g++ python3-venv)
