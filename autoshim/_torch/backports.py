@@ -57,6 +57,16 @@ def checkpoint_pickle(file: Any) -> bytes:
             return archive.get_record("data.pkl")
 
 
+def let_compiler_trace(package: str, compiler: Any) -> None:
+    """Have `torch.compile` trace a package's functions as it does the program's, though autoshim is hidden from it."""
+    compiler.trace_rules.get_mod_inlinelist().add(importlib.import_module(package).__path__[0])
+
+
+def let_compiler_fold(function: Callable[..., Any], compiler: Any) -> None:
+    """Have `torch.compile` evaluate a query while it traces. It lists those by identity as it is imported."""
+    compiler.variables.torch.constant_fold_functions[function] = None
+
+
 def schema_inferrer() -> Callable[..., str]:
     return importlib.import_module("torch._library.infer_schema").infer_schema
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autoshim import backends
+from autoshim._torch import backports as private
+from autoshim._torch import dispatch
 from autoshim.backports.backporter import Backporter
 
 #: The functions that the accelerator's own module has too, with their names there.
@@ -34,6 +37,7 @@ def install(patcher: Backporter) -> None:
     patcher.add_module("torch.accelerator", **functions)
     patcher.replace(torch.mps, "is_available", torch.backends.mps.is_available)
     patcher.replace_op(torch, "is_autocast_enabled", is_autocast_enabled)
+    patcher.after_import(dispatch.COMPILER, functools.partial(private.let_compiler_fold, _is_autocast_enabled))
 
 
 def current_accelerator(check_available: bool = False) -> torch.device | None:

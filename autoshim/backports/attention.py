@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
     if has_torch_function_variadic(query, key, value, attn_mask):  # `CausalBias` accepts only the public function.
         inputs = query, key, value, attn_mask
         return handle_torch_function(F.scaled_dot_product_attention, inputs, *inputs, **options)
-    if attn_mask is None or not attn_mask.numel():
+    if attn_mask is None or (not torch.jit.is_tracing() and not attn_mask.numel()):
         return _original(query, key, value, attn_mask, **options)
 
     if attn_mask.dtype == torch.bool:

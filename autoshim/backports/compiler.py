@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from autoshim._torch import backports as private
+from autoshim._torch import dispatch
 from autoshim.backports.backporter import Backporter
 
 
@@ -22,6 +24,7 @@ def install(patcher: Backporter) -> None:
     def sdpa_kernel(original: Any, backends: Any, set_priority: bool = False) -> Any:
         return original(backends)  # The order decides only which of the allowed kernels is tried first.
 
+    patcher.after_import(dispatch.COMPILER, functools.partial(private.let_compiler_trace, __package__))
     patcher.after_import(private.VMAP_INDEXING_MODULE, add_mode)
     patcher.extend(torch.compiler, "disable", disable)
     patcher.after_import("torch.nn.attention", lambda module: patcher.extend(module, "sdpa_kernel", sdpa_kernel))
