@@ -94,7 +94,7 @@ def test_a_full_device_splits_what_it_can_and_says_what_holds_its_memory(tmp_pat
         x = torch.arange(8.0).view(8, 1).expand(8, 2**21).contiguous().to(device)
         print(x.hypot(x)[:, 0].tolist()[3], any("in pieces" in row.reason for row in autoshim.report().rows))
         del x
-        weights = torch.zeros(2**23, dtype=torch.bfloat16).to(device)
+        weights = torch.zeros(2**23, dtype=torch.bfloat16).to(device) * 1
         for attempt in (lambda x: x.detach().repeat(99), lambda x: x.expand(99, -1).exp()):
             try:
                 attempt(weights.float().requires_grad_())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
-from autoshim.backends.directml import aliasing, copying, memory, native, outputs, records
+from autoshim.backends.directml import aliasing, bits, copying, memory, native, outputs, queue, records
 from autoshim.ops.call import Call
 
 _ALWAYS_HELD = frozenset(
@@ -22,6 +21,7 @@ _ALWAYS_HELD = frozenset(
 class DirectML(Backend):
     folder = "directml"
     max_tensor_size = native.MAX_BYTES
+    bit_kernels = bits
     reserved = frozenset(native.reserved)
     uncallable = outputs.UNCALLABLE | outputs.CALLED_BY_THE_CPU
 
@@ -39,14 +39,10 @@ class DirectML(Backend):
         return memory.in_use(device.index)
 
     def total_memory(self, device: torch.device) -> int | None:
-        return memory.total(self.adapters()[device.index])
+        return memory.total(device.index)
 
     def release_memory(self, device: torch.device) -> None:
-        """A read waits for the queue. The plugin then frees its tensors on a thread of its own, which needs the GIL."""
-        native.copy(torch.empty(0, dtype=torch.float32, device="cpu"), native.zero(torch.float32, device))
-        before = None
-        while before != (before := memory.in_use(device.index)):
-            time.sleep(0.005)
+        queue.drain(device)
 
     def twins(self) -> Mapping[str, Kernel]:
         return {

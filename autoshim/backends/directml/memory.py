@@ -7,9 +7,11 @@ import ctypes
 import functools
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_size_t, c_uint32, c_void_p
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _TILE = 10**6  # The plugin tells how full each megabyte of its heaps is.
 
@@ -29,13 +31,22 @@ def in_use(index: int) -> tuple[int, int]:
 
 
 @functools.cache
-def total(name: str) -> int | None:
-    """The memory of the adapter of this name. The plugin does not tell, so DXCore, by which it finds them, is asked."""
+def total(index: int) -> int | None:
+    """The adapter's bytes. The plugin does not tell, so DXCore, by which it finds adapters, is asked."""
+
+    def size(adapter: c_void_p) -> int:
+        kinds = [_DEDICATED_MEMORY, *[_SHARED_MEMORY] * any(_property(adapter, _IS_INTEGRATED))]
+        return sum(int.from_bytes(_property(adapter, kind), "little") for kind in kinds)
+
+    return _ask(index, size)
+
+
+def _ask(index: int, question: Callable[[c_void_p], T]) -> T | None:
+    name = sys.modules["torch_directml"].device_name(index).rstrip("\0").encode()
     with contextlib.suppress(OSError), contextlib.ExitStack() as held:
         for adapter in _adapters(held):
-            if _property(adapter, _DESCRIPTION).rstrip(b"\0") == name.encode():
-                kinds = [_DEDICATED_MEMORY, *[_SHARED_MEMORY] * any(_property(adapter, _IS_INTEGRATED))]
-                return sum(int.from_bytes(_property(adapter, kind), "little") for kind in kinds)
+            if _property(adapter, _DESCRIPTION).rstrip(b"\0") == name:
+                return question(adapter)
     return None
 
 

@@ -6,6 +6,7 @@ import functools
 import math
 import re
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,10 +28,17 @@ MAX_BYTES = 2**32 - 4
 # Past this rank, allocating can overrun an array on the plugin's stack.
 _MAX_ALLOCATED_RANK = 8
 
+_LARGE_BYTES = 1 << 20
+_SPECIAL_OPTIONS = ("pin_memory", "memory_format", "layout")  # The plugin's `empty` checks these.
+
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 #: The names of the kernels below.
 reserved: list[str] = []
+#: Every device on which a tensor has been allocated.
+devices_in_use: set[torch.device] = set()
+#: Each is called with the bytes and the device, before a megabyte or more is allocated.
+before_large_allocation: list[Callable[[int, torch.device], None]] = []
 
 
 def _kernel(name: str) -> Kernel:
@@ -63,6 +71,7 @@ concatenate = _kernel("cat.out")
 alias = _kernel("_reshape_alias")
 # The plugin registers this kernel for sparse tensors as well, where no hook hides it.
 _allocate = dispatch.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
+_empty_strided_out = _kernel("empty_strided.out")
 
 
 @functools.cache
@@ -74,11 +83,21 @@ def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Te
     """`empty.memory_format`. The plugin would leave a device without its index, and so unequal to the same with it."""
     if device.index is None:  # As from `tensor.new(...)`. PyTorch's `to` fills in the current device.
         device = torch.empty(0, device="cpu", dtype=torch.float32).to(device).device
-    if (count := math.prod(size)) * 8 > MAX_BYTES:
-        require_fit(count * (options.get("dtype") or torch.get_default_dtype()).itemsize, MAX_BYTES, "bytes")
+    devices_in_use.add(device)
+    count, dtype = math.prod(size), options.get("dtype") or torch.get_default_dtype()
+    if count * dtype.itemsize >= _LARGE_BYTES:
+        _make_room(count * dtype.itemsize, device)
     if len(size) > _MAX_ALLOCATED_RANK:
         return view(_allocate((count,), device=device, **options), size)
+    if dtype == torch.float16 and count and min(size, default=1) > 0 and not any(map(options.get, _SPECIAL_OPTIONS)):
+        return _allocate_unfilled(size, packed_strides(size), _receiver(device))
     return _allocate(size, device=device, **options)
+
+
+def _make_room(size: int, device: torch.device) -> None:
+    require_fit(size, MAX_BYTES, "bytes")
+    for action in before_large_allocation:
+        action(size, device)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -89,12 +108,47 @@ def allocator(
     size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     """The quickest way to many tensors of one geometry."""
-    require_fit(span(size, stride) * dtype.itemsize, MAX_BYTES, "bytes")
-    if list(stride) != packed_strides(size) or len(size) > _MAX_ALLOCATED_RANK:
+    nbytes = span(size, stride) * dtype.itemsize
+    require_fit(nbytes, MAX_BYTES, "bytes")
+    if list(stride) != packed_strides(size) or len(size) > _MAX_ALLOCATED_RANK or nbytes >= _LARGE_BYTES:
         return functools.partial(empty_strided, tuple(size), tuple(stride), dtype=dtype, device=device)
+    if dtype == torch.float16 and nbytes:
+        return functools.partial(_allocate_unfilled, tuple(size), tuple(stride), _receiver(device))
     # This method parses its arguments twice as fast as a call through the dispatcher's own binding. The layout only
     # chooses the kernel, which is `_allocate`.
     return functools.partial(empty((0,), dtype, device).new_empty, tuple(size), layout=torch.sparse_coo)
+
+
+#: The installations whose kernel for `_copy_from_and_resize` calls `receive`.
+receiving: list[Any] = []
+_received: dict[int, Tensor] = {}  # By thread.
+
+
+@functools.cache
+def _receiver(device: torch.device) -> Tensor:
+    with memory.inference_mode(False):
+        receiver = empty((0,), torch.float16, device)
+    receiver.is_receiver = True
+    return receiver
+
+
+def _allocate_unfilled(size: Sequence[int], stride: Sequence[int], receiver: Tensor) -> Tensor:
+    """Allocate float16 without the kernel by which the plugin's `empty` fills it with zeros.
+
+    Its `empty_strided` does not fill, but a hook hides that kernel. `empty_strided.out` calls it directly, and then
+    dispatches `_copy_from_and_resize(new, out)`, which is where the new tensor is taken.
+    """
+    if not (receiving and receiving[-1].is_registered):
+        return _allocate(size, dtype=torch.float16, device=receiver.device)
+    _empty_strided_out(size, stride, out=receiver)
+    return _received.pop(threading.get_ident())
+
+
+def receive(source: Tensor, destination: Tensor) -> bool:
+    """Take the source of a `_copy_from_and_resize` that `_allocate_unfilled` has caused. False for any other."""
+    if is_receiver := hasattr(destination, "is_receiver"):
+        _received[threading.get_ident()] = source
+    return is_receiver
 
 
 def packed_strides(size: Sequence[int]) -> list[int]:

@@ -3,19 +3,18 @@
 The plugin's tensors have no storage, data pointer or offset to ask for. Nor can a table on the side follow them, since
 `.data`, `.grad` and saved tensors are made where no hook can see. But each points to a record that has the answer:
 
-    TensorImpl -> record -> buffer
+    TensorImpl -> record -> buffer -> reference count
                          -> link -> parent TensorImpl, offset        (only for a view with an offset)
 
 These fields are only ever read. Their places depend on the compiler, so they are found by comparing tensors whose
-relations are known. If a build has none, each tensor passes for a buffer of its own, and views are as the plugin's.
+relations are known.
 """
 
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
-from ctypes import c_size_t, sizeof
+from ctypes import c_size_t, c_uint32, sizeof
 from typing import NamedTuple
 
 import torch
@@ -23,8 +22,10 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim.backends.directml import native
+from autoshim.errors import AutoshimError
 
 _word_at = c_size_t.from_address
+_count_at = c_uint32.from_address
 _WITNESSES = 12
 
 
@@ -39,6 +40,7 @@ class _Fields(NamedTuple):
 
     record: int
     buffer: int
+    holders: int
     link: int
     parent: int
     offset: int
@@ -57,16 +59,12 @@ def is_native(tensor: Tensor) -> bool:
 def is_window(tensor: Tensor) -> bool:
     """Whether a tensor of the plugin's is a view with an offset. Every view and write asks, so this is kept short."""
     fields = _found or _fields(tensor.device)
-    if fields is None:
-        return False
     return _word_at(_word_at(memory.address_of(tensor) + fields.record).value + fields.link).value != 0
 
 
 def shares_a_buffer(first: Tensor, second: Tensor) -> bool:
     """Whether a kernel would be given the same memory for both. A window has a buffer of its own."""
     fields = _found or _fields(first.device)
-    if fields is None:
-        return first is second
     one = _word_at(memory.address_of(first) + fields.record).value
     other = _word_at(memory.address_of(second) + fields.record).value
     return _word_at(one + fields.buffer).value == _word_at(other + fields.buffer).value
@@ -75,8 +73,6 @@ def shares_a_buffer(first: Tensor, second: Tensor) -> bool:
 def locate(tensor: Tensor) -> Place:
     """Where a tensor of the plugin's lies."""
     fields = _found or _fields(tensor.device)
-    if fields is None:
-        return Place(memory.address_of(tensor), 0, 0)
     record = _word_at(memory.address_of(tensor) + fields.record).value
     link = _word_at(record + fields.link).value
     if not link:
@@ -86,6 +82,13 @@ def locate(tensor: Tensor) -> Place:
     return Place(buffer, _word_at(link + fields.offset).value, parent)
 
 
+def holders(tensor: Tensor) -> int:
+    """How many records and queued commands hold a tensor's own buffer. Shallow copies share one record."""
+    fields = _found or _fields(tensor.device)
+    record = _word_at(memory.address_of(tensor) + fields.record).value
+    return _count_at(_word_at(record + fields.buffer).value + fields.holders).value
+
+
 @functools.cache
 def _vtable(device: torch.device) -> int:
     """The first word of every tensor of the plugin's."""
@@ -93,20 +96,16 @@ def _vtable(device: torch.device) -> int:
     return _word_at(memory.address_of(tensor)).value
 
 
-@functools.cache
-def _fields(device: torch.device) -> _Fields | None:
+def _fields(device: torch.device) -> _Fields:
     global _found
     try:
         _found = _search(device)
-        return _found
     except LookupError:
-        warnings.warn(
-            "autoshim does not know how this build of torch-directml lays its tensors out. Ops are still fixed, but "
-            "a write through a view may miss its aliases, and shared weights may not be recognised.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return None
+        raise AutoshimError(
+            "autoshim does not know how this build of torch-directml lays its tensors out, so it cannot keep views "
+            "and their bases equal. Install torch-directml 0.2.5.dev240914."
+        ) from None
+    return _found
 
 
 def _search(device: torch.device) -> _Fields:
@@ -124,18 +123,27 @@ def _search(device: torch.device) -> _Fields:
     plain, of_aliased, linked = (_follow(group, record) for group in (own, of_aliased, of_windows))
     link = _find(lambda at: _are_distinct(_follow(linked, at)) and not any(_follow(plain + of_aliased, at)))
     links = _follow(linked, link)
+    buffer = _find(lambda at: _are_distinct(words := _follow(plain, at)) and words == _follow(of_aliased, at))
+
+    # No command uses these, so the nth buffer is held by its n aliases alone.
+    groups = [[native.empty((2,), torch.float32, device)] for _ in range(_WITNESSES)]
+    for count, group in enumerate(groups):
+        group += [native.alias(group[0], (1,), (1,)) for _ in range(count)]
+    buffers = _follow(_follow([memory.address_of(group[0]) for group in groups], record), buffer)
+    counts = [len(group) for group in groups]
     return _Fields(
         record=record,
-        buffer=_find(lambda at: _are_distinct(words := _follow(plain, at)) and words == _follow(of_aliased, at)),
+        buffer=buffer,
+        holders=_find(lambda at: [_count_at(each + at).value for each in buffers] == counts, sizeof(c_uint32)),
         link=link,
         parent=_find(lambda at: _follow(links, at) == own),
         offset=_find(lambda at: _follow(links, at) == offsets),
     )
 
 
-def _find(matches: Callable[[int], bool]) -> int:
+def _find(matches: Callable[[int], bool], width: int = sizeof(c_size_t)) -> int:
     """The first field that matches. The search stops there, so it never reads past the object's end."""
-    for field in range(0, 512, sizeof(c_size_t)):
+    for field in range(0, 512, width):
         if matches(field):
             return field
     raise LookupError

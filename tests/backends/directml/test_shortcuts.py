@@ -38,7 +38,7 @@ def views_are_hooked():
 
 
 def test_a_steady_step_passes_one_hook_for_each_op_that_computes(hooks_passed, device):
-    step = overhead.trainer(device, "mse_loss", torch.nn.Tanh)
+    step = overhead.trainer(device, "mse_loss", torch.nn.Sigmoid)
     for _ in range(2):
         step()
     hooks_passed.clear()

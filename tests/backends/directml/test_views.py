@@ -244,7 +244,7 @@ def test_forward_mode_derivatives_pass_through_views_and_writes(device):
     assert_same_as_cpu(device, lambda x: torch.func.jvp(function, (x,), (x.cos(),)), rand(3, 4))
 
 
-def test_ops_are_still_mended_if_the_plugins_records_cannot_be_found():
+def test_a_build_whose_records_cannot_be_found_is_refused():
     done = python(
         "-c",
         "import autoshim, torch, torch_directml; from autoshim.backends.directml import records\n"
@@ -252,5 +252,5 @@ def test_ops_are_still_mended_if_the_plugins_records_cannot_be_found():
         "autoshim.enable(report=False)\n"
         "print(torch.arange(4.0, device=torch_directml.device())[1:].var().item())",
     )
-    assert done.stdout.strip() == "1.0"
-    assert done.stderr.count("does not know how this build") == 1
+    assert done.stdout == ""
+    assert "AutoshimError: autoshim does not know how this build" in done.stderr

@@ -5,6 +5,7 @@ Libraries use the last two to find and size shared weights, and that much is ser
 
 from __future__ import annotations
 
+import functools
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +18,7 @@ from autoshim.backend import span
 from autoshim.backends.directml import aliasing, records
 from autoshim.ops.call import map_tensors
 from autoshim.routing.installation import Installation
-from autoshim.tensor.rounding import values_of
+from autoshim.tensor.packing import values_of
 from autoshim.tensor.shim import ShimTensor, is_on_host, is_paired, shims_in, unwrapped
 
 # A buffer's addresses start at its identity times this. So two buffers never overlap, and native code that is handed
@@ -51,6 +52,10 @@ class Storage:
 
     def __len__(self) -> int:
         return self.size()
+
+
+#: One object for each buffer, as in PyTorch: `custom_op` finds results that alias its inputs by their storages' `id`.
+_storage = functools.lru_cache(maxsize=4096)(Storage)
 
 
 def _elements(tensor: Tensor) -> int:
@@ -105,7 +110,9 @@ def _untyped_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> An
     held = unwrapped(tensor)
     if not records.is_native(held):
         return wrapped(*args, **kwargs)
-    return Storage(held.device, records.locate(held).buffer * _ADDRESSES_PER_BUFFER, _elements(held), _itemsize(tensor))
+    return _storage(
+        held.device, records.locate(held).buffer * _ADDRESSES_PER_BUFFER, _elements(held), _itemsize(tensor)
+    )
 
 
 def _data_ptr(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> int:

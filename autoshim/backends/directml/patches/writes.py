@@ -22,6 +22,8 @@ def install(installation: Installation) -> None:
         installation.hook(name, _copy_on_the_device)
     for name in ("empty.memory_format", "empty_strided"):
         installation.hook(name, _allocate)
+    native.receiving.append(installation)
+    installation.undo.callback(native.receiving.remove, installation)
 
 
 def _allocate(call: Call, inner: Kernel) -> Kernel:
@@ -78,9 +80,13 @@ def zero_(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _copy_from_and_resize(source: Tensor, destination: Tensor) -> Tensor:
+    return destination if native.receive(source, destination) else outputs.store(destination, source)
+
+
 _KERNELS: dict[str, Kernel] = {
     "aten::copy_": copying.copy_,
-    "aten::_copy_from_and_resize": lambda source, destination: outputs.store(destination, source),
+    "aten::_copy_from_and_resize": _copy_from_and_resize,
     "aten::fill_.Scalar": fill_,
     "aten::fill_.Tensor": fill_,
     "aten::zero_": zero_,

@@ -1,0 +1,66 @@
+"""Waiting for the plugin to free the buffers of finished work.
+
+Each queued command holds its buffers, and a thread of the plugin's releases them, in order, once the GPU has run it.
+Nothing in the plugin stops the host from getting far ahead of that thread, and its heaps never shrink.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+from collections import Counter
+
+import torch
+
+from autoshim.backends.directml import memory, native, records
+
+_POLL_SECONDS = 0 if sys.platform == "win32" else 0.0001  # Any longer sleep takes Windows up to 16 ms.
+# Shares of the device's memory. The margin is wide because kernels also allocate by themselves, unseen.
+_BETWEEN_LOOKS = 1 / 128
+_MOST_UNFREED = 1 / 16
+_MARGIN = 1 / 6
+_ASSUMED_TOTAL = 4 << 30
+
+
+def drain(device: torch.device) -> None:
+    """Return once the plugin has released all that queued work holds. It takes one tiny kernel and no read-back."""
+    marker = native.empty((2,), torch.int32, device)
+    native.clear(native.alias(marker, (2,), (1,)))
+    native.window(marker, (1,), (1,), 1)  # After a copy within the device, the plugin submits what it has recorded.
+    while records.holders(marker) > 1:
+        time.sleep(_POLL_SECONDS)  # The plugin's thread may need the GIL.
+
+
+_allocated_since_look: Counter[torch.device] = Counter()
+_least_since_wait: Counter[torch.device] = Counter()  #: The fewest bytes that were seen in use.
+
+
+def _throttle(size: int, device: torch.device) -> None:
+    """Wait for earlier work rather than let the heaps grow by buffers that are about to be freed."""
+    total = memory.total(device.index) or _ASSUMED_TOTAL
+    _allocated_since_look[device] += size
+    if _allocated_since_look[device] < total * _BETWEEN_LOOKS:
+        return
+    _allocated_since_look[device] = 0
+    allocated, reserved = memory.in_use(device.index)
+    least = _least_since_wait[device] = min(_least_since_wait[device], allocated)
+    if allocated + size - least > total * _MOST_UNFREED and reserved - allocated - size < total * _MARGIN:
+        drain(device)
+        _least_since_wait[device] = memory.in_use(device.index)[0]
+
+
+native.before_large_allocation.append(_throttle)
+
+
+def _drain_at_exit(process: int) -> None:
+    """The plugin's thread aborts the process if it has to release a Python object after the interpreter is gone."""
+    if os.getpid() == process:  # A forked child does not have that thread.
+        for device in native.devices_in_use:
+            with contextlib.suppress(RuntimeError):  # A device that was removed takes no command.
+                drain(device)
+
+
+atexit.register(_drain_at_exit, os.getpid())

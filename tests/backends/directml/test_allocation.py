@@ -1,0 +1,100 @@
+"""What an allocation costs, how far the host may run ahead, and what the figures of memory say."""
+
+import sys
+
+import pytest
+import torch
+from support import device_traffic, python, rand, script
+
+pytestmark = pytest.mark.directml
+
+DRY = {"SOFTDML_DRY": "1", "SOFTDML_MEMORY_MB": "8192"}
+
+# As on a busy machine, the plugin's thread gets the processor only while the program waits.
+STARVED = """
+        import autoshim, os, softdml, torch, torch_directml
+        autoshim.enable(report=False)
+        device = torch_directml.device()
+        torch.ones(2).to(device).cpu()
+        core = {min(os.sched_getaffinity(0))}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, core)
+            if thread != os.getpid():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+"""
+needs_scheduler = pytest.mark.skipif(sys.platform != "linux", reason="It sets the scheduling of a thread.")
+
+
+def output_of(folder, source, **env):
+    done = python(script(folder, source), env=env)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [(torch.empty_like, 0), (lambda x: x[1], 0), (lambda x: x * x, 1), (lambda x: x.t().contiguous(), 1)],
+)
+def test_float16_is_allocated_without_a_kernel(device, enable, function, kernels):
+    enable()
+    x = rand(3, 4, dtype=torch.float16).to(device)
+    x[1]
+    for _ in range(3):
+        with device_traffic() as spent:
+            function(x)
+        assert spent["dispatches"] == kernels
+
+
+def test_no_float16_result_depends_on_new_memory_being_zero(tmp_path):
+    source = """
+        import autoshim, torch, torch_directml
+        import torch.nn.functional as F
+        from support import assert_same_as_cpu, rand, with_gradients
+        autoshim.enable(report=False)
+        device = torch_directml.device()
+        print(torch.empty(2**16, dtype=torch.float16, device=device).cpu().isnan().any().item())
+        for function in [
+            lambda x: torch.zeros_like(x) + x.new_zeros(4) + x,
+            lambda x: x[1:, 0, ::2].sum(0) + x.mean((0, 1, 2)),
+            lambda x: F.linear(x, x[0, 0], x[0, 0, 0]).softmax(-1),
+            lambda x: torch.baddbmm(torch.empty_like(x[0]), x[0], x[1], beta=0),
+            lambda x: F.pad(x, (1, 2)).cumsum(-1),
+            lambda x: F.max_pool2d(F.conv2d(x, x[..., :2, :2], padding=1), 2),
+            lambda x: F.layer_norm(x, [4]).triu(),
+            lambda x: x.gather(3, (x > 0).long()) + torch.diag_embed(x[..., 0]),
+        ]:
+            for _ in range(3):
+                x = rand(2, 2, 4, 4, dtype=torch.float16).requires_grad_()
+                assert_same_as_cpu(device, with_gradients(function), x, rtol=2e-2, atol=2e-2)
+    """
+    assert output_of(tmp_path, source, SOFTDML_POISON="1") == ["True"]
+
+
+@needs_scheduler
+def test_the_heaps_do_not_grow_by_buffers_that_are_about_to_be_freed(tmp_path):
+    source = f"""{STARVED}
+        x = torch.empty(2**25, device=device)
+        for _ in range(100):
+            x = x * x
+        print(softdml.counters()["memory"], softdml.counters()["device_to_host_copies"])
+    """
+    held, read_backs = map(int, output_of(tmp_path, source, **DRY))
+    assert held < 1.2 * 2**30  # Two tensors take a quarter of a GiB, and all of them 12.5.
+    assert read_backs == 1
+
+
+@needs_scheduler
+def test_the_process_waits_for_queued_work_before_it_exits(tmp_path):
+    """The plugin's thread releases a slice's parent, which is a Python object."""
+    source = f"""
+        import atexit, weakref
+        atexit.register(lambda: print(anchor() is None))
+        {STARVED}
+        from autoshim.backends.directml import aliasing
+        x = torch.ones(2, 4).to(device)
+        row = x[1]
+        anchor = weakref.ref(aliasing.anchor_of(x))
+        row * row
+        del row
+    """
+    assert output_of(tmp_path, source) == ["True"]
