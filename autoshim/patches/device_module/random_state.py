@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import devices
+from autoshim._torch import devices, dispatch, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
 from autoshim.ops.call import Call
@@ -39,7 +39,7 @@ class RandomState(Part):
         """What an op draws from, with None for the CPU's. The device's own is dropped while both would draw alike."""
         if given is not None and _seed_of(given) != DEFAULT_GENERATOR_MARK:
             return given
-        if self._own is not None and torch.equal(self._own.get_state(), torch.get_rng_state()):
+        if self._own is not None and _is_the_cpus(self._own.get_state()):
             self._own = None
         return self._own
 
@@ -77,6 +77,11 @@ class RandomState(Part):
             self._module.set_rng_state(state, index)
 
 
+def _is_the_cpus(state: Tensor) -> bool:
+    with subclass.no_torch_dispatch(), dispatch.no_torch_function():  # A program may seed under FakeTensorMode.
+        return torch.equal(state, torch.get_rng_state())
+
+
 def _is_one_of_several_ranks() -> bool:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_world_size() > 1
@@ -94,7 +99,7 @@ def separate_from_the_cpu(installation: Installation, state: RandomState) -> Non
         unseeded = torch.get_rng_state()
         try:
             wrapped(*args, **kwargs)
-            draws_on_the_cpu = not torch.equal(unseeded, torch.get_rng_state())
+            draws_on_the_cpu = not _is_the_cpus(unseeded)
         finally:
             torch.set_rng_state(before)
         if draws_on_the_cpu:
