@@ -1,13 +1,16 @@
-"""Saving and loading TorchScript modules, whose C++ code needs a storage: both happen on the CPU."""
+"""Tracing, saving and loading TorchScript, whose C++ code expects tensors to have a storage."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import jit
+from torch import jit, nn
+from torch.overrides import TorchFunctionMode
 
+from autoshim._torch import subclass, tracer
 from autoshim.routing.installation import Installation
 
 _EXTRA_FILES = "_extra_files"
@@ -31,32 +34,62 @@ def install(installation: Installation) -> None:
         device = device or files[_DEVICE_NOTE].decode()
         wanted.update({name: files[name] for name in wanted})
         if is_ours(device):
-            _move_the_rest(module.to(device), torch.device(str(device)))
+            for node in _constants(module.to(device)):  # `map_location` moves these too, and `Module.to` does not.
+                if node.t("value").dim():
+                    node.t_("value", tracer.as_constant(node.t("value").to(device)))
         return module
 
-    def save(wrapped: Any, module: jit.ScriptModule, args: Any, kwargs: Any) -> Any:
-        devices = {tensor.device for tensor in (*module.parameters(), *module.buffers())}
+    def save(wrapped: Any, script: Any, args: Any, kwargs: Any) -> Any:
+        is_module = isinstance(script, jit.ScriptModule)
+        state = (*script.parameters(), *script.buffers()) if is_module else ()
+        constants = {node: node.t("value") for node in _constants(script)}
+        devices = {tensor.device for tensor in (*state, *(x for x in constants.values() if not x.is_cpu))}
         if [device.type for device in devices] != [device_type]:
             return wrapped(*args, **kwargs)
         (device,) = devices
-        try:
-            module.cpu()
-            return wrapped(
-                *args, **kwargs | {_EXTRA_FILES: {**kwargs.get(_EXTRA_FILES, {}), _DEVICE_NOTE: str(device)}}
-            )
-        finally:
-            module.to(device)
+        given = args[1] if args[1:] else kwargs.get(_EXTRA_FILES, {})  # `torch.jit.save` passes them either way.
+        with contextlib.ExitStack() as restore:
+            if is_module:
+                restore.callback(script.to, device)
+                script.cpu()
+            for node, value in constants.items():
+                restore.callback(node.t_, "value", value)
+                node.t_("value", value.cpu())
+            return wrapped(*args[:1], **kwargs | {_EXTRA_FILES: {**given, _DEVICE_NOTE: str(device)}})
 
+    def trace(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        modules = [each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)]
+        tensors = subclass.nested_tensors((args, kwargs, [module.state_dict() for module in modules]))
+        if all(tensor.device.type != device_type for tensor in tensors):
+            return wrapped(*args, **kwargs)
+        with _DeviceConstants(device_type):
+            return wrapped(*args, **kwargs | tracer.WITHOUT_EXAMPLE_INPUTS)
+
+    installation.patch(jit, "trace", trace)
+    installation.patch(jit, "trace_module", trace)
     installation.patch(jit, "load", load)
-    for owner in (jit.ScriptModule, jit.RecursiveScriptModule):
+    for owner in (jit.ScriptModule, jit.RecursiveScriptModule, jit.ScriptFunction):
         installation.patch(owner, "save", save)
         installation.patch(owner, "save_to_buffer", save)
 
 
-def _move_the_rest(module: jit.ScriptModule, device: torch.device) -> None:
-    """`map_location` also moves the tensors that tracing made constants, which `Module.to` does not."""
-    for part in module.modules():
-        graph: Any = getattr(part, "graph", None)  # A container has none.
-        for node in graph.findAllNodes("prim::Constant") if graph else ():
-            if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").dim():
-                node.t_("value", node.t("value").to(device))
+class _DeviceConstants(TorchFunctionMode):
+    """Enters a device tensor that is no input, parameter or buffer into the trace, which refuses it by itself."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self._device_type = device_type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if jit.is_tracing():
+            tensors = subclass.nested_tensors((args, kwargs))
+            tracer.make_known([tensor for tensor in tensors if tensor.device.type == self._device_type])
+        return func(*args, **kwargs or {})
+
+
+def _constants(script: Any) -> Iterator[Any]:
+    """The nodes that hold a tensor, in a function or in the methods of a module and its parts."""
+    for graph in tracer.graphs_of(script):
+        for node in graph.findAllNodes("prim::Constant"):
+            if node.hasAttribute("value") and node.kindOf("value") == "t":
+                yield node

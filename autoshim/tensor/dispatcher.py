@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autoshim import ops
-from autoshim._torch import dispatch, subclass
+from autoshim._torch import dispatch, subclass, tracer
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
@@ -62,6 +62,9 @@ class ShimDispatcher:
 
     def dispatch(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that has a ShimTensor among its arguments."""
+        if tracer.is_tracing():  # The tracer pauses itself around most ops, but not those inside `torch.tensor`.
+            with tracer.paused():
+                return self.dispatch(overload, args, kwargs)
         kernel = self._kernels.get(overload)
         if kernel is None:
             op = ops.get(subclass.name_of(overload))

@@ -1,0 +1,74 @@
+"""The graphs of TorchScript, and the one that `torch.jit.trace` is recording."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import _C, Tensor, jit
+from torch.utils._pytree import tree_map_only
+
+from autoshim._torch import subclass
+
+is_tracing = _C._is_tracing
+
+#: Stops a traced module from keeping its example inputs, which would be saved with it.
+WITHOUT_EXAMPLE_INPUTS = {"_store_inputs": False}
+
+
+class _Constant(Tensor):
+    """Wraps a tensor that has no storage, since TorchScript makes constants only of those that have one."""
+
+    inner: Tensor
+
+    __torch_function__ = _C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda constant: constant.inner, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def as_constant(tensor: Tensor) -> Tensor:
+    """The tensor in a form that a graph can hold."""
+    if _C._has_storage(tensor):
+        return tensor
+    constant = subclass.wrapper(_Constant, tensor, tensor.dtype, tensor.device, conj=False, neg=False)
+    constant.inner = tensor
+    return constant
+
+
+def make_known(tensors: list[Tensor]) -> None:
+    """Record tensors as constants of the running trace, unless the trace has values for them already."""
+    # No variable holds a tensor here. The tracer would name its value after that, and `check_trace` compares names.
+    for i in range(len(tensors)):
+        try:
+            _C._get_value_trace(tensors[i])  # type: ignore[attr-defined]
+        except RuntimeError:
+            if not tensors[i].requires_grad:  # If it does, the op raises the error of any device.
+                with paused():
+                    constants = [as_constant(tensors[i])]
+                _C._set_value_trace(tensors[i], _C._get_value_trace(constants[0]))  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """A block whose ops the running trace does not record, and in which sizes are plain numbers."""
+    state, excluded = _C._get_tracing_state(), _C._dispatch_tls_local_exclude_set()
+    # PyTorch refuses to set the state while the tracer's key is excluded.
+    with _C._ForceDispatchKeyGuard(
+        _C._dispatch_tls_local_include_set(), excluded.remove(_C._parse_dispatch_key("Tracer"))
+    ):
+        _C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            _C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def graphs_of(script: Any) -> list[Any]:
+    """The graph of a function, or of each method of a module and its parts."""
+    if not isinstance(script, jit.ScriptModule):
+        return [script.graph]
+    return [part._c._get_method(name).graph for part in script.modules() for name in part._c._method_names()]
