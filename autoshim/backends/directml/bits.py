@@ -11,10 +11,11 @@ from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim.backends.directml import converting, copying, native
 
-_and, _xor, _add, _mul, _gather = (
+_and, _or, _add, _mul, _gather = (
     dispatch.backend_kernel(ops.get(name).overload, "PrivateUse1")
-    for name in ("bitwise_and.Tensor_out", "bitwise_xor.Tensor_out", "add.out", "mul.out", "gather.out")
+    for name in ("bitwise_and.Tensor_out", "bitwise_or.Tensor_out", "add.out", "mul.out", "gather.out")
 )
+_ULP = 2.0**-23
 
 
 def round_to_bfloat16(values: Tensor) -> Tensor:
@@ -23,15 +24,16 @@ def round_to_bfloat16(values: Tensor) -> Tensor:
     The plugin's bitwise kernels work on the bits of floats. No step has a result smaller or larger than bfloat16 can
     hold, so this is exact at both ends of the range, where a formula that scales the values is not.
     """
-    low_17_bits, one_and_bit_15, nudge, bit_15, high_16_bits = _constants(values.device)
+    low_17_bits, one_and_a_half, stretch, back, one_and_bit_15, high_16_bits = _constants(values.device)
     result = native.empty(values.shape, torch.float32, values.device)
-    # A float just above 1 that holds the low bits. Bit 15 is inverted, so it is set for the values that round down.
+    # A float near 1.5 that ends in the bits to be dropped, and in the last bit to be kept.
     _and(values, low_17_bits, out=result)
-    _xor(result, one_and_bit_15, out=result)
-    # A tie that rounds down to even is exactly 1. Floats are denser below 1, so only it moves, which sets its bit 15.
-    _add(result, nudge, out=result)
-    _and(result, bit_15, out=result)
-    _xor(result, one_and_bit_15, out=result)
+    _or(result, one_and_a_half, out=result)
+    # Ties go to even. The product adds 96 units in the last place, or 97 if the kept bit is odd, and the sum takes 97.
+    _mul(result, stretch, out=result)
+    _add(result, back, out=result)
+    # Bit 15 now says whether to round up. It may also be set for an exact value, which the factor cannot carry.
+    _and(result, one_and_bit_15, out=result)
     _mul(result, values, out=result)
     _and(result, high_16_bits, out=result)
     return result
@@ -40,9 +42,10 @@ def round_to_bfloat16(values: Tensor) -> Tensor:
 @functools.cache
 def _constants(device: torch.device) -> list[Tensor]:
     """Each is uploaded as two elements: the plugin fills in a single one as a number, which need not keep its bits."""
-    patterns = 0x0001FFFF, 0x3F808000, 0xB3400000, 0x00008000, 0xFFFF0000  # The third is -0.75 * 2**-24.
     with memory.inference_mode(False):
-        pairs = (torch.tensor([bits, bits], device="cpu").int().view(torch.float32) for bits in patterns)
+        masks = torch.tensor([0x0001FFFF, 0x3F808000, 0xFFFF0000], device="cpu").int().view(torch.float32)
+        numbers = torch.tensor([1.5, 1 + 64 * _ULP, -97 * _ULP], dtype=torch.float32, device="cpu")
+        pairs = (each.repeat(2) for each in (masks[0], *numbers, *masks[1:]))
         return [native.alias(copying.upload(pair, device), (), ()) for pair in pairs]
 
 
