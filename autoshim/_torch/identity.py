@@ -64,9 +64,12 @@ def attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def _swap_classes(tensor: Tensor, other: Tensor) -> None:
+    """Exchange the ShimTensor parts of two tensors. The first keeps any subclass that the program gave it."""
     is_parameter = isinstance(tensor, nn.Parameter)
     states = vars(other).pop(_STATE, None), vars(tensor).pop(_STATE, None)
-    tensor.__class__, other.__class__ = type(other), type(tensor)
+    own = getattr(type(tensor), "_plain_class", type(tensor))
+    new: Any = type(other)
+    tensor.__class__, other.__class__ = new._mixed_with(own) if states[0] is not None else own, type(tensor)
     for each, state in zip((tensor, other), states, strict=True):
         if state is not None:
             vars(each)[_STATE] = state

@@ -26,7 +26,8 @@ no_torch_dispatch = _C._DisableTorchDispatch
 leaves = tree_leaves
 add_suffixes = torch._tensor_str._add_suffixes
 
-_stride = Tensor.stride  # The strides that C++ sees. A backend's patch may report others to the program.
+# The strides and offset that C++ sees. A backend's patch may report others to the program.
+_stride, _storage_offset = _C.TensorBase.stride, _C.TensorBase.storage_offset
 
 _Key: Any = _C.DispatchKey
 _NEEDED_BY_KERNELS = _C.DispatchKeySet(_Key.Python)
@@ -62,7 +63,7 @@ def as_zero_tensor(tensor: T) -> T:
         "device": tensor.device,
         "_extra_dispatch_keys": _C.DispatchKeySet(_Key.ZeroTensor),
     }
-    zeros = make(type(tensor), tensor.shape, tensor.stride(), **options)
+    zeros = make(type(tensor), tensor.shape, _stride(tensor), **options)
     vars(zeros).update(vars(tensor))
     return zeros
 

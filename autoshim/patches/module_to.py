@@ -7,6 +7,7 @@ was made earlier goes on updating the old ones.
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoshim._torch import framework
 from autoshim._torch.identity import become, can_become, passing_for_parameters
 from autoshim.routing.installation import Installation
+from autoshim.tensor import packing
 
 _REPLACED = (
     "autoshim: while the profiler records a Parameter, moving its module replaces it. "
@@ -46,6 +48,8 @@ def install(installation: Installation) -> None:
     def apply(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         parameters = framework.own_parameters(module)
         before = dict(parameters.items())  # A TorchScript module's table is no dict.
+        if args and not isinstance(args[0], _PackingResults):  # A module passes it on to its children.
+            args = (_PackingResults(args[0]), *args[1:])
         try:
             with passing_for_parameters(before.values()):
                 return wrapped(*args, **kwargs)
@@ -72,3 +76,14 @@ def install(installation: Installation) -> None:
             become(tensor, new, None if gradient is None else gradient.detach().to(new))
 
     installation.replace(Tensor, "data", property(data.__get__, set_data))
+
+
+class _PackingResults:
+    """A module's conversion, after which a weight that became bfloat16 or float8 takes that dtype's bytes."""
+
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._convert = convert
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        result = self._convert(tensor)
+        return result if result.dtype == tensor.dtype else packing.packed(result)

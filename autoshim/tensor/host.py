@@ -62,7 +62,7 @@ class HostCopies(Reroute):
         self.settle(destination)
 
     def settle(self, tensor: ShimTensor) -> None:
-        """Follow up a write to a ShimTensor's inner tensor."""
+        """After a write to the inner tensor, update the wrapper's sizes, and the device tensor that it mirrors."""
         shim.sync_metadata(tensor)
         storage = shim.content(tensor).storage
         if storage is not None and storage.mirror is not None:

@@ -24,6 +24,14 @@ def container(dtype: torch.dtype) -> torch.dtype:
     return _CONTAINERS[dtype.itemsize]
 
 
+def packed(tensor: Tensor) -> Tensor:
+    """A packed copy of a wide stand-in, if the policy packs its dtype. Any other tensor is returned as it is."""
+    storage = shim.content(tensor).storage if isinstance(tensor, shim.ShimTensor) else None
+    if storage is None or not storage.format.stand_in.is_packed or shim.is_packed(tensor):
+        return tensor
+    return torch.empty_like(tensor).copy_(tensor)
+
+
 def values_of(tensor: Tensor) -> Tensor:
     """A plain tensor with the values of one that may be a stand-in. For a packed one it is a float32 copy."""
     return converted(tensor, torch.float32) if shim.is_packed(tensor) else shim.unwrapped(tensor)

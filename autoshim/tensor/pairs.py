@@ -66,11 +66,11 @@ def _serve_on_the_cpu(
 
 
 def with_conj_and_neg_resolved(call: Call) -> Any:
-    """Serve one of the few ops, such as `copy_` and `mm`, that PyTorch hands a tensor with its bits still pending."""
+    """Serve an op such as `copy_` or `mm`, for which PyTorch leaves the conjugate and negative bits unresolved."""
     if call.op.name == "aten::clone":
         source = call.arguments["self"]
         result = _with_flags_applied(source, _unflagged(source))
-        # PyTorch clones such an operand and carries on with the same call, which must still find a ShimTensor in it.
+        # The result stays a ShimTensor, because PyTorch redispatches the call that needed the clone to Python.
         inside = Content(result, shim.content(source).dispatcher)
         return result if isinstance(result, ShimTensor) else shim.make(inside, source.dtype, source.device)
     pending = {id(tensor): tensor for tensor in tensors_in(call.arguments.values()) if shim.is_conj_or_neg(tensor)}
@@ -110,7 +110,7 @@ def view(stand_ins: StandIns, call: Call) -> Kernel | None:
         return None
     if op.family == "as_strided":
         return _as_strided
-    # A tensor without data gives the view's geometry, or PyTorch's own error.
+    # A meta tensor gives the view's geometry, or PyTorch's own error.
     like = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")
     like = like.conj() if source.is_conj() else like
     views = call.replace(self=like).apply(ops.get("view") if op.family == "_unsafe_view" else op)

@@ -4,32 +4,32 @@ import torch
 
 from autoshim.ops.families import PRODUCTS, names
 
-#: They return sparse tensors for dense ones.
+#: Ops that return sparse tensors for dense ones.
 MAKING_SPARSE = names("_to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _spdiags")
 
-#: Their results share memory with their input, though their schemas do not say so.
+#: Ops whose results share memory with their input, though their schemas do not say so.
 UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 
-#: Their results depend on the format of a float, and so cannot be had from a wider one.
+#: Ops whose results depend on the format of a float, and so cannot be computed in a wider one.
 BITWISE_IN_FLOATS = names("histc nextafter random view_copy")
 
-#: Other devices have one kernel for each of these composites, which rounds nothing on its way.
+#: Composites that are one kernel on other devices, so that only their result is rounded.
 FUSED_ELSEWHERE = names("scaled_dot_product_attention linear")
 
-#: They refuse operands of different dtypes, and the dtypes that store those may well be the same.
+#: Ops that refuse mixed dtypes. The inner tensors may have one dtype, so the backend would not notice.
 ONE_DTYPE = PRODUCTS | names("""
     convolution lerp grid_sampler_2d grid_sampler_3d index_put _index_put_impl index_add index_copy scatter scatter_add
     scatter_reduce masked_scatter put _prelu_kernel
 """)
 
-#: They convert these arguments to the dtype of the result before they compute.
+#: Ops that convert `CONVERTED_ARGUMENTS` to the dtype of the result before they compute.
 CONVERTING = names("""
     add sub rsub eq ne lt le gt ge remainder fmod maximum minimum clamp clamp_min clamp_max hardtanh threshold where
     fill masked_fill index_fill scatter constant_pad_nd
 """)
 CONVERTED_ARGUMENTS = names("self other value min max min_val max_val")
 
-#: They only select and arrange values, which then need no rounding.
+#: Ops that only select and arrange values, which then need no rounding.
 MOVING = names("""
     abs neg relu sign sgn floor ceil trunc max min amax amin maximum minimum clamp clamp_min clamp_max hardtanh
     threshold threshold_backward where fill zero masked_fill index_fill masked_select masked_scatter nan_to_num
@@ -39,12 +39,12 @@ MOVING = names("""
     upsample_nearest2d pixel_shuffle pixel_unshuffle im2col bernoulli
 """)
 
-#: They copy elements and never look at them, so they can run on the bits of a packed tensor.
+#: Ops that copy elements without reading them as numbers, and so can run on the bits of a packed tensor.
 COPYING = names("""
     clone _to_copy cat embedding index index_select gather zero fill index_copy index_put _index_put_impl
 """)
 
-#: They ask only where their operands lie in memory.
+#: Ops that depend only on where their operands lie in memory.
 ABOUT_MEMORY = names("is_set_to _has_same_storage_numel _new_zeros_with_same_feature_meta record_stream")
 
 

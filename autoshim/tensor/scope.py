@@ -52,7 +52,7 @@ class Scope:
 
     def _kernel(self, op: Op) -> Kernel | None:
         """The op's layers around its kernel, or None if the op has neither."""
-        if op.family == "detach":  # Its kernel asks the mode to detach.
+        if op.family == "detach":  # Its kernel calls the mode again, which would never end.
             return None
         installation, backend = self._installation, self._backend
         if op.name in backend.uncallable:

@@ -25,7 +25,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
     tensors = tensors_in(call.arguments.values())
     is_sparse = _makes_sparse(call) or any(tensor.layout != torch.strided for tensor in tensors)
     composite = stand_ins.router.rule_index.table(op).composite(op)
-    # Autograd takes an implicit op apart before it gets here, but inference mode has no autograd.
+    # A CompositeImplicitAutograd op gets here only if autograd, which decomposes it, is skipped, as in inference mode.
     if composite == dispatch.IMPLICIT:
         if op.is_view and torch.is_inference_mode_enabled() and not dispatch.has_kernel(op.name, "ADInplaceOrView"):
             return functools.partial(_tracking_views, hooks.kernel_at(op, composite))
@@ -80,13 +80,13 @@ def needs_stand_in(stand_ins: StandIns, call: Call) -> bool:
 
 
 def _tracking_views(composite: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """Autograd learns of a composite's view from the ops that make it up."""
+    """Run a composite view op with ADInplaceOrView on, so that autograd records the views that it calls."""
     with subclass.full_dispatch(tracking_views=True):
         return composite(*args, **kwargs)
 
 
 def _casts(call: Call, involved: list[StandIn]) -> bool:
-    """Whether it is a conversion between floating dtypes that stays on the device."""
+    """Whether the call is a conversion between floating dtypes that stays on the device."""
     if call.op.name != "aten::_to_copy" or involved[0].store is None or shim.is_on_host(source := call.inputs[0]):
         return False
     dtype = call.arguments["dtype"] or source.dtype
@@ -116,20 +116,20 @@ def of_the_result(stand_ins: StandIns, call: Call) -> StandIn | None:
 
 
 def _involved(stand_ins: StandIns, call: Call, tensors: list[Tensor]) -> list[StandIn]:
-    """Each one that has a part in the call, those on the host first."""
+    """The stand-ins that the call's operands have or its results need, those on the host first."""
     storages = [shim.content(tensor).storage for tensor in tensors if isinstance(tensor, ShimTensor)]
     found = [storage.format.stand_in for storage in storages if storage] + _by_dtype(stand_ins, call, tensors)
     return sorted(found, key=lambda stand_in: stand_in.store is not None)
 
 
 def _by_dtype(stand_ins: StandIns, call: Call, tensors: list[Tensor]) -> list[StandIn]:
-    """Those that the dtypes and layouts of the operands and results need."""
+    """The stand-ins that the dtypes and layouts of the operands and results need."""
     found = [of_the_result(stand_ins, call)]
     for tensor in tensors:
         place = call.device if tensor.is_cpu else tensor.device
         stand_in = stand_ins.stand_in(tensor.dtype, place, tensor.layout != torch.strided)
         if stand_in is not None and tensor.is_cpu and not stand_in.sparse:
-            # It never reaches the device as it is, so it counts only if it decides the dtype of the result.
+            # A CPU operand is converted before it is uploaded, so it counts only if it decides the result's dtype.
             stand_in = None if call.op.is_plumbing else stand_ins.stand_in(call.common_dtype, place)
         found.append(stand_in)
     return [stand_in for stand_in in found if stand_in is not None]

@@ -1,4 +1,4 @@
-"""The tensor subclass itself: what a program sees of it, and the calls that never reach the dispatcher."""
+"""The tensor subclass itself, and the methods that it serves without PyTorch's dispatcher."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch, identity, memory, subclass
+from autoshim._torch import dispatch, identity, memory, subclass, tracer
 from autoshim.ops.call import tensors_in
 from autoshim.tensor.storage import Storage
 
 
 class Dispatcher(Protocol):
-    """Whatever runs the ops of ShimTensors."""
+    """Runs the ops of ShimTensors. `ShimDispatcher` implements it."""
 
     def dispatch(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
@@ -26,7 +26,7 @@ class Dispatcher(Protocol):
 
 
 class Content(NamedTuple):
-    """What is behind a ShimTensor."""
+    """The state of a ShimTensor."""
 
     inner: Tensor  #: A plain tensor with the values.
     dispatcher: Dispatcher
@@ -44,6 +44,8 @@ class ShimTensor(Tensor):
     """
 
     _shim: Content
+    #: The class that it would have if the device could hold it.
+    _plain_class: type[Tensor] = Tensor
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
         # Libraries replace a parameter with `type(parameter)(data, requires_grad=...)`.
@@ -52,7 +54,7 @@ class ShimTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not all(issubclass(cls, kind) for kind in types):
+        if not all(issubclass(cls, kind) or issubclass(kind, _ShimParameter) for kind in types):
             return NotImplemented
         name = getattr(func, "__name__", "")
         with subclass.no_subclass_torch_function():
@@ -65,7 +67,7 @@ class ShimTensor(Tensor):
             for tensor in args[:1] if args and type(args[0]) is cls else shims_in(args, kwargs):
                 dispatcher = tensor._shim.dispatcher
                 if func is _LINEAR and not (kwargs or _is_observed()):
-                    return dispatcher.dispatch(_LINEAR_OP, args, kwargs)  # In place of the four calls that make it up.
+                    return dispatcher.dispatch(_LINEAR_OP, args, kwargs)  # One op instead of the composite's four.
                 with dispatcher.scope(tensor):
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
@@ -109,7 +111,7 @@ class ShimTensor(Tensor):
     def as_subclass(self, cls: Any) -> Any:
         with dispatch.no_torch_function():
             alias = self.view_as(self) if self.requires_grad else self.detach()
-        alias.__class__ = _mixed_class(cls)
+        alias.__class__ = self._mixed_with(cls)
         return alias
 
     def data_ptr(self) -> int:
@@ -171,10 +173,34 @@ class ShimTensor(Tensor):
         return self._leaf_like(on_cpu(self)).__reduce_ex__(protocol)
 
     def _leaf_like(self, values: Tensor) -> Tensor:
-        """A leaf of these values, with this one's attributes, and a Parameter if this is one."""
+        """`values` as a leaf with this tensor's class, attributes and `requires_grad`."""
         leaf = torch.nn.Parameter(values, requires_grad=False) if isinstance(self, torch.nn.Parameter) else values
+        if isinstance(leaf, ShimTensor):
+            leaf.__class__ = type(self)
         vars(leaf).update(identity.attributes(self))
         return leaf.requires_grad_(self.requires_grad)
+
+    @staticmethod
+    @functools.cache
+    def _mixed_with(kind: type[Tensor]) -> type[Tensor]:
+        """The class of a ShimTensor that is also an instance of another subclass, such as torchvision's `Image`."""
+        if kind in (Tensor, torch.nn.Parameter) or issubclass(kind, ShimTensor):
+            return kind if issubclass(kind, ShimTensor) else ShimTensor
+
+        def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            # The subclass is told only of its own class, so that it does not cast plain results to the mixed one.
+            return kind.__torch_function__(func, (kind,), args, kwargs or {})
+
+        members: dict[str, Any] = {"_plain_class": kind}
+        if kind.__torch_function__ is not torch.nn.Parameter.__torch_function__:
+            members["__torch_function__"] = classmethod(torch_function)
+        return type(
+            kind.__name__, (kind, _ShimParameter if issubclass(kind, torch.nn.Parameter) else ShimTensor), members
+        )
+
+
+class _ShimParameter(ShimTensor, torch.nn.Parameter):  # type: ignore[misc]
+    """A base for mixing with a subclass of Parameter. It puts ShimTensor's methods before Parameter's."""
 
 
 _BITS = (torch.int8, torch.int16)
@@ -184,20 +210,7 @@ _OWN_METHODS = frozenset(name for name, value in vars(ShimTensor).items() if cal
 
 def _is_observed() -> bool:
     """Whether anything above `__torch_dispatch__` has to see the next op."""
-    return torch.is_grad_enabled() or dispatch.is_autocast_on() or dispatch.is_transformed() or torch.jit.is_tracing()
-
-
-@functools.cache
-def _mixed_class(kind: type[Tensor]) -> type[Tensor]:
-    """The class of a ShimTensor that the program wants as another subclass, such as torchvision's `Image`."""
-    if kind is Tensor or issubclass(kind, ShimTensor):
-        return ShimTensor if kind is Tensor else kind
-
-    def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # The subclass is shown only its own kind, so that it turns plain results into that and not into this.
-        return kind.__torch_function__(func, (kind,), args, kwargs or {})
-
-    return type(kind.__name__, (kind, ShimTensor), {"__torch_function__": classmethod(torch_function)})
+    return torch.is_grad_enabled() or dispatch.is_autocast_on() or dispatch.is_transformed() or tracer.is_tracing()
 
 
 def content(tensor: ShimTensor) -> Content:
@@ -215,7 +228,7 @@ def mark_wrapped(tensor: ShimTensor) -> None:
 
 
 def set_inner(tensor: ShimTensor, inside: Content, dtype: torch.dtype, device: torch.device) -> None:
-    """Put other content behind a ShimTensor."""
+    """Give a ShimTensor another inner tensor, with its sizes and strides."""
     with memory.inference_mode(tensor.is_inference()):
         subclass.copy_metadata(tensor, make(inside, dtype, device))
     tensor._shim = inside
@@ -245,22 +258,22 @@ def shims_in(args: Any, kwargs: dict[str, Any]) -> list[ShimTensor]:
 
 
 def is_packed(tensor: Tensor) -> bool:
-    """Whether it is a narrow float whose inner tensor holds its bits as integers."""
+    """Whether a tensor is a narrow float whose inner tensor holds its bits as integers."""
     return isinstance(tensor, ShimTensor) and tensor.dtype.is_floating_point and tensor._shim.inner.dtype in _BITS
 
 
 def is_paired(tensor: Tensor) -> bool:
-    """Whether it is complex, and kept as real numbers with one more axis, as `view_as_real` shows them."""
+    """Whether a tensor is complex, and kept as real numbers with one more axis, as `view_as_real` shows them."""
     return isinstance(tensor, ShimTensor) and tensor.is_complex() and not tensor._shim.inner.is_complex()
 
 
 def is_conj_or_neg(tensor: Tensor) -> bool:
-    """Whether its values are the conjugates or the negatives of those that its inner tensor shows."""
+    """Whether a ShimTensor has a conjugate or negative bit that its inner tensor lacks."""
     return isinstance(tensor, ShimTensor) and (tensor._shim.is_conj or tensor._shim.is_neg)
 
 
 def is_on_host(tensor: Tensor) -> bool:
-    """Whether it claims a device while its values are on the CPU."""
+    """Whether a tensor reports a device while its values are on the CPU."""
     return isinstance(tensor, ShimTensor) and tensor._shim.inner.is_cpu and not tensor.is_cpu
 
 

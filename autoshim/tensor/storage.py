@@ -15,7 +15,7 @@ from autoshim.policy.model import StandIn
 class Format(NamedTuple):
     """How a stand-in's values are kept. Plans depend on it."""
 
-    stand_ins: Any  #: The `StandIns` that made it.
+    stand_ins: Any  #: The `StandIns` that made the tensor.
     stand_in: StandIn
     dtype: torch.dtype
     names: tuple[str, str]  #: What the report calls the dtype, and where it is kept.

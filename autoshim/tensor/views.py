@@ -46,7 +46,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
 
 def _with_inference_mode_of_base(view: Kernel) -> Kernel:
     def kernel(source: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        # A view is an inference tensor just if its base is, whatever the thread's mode.
+        # A view is an inference tensor only if its base is, whatever the thread's mode.
         if source.is_inference() == torch.is_inference_mode_enabled():
             return view(source, *args, **kwargs)
         with memory.inference_mode(source.is_inference()):

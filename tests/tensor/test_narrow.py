@@ -1,4 +1,4 @@
-"""bfloat16 and float8, kept and computed on the device in float32."""
+"""bfloat16 and float8, computed on the device in float32 and rounded after each op."""
 
 import copy
 
@@ -9,6 +9,7 @@ from support import assert_same_as_cpu, device_traffic, rand, routes, with_gradi
 from torch import nn
 
 import autoshim
+from autoshim.tensor import bits
 
 pytestmark = pytest.mark.usefixtures("stand_ins")
 
@@ -183,3 +184,31 @@ def test_attention_rounds_its_result_and_not_its_scores(device, mode):
 
 def test_a_histogram_has_the_bins_of_the_narrow_dtype(device):
     assert_same_as_cpu(device, lambda x: x.histc(100, -9, 9), rand(200, dtype=BF16) * 9, **EXACT)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_result_has_one_value_whoever_reads_it(device, mode):
+    def compute(x, weight):
+        with mode():
+            x = x * 1.7 + 3
+            lost, update = torch.zeros_like(weight), torch.full_like(weight, 1e-3)
+            for _ in range(12):  # Kahan's sum, which depends on each step being rounded.
+                step = update - lost
+                total = weight + step
+                lost = (total - weight) - step
+                weight.copy_(total)
+            return x - x.min(), lost, x.float().div(3).bfloat16() * 3
+
+    assert_same_as_cpu(device, compute, rand(16, dtype=BF16), torch.ones(2, dtype=BF16), **EXACT)
+
+
+def test_the_portable_rounding_is_exact_where_denormals_are_flushed():
+    values = around_every_value(BF16)
+    values = values[~((values != 0) & (values.abs() < torch.finfo(BF16).tiny))]
+    want = values.bfloat16().float()
+    torch.set_flush_denormal(True)
+    try:
+        got = torch.cat([bits.round_to_bfloat16(part) for part in values.split(2**14)])  # Each on this thread.
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(got, want, equal_nan=True, **EXACT)
