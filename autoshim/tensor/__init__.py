@@ -8,6 +8,4 @@ and the narrow floats. `factories` has the layers that make stand-ins, and `scop
 from autoshim.tensor.dispatcher import ShimDispatcher
 from autoshim.tensor.shim import ShimTensor
 
-Shims = ShimDispatcher
-
-__all__ = ["ShimDispatcher", "ShimTensor", "Shims"]
+__all__ = ["ShimDispatcher", "ShimTensor"]

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.tensor.packing import values_of as values_of
 
 _WORKING = torch.finfo(torch.float32)
 
