@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
-from autoshim.backends.directml import aliasing, bits, copying, memory, native, outputs, queue, records
+from autoshim.backends.directml import bits, copying, memory, native, outputs, queue, records, resizing
 from autoshim.ops.call import Call
 
 _ALWAYS_HELD = frozenset(
@@ -77,7 +77,7 @@ class DirectML(Backend):
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
         if not records.is_native(tensor):
             return super().resize(tensor, shape)
-        aliasing.resize(tensor, shape)
+        resizing.resize(tensor, shape)
 
 
 BACKEND = DirectML

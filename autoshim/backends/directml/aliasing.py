@@ -5,32 +5,28 @@ that is written back to its parent after each write, and read again once that ve
 miss the writes made through every other alias, and an alias of a window is cut off altogether.
 
 Here all the windows on a buffer get one parent, its *anchor*. A view of a window is another window on the anchor, and
-a write through an alias is followed by one through the anchor.
+a write through an alias is followed by one through the anchor. The anchor also lists the buffer's mirrors.
 """
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
-from autoshim.backend import span
-from autoshim.backends.directml import native
+from autoshim.backends.directml import mirrors, native
 from autoshim.backends.directml.records import locate
+from autoshim.backends.directml.regions import Region
 
-
-class Follower(Protocol):
-    def buffer_was_written(self, buffer: int) -> None: ...
+_EVERYWHERE = Region(0, (native.MAX_BYTES,), (1,))
 
 
 class Anchor:
-    """One element of a buffer, which lives as long as any window on that buffer.
+    """One element of a buffer, which lives as long as any window on that buffer, or mirror of it.
 
     The windows hold it through shallow copies. A weak reference to one of those would not be safe, as the plugin
     releases them on a thread of its own.
@@ -38,16 +34,14 @@ class Anchor:
 
     def __init__(self, element: Tensor) -> None:
         self.element = element
-        self.followers: tuple[weakref.ref[Follower], ...] = ()
-        self.keeps: object = None
+        self.has_had_a_window = False
+        self.buffer = locate(element).buffer
+        self.mirrors: dict[int, mirrors.Mirror] = {}  #: By the buffer of the copy.
 
     def new_parent(self) -> Tensor:
         parent = native.shallow_copy(self.element)
-        parent.anchor = self
+        parent.anchor, self.has_had_a_window = self, True
         return parent
-
-    def add(self, follower: Follower) -> None:
-        self.followers = (*(other for other in self.followers if other()), weakref.ref(follower))
 
 
 #: By buffer. This is not the session's, since windows may outlive the session in which they were made.
@@ -77,10 +71,15 @@ def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int 
     if offset < 0:
         raise RuntimeError(f"Tensor: invalid storage offset {offset}")
     root = memory.tensor_at(parent) if parent else tensor
-    if not offset or 0 in size:
+    if not offset:
         return native.alias(root, size, stride)
+    if 0 in size and offset >= native.capacity(root):
+        return native.empty_strided(size, stride, dtype=root.dtype, device=root.device)
     before_a_window()
-    return native.window(root if parent else anchor_of(root).new_parent(), size, stride, offset)
+    parent_tensor = root if parent else anchor_of(root).new_parent()
+    if 0 in size:  # An empty view keeps its offset, for a `resize_` or an `out=`.
+        return native.reshape_in_place(native.window(parent_tensor, (1,), (1,), offset), size, stride)
+    return native.window(parent_tensor, size, stride, offset)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -96,38 +95,27 @@ def anchor_of(tensor: Tensor) -> Anchor:
 
 
 def announce_write(tensor: Tensor) -> None:
-    """Make the windows on a tensor's buffer read it again before their next use."""
-    buffer, _, parent = locate(tensor)
-    anchor = anchors.get(buffer)
-    if anchor is None:
-        return
-    if not parent:  # A write to a window has gone through the anchor already.
-        native.copy_bits(anchor.element, anchor.element)
-    for reference in anchor.followers:
-        if follower := reference():
-            follower.buffer_was_written(buffer)
+    """Pass a write on to the tensor's other views. Windows read again at their next use, and mirrors at once."""
+    buffer, offset, parent = locate(tensor)
+    if (buffer in anchors or buffer in mirrors.by_buffer) and tensor.numel():
+        # A write to a window has gone through the anchor already.
+        _announce(buffer, Region(offset, tensor.size(), native.strides(tensor)), None, bool(parent))
+
+
+def _announce(buffer: int, written: Region, writer: mirrors.Mirror | None, windows_know: bool = False) -> None:
+    if anchor := anchors.get(buffer):
+        if not windows_know and anchor.has_had_a_window:
+            native.copy_bits(anchor.element, anchor.element)
+        for mirror in [*anchor.mirrors.values()]:
+            if mirror is not writer and mirror.region.may_overlap(written) and not mirror.drop_if_unused():
+                mirror.pull()
+                _announce(mirror.buffer, _EVERYWHERE, mirror)
+    own = mirrors.by_buffer.get(buffer)
+    if own is not None and own is not writer:
+        _announce(own.source.buffer, own.push(written), own)
 
 
 def rebind(tensor: Tensor, to: Tensor) -> None:
     """Make a tensor another view. Changing its record instead would reshape its `detach()` and `.data` too."""
     with dispatch.no_torch_function():
         tensor.data = to
-
-
-def resize(tensor: Tensor, size: Sequence[int]) -> None:
-    """`resize_`. If the buffer is too small the tensor moves to a new one, where its aliases cannot follow."""
-    if tensor.shape == tuple(size):
-        return
-    if min(size, default=0) < 0:
-        raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
-    # Asking the buffer's size is slow. Shrinking does not need it, and an empty tensor is a fresh `out=` as a rule.
-    room = span(tensor.shape, tensor.stride())
-    if 0 < room < math.prod(size):
-        room = whole(tensor).numel() - locate(tensor).offset
-    if math.prod(size) <= room:
-        return rebind(tensor, view(tensor, size, native.packed_strides(size)))
-    with memory.inference_mode(tensor.is_inference()):
-        grown = native.empty(size, tensor.dtype, tensor.device)
-    if room:
-        native.copy_bits(native.alias(grown, (room,), (1,)), view(tensor, (room,), (1,)))
-    rebind(tensor, grown)

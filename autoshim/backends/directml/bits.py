@@ -58,11 +58,5 @@ def look_up(table: Tensor, codes: Tensor) -> Tensor:
 def upper_halves(values: Tensor) -> Tensor:
     count, device = len(values), values.device
     halves = native.view(converting.reinterpret(values, torch.int16), (count, 2))
-    second = native.alias(_one(device), (count, 1), (0, 0))
+    second = native.alias(native.constant(1, torch.int32, device), (count, 1), (0, 0))
     return native.view(_gather(halves, 1, second, out=native.empty((count, 1), torch.int16, device)), (count,))
-
-
-@functools.cache
-def _one(device: torch.device) -> Tensor:
-    with memory.inference_mode(False):
-        return native.scalar(1, torch.int32, device)

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from autoshim.backends.directml import aliasing, native
+from autoshim.backends.directml.regions import Region
 
 _ON_THE_HOST = (torch.bool, torch.uint8)
+_MARGIN = 8  # Elements, since a window reads whole words.
 
 
 def is_native(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether the plugin's own copy converts rightly, and on the device."""
-    if source == target:
+    if source == target or (source, target) == (torch.int8, torch.int16):
         return True
     if source in _ON_THE_HOST or target in _ON_THE_HOST:
         return False
@@ -30,12 +32,16 @@ def convert(vector: Tensor, dtype: torch.dtype) -> Tensor:
         return native.is_nonzero(vector)
     if vector.dtype == torch.bool:
         wide = dtype if dtype.itemsize >= 4 else torch.int32
-        return convert(native.where(vector, *(native.scalar(n, wide, vector.device) for n in (1, 0))), dtype)
+        return convert(native.where(vector, *(native.constant(n, wide, vector.device) for n in (1, 0))), dtype)
+    if {vector.dtype, dtype} == {torch.uint8, torch.int8}:
+        return reinterpret(vector, dtype)
     if vector.dtype == torch.uint8:
-        signed = _cast(reinterpret(vector, torch.int8), torch.int32)
-        return convert(native.bitwise_and(signed, native.scalar(255, torch.int32, vector.device)), dtype)
+        wide = torch.int16 if dtype in (torch.int16, torch.float16, torch.float32) else torch.int32
+        signed = _cast(reinterpret(vector, torch.int8), wide)
+        return _cast(native.bitwise_and_(signed, native.constant(255, wide, vector.device)), dtype)
     if not dtype.is_floating_point:  # The low end of each word.
-        return native.alias(reinterpret(_cast(vector, torch.int32), dtype), vector.shape, (4 // dtype.itemsize,))
+        words = vector if vector.dtype == torch.int16 else _cast(vector, torch.int32)
+        return native.alias(reinterpret(words, dtype), vector.shape, (words.itemsize // dtype.itemsize,))
     return _cast(_cast(vector, torch.float32), dtype)
 
 
@@ -44,20 +50,26 @@ def _cast(vector: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def reinterpret(vector: Tensor, dtype: torch.dtype) -> Tensor:
-    """A vector's bytes as another dtype.
+    """A vector's bytes as another dtype. Only a window copies plain bytes, and it cannot start at element 0."""
+    count, length, device = len(vector), vector.nbytes // dtype.itemsize, vector.device
+    staged = native.alias(native.empty((count + _MARGIN,), vector.dtype, device), (count + 1,), (1,))
+    parts = [native.alias(native.zero(vector.dtype, device), (1,), (1,)), vector]
+    if native.has_hooks():
+        return native.copy_bytes(native.concatenate(parts, out=staged), 1, length, dtype)
 
-    A window reads plain bytes from its parent, once that has been written. So make a window of the new dtype, and then
-    exchange its parent's buffer for one that holds the vector. A window cannot start at 0, and reads whole words.
-    """
-    count, length = len(vector), vector.nbytes // dtype.itemsize
-    parent = native.empty((length + 8,), dtype, vector.device)
+    # A window reads its parent again once that has been written. So make one of the new dtype, and swap its parent.
+    parent = native.empty((length + _MARGIN,), dtype, device)
     window = native.window(parent, (length,), (1,), 1)
-
-    staged = native.alias(native.empty((count + 8,), vector.dtype, vector.device), (count + 1,), (1,))
     native.window(staged, (1,), (1,), 1)  # The plugin counts the writes only to a tensor that has had a window.
-    native.concatenate([native.empty((1,), vector.dtype, vector.device), vector], out=staged)
+    native.concatenate(parts, out=staged)
     aliasing.rebind(parent, staged)
-
-    result = native.empty((length,), dtype, vector.device)
+    result = native.empty((length,), dtype, device)
     native.copy_bits(result, window)
     return result
+
+
+def reinterpret_part(buffer: Tensor, stretch: Region, dtype: torch.dtype) -> Tensor:
+    """The bytes of a contiguous region as another dtype."""
+    if stretch.offset and native.has_hooks():
+        return native.copy_bytes(buffer, stretch.offset, stretch.size[0] * buffer.itemsize // dtype.itemsize, dtype)
+    return reinterpret(aliasing.view(buffer, stretch.size, (1,), stretch.offset), dtype)

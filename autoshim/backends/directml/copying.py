@@ -11,13 +11,14 @@ from torch import Tensor
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import span
-from autoshim.backends.directml import aliasing, converting, index_checks, native
+from autoshim.backends.directml import aliasing, converting, index_checks, native, regions
 from autoshim.backends.directml.records import is_window, locate
+from autoshim.backends.directml.regions import Region
 
 
 def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """The kernel of `Tensor.copy_`."""
-    if 0 in destination.stride() and destination.numel() and _overlaps_itself(destination):
+    if 0 in native.strides(destination) and destination.numel() and _overlaps_itself(destination):
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
             "Please clone() the tensor before performing the operation."
@@ -27,7 +28,7 @@ def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Te
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:
-    return any(length > 1 and not step for length, step in zip(tensor.size(), tensor.stride(), strict=True))
+    return any(length > 1 and not step for length, step in zip(tensor.size(), native.strides(tensor), strict=True))
 
 
 def copy(destination: Tensor, source: Tensor) -> None:
@@ -61,7 +62,7 @@ def download(tensor: Tensor) -> Tensor:
         return host.new_empty(tensor.shape)
     # The plugin reads the whole buffer, however little of it a view shows.
     base = None if is_window(tensor) else memory.base_of(tensor)
-    size = span(tensor.shape, tensor.stride()) if base is None else base.numel()
+    size = span(tensor.shape, native.strides(tensor)) if base is None else base.numel()
     if size > tensor.numel() and is_movable(tensor):
         tensor = packed(tensor, tensor.dtype)
     host = native.copy(host, tensor)
@@ -88,6 +89,10 @@ def packer(size: Sequence[int], source: torch.dtype, dtype: torch.dtype, device:
 
 def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous copy with a buffer of its own."""
+    if tensor.numel() and not converting.is_native(tensor.dtype, dtype):
+        tensor = _converted(tensor, dtype)
+        if tensor.is_contiguous():
+            return tensor
     result = native.empty(tensor.shape, dtype, tensor.device)
     if tensor.numel():
         _transfer(result, tensor)
@@ -115,7 +120,7 @@ def _rewrite_buffer(destination: Tensor, host: Tensor) -> None:
     key, offset, parent = locate(destination)
     buffer = aliasing.whole(destination)
     contents = download(buffer) if buffer.numel() > destination.numel() else host.new_empty(buffer.shape)
-    contents.as_strided(destination.shape, destination.stride(), offset).copy_(host)
+    contents.as_strided(destination.shape, native.strides(destination), offset).copy_(host)
     # Windows see an upload into their parent. It fills the buffer from the start, whatever the parent's shape.
     anchor = aliasing.anchors.get(key)
     written = memory.tensor_at(parent) if parent else anchor.element if anchor else destination
@@ -125,8 +130,7 @@ def _rewrite_buffer(destination: Tensor, host: Tensor) -> None:
 def _transfer(destination: Tensor, source: Tensor) -> None:
     """Copy within the device, broadcasting and converting."""
     if not converting.is_native(source.dtype, destination.dtype):
-        vector = _flat(source if source.is_contiguous() else packed(source, source.dtype))
-        source = native.view(converting.convert(vector, destination.dtype), source.shape)
+        source = _converted(source, destination.dtype)
     if source.shape != destination.shape or source.dim() > native.MAX_RANK or not destination.is_contiguous():
         destination, source = _aligned(destination, source)
 
@@ -134,7 +138,7 @@ def _transfer(destination: Tensor, source: Tensor) -> None:
     too_many_axes = destination.dim() > native.MAX_RANK
     # The plugin writes a window back through float32.
     if (is_wide and is_window(destination)) or (too_many_axes and not destination.is_contiguous()):
-        scatter(destination, packed(source, destination.dtype))
+        _scatter(destination, packed(source, destination.dtype))
     elif too_many_axes:
         return _transfer(_flat(destination), _gather(source))
     elif is_wide and source.dtype == destination.dtype:
@@ -145,62 +149,45 @@ def _transfer(destination: Tensor, source: Tensor) -> None:
         aliasing.announce_write(destination)
 
 
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    vector = _flat(tensor if tensor.is_contiguous() else packed(tensor, tensor.dtype))
+    return native.view(converting.convert(vector, dtype), tensor.shape)
+
+
 def _aligned(destination: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     """Views of both with one shape, and with no more axes than kernels take if merging some can achieve that."""
     steps = [0] * (destination.dim() - source.dim())
-    steps += [step if length > 1 else 0 for length, step in zip(source.shape, source.stride(), strict=True)]
-    axes = list(zip(destination.shape, destination.stride(), steps, strict=True))
+    steps += [step if length > 1 else 0 for length, step in zip(source.shape, native.strides(source), strict=True)]
+    axes = list(zip(destination.shape, native.strides(destination), steps, strict=True))
     # An expanded destination has one element where it shows many.
     axes = [(length if to else 1, to, step) for length, to, step in axes]
     if len(axes) > native.MAX_RANK:
-        axes = _merged(axes)
+        axes = regions.merged(axes)
     size, to_stride, from_stride = ([axis[field] for axis in axes] for field in range(3))
     return _restrided(destination, size, to_stride), _restrided(source, size, from_stride)
 
 
-def _merged(axes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    merged: list[tuple[int, int, int]] = []
-    for length, to, step in sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: -axis[1]):
-        if merged and merged[-1][1:] == (length * to, length * step):
-            length *= merged.pop()[0]
-        merged.append((length, to, step))
-    return merged
-
-
 def _restrided(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
     # A view of a window costs a copy, so make none that changes nothing.
-    axes = zip(size, tensor.stride(), stride, strict=False)
+    axes = zip(size, native.strides(tensor), stride, strict=False)
     if tensor.shape == tuple(size) and all(length == 1 or old == new for length, old, new in axes):
         return tensor
     return aliasing.view(tensor, size, stride)
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return _restrided(tensor, (span(tensor.shape, tensor.stride()),), (1,))
+    return _restrided(tensor, (span(tensor.shape, native.strides(tensor)),), (1,))
 
 
 def _gather(source: Tensor) -> Tensor:
-    return native.gather(_flat(source), _positions(source, 0))
+    index = regions.positions(Region(0, source.shape, native.strides(source)), source.device)
+    return native.gather_into(native.empty(index.shape, source.dtype, source.device), _flat(source), index)
 
 
-def scatter(destination: Tensor, values: Tensor) -> None:
-    """Store the bits of contiguous values in any view. It costs a pass over the buffer up to the view's end."""
+def _scatter(destination: Tensor, values: Tensor) -> None:
+    """Store the bits of contiguous values in any view."""
     _, offset, parent = locate(destination)
-    end = offset + span(destination.shape, destination.stride())
-    buffer = aliasing.view(destination, (end,), (1,), -offset)
-    native.copy_bits(buffer, native.scatter(buffer, _positions(destination, offset), _flat(values)))
+    buffer = memory.tensor_at(parent) if parent else destination
+    regions.write(buffer, Region(offset, destination.shape, native.strides(destination)), values)
     if parent:
-        written = memory.tensor_at(parent)
-        native.copy_bits(written, written)
-
-
-def _positions(tensor: Tensor, first: int) -> Tensor:
-    """The index of each element in the buffer, in row-major order."""
-    axes = [(length, step) for length, step in zip(tensor.shape, tensor.stride(), strict=True) if length > 1]
-    (length, step), *inner = axes or [(1, 1)]
-    positions = native.sequence(first, step, length, tensor.device)
-    for length, step in inner:
-        columns, size = native.sequence(0, step, length, tensor.device), (len(positions), length)
-        rows = native.alias(positions, size, (positions.stride(0), 0))
-        positions = native.view(native.add(rows, native.alias(columns, size, (0, columns.stride(0)))), (-1,))
-    return positions
+        native.copy_bits(buffer, buffer)

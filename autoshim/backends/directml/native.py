@@ -28,6 +28,8 @@ MAX_BYTES = 2**32 - 4
 # Past this rank, allocating can overrun an array on the plugin's stack.
 _MAX_ALLOCATED_RANK = 8
 
+#: The stride of one element by which `copy_bytes` marks its call of `empty_strided`. No tensor is so long.
+HANDOVER_STRIDE = 2**32 - 1
 _LARGE_BYTES = 1 << 20
 _SPECIAL_OPTIONS = ("pin_memory", "memory_format", "layout")  # The plugin's `empty` checks these.
 
@@ -63,6 +65,8 @@ _maximum = _kernel("maximum.out")
 _relu = _kernel("relu.out")
 _mse_backward = _kernel("mse_loss_backward.grad_input")
 
+#: The strides that kernels see. For a slice that is a mirror, `Tensor.stride` is patched to give the CPU's.
+strides = Tensor.stride
 #: A second tensor with the same record.
 shallow_copy = _kernel("detach")
 view = _kernel("_unsafe_view")
@@ -119,9 +123,13 @@ def allocator(
     return functools.partial(empty((0,), dtype, device).new_empty, tuple(size), layout=torch.sparse_coo)
 
 
-#: The installations whose kernel for `_copy_from_and_resize` calls `receive`.
-receiving: list[Any] = []
-_received: dict[int, Tensor] = {}  # By thread.
+#: The installations with the patch `directml.writes`, whose hooks pass tensors to and from the plugin's own code.
+installations: list[Any] = []
+_handed_over: dict[int, Tensor] = {}  # By thread.
+
+
+def has_hooks() -> bool:
+    return bool(installations) and installations[-1].is_registered
 
 
 @functools.cache
@@ -138,17 +146,33 @@ def _allocate_unfilled(size: Sequence[int], stride: Sequence[int], receiver: Ten
     Its `empty_strided` does not fill, but a hook hides that kernel. `empty_strided.out` calls it directly, and then
     dispatches `_copy_from_and_resize(new, out)`, which is where the new tensor is taken.
     """
-    if not (receiving and receiving[-1].is_registered):
+    if not has_hooks():
         return _allocate(size, dtype=torch.float16, device=receiver.device)
     _empty_strided_out(size, stride, out=receiver)
-    return _received.pop(threading.get_ident())
+    return take_handed_over()
 
 
 def receive(source: Tensor, destination: Tensor) -> bool:
     """Take the source of a `_copy_from_and_resize` that `_allocate_unfilled` has caused. False for any other."""
     if is_receiver := hasattr(destination, "is_receiver"):
-        _received[threading.get_ident()] = source
+        _handed_over[threading.get_ident()] = source
     return is_receiver
+
+
+def take_handed_over() -> Tensor:
+    return _handed_over.pop(threading.get_ident())
+
+
+def copy_bytes(buffer: Tensor, offset: int, length: int, dtype: torch.dtype) -> Tensor:
+    """A new vector of any dtype, with the bytes that start `offset` elements into a buffer. It needs the hooks.
+
+    The plugin makes a window by calling `empty_strided` and copying bytes into the result. For `HANDOVER_STRIDE`, the
+    hook on that op returns the tensor that is handed over here.
+    """
+    result = empty((length,), dtype, buffer.device)
+    _handed_over[threading.get_ident()] = alias(result, (length,), (1,))
+    window(alias(buffer, (1,), (1,)), (1,), (HANDOVER_STRIDE,), offset)
+    return result
 
 
 def packed_strides(size: Sequence[int]) -> list[int]:
@@ -206,8 +230,13 @@ def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: i
         return _restride(parent, size, stride, offset)
     except RuntimeError as error:  # Views pass no hook that would explain it.
         if "Could not allocate" in str(error):
-            raise torch.cuda.OutOfMemoryError(f"{error} On DirectML a slice takes as much as it spans.") from None
+            raise torch.cuda.OutOfMemoryError(f"{error} On DirectML, a slice with an offset is a copy.") from None
         raise
+
+
+def reshape_in_place(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """Change a tensor's record, which its shallow copies share."""
+    return _restride(tensor, size, stride)
 
 
 def capacity(tensor: Tensor) -> int:
@@ -239,18 +268,25 @@ def scalar(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return copy(empty((), dtype, device), torch.tensor(value, dtype=dtype, device="cpu"))
 
 
-def sequence(start: int, step: int, count: int, device: torch.device) -> Tensor:
+@functools.lru_cache(maxsize=1024)
+def constant(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A scalar that nothing may write."""
+    with memory.inference_mode(False):
+        return scalar(value, dtype, device)
+
+
+def sequence(start: int, step: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if count == 1 or not step:
-        return alias(scalar(start, torch.int64, device), (count,), (0,))
-    return _arange(start, start + step * count, step, out=empty((count,), torch.int64, device))
+        return alias(scalar(start, dtype, device), (count,), (0,))
+    return _arange(start, start + step * count, step, out=empty((count,), dtype, device))
 
 
 def add(first: Tensor, second: Tensor) -> Tensor:
     return _add(first, second, out=empty(first.shape, first.dtype, first.device))
 
 
-def bitwise_and(tensor: Tensor, mask: Tensor) -> Tensor:
-    return _and(tensor, mask, out=empty(tensor.shape, tensor.dtype, tensor.device))
+def bitwise_and_(tensor: Tensor, mask: Tensor) -> Tensor:
+    return _and(tensor, mask, out=tensor)
 
 
 def is_nonzero(tensor: Tensor) -> Tensor:
@@ -261,10 +297,12 @@ def where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return _where(mask, chosen, other, out=empty(mask.shape, chosen.dtype, mask.device))
 
 
-def gather(vector: Tensor, positions: Tensor) -> Tensor:
-    return _gather(vector, 0, positions, out=empty(positions.shape, vector.dtype, vector.device))
+def gather_into(destination: Tensor, source: Tensor, index: Tensor) -> Tensor:
+    return _gather(source, 0, index, out=destination)
 
 
-def scatter(vector: Tensor, positions: Tensor, values: Tensor) -> Tensor:
-    """A copy of `vector` with `values` at `positions`."""
-    return _scatter(vector, 0, positions, values, out=empty(vector.shape, vector.dtype, vector.device))
+def scatter_in_place(
+    buffer: Tensor, size: Sequence[int], stride: Sequence[int], dim: int, index: Tensor, values: Tensor
+) -> None:
+    """`scatter_` on a view from the start of a buffer. Given another view for `out=`, the kernel makes no copy."""
+    _scatter(alias(buffer, size, stride), dim, index, values, out=alias(buffer, size, stride))

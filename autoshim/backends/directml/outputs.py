@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import aliasing, copying, native
+from autoshim.backends.directml import aliasing, copying, native, resizing
 from autoshim.backends.directml.records import is_window, locate, shares_a_buffer
 from autoshim.ops import Op, families
 from autoshim.ops.call import Call, map_tensors
@@ -144,7 +144,7 @@ def settle(destination: Tensor, written: Tensor) -> None:
 def _is_writable(tensor: Tensor, heeds_strides: bool) -> bool:
     if tensor.is_contiguous():
         return tensor.itemsize < 8 or not is_window(tensor)
-    return heeds_strides and tensor.itemsize < 8 and tensor.dim() < native.MAX_RANK and 0 not in tensor.stride()
+    return heeds_strides and tensor.itemsize < 8 and tensor.dim() < native.MAX_RANK and 0 not in native.strides(tensor)
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:
@@ -167,7 +167,7 @@ def _size_outputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
         shapes = {name: without_data(value) for name, value in kwargs.items()}
         op(*without_data(args), **shapes)
         for name in op.outs:
-            aliasing.resize(kwargs[name], shapes[name].shape)
+            resizing.resize(kwargs[name], shapes[name].shape)
 
 
 def store(destination: Tensor, source: Tensor) -> Tensor:
@@ -175,6 +175,6 @@ def store(destination: Tensor, source: Tensor) -> Tensor:
     if destination.is_cpu:
         destination.resize_(source.shape)
     else:
-        aliasing.resize(destination, source.shape)
+        resizing.resize(destination, source.shape)
     copying.copy(destination, source)
     return destination

@@ -15,7 +15,7 @@ from collections import Counter
 
 import torch
 
-from autoshim.backends.directml import memory, native, records
+from autoshim.backends.directml import memory, mirrors, native, records
 
 _POLL_SECONDS = 0 if sys.platform == "win32" else 0.0001  # Any longer sleep takes Windows up to 16 ms.
 # Shares of the device's memory. The margin is wide because kernels also allocate by themselves, unseen.
@@ -26,7 +26,14 @@ _ASSUMED_TOTAL = 4 << 30
 
 
 def drain(device: torch.device) -> None:
-    """Return once the plugin has released all that queued work holds. It takes one tiny kernel and no read-back."""
+    """Return once every buffer that no tensor needs has been freed."""
+    _wait(device)
+    while mirrors.sweep():
+        pass
+
+
+def _wait(device: torch.device) -> None:
+    """Wait until the plugin has released all that queued work holds. It takes one tiny kernel and no read-back."""
     marker = native.empty((2,), torch.int32, device)
     native.clear(native.alias(marker, (2,), (1,)))
     native.window(marker, (1,), (1,), 1)  # After a copy within the device, the plugin submits what it has recorded.
@@ -40,6 +47,7 @@ _least_since_wait: Counter[torch.device] = Counter()  #: The fewest bytes that w
 
 def _throttle(size: int, device: torch.device) -> None:
     """Wait for earlier work rather than let the heaps grow by buffers that are about to be freed."""
+    mirrors.sweep_now_and_then()
     total = memory.total(device.index) or _ASSUMED_TOTAL
     _allocated_since_look[device] += size
     if _allocated_since_look[device] < total * _BETWEEN_LOOKS:

@@ -1,4 +1,4 @@
-"""`view(dtype)`. One buffer cannot serve two dtypes, so the view gets a second that mirrors the first."""
+"""`view(dtype)`. One buffer cannot serve two dtypes, so the view is a mirror."""
 
 from __future__ import annotations
 
@@ -7,50 +7,57 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim.backend import span
-from autoshim.backends.directml import aliasing, converting, copying, native
+from autoshim.backends.directml import aliasing, converting, mirrors, native, regions, slicing
 from autoshim.backends.directml.records import locate
+from autoshim.backends.directml.regions import Region
 
-# A mirror starts this far into its buffer. That makes its views windows, whose anchor tells when the last has gone.
-_MARGIN_BYTES = 8
+
+class _Reinterpreted(mirrors.Mirror):
+    """A mirror with the bytes of a stretch of its source."""
+
+    def __init__(self, source: aliasing.Anchor, region: Region, copy: Tensor) -> None:
+        super().__init__(source, region, copy)
+        self._length = len(copy)
+
+    def pull(self) -> None:
+        fresh = converting.reinterpret_part(self.source.element, self.region, self.copy.dtype)
+        native.copy_bits(self._vector(), fresh)
+
+    def push(self, written: Region) -> Region:
+        source = self.source.element
+        regions.write(source, self.region, converting.reinterpret(self._vector(), source.dtype))
+        return self.region
+
+    def _vector(self) -> Tensor:
+        return native.alias(self.copy, (self._length,), (1,))
 
 
 def view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == tensor.dtype:
-        return aliasing.view(tensor, tensor.shape, tensor.stride())
-    offset, length = locate(tensor).offset, span(tensor.shape, tensor.stride())
-    geometry = torch.empty(offset + length, dtype=tensor.dtype, device="meta")
-    geometry = geometry.as_strided(tensor.shape, tensor.stride(), offset).view(dtype)
+        return aliasing.view(tensor, tensor.shape, native.strides(tensor))
+    shape = _geometry(mirrors.origin(tensor)[1], tensor.dtype, dtype).shape  # Or PyTorch's own error.
     with memory.inference_mode(tensor.is_inference()):
-        if not length:
-            return native.empty(geometry.shape, dtype, tensor.device)
-        margin, mirrored = _MARGIN_BYTES // dtype.itemsize, length * tensor.itemsize // dtype.itemsize
-        # The plugin copies whole words, so leave room at the end too.
-        mirror = native.empty((margin + mirrored + margin,), dtype, tensor.device)
-        source, anchor = aliasing.anchor_of(tensor), aliasing.anchor_of(mirror)
-        link = anchor.keeps = _Link(source, (source.element, offset, length), (mirror, margin, mirrored))
-        link.buffer_was_written(locate(tensor).buffer)
-        source.add(link)
-        anchor.add(link)
-        return aliasing.view(mirror, geometry.shape, geometry.stride(), margin)
+        if not tensor.numel():
+            return native.empty(shape, dtype, tensor.device)
+        compact = slicing.compact(tensor, tensor.shape, native.strides(tensor), 0)
+        tensor = tensor if compact is None else compact
+        source, stride = aliasing.anchor_of(tensor), native.strides(tensor)
+        stretch = Region(locate(tensor).offset, (span(tensor.shape, stride),), (1,))
+        copy = converting.reinterpret_part(source.element, stretch, dtype)
+        _Reinterpreted(source, stretch, copy)
+        steps = [max(step * tensor.itemsize // dtype.itemsize, bool(step)) for step in stride]
+        return native.alias(copy, shape, [*steps[:-1], 1] if dtype.itemsize != tensor.itemsize else stride)
 
 
-class _Link:
-    """Keeps two stretches of memory equal, each given as the start of its buffer, an offset and a length."""
+def _geometry(region: Region, dtype: torch.dtype, other: torch.dtype) -> Tensor:
+    storage = torch.empty(region.end(), dtype=dtype, device="meta")
+    return storage.as_strided(region.size, region.stride, region.offset).view(other)
 
-    def __init__(self, source: aliasing.Anchor, *stretches: tuple[Tensor, int, int]) -> None:
-        self._source = source  # Writes are announced only while a buffer has an anchor.
-        self._stretches = stretches
-        self._is_copying = False
 
-    def buffer_was_written(self, buffer: int) -> None:
-        if self._is_copying:
-            return
-        fresh, stale = (aliasing.view(start, (length,), (1,), offset) for start, offset, length in self._stretches)
-        if locate(stale).buffer == buffer:
-            fresh, stale = stale, fresh
-        self._is_copying = True
-        try:
-            copying.scatter(stale, converting.reinterpret(fresh, stale.dtype))
-            aliasing.announce_write(stale)
-        finally:
-            self._is_copying = False
+def storage_of(tensor: Tensor) -> Tensor:
+    """A vector of the tensor's dtype over all that would be its storage on the CPU."""
+    storage = aliasing.whole(mirrors.origin(tensor)[0])
+    if storage.dtype == tensor.dtype:
+        return storage
+    length = storage.nbytes // tensor.itemsize * tensor.itemsize // storage.itemsize
+    return view_as_dtype(aliasing.view(storage, (length,), (1,)), tensor.dtype)

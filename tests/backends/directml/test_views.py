@@ -1,6 +1,5 @@
 import gc
 import threading
-import warnings
 
 import pytest
 import torch
@@ -159,6 +158,45 @@ def test_resize_keeps_values_and_aliases_while_the_buffer_has_room(device):
     assert_same_as_cpu(device, program, rand(6), **EXACT)
 
 
+def _grow_the_base(x):
+    views = [x[1], x[:, 1:], x.detach(), x.view(torch.int32)]
+    x.resize_(5, 4)[3:] = 7
+    x.mul_(2)
+    views[1].add_(1)
+    x.resize_(30)[20:] = 0
+    views[0].neg_()
+    return views, [view.data_ptr() - x.data_ptr() for view in views]
+
+
+def _grow_a_view(x):
+    last = x[2].resize_(6).fill_(3)
+    x.add_(1)
+    return last, last.storage_offset()
+
+
+def _grow_an_out(x):
+    row = x[1]
+    torch.mul(torch.ones(4, 4, dtype=x.dtype, device=x.device), 5, out=x)
+    return row
+
+
+def _fill_empty_slices(x):
+    torch.sum(x[2].clone(), -1, out=x[:0])
+    return x[1:1].resize_(2).fill_(9), x[:, 3:3].resize_(1).fill_(8), x[3:].resize_(2).fill_(7)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("program", [_grow_the_base, _grow_a_view, _grow_an_out, _fill_empty_slices])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_views_follow_a_tensor_that_grows(device, program, dtype):
+    assert_same_as_cpu(device, program, rand(3, 4, dtype=dtype), **EXACT)
+
+
+def test_a_view_in_another_dtype_that_would_outgrow_its_base_is_refused(device):
+    with pytest.raises(RuntimeError, match="cannot outgrow its base"):
+        rand(4).to(device).view(torch.int32).resize_(5)
+
+
 def test_is_set_to_tells_whether_two_tensors_are_the_same_view(device):
     x = rand(3, 4).to(device)
     assert [x[1].is_set_to(other) for other in (x[1:][0], x[2], x.clone()[1])] == [True, False, False]
@@ -205,14 +243,7 @@ def test_subclasses_can_still_be_made_after_inference_mode(device):
 
 
 def test_a_buffer_is_freed_with_its_last_view(device):
-    from autoshim.backends.directml import aliasing, records
-
-    def is_held(buffer):
-        for _ in range(200):  # The plugin lets go, on a thread of its own, once the device has done its work.
-            if buffer not in aliasing.anchors:
-                return False
-            torch.ones(2, device=device).cpu()
-        return True
+    from autoshim.backends.directml import aliasing, queue, records
 
     gc.disable()
     try:
@@ -220,19 +251,10 @@ def test_a_buffer_is_freed_with_its_last_view(device):
         views, buffer = [x[1].mul_(2), x.view(torch.int32)], records.locate(x).buffer
         assert buffer in aliasing.anchors
         views.clear()
-        assert not is_held(buffer)
+        queue.drain(device)
+        assert buffer not in aliasing.anchors
     finally:
         gc.enable()
-
-
-def test_a_split_too_large_for_views_is_copied_and_says_so(device, monkeypatch):
-    monkeypatch.setattr("autoshim.backends.directml.patches.views.MAX_SPLIT_BYTES", 1000)
-    with pytest.warns(UserWarning, match="They are copies"):
-        pieces = rand(4, 40).to(device).split(1, dim=1)
-    assert torch.equal(torch.cat([piece.cpu() for piece in pieces], 1), rand(4, 40))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        rand(40, 4).to(device).split(1)
 
 
 def test_forward_mode_derivatives_pass_through_views_and_writes(device):

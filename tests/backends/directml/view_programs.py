@@ -1,15 +1,31 @@
 """Random programs of views and in-place writes, run on the CPU and on a device side by side.
 
-As a script it counts the right ones: view_programs.py COUNT [--bare]
+As a script it counts the right ones: view_programs.py COUNT [--bare | --mirrors]
 """
 
+import contextlib
 import random
+from unittest import mock
 
 import torch
 
 
+@contextlib.contextmanager
+def every_slice_a_mirror():
+    """Have the smallest slice with gaps take the way that large ones do."""
+    from autoshim.backends.directml import slicing
+
+    with mock.patch.multiple(slicing, LARGE_RATIO=0, LEAST_SAVING_AT_A_LARGE_RATIO=-(2**32)):
+        slicing._layout.cache_clear()
+        yield
+    slicing._layout.cache_clear()
+
+
 def _dim(rng, tensor):
     return rng.randrange(-tensor.dim(), tensor.dim())
+
+
+OTHER = {torch.float32: torch.int32, torch.int64: torch.float64, torch.uint8: torch.int8, torch.bfloat16: torch.int16}
 
 
 def _slice(rng, length):
@@ -24,9 +40,9 @@ def _index(rng, tensor):
 
 def view_of(rng, t, differentiable):
     """An expression for a view of `t`."""
-    choices = ["t.unsqueeze(0)", "t[...]", "t.view_as(t)", "t.squeeze()"]
+    choices = ["t.unsqueeze(0)", "t[...]", "t.view_as(t)", "t.squeeze()", "t.contiguous()"]
     if not differentiable:
-        choices += ["t.detach()", "t.data"]
+        choices += ["t.detach()", "t.data", "t.view(OTHER[t.dtype]).view(t.dtype)"]
     if t.is_contiguous():
         choices += ["t.view(-1)", "t.reshape(1, -1)", "t.flatten()"]
     if t.dim():
@@ -76,7 +92,7 @@ def write_to(rng, t, differentiable):
     return rng.choice(choices)
 
 
-def run(seed, device, dtype, differentiable=False, steps=12):
+def run(seed, device, dtype, differentiable=False, steps=12, with_layouts=True):
     """Run one program. Returns its text, and what it ends with on the CPU and on the device."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
 
@@ -92,7 +108,7 @@ def run(seed, device, dtype, differentiable=False, steps=12):
         if rng.random() < 0.5 and pair[0].dim() < 4:
             code = view_of(rng, pair[0], differentiable)
             text.append(f"t = t{chosen}; t{len(live)} = {code}")
-            live.append([eval(code, {"t": t}) for t in pair])
+            live.append([eval(code, {"t": t, "OTHER": OTHER}) for t in pair])
         else:
             code = write_to(rng, pair[0], differentiable)
             text.append(f"t = t{chosen}; {code}")
@@ -101,7 +117,15 @@ def run(seed, device, dtype, differentiable=False, steps=12):
             for t, x in zip(pair, leaves[-1], strict=True):
                 exec(code, {"torch": torch, "t": t, "x": x, "mask": mask.to(t.device)})
 
+    def layout(t, first):
+        """Axes of length 1 may have any stride."""
+        steps = [step for step, length in zip(t.stride(), t.shape, strict=True) if length > 1]
+        shares = t.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        return torch.tensor([*steps, t.storage_offset(), t.is_contiguous(), shares])
+
     results = [[pair[side].detach().cpu() for pair in live] for side in (0, 1)]
+    for side, found in enumerate(results if with_layouts else ()):
+        found += [layout(pair[side], live[0][side]) for pair in live]
     if differentiable:
         weights = [values(pair[0].shape) for pair in live]
         for side, found in enumerate(results):
@@ -111,24 +135,28 @@ def run(seed, device, dtype, differentiable=False, steps=12):
     return "\n".join(text), *results
 
 
-def is_right(seed, device, dtype, differentiable=False):
+def is_right(seed, device, dtype, differentiable=False, with_layouts=True):
     try:
-        _, want, got = run(seed, device, dtype, differentiable)
+        _, want, got = run(seed, device, dtype, differentiable, with_layouts=with_layouts)
     except (RuntimeError, IndexError):
         return False
     return len(got) == len(want) and all(map(torch.equal, got, want))
 
 
 if __name__ == "__main__":
-    import contextlib
     import sys
 
     import torch_directml
 
     import autoshim
 
-    count = int(sys.argv[1])
-    with contextlib.nullcontext() if "--bare" in sys.argv else autoshim.enable(report=False):
+    count, is_bare = int(sys.argv[1]), "--bare" in sys.argv
+    with (
+        contextlib.nullcontext() if is_bare else autoshim.enable(report=False),
+        every_slice_a_mirror() if "--mirrors" in sys.argv else contextlib.nullcontext(),
+    ):
         for dtype, differentiable in [(torch.float32, False), (torch.int64, False), (torch.float32, True)]:
-            right = sum(is_right(seed, torch_directml.device(), dtype, differentiable) for seed in range(count))
-            print(f"{dtype}{' with gradients' * differentiable}: {right} of {count} programs are right")
+            programs = (
+                is_right(seed, torch_directml.device(), dtype, differentiable, not is_bare) for seed in range(count)
+            )
+            print(f"{dtype}{' with gradients' * differentiable}: {sum(programs)} of {count} programs are right")

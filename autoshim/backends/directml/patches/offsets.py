@@ -1,10 +1,12 @@
-"""`storage_offset()`, and the functions that take such an offset, as a program expects them.
+"""`storage_offset()`, `stride()` and `as_strided` in the numbers that they have on the CPU.
 
-C++ sees every offset as 0, so beneath Python an offset counts from the tensor's own start. This translates.
+C++ sees every offset as 0, so beneath Python an offset counts from the tensor's own start. It also sees a mirror's own
+strides. This translates.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,8 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backends.directml import aliasing, records
+from autoshim.backends.directml import aliasing, mirrors, native, records, reinterpreting, slicing
+from autoshim.ops.call import needs_grad
 from autoshim.routing.installation import Installation
 from autoshim.tensor.shim import is_paired, unwrapped
 
@@ -20,29 +23,75 @@ Function = Callable[..., Any]
 
 
 def install(installation: Installation) -> None:
-    def method(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+    def method(name: str, wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
         # `__torch_function__` is handed the patched method, and so comes back here.
         if torch.overrides.has_torch_function_unary(tensor):
             return wrapped(*args, **kwargs)
-        return shifted(wrapped, tensor, args, kwargs, position=2)
+        return _as_strided(name, wrapped, tensor, args, kwargs, position=2)
 
-    def function(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
-        return shifted(wrapped, args[0] if args else kwargs.get("input"), args, kwargs, position=3)
-
-    def shifted(wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
-        wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
-        # A complex stand-in passes the offset on to the tensor inside, and so comes back here.
-        tensor = tensor if is_paired(tensor) else unwrapped(tensor)
-        if wanted is None or not _is_ours(tensor):
-            return wrapped(*args, **kwargs)
-        aliasing.before_a_window()  # Beneath autograd, as in a rewrite, nothing else would see this one coming.
-        return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - records.locate(tensor).offset})
+    def function(name: str, wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
+        return _as_strided(name, wrapped, args[0] if args else kwargs.get("input"), args, kwargs, position=3)
 
     installation.patch(Tensor, "storage_offset", _storage_offset)
     for name in ("as_strided", "as_strided_"):
-        installation.patch(Tensor, name, method)
-        installation.patch(torch, name, function)
+        installation.patch(Tensor, name, functools.partial(method, name))
+        installation.patch(torch, name, functools.partial(function, name))
         installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
+
+    # Every tensor's `stride` pays for this patch, so it waits until a tensor needs it.
+    patch_stride = functools.cache(functools.partial(installation.replace, Tensor, "stride", _stride))
+    slicing.on_compaction.append(patch_stride)
+    installation.undo.callback(slicing.on_compaction.remove, patch_stride)
+    if mirrors.by_buffer:
+        patch_stride()
+
+
+def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
+    wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
+    # A complex stand-in passes the offset on to the tensor inside, and so comes back here.
+    held = tensor if is_paired(tensor) else unwrapped(tensor)
+    if (wanted is None and not mirrors.by_buffer) or not _is_ours(held):
+        return wrapped(*args, **kwargs)
+    if mirrors.is_mirrored(held):
+        given = {key: value for key, value in kwargs.items() if key != "input"}
+        given["storage_offset"] = mirrors.origin(held)[1].offset if wanted is None else wanted
+        owner = _on_its_storage(tensor, in_place=name == "as_strided_")
+        if owner is not memory.base_of(tensor):  # It is a vector from the storage's start, so no number needs a change.
+            aliasing.before_a_window()
+            return getattr(torch.ops.aten, name)(owner, *args[position - 2 : position], **given)
+        return owner.as_strided(*args[position - 2 : position], **given)
+    if wanted is None:
+        return wrapped(*args, **kwargs)
+    aliasing.before_a_window()  # Beneath autograd, as in a rewrite, nothing else would see this one coming.
+    return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - records.locate(held).offset})
+
+
+def _on_its_storage(tensor: Tensor, in_place: bool) -> Tensor:
+    """A tensor from which `as_strided` reaches all of a mirrored tensor's storage, with the same gradients."""
+    base = None if in_place else memory.base_of(tensor)
+    is_tracked_by_itself = tensor.requires_grad and (tensor.is_leaf or base is None or not base.requires_grad)
+    if base is not None and base.dtype == tensor.dtype and not is_tracked_by_itself:
+        roots = (mirrors.origin(unwrapped(each))[0] for each in (base, tensor))
+        if len({records.locate(root).buffer for root in roots}) == 1:
+            return base
+    if needs_grad([tensor]):
+        raise RuntimeError(
+            "On DirectML, autograd cannot follow `as_strided` on this tensor, which was made from a large slice or "
+            "a view in another dtype. Call it on the tensor's `clone()`, with the clone's strides."
+        )
+    owner = tensor if in_place else tensor.detach()
+    aliasing.rebind(unwrapped(owner), reinterpreting.storage_of(unwrapped(tensor)))
+    return owner
+
+
+def _stride(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = native.strides(tensor, *args, **kwargs)
+    if not (mirrors.by_buffer and _is_ours(held := unwrapped(tensor)) and mirrors.is_mirrored(held)):
+        return result
+    stride = mirrors.origin(held)[1].stride
+    stride = tuple(step // 2 for step in stride[:-1]) if is_paired(tensor) else stride
+    dim = args[0] if args else kwargs.get("dim")
+    return stride if dim is None else stride[dim]
 
 
 def _is_ours(tensor: Any) -> bool:
@@ -51,4 +100,5 @@ def _is_ours(tensor: Any) -> bool:
 
 def _storage_offset(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
     tensor = args[0] if args else tensor
-    return (aliasing.has_windows() and _is_ours(tensor) and records.locate(tensor).offset) or wrapped(*args, **kwargs)
+    held = tensor if is_paired(tensor) else unwrapped(tensor)
+    return (aliasing.has_windows() and _is_ours(held) and mirrors.origin(held)[1].offset) or wrapped(*args, **kwargs)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from autoshim._torch import framework, memory
 from autoshim.backend import span
-from autoshim.backends.directml import aliasing, records
+from autoshim.backends.directml import aliasing, mirrors, native, records
 from autoshim.ops.call import map_tensors
 from autoshim.routing.installation import Installation
 from autoshim.tensor.packing import values_of
@@ -61,8 +61,8 @@ _storage = functools.lru_cache(maxsize=4096)(Storage)
 def _elements(tensor: Tensor) -> int:
     """The length of a tensor's buffer, without the padding that brings it to a multiple of 4 bytes."""
     capacity, base = aliasing.whole(tensor).numel(), memory.base_of(tensor)
-    root = tensor if base is None else base
-    used = int(root.storage_offset()) + span(root.shape, root.stride())
+    root = tensor if base is None or mirrors.is_mirrored(tensor) else base
+    used = records.locate(root).offset + span(root.shape, native.strides(root))
     return used if 0 < (capacity - used) * tensor.itemsize < 4 else capacity
 
 
@@ -97,8 +97,8 @@ def _has_same_storage_numel(first: Tensor, second: Tensor) -> bool:
 
 def _zeros_laid_out_as(tangent: Tensor, primal: Tensor, *, self_num_batch_dims: int = 0) -> Tensor:
     buffers = primal.new_zeros((*tangent.shape[:self_num_batch_dims], _elements(primal)))
-    size, stride = (*buffers.shape[:-1], *primal.shape), (*buffers.stride()[:-1], *primal.stride())
-    return buffers.as_strided(size, stride, primal.storage_offset())
+    size, stride = (*buffers.shape[:-1], *primal.shape), (*buffers.stride()[:-1], *native.strides(primal))
+    return buffers.as_strided(size, stride, records.locate(primal).offset)
 
 
 def _itemsize(tensor: Tensor) -> int:
@@ -110,17 +110,20 @@ def _untyped_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> An
     held = unwrapped(tensor)
     if not records.is_native(held):
         return wrapped(*args, **kwargs)
-    return _storage(
-        held.device, records.locate(held).buffer * _ADDRESSES_PER_BUFFER, _elements(held), _itemsize(tensor)
-    )
+    root, base = mirrors.origin(held)[0], memory.base_of(held)
+    if base is not None and root is not held and records.locate(base).buffer == records.locate(root).buffer:
+        root = base  # It knows the padding.
+    elements = _elements(root) * root.itemsize // held.itemsize
+    return _storage(held.device, records.locate(root).buffer * _ADDRESSES_PER_BUFFER, elements, _itemsize(tensor))
 
 
 def _data_ptr(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> int:
     held = unwrapped(tensor)
     if not records.is_native(held):
         return wrapped(*args, **kwargs)
-    buffer, offset, _ = records.locate(held)
-    return buffer * _ADDRESSES_PER_BUFFER + offset * _itemsize(tensor) if held.numel() else 0
+    root, region = mirrors.origin(held)
+    address = records.locate(root).buffer * _ADDRESSES_PER_BUFFER + region.offset * _itemsize(tensor)
+    return address if held.numel() else 0
 
 
 def _typed_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, is_inference_mode_enabled
@@ -12,17 +11,12 @@ from torch import Tensor, is_inference_mode_enabled
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import span
-from autoshim.backends.directml import aliasing, copying, native, reinterpreting, view_gradients
+from autoshim.backends.directml import aliasing, mirrors, native, reinterpreting, resizing, slicing, view_gradients
 from autoshim.backends.directml.aliasing import has_windows
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.dispatch import hooks
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
-
-# Pieces that interleave each get a copy of nearly the whole tensor. Past both limits they are not made views.
-MAX_SPLIT_GROWTH = 16
-MAX_SPLIT_BYTES = 256 << 20
 
 # Until there is a window or an inference tensor, the plugin's own kernels for these are right, and a step calls dozens.
 _DEFERRED = ("as_strided", "view", "_reshape_alias")
@@ -56,6 +50,11 @@ def _view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int
     return native.alias(tensor, size, stride)
 
 
+def _slice(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int) -> Tensor:
+    compact = slicing.compact(tensor, size, stride, shift) if shift else None
+    return _view(tensor, size, stride, shift) if compact is None else compact
+
+
 def as_strided(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
     # C++ callers add to a `storage_offset()` that is always 0, so their offset counts from the tensor's start.
     if len(size) != len(stride):
@@ -66,20 +65,20 @@ def as_strided(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift
 
 
 def slice_(tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
-    size, stride = [*tensor.size()], [*tensor.stride()]
+    size, stride = [*tensor.size()], [*native.strides(tensor)]
     if step < 1 or not -len(size) <= dim < len(size):
         return _pytorchs("slice.Tensor")(tensor, dim, start, end, step)  # It raises.
     taken = range(size[dim])[start:end:step]
     shift, size[dim] = taken.start * stride[dim], len(taken)
     stride[dim] *= step
-    return _view(tensor, size, stride, shift)
+    return _slice(tensor, size, stride, shift)
 
 
 def select(tensor: Tensor, dim: int, index: int) -> Tensor:
-    size, stride = [*tensor.size()], [*tensor.stride()]
+    size, stride = [*tensor.size()], [*native.strides(tensor)]
     if not (-len(size) <= dim < len(size) and -size[dim] <= index < size[dim]):
         return _pytorchs("select.int")(tensor, dim, index)  # It raises.
-    return _view(tensor, size, stride, index % size.pop(dim) * stride.pop(dim))
+    return _slice(tensor, size, stride, index % size.pop(dim) * stride.pop(dim))
 
 
 def _pytorchs(name: str) -> Kernel:
@@ -99,7 +98,7 @@ def view(tensor: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def resize_(tensor: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
-    aliasing.resize(tensor, size)
+    resizing.resize(tensor, size)
     if memory_format not in (None, torch.contiguous_format):
         as_strided_(tensor, size, torch.empty(size, device="meta", memory_format=memory_format).stride())
     return tensor
@@ -115,31 +114,18 @@ def set_(tensor: Tensor, source: Tensor | None = None) -> Tensor:
 
 
 def is_set_to(tensor: Tensor, other: Tensor) -> bool:
-    if (tensor.device, tensor.shape, tensor.stride()) != (other.device, other.shape, other.stride()):
+    if (tensor.device, tensor.shape) != (other.device, other.shape):
         return False
-    return locate(tensor)[:2] == locate(other)[:2]
+    (first, place), (second, other_place) = mirrors.origin(tensor), mirrors.origin(other)
+    return locate(first).buffer == locate(second).buffer and place == other_place
 
 
-def _splitter(name: str) -> Kernel:
-    """PyTorch's own kernel, which makes views where the plugin's makes copies."""
-    into_views = _pytorchs(name)
-
-    def split(tensor: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
-        aliasing.before_a_window()
-        if tensor.dim() and tensor.nbytes * tensor.size(dim) > MAX_SPLIT_BYTES:
-            pieces = into_views(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"), sizes, dim)
-            total = sum(span(piece.shape, piece.stride()) for piece in pieces) * tensor.itemsize
-            if total > max(MAX_SPLIT_BYTES, MAX_SPLIT_GROWTH * tensor.nbytes):
-                warnings.warn(
-                    f"autoshim: as views, the {len(pieces)} pieces of this split would take {total >> 20} MB on "
-                    "DirectML. They are copies, so a write to one does not reach the tensor that was split.",
-                    stacklevel=2,
-                )
-                views = (aliasing.view(tensor, p.shape, p.stride(), int(p.storage_offset())) for p in pieces)
-                return [copying.packed(piece, piece.dtype) for piece in views]
-        return into_views(tensor, sizes, dim)
-
-    return split
+def split_with_sizes(tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    """The plugin's own kernel makes copies."""
+    if not -tensor.dim() <= dim < tensor.dim() or sum(sizes) != tensor.size(dim) or min(sizes, default=0) < 0:
+        return _pytorchs("split_with_sizes")(tensor, sizes, dim)  # It raises.
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [slice_(tensor, dim, start, end) for start, end in bounds]
 
 
 _KERNELS: dict[str, Kernel] = {
@@ -150,8 +136,8 @@ _KERNELS: dict[str, Kernel] = {
     "select.int": select,
     "view": view,
     "view.dtype": reinterpreting.view_as_dtype,
-    "split.Tensor": _splitter("split.Tensor"),
-    "split_with_sizes": _splitter("split_with_sizes"),
+    "split.Tensor": _pytorchs("split.Tensor"),
+    "split_with_sizes": split_with_sizes,
     "resize_": resize_,
     "set_": set_,
     "set_.source_Tensor": set_,

@@ -22,14 +22,16 @@ def install(installation: Installation) -> None:
         installation.hook(name, _copy_on_the_device)
     for name in ("empty.memory_format", "empty_strided"):
         installation.hook(name, _allocate)
-    native.receiving.append(installation)
-    installation.undo.callback(native.receiving.remove, installation)
+    native.installations.append(installation)
+    installation.undo.callback(native.installations.remove, installation)
 
 
 def _allocate(call: Call, inner: Kernel) -> Kernel:
     """The key holds all that decides an allocation, so the plan need not look at its arguments again."""
     arguments, device = call.arguments, call.device
     size, dtype = arguments["size"], arguments["dtype"] or torch.get_default_dtype()
+    if arguments.get("stride") == [native.HANDOVER_STRIDE] and size == [1]:
+        return lambda *args, **options: native.take_handed_over()
     is_plain = arguments.get("memory_format") in (None, torch.contiguous_format) and not arguments["pin_memory"]
     if (
         not is_plain
