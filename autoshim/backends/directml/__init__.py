@@ -70,6 +70,8 @@ class DirectML(Backend):
         return super().to_device(tensor, device)  # It may need a stand-in.
 
     def write(self, destination: Tensor, source: Tensor) -> None:
+        if source is destination:  # A formula has written its `out=` itself.
+            return
         if not all(tensor.is_cpu or records.is_native(tensor) for tensor in (destination, source)):
             return super().write(destination, source)
         copying.copy(destination, source)
