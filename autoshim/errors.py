@@ -17,5 +17,9 @@ class BudgetError(AutoshimError, AssertionError):
     """A profiled region left the device more than its budget allows."""
 
 
+class DeviceIndexError(AutoshimError, IndexError):
+    """An index on the device was out of range. The CPU raises IndexError for some ops, and RuntimeError for others."""
+
+
 class Unservable(Exception):
     """A route cannot serve this call, so the router should try the next. It never reaches the program."""

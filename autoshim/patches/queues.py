@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import importlib
 import pickle
-import warnings
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
+from autoshim.errors import AutoshimError
 from autoshim.routing.installation import Installation
 
-_NOT_SHARED = (
-    "autoshim: {} cannot share memory between processes. Each will get a copy of the module, and will not see the "
-    "others' updates."
-)
 
 
 def install(installation: Installation) -> None:
@@ -39,7 +35,10 @@ def install(installation: Installation) -> None:
 
     def share_memory(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> nn.Module:
         if any(parameter.device.type == backend.device_type for parameter in module.parameters()):
-            warnings.warn(_NOT_SHARED.format(backend), stacklevel=2)
+            raise AutoshimError(
+                f"{backend} cannot share memory between processes, so none would see the others' updates. "
+                "To send each a copy of the module, leave share_memory() out."
+            )
         return wrapped(*args, **kwargs)
 
     for kind in (Tensor, nn.Parameter):  # A subclass is pickled as for a file.

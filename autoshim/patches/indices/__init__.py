@@ -1,0 +1,75 @@
+"""Indices on the device that are out of range, for which a backend's kernels return numbers or drop the write.
+
+As on CUDA, the error is raised at the next copy to the host, so that nothing waits for the check.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from autoshim import ops
+from autoshim._torch import observing
+from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch.reroute import this_thread
+from autoshim.ops.call import Call
+from autoshim.patches.indices import bounds
+from autoshim.patches.indices.pending import PendingChecks
+from autoshim.reporting import sites
+from autoshim.routing.installation import Installation
+from autoshim.routing.plan import Level
+
+
+def install(installation: Installation) -> None:
+    backend, table, resolver = installation.backend, installation.table, installation.router.rule_index
+    pending = PendingChecks(backend)
+    backend.after_read = pending.raise_if_any_failed
+
+    def check_indices(call: Call, inner: Kernel) -> Kernel:
+        checks = bounds.of(call)
+        if not checks or resolver.resolve(call)[0].route in ("kernel", "cpu"):  # Those routes check for themselves.
+            return inner
+        positions = [(call.op.positional.index(name), item, each) for name, item, each in checks]
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            result = inner(*args, **kwargs)
+            if _is_the_programs_call():
+                for position, item, each in positions:
+                    pending.add(args[position] if item is None else args[position][item], each)
+            return result
+
+        return kernel
+
+    def check_after_read(call: Call, inner: Kernel) -> Kernel:
+        if call.op.family == "copy":
+            destination, source = call.arguments["self"], call.arguments["src"]
+        else:
+            destination, source = call.arguments.get("dst"), call.arguments["self"]
+        if not isinstance(source, Tensor) or source.is_cpu or not (destination is None or destination.is_cpu):
+            return inner
+        device = source.device
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            result = inner(*args, **kwargs)
+            pending.raise_if_any_failed(device)
+            return result
+
+        return kernel
+
+    for family in bounds.FAMILIES:
+        for op in ops.family(family):
+            if op in table.own or resolver.is_ruled(op):
+                installation.hook(op, check_indices, Level.PROGRAM)
+    for op in map(ops.get, ("copy_", "_copy_from", "_local_scalar_dense", "equal")):
+        if op in table.own and op.name not in backend.reserved:
+            installation.hook(op, check_after_read)
+
+
+def _is_the_programs_call() -> bool:
+    """False for the indices that a formula computes, and for those that autograd has saved from a checked call."""
+    reroute = this_thread.reroute
+    if reroute is not None and any(step.route != "in pieces" for step in reroute.steps):
+        return False
+    return not observing.is_in_backward() or sites.site_of(sys._getframe()) is not None

@@ -1,0 +1,117 @@
+"""Index checks that are queued on the device, and read when the host next waits for it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from autoshim._torch import dispatch
+from autoshim.backend import Backend
+from autoshim.dispatch.reroute import unreported
+from autoshim.errors import DeviceIndexError
+from autoshim.patches.indices.bounds import Bounds
+
+# Past either limit the copies are reduced to flags, since a program may never read anything back.
+_MAX_COPIES = 64
+_MAX_ELEMENTS = 1 << 20
+_MAX_FLAGS = 16
+_MAX_MESSAGES = 8
+_EXACT_IN_FLOAT32 = 2**22  # With room for half of a sum of two such numbers.
+_FAILED = 0x5AFE5 * 2.0**-40  # A flag's value. Not 1, which a buffer that no kernel has written may well hold.
+
+
+class _Queue:
+    """One device's checks."""
+
+    def __init__(self) -> None:
+        self.copies: defaultdict[Bounds, list[Tensor]] = defaultdict(list)  #: Of the indices, as float32 vectors.
+        self.count = self.elements = 0
+        self.flags: list[tuple[Tensor, list[str]]] = []  #: One float32 each, with the errors that it stands for.
+
+
+class PendingChecks:
+    """A call costs one kernel, which copies its indices. All copies with the same bounds are then compared at once."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._queues: defaultdict[torch.device, _Queue] = defaultdict(_Queue)
+        self._lock = threading.RLock()
+
+    def add(self, index: Tensor, bounds: Bounds) -> None:
+        with self._unseen():
+            queue = self._queues[index.device]
+            if 0 in index.stride():  # `gather` and `scatter` are often given an expanded index.
+                index = index[tuple(slice(None if step else 1) for step in index.stride())]
+            for values, limits in _in_float32(index, bounds):
+                queue.copies[limits].append(values.view(-1))
+                queue.count, queue.elements = queue.count + 1, queue.elements + values.numel()
+            if queue.count > _MAX_COPIES or queue.elements > _MAX_ELEMENTS:
+                _reduce(queue)
+
+    def raise_if_any_failed(self, device: torch.device) -> None:
+        if not self._queues:
+            return
+        with self._unseen():
+            if (queue := self._queues.pop(device, None)) is None:
+                return
+            _reduce(queue)
+            flags, messages = zip(*queue.flags, strict=True)
+            found = self._backend.to_host(_joined(list(flags)))[0].tolist()
+        for flag, message in zip(found, messages, strict=True):
+            if flag == _FAILED:
+                raise DeviceIndexError(
+                    f"{' or '.join(message)}. As on CUDA, this is raised at the next copy to the host: "
+                    "run with `autoshim run --verify` to stop at the op itself."
+                )
+
+    @contextlib.contextmanager
+    def _unseen(self) -> Iterator[None]:
+        """The checks' own ops reach neither autograd, the program's modes nor the report."""
+        with self._lock, dispatch.no_torch_function(), dispatch.below_autograd(), unreported(self._backend):
+            yield
+
+
+def _in_float32(index: Tensor, bounds: Bounds) -> list[tuple[Tensor, Bounds]]:
+    """Copies that are within their bounds just if the indices are. Backends compare floats best."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.to(torch.float32, memory_format=torch.contiguous_format)
+
+    low, high, message, ignored = bounds
+    if high < _EXACT_IN_FLOAT32 or ignored is not None:
+        return [(copy(index), bounds)]
+    # The sign of the distance from each bound survives rounding.
+    distances = (index.long() + index.new_full((), -bound, dtype=torch.int64) for bound in (low, high))
+    return [
+        (copy(each).sign(), Bounds(*signs, message)) for each, signs in zip(distances, ((0, 1), (-1, 0)), strict=True)
+    ]
+
+
+def _reduce(queue: _Queue) -> None:
+    """Replace the copies with a flag for each set of bounds."""
+    for (low, high, message, ignored), copies in queue.copies.items():
+        values = _joined(copies)
+        is_outside = (values + -(low + high) / 2).abs() > (high - low) / 2
+        if ignored is not None:
+            is_outside &= values != ignored
+        queue.flags.append((_flag(is_outside.float()), [message]))
+    queue.copies.clear()
+    queue.count = queue.elements = 0
+    if len(queue.flags) > _MAX_FLAGS:
+        flags, messages = zip(*queue.flags, strict=True)
+        distinct = list(dict.fromkeys(message for each in messages for message in each))
+        kept = distinct if len(distinct) <= _MAX_MESSAGES else ["an index is out of bounds"]
+        queue.flags = [(_flag(_joined(list(flags))), kept)]
+
+
+def _joined(vectors: list[Tensor]) -> Tensor:
+    return torch.cat(vectors) if vectors[1:] else vectors[0]
+
+
+def _flag(failures: Tensor) -> Tensor:
+    return failures.sum(0, keepdim=True).sign() * _FAILED

@@ -1,0 +1,102 @@
+"""An index that is out of range raises by the next copy to the host, and nothing waits for the check."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same_as_cpu, device_traffic, rand, with_gradients
+
+#: Each takes a table of 5 x 3 and two indices, with the least index that it allows.
+USES = {
+    "embedding": (lambda x, i: F.embedding(i, x), 0),
+    "bfloat16 embedding": (lambda x, i: F.embedding(i, x.bfloat16()), 0),
+    "bag": (lambda x, i: F.embedding_bag(i.view(1, -1), x), 0),
+    "cross_entropy": (lambda x, i: F.cross_entropy(x.t()[:2], i), 0),
+    "loss of images": (lambda x, i: F.nll_loss(x[:, :2].reshape(1, 5, 1, 2), i.view(1, 1, 2)), 0),
+    "x[i]": (lambda x, i: x[i], -5),
+    "x[:, i] of int32": (lambda x, i: x.t()[:, i.clamp(-9, 9).int()], -5),
+    "x[j, i]": (lambda x, i: x.t()[torch.zeros_like(i), i], -5),
+    "x[mask, i]": (lambda x, i: x.t()[torch.tensor([True, False, True]).to(x.device), i], -5),
+    "complex x[i]": (lambda x, i: torch.complex(x, x)[i].real, -5),
+    "index_put": (lambda x, i: x.index_put((i,), x[:2]), -5),
+    "index_put_ that accumulates": (lambda x, i: x.clone().index_put_((i,), x[:2], accumulate=True), -5),
+    "index_select": (lambda x, i: x.index_select(0, i), 0),
+    "gather": (lambda x, i: x.gather(0, i.view(2, 1).expand(2, 3)), 0),
+    "gather of a part": (lambda x, i: x.gather(-2, i.view(1, 2)), 0),
+    "scatter_": (lambda x, i: x.clone().scatter_(0, i.view(1, 2), 1.0), 0),
+    "scatter_add": (lambda x, i: x.scatter_add(0, i.view(1, 2), x), 0),
+    "scatter_reduce": (lambda x, i: x.scatter_reduce(0, i.view(1, 2), x, "amax"), 0),
+    "index_add": (lambda x, i: x.index_add(0, i, x[:2]), 0),
+    "index_copy_": (lambda x, i: x.clone().index_copy_(0, i, x[:2]), 0),
+    "index_fill": (lambda x, i: x.index_fill(0, i, 2.0), -5),
+    "take": (lambda x, i: x[:, 0].take(i), -5),
+    "put": (lambda x, i: x[:, 0].put(i, x[0, :2]), -5),
+    "one_hot": (lambda x, i: F.one_hot(i, 5), 0),
+    "max_unpool": (lambda x, i: F.max_unpool1d(x[:1, :2], i.view(1, 2), 2, output_size=[5]), 0),
+}
+READS = [torch.Tensor.cpu, lambda x: x.sum().item(), torch.Tensor.tolist, lambda x: torch.equal(x, x + 1)]
+
+
+@pytest.mark.usefixtures("shimmed")
+class TestOnTheDevice:
+    @pytest.mark.parametrize(("use", "low"), USES.values(), ids=USES)
+    def test_it_raises_once_by_the_next_read(self, use, low, device):
+        table, index = rand(5, 3).to(device), torch.tensor([1, 4]).to(device)
+        for good in (4, low, 4):
+            index[1] = good
+            torch.testing.assert_close(use(table, index).cpu(), use(table.cpu(), index.cpu()))
+        for bad, read in zip((5, low - 1, 2**40, -(2**33)), READS, strict=True):
+            index.data[1] = bad
+            with pytest.raises((IndexError, RuntimeError), match=r"(?i)out of|invalid|expected|class values"):
+                read(use(table, index))
+            assert table.cpu().shape == (5, 3)
+
+    @pytest.mark.directml
+    def test_nothing_waits_for_the_check_and_it_costs_one_kernel(self, device):
+        table, index = rand(5, 3).to(device), torch.tensor([0, 5]).to(device)
+        with device_traffic() as traffic:
+            result = table.index_select(0, index)
+        assert (traffic["device_to_host_copies"], traffic["dispatches"]) == (0, 2)
+        with pytest.raises(IndexError, match="out of bounds for size 5 in index_select"):
+            result.cpu()
+
+    def test_an_ignored_class_and_a_backward_pass_are_no_error(self, device):
+        loss = with_gradients(lambda x, i, target: F.cross_entropy(x[i], target))
+        assert_same_as_cpu(
+            device, loss, rand(3, 4).requires_grad_(), torch.tensor([-3, 2, 2]), torch.tensor([-100, 3, 0])
+        )
+
+    def test_an_error_outlasts_many_steps_with_no_read(self, device):
+        tables = [rand(rows, 1).to(device) for rows in range(2, 22)]
+        good, bad = torch.tensor([1]).to(device), torch.tensor([30]).to(device)
+        with pytest.raises(IndexError):
+            F.embedding(bad, tables[0])
+            [F.embedding(good, table) for table in tables * 8][-1].cpu()
+
+    @pytest.mark.directml
+    def test_the_bounds_are_exact_past_the_integers_of_float32(self, device):
+        size = 2**24 + 5
+        vector = torch.ones(1).to(device).expand(size)
+        assert vector.index_select(0, torch.tensor([0, size - 1]).to(device)).tolist() == [1, 1]
+        for bad in (size, -1):
+            with pytest.raises(IndexError):
+                vector.index_select(0, torch.tensor([0, bad]).to(device)).cpu()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, i: x[i],
+        lambda x, i: x.index_select(0, i),
+        lambda x, i: x.gather(0, i.view(1, 2)),
+        lambda x, i: x.scatter(0, i.view(1, 2), 1.0),
+        lambda x, i: x.index_add(0, i, x[:2]),
+        lambda x, i: F.embedding(i, x),
+    ],
+)
+def test_verify_checks_every_index_at_once(use, device, enable):
+    enable(verify=0.01)
+    x = rand(5, 3).to(device)
+    for _ in range(3):
+        use(x, torch.tensor([0, 4]).to(device))
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        use(x, torch.tensor([0, 5]).to(device))
