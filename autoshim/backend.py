@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import math
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -33,13 +33,13 @@ class Backend:
 
     #: The most bytes, and the most elements, that one tensor may have.
     max_tensor_size: float = math.inf
-    #: Whether `verify` is on, which holds the kernels to what is otherwise asked only when autograd records.
-    is_verifying = False
 
     def __init__(self, name: str, device_type: str, key: str) -> None:
         self.name = name  #: The module that loads it, or for one of PyTorch's own its device type.
         self.device_type = device_type
         self.key = key  #: Its dispatch key.
+        #: Called when the host has waited for a device anyway. It raises the errors that queued work has found.
+        self.after_read: Callable[[torch.device], None] = lambda device: None
 
     def __repr__(self) -> str:
         return self.name
@@ -71,6 +71,10 @@ class Backend:
         """The device's bytes, for a backend with no `mem_get_info`."""
         return None
 
+    def free_memory(self, device: torch.device, reserved: int) -> int | None:
+        """The bytes that the allocator can still take once it holds `reserved`, if the total would overstate them."""
+        return None
+
     def capacity(self, device: torch.device) -> int:
         """The device's bytes, or a common GPU's if it does not tell."""
         tell = self._own("mem_get_info")
@@ -89,10 +93,6 @@ class Backend:
         """By op name, another way to the same kernel, for a torch on which a hook hides the original."""
         return {}
 
-    def added_kernels(self) -> Collection[Any]:
-        """The ops for which its `kernels` patch brings a kernel of autoshim's own."""
-        return ()
-
     def adapt(self, call: Any, kernel: Kernel) -> Kernel:
         """The innermost layer: it makes one of the backend's own kernels fit to be called from a hook."""
         return kernel
@@ -108,9 +108,9 @@ class Backend:
         """Wait until the tensors that only queued work needs are gone."""
         self.synchronize(device)
 
-    def host_generator(self, generator: torch.Generator) -> torch.Generator:
-        """A CPU generator whose draws follow from this one's state, and advance it."""
-        if generator.device.type == "cpu":
+    def host_generator(self, generator: torch.Generator | None) -> torch.Generator | None:
+        """A CPU generator whose draws follow from this one's state, and advance it. None is the default one."""
+        if generator is None or generator.device.type == "cpu":
             return generator
         seed = torch.randint(2**31 - 1, (), generator=generator, device=generator.device, dtype=torch.int32)
         return torch.Generator().manual_seed(int(seed))

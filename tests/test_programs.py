@@ -2,6 +2,7 @@
 
 import pytest
 import reports
+import reports_open
 import torch
 import zoo
 
@@ -27,6 +28,15 @@ def test_a_reported_failure_gives_the_cpus_answer(name, backend, device, enable)
             torch.testing.assert_close(got.cpu(), expected, rtol=tolerance, atol=tolerance)
         else:
             assert got == expected
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("name", [name for name in vars(reports_open) if name.startswith("case_")])
+def test_a_failure_from_an_open_report_gives_the_cpus_answer(name, device, enable):
+    enable()
+    case, tolerance = getattr(reports_open, name), 2e-2 if name[5:] in reports_open.LOW_PRECISION else 1e-4
+    options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "check_device": False}
+    torch.testing.assert_close(case(device), case(CPU), **options)
 
 
 @pytest.mark.directml

@@ -13,7 +13,7 @@ class _Dataless(torch.Tensor):
     """Claims a device without allocating there, which would initialize it."""
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
 
@@ -22,9 +22,10 @@ def has_device_thread(device_type: str) -> bool:
 
     It starts its threads in the first backward pass of the process, so it has none for a backend imported after that.
     """
+    device = torch.device(device_type, 0)
 
     def probe() -> bool:
-        make: Any = functools.partial(torch.Tensor._make_wrapper_subclass, _Dataless, (), device=f"{device_type}:0")
+        make: Any = functools.partial(torch.Tensor._make_wrapper_subclass, _Dataless, (), device=device)
         leaves, gradients = (make(requires_grad=True),), (make(),)
         try:
             torch.autograd.Variable._execution_engine.run_backward(leaves, gradients, False, False, leaves, True, False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,19 +10,20 @@ import torch
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from autoshim import backends, rewrites
-from autoshim.backend import Backend
+from autoshim import api, backends
 from autoshim.diagnosis import tracing
 from autoshim.diagnosis.trial import Target
 from autoshim.diagnosis.worker import Crashed
+from autoshim.dispatch.implementations import Kind
 from autoshim.errors import AutoshimError
 from autoshim.ops import Op
 from autoshim.ops.call import dtype_name
-from autoshim.policy import Policy, Rule, load, selectors, values, writer
+from autoshim.policy import Policy, Rule, selectors, values, writer
 from autoshim.reporting import wording
 from autoshim.reporting.terminal import plain, route, table
 from autoshim.reporting.wording import OFF_DEVICE
 from autoshim.routing.rule_index import RuleIndex
+from autoshim.session import session
 
 Line = tuple[str, str, str, str]  # When, route, reason, source.
 
@@ -43,9 +45,9 @@ _NATIVE = "The backend has a kernel for it."
 
 
 def of(name: str, device: str | None, paths: Sequence[str], builtin: bool) -> RenderableType:
-    policies = load(paths, builtin)
     backend = backends.load(device)
-    rule_index = RuleIndex(backend, Policy.merge(policies, backend))
+    with api.enable(paths, builtin=builtin, devices=[backend.device_type], report=False):
+        rule_index = session.installations[backend.key].router.rule_index
     title = f"{name} on {backend} {backend.version}"
     short = _OWNERS.sub("", name.strip().strip("'\"`").partition("(")[0])
     if isinstance(dtype := vars(torch).get(short), torch.dtype):
@@ -95,7 +97,8 @@ def _rules(title: str, overloads: Iterable[Op], rule_index: RuleIndex) -> Render
             grid.add_row(plain("" if position else "\n".join(labels), "bold"), *_cells(line))
     notes = [plain("Some dtypes have stand-ins, which come first: see `autoshim explain to`.", "dim")]
     heading = plain(f"{title}. The first line that matches a call decides.", "bold")
-    return Group(heading, grid, *notes if rule_index.policy.stand_ins else ())
+    declined = plain("A route that declines a call hands it on, last to the CPU. The report then says why.", "dim")
+    return Group(heading, grid, declined, *notes if rule_index.policy.stand_ins else ())
 
 
 def _conversions(title: str, rule_index: RuleIndex) -> RenderableType:
@@ -177,44 +180,33 @@ def _stand_in_lines(rule_index: RuleIndex, only: set[torch.dtype] | None = None)
 
 
 def _lines(op: Op, rule_index: RuleIndex) -> Iterator[Line]:
-    """The policy's lines, with autoshim's own kernel after the user's rules."""
-    lines, backend = list(_policy_lines(op, rule_index)), rule_index.backend
-    name = f"{backend.folder}.kernels"
-    if name in rule_index.policy.enabled_patches() and op in backend.added_kernels():
-        sources = tuple(f"({rule.source}" for rule in rule_index.users_rules(op))
-        first = sum(source.startswith(sources) for *_, source in lines)
-        if first < len(lines):
-            lines[-1] = ("otherwise", *lines[-1][1:])
-            lines.insert(first, ("most calls", "kernel", "autoshim has a kernel of its own for it.", f"({name})"))
-    yield from lines
-
-
-def _policy_lines(op: Op, rule_index: RuleIndex) -> Iterator[Line]:
+    """A line for each of the op's rules that a call can reach, and one for the calls that no formula is for."""
     otherwise, shown = "always", set()
-    for rule in rule_index.rules(op):
-        source = ", ".join(filter(None, [rule.source, rule.evidence]))
-        when = writer.inline(rule.table["when"])[2:-2] if rule.conditions else otherwise
-        if when not in shown:  # An earlier rule with the same conditions takes all of this one's calls.
-            yield (
-                when,
-                _route_taken(rule_index.backend, op, rule),
-                _reason(rule),
-                f"({source})",
-            )
-        shown.add(when)
-        if not rule.conditions:
+    for rule, group in itertools.groupby(rule_index.candidates(op), lambda each: each.rule):
+        first, *rest = group
+        when = "most calls" if first.route == "kernel" else _when(rule) or otherwise
+        if when in shown:  # An earlier rule with the same conditions takes all of this one's calls.
+            continue
+        source = f"({text})" if (text := ", ".join(filter(None, [rule.source, rule.evidence]))) else ""
+        formulas = [each for each in first.implementations if first.route == "rewrite" and each.op == op.label]
+        formulas = [each for each in formulas if each.kind != Kind.COMPLEX_FORMULA]
+        if first.route == "rewrite" and not formulas:
+            first, *rest = rest
+        if formulas and all(each.when for each in formulas) and when == otherwise:
+            yield "; or ".join(each.condition for each in formulas), first.route, _reason(rule), source
+            yield "otherwise", rest[0].route, "No formula is for these calls.", ""
+        else:
+            yield when, first.route, _reason(rule), source
+        if when == otherwise:
             return
+        shown.add(when)
         otherwise = "otherwise"
-    if op in rule_index.table(op).own:
-        yield otherwise, "native", _NATIVE, ""
-    else:
-        yield otherwise, "native", "PyTorch builds it from other ops, which have rules of their own.", ""
+
+
+def _when(rule: Rule) -> str:
+    when = rule.table.get("when") or ""
+    return when if isinstance(when, str) else writer.inline(when)[2:-2]
 
 
 def _reason(rule: Rule) -> str:
     return " ".join(filter(None, [rule.reason, rule.remedy]))
-
-
-def _route_taken(backend: Backend, op: Op, rule: Rule) -> str:
-    lacks_formula = not any(rewrites.formulas(form, backend) for form in op.forms)
-    return "cpu" if rule.route == "rewrite" and not rule.conditions and lacks_formula else rule.route

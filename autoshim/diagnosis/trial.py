@@ -28,7 +28,7 @@ from autoshim.reporting.report import Report
 from autoshim.routing import advice
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
-from autoshim.routing.router import RETRIED
+from autoshim.routing.retry import RETRIED
 from autoshim.session import Settings, session
 
 Status = Literal["right", "wrong", "raised", "aborted", "hung", "untried"]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch import dispatch
+from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
 
 # Where a backend cannot be asked to finish its queue, the first read waits for it. What that read takes beyond a slow
@@ -20,22 +23,53 @@ _SLOWEST_LATENCY = 5e-4
 _SLOWEST_BYTES_PER_SECOND = 1e9
 
 
+class Step(NamedTuple):
+    """A route that is at work on a call. The ops that it calls are served beneath it."""
+
+    family: str
+    route: str
+    rule: object = None  #: The rule that chose the route, if one did.
+    may_use_cpu: bool = True  #: False for a route that counts only if all of its ops stay on the device.
+
+
 class Reroute:
     """The ops that a route calls may be rerouted in turn. They share its reroute, so a call and a byte count once."""
 
-    native_family = ""  #: The op whose own kernel a rewrite is calling.
     note = ""  #: Why the first choice of route did not serve.
-    may_leave = True  #: False while an on-device route runs, which counts only if all of it stays there.
-    is_splitting = False  #: True while a call runs in pieces, which then are not split again.
+    used_cpu = False
     bytes_to_host = 0
     bytes_read = 0  #: Those of them that were a flag or a count, for a call that stayed on the device.
     bytes_to_device = 0
     waited: float | None = None
+    _may_leave = True
 
     def __init__(self, backend: Backend, strict: bool) -> None:
         self.backend = backend
         self.strict = strict
-        self.serving: dict[Any, str | None] = {}  #: The route at work for each rule and family, which stops a loop.
+        self.steps: list[Step] = []  #: Outermost first.
+
+    @property
+    def may_leave(self) -> bool:
+        """Whether an op that is called now may run on the CPU."""
+        return self._may_leave and all(step.may_use_cpu for step in self.steps)
+
+    @may_leave.setter
+    def may_leave(self, value: bool) -> None:
+        self._may_leave = value or not all(step.may_use_cpu for step in self.steps)
+
+    def route_of(self, rule: object, family: str) -> str | None:
+        """The innermost route that a rule has at work on an op family. It must not be entered again."""
+        for step in reversed(self.steps):
+            if step.rule is rule and step.family == family:
+                return step.route
+        return None
+
+    def run(self, step: Step, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.steps.append(step)
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            self.steps.pop()
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if is_recorded(tensor):
@@ -51,6 +85,7 @@ class Reroute:
                 transfer = _SLOWEST_LATENCY + size / _SLOWEST_BYTES_PER_SECOND
                 self.waited = max(time.perf_counter() - start - transfer, 0.0)
         self.bytes_to_host += size
+        self.backend.after_read(tensor.device)
         return copy
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -111,10 +146,14 @@ def capacity(device: torch.device) -> float:
 def natively(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Call an op past the rules that would rewrite it, for a rewrite that only corrects the backend's own kernel."""
     op, reroute = ops.get(name), this_thread.reroute
-    if reroute is None:
-        return op(*args, **kwargs)
-    outer, reroute.native_family = reroute.native_family, op.family
+    return op(*args, **kwargs) if reroute is None else reroute.run(Step(op.family, "native"), op, args, kwargs)
+
+
+@contextlib.contextmanager
+def unreported(backend: Backend) -> Iterator[None]:
+    """A block whose calls are not the program's work: they get no row in the report, and `strict` allows them."""
+    outer, this_thread.reroute = this_thread.reroute, Reroute(backend, strict=False)
     try:
-        return op(*args, **kwargs)
+        yield
     finally:
-        reroute.native_family = outer
+        this_thread.reroute = outer

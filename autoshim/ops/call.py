@@ -128,6 +128,19 @@ class Call:
             first = torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, other), device="cpu")
         return first.dtype
 
+    @property
+    def is_complex(self) -> bool:
+        """Whether the call takes or returns complex numbers."""
+        values = self.arguments.values()
+        dtypes = [self.arguments.get("dtype"), *(tensor.dtype for tensor in tensors_in(values))]
+        makes_one = self.op.family in families.MAKING_COMPLEX or complex in map(type, values)
+        return makes_one or any(dtype is not None and dtype.is_complex for dtype in dtypes)
+
+    @cached_property
+    def needs_grad(self) -> bool:
+        """Whether autograd records the call."""
+        return needs_grad(self.inputs)
+
     @cached_property
     def rank(self) -> int:
         """The highest rank among the inputs, or among the `out=` tensors if there is no input."""
@@ -141,6 +154,13 @@ class Call:
             return named
         devices = (tensor.device for tensor in tensors_in(self.arguments.values()) if not tensor.is_cpu)
         return next(devices, torch.device("cpu"))
+
+    @property
+    def has_empty_operand(self) -> bool:
+        """Whether a required input has no elements. The values that a mask or an index places may have none."""
+        required = (p.name for p in self.op.parameters if (p.type == "Tensor" or p.name == "indices") and not p.is_out)
+        placed = {"_index_put_impl": "values", "masked_scatter": "source"}.get(self.op.family)
+        return not all(tensor.numel() for tensor in self.tensors(name for name in required if name != placed))
 
     @property
     def has_numbers_for_tensors(self) -> bool:

@@ -232,6 +232,11 @@ def find(name: str) -> Op | None:
     return _ops[name]
 
 
+def forget(name: str) -> None:
+    """Drop the cached overload of a library's op, which a program is defining again."""
+    _ops.pop(name, None)
+
+
 def get(name: str) -> Op:
     """Like `find`, for an op that every supported torch has."""
     op = find(name)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from autoshim._torch import framework
-from autoshim.dispatch.reroute import Reroute, this_thread
+from autoshim.dispatch.reroute import unreported
 from autoshim.routing.installation import Installation
 from autoshim.tensor import ShimTensor
 
@@ -23,12 +23,8 @@ def install(installation: Installation) -> None:
     backend = installation.backend
 
     def unrecorded(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        # The steps of a reroute are not recorded by themselves, and nothing records this one.
-        outer, this_thread.reroute = this_thread.reroute, Reroute(backend, strict=False)
-        try:
+        with unreported(backend):
             return wrapped(*args, **kwargs)
-        finally:
-            this_thread.reroute = outer
 
     def on_cpu(tensor: Tensor) -> Tensor:
         return tensor.cpu() if tensor.device.type == backend.device_type else tensor

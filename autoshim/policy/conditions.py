@@ -12,7 +12,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim.backend import TRAITS, Backend
 from autoshim.errors import PolicyError
-from autoshim.ops.call import Call, needs_grad, score_bytes, tensors_in
+from autoshim.ops.call import Call, score_bytes, tensors_in
 from autoshim.policy import values
 
 #: It is asked once for each plan, so it may look only at what the plan's key holds.
@@ -97,7 +97,7 @@ def _large_scores(call: Call) -> bool:
     query, key = call.arguments.get("query"), call.arguments.get("key")
     if query is None or key is None or (size := score_bytes(query, key)) < 1 << 20:
         return False
-    is_kept = needs_grad(call.inputs)
+    is_kept = call.needs_grad
     return size > min(call.backend.capacity(call.device) / (32 if is_kept else 12), call.backend.max_tensor_size / 2)
 
 
@@ -109,8 +109,8 @@ def _inexact_number(call: Call) -> bool:
 
 
 def requires_grad(call: Call) -> bool:
-    """Autograd records the call. Under `verify` every call counts, so that none is allowed a shortcut."""
-    return needs_grad(call.inputs) or call.backend.is_verifying
+    """Autograd records the call."""
+    return call.needs_grad
 
 
 def _numbers(value: Any) -> list[float]:

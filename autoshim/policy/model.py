@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +23,14 @@ FORMAT = 1
 ROUTES = ("native", "rewrite", "reshape", "cast", "cpu", "error")
 
 
+class Origin(enum.Enum):
+    """Who made a rule."""
+
+    USER = enum.auto()
+    SHIPPED = enum.auto()  #: One of the policies that come with autoshim.
+    BUILT_IN = enum.auto()  #: autoshim's code, as for a missing kernel or a correction.
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     route: str
@@ -34,6 +43,7 @@ class Rule:
     evidence: str = ""
     source: str = ""  #: Where it is written: `directml.toml, rule 3`.
     table: dict[str, Any] = field(default_factory=dict)  #: As it is written.
+    origin: Origin = Origin.BUILT_IN
 
     def selects(self, op: Op) -> bool:
         if op.family not in self._families and None not in self._families:
@@ -93,6 +103,7 @@ class Policy:
     rules: tuple[Rule, ...] = ()
     stand_ins: tuple[StandIn, ...] = ()
     patches: tuple[Patch, ...] = ()
+    corrections: bool | None = None  #: Whether corrections serve calls that no rule matches. None if it does not say.
 
     @classmethod
     def merge(cls, policies: Iterable[Policy], backend: Backend) -> Policy:
@@ -100,7 +111,10 @@ class Policy:
         names = {backend.name.lower(), backend.device_type, backend.name.lower().removeprefix("torch_")}
         chosen = [policy for policy in policies if not policy.backends or names.intersection(policy.backends)]
         parts = ("files", "rules", "stand_ins", "patches")
-        return cls(**{part: tuple(item for policy in chosen for item in getattr(policy, part)) for part in parts})
+        joined = {part: tuple(item for policy in chosen for item in getattr(policy, part)) for part in parts}
+        return cls(
+            **joined, corrections=next((each.corrections for each in chosen if each.corrections is not None), None)
+        )
 
     def enabled_patches(self) -> list[str]:
         """The first entry for a name decides."""

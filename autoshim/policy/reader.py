@@ -14,7 +14,7 @@ import torch
 from autoshim import files
 from autoshim.errors import PolicyError
 from autoshim.policy import backend_names, conditions, patch_names, selectors, values
-from autoshim.policy.model import FORMAT, ROUTES, Patch, Policy, Rule, StandIn
+from autoshim.policy.model import FORMAT, ROUTES, Origin, Patch, Policy, Rule, StandIn
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -41,10 +41,11 @@ def read(path: files.StrPath, shipped: bool = False) -> Policy:
 
 def parse(text: str, name: str, shipped: bool = False) -> Policy:
     with _inside(name):
-        top = values.table(_toml(text), ("format", "backend", "rule", "stand_in", "patch"))
+        top = values.table(_toml(text), ("format", "backend", "corrections", "rule", "stand_in", "patch"))
         if str(top.get("format", FORMAT)) != str(FORMAT):
             raise PolicyError(f"has format = {top['format']!r}, but this autoshim reads format = {FORMAT}")
         backends = tuple(map(backend_names.parse, values.listed(top["backend"]))) if "backend" in top else ()
+        corrections = values.flag(top["corrections"]) if "corrections" in top else None
 
     def entries(kind: str, build: Callable[[Any, str], T]) -> tuple[T, ...]:
         tables = top.get(kind, [])
@@ -52,7 +53,7 @@ def parse(text: str, name: str, shipped: bool = False) -> Policy:
         return tuple(build(table, f"{name}, {kind} {number}") for number, table in numbered)
 
     rules = entries("rule", lambda table, source: rule(table, source, shipped))
-    return Policy((name,), backends, rules, entries("stand_in", _stand_in), entries("patch", _patch))
+    return Policy((name,), backends, rules, entries("stand_in", _stand_in), entries("patch", _patch), corrections)
 
 
 def _toml(text: str) -> dict[str, Any]:
@@ -99,6 +100,7 @@ def rule(table: Any, source: str, shipped: bool = False) -> Rule:
             evidence=values.text(entry.get("evidence", "")),
             source=source,
             table=entry,
+            origin=Origin.SHIPPED if shipped else Origin.USER,
         )
         if built.to is not None and built.route != "cast":
             raise PolicyError('"to" belongs with route = "cast"')

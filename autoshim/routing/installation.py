@@ -6,7 +6,7 @@ import functools
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,9 +18,10 @@ from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim._torch.lookup import Missing
 from autoshim.dispatch.hooks import Hooks, Original
+from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.ops import Op
-from autoshim.ops.call import Call, needs_grad
-from autoshim.policy import Rule
+from autoshim.ops.call import Call
+from autoshim.patcher import Patcher
 from autoshim.routing.plan import Layer, Level
 from autoshim.routing.router import Router
 
@@ -29,25 +30,22 @@ Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], A
 
 log = logging.getLogger("autoshim")
 
-_ABSENT = object()
 
-
-class Installation:
+class Installation(Patcher):
     """What a patch, the stand-ins and the diagnostic instruments are given, to add themselves to."""
 
     def __init__(self, router: Router) -> None:
+        super().__init__()
         self.router = router
         self.backend = router.backend
         self.policy = router.rule_index.policy
         self.table = router.rule_index.table("aten")
-        self.undo = ExitStack()  #: Closing it restores everything, last first.
         self.is_registered = False
         #: Gives the error to raise for one that a hooked call has raised.
         self.explain: Callable[[Exception, Call], Exception] = lambda error, call: error
         self._hooks = Hooks(self.backend, self.undo)
         self._layers: dict[Op, list[tuple[Level, Layer]]] = defaultdict(list)
-        self._replacements: dict[Op, Kernel] = {}
-        self._kernel_layers: dict[Op, Layer] = {}
+        self._overrides = router.rule_index.overrides
         self._without_original: set[Op] = set()
         self._deferred: set[Op] = set()
         self._pending: list[Callable[[], None]] = []
@@ -57,7 +55,7 @@ class Installation:
     @property
     def hooked(self) -> set[Op]:
         """The ops that have a layer, or a kernel in place of the backend's."""
-        return self._layers.keys() | self._replacements.keys()
+        return self._layers.keys() | self._overrides.keys()
 
     def hook(self, op: Op | str, layer: Layer, level: Level = Level.PATCH) -> None:
         """Put a layer around an op on this backend."""
@@ -67,33 +65,16 @@ class Installation:
         if (level, layer) not in self._layers[op]:
             self._layers[op].append((level, layer))
 
-    def take_over(self, op: Op | str, kernel: Kernel) -> None:
+    def take_over(self, op: Op | str, kernel: Kernel, reason: str = "autoshim replaces the backend's kernel.") -> None:
         """Put a kernel in place of the backend's own."""
-        self._replacements[_found(op)] = kernel
+        op = _found(op)
+        self._overrides[op] = Implementation(op.name, kernel, Kind.OVERRIDE, self.backend.folder, reason=reason)
 
-    def add_kernels(
-        self, candidates: Iterable[Op], plan: Callable[[Call], Kernel | None], rule: Rule, composites: Collection[str]
-    ) -> None:
-        """Serve ops by device kernels of autoshim's own, which have none of the faults that the shipped rules avoid.
-
-        A call for which `plan` gives none, or that a rule of the user's matches, goes on as if there were no kernel.
-        Of the ops above autograd only `composites` are served, and only while no gradient is recorded.
-        """
-        router, table = self.router, self.table
-
-        def layer(call: Call, inner: Kernel) -> Kernel:
-            is_ruled = any(each.matches(call) for each in router.rule_index.users_rules(call.op))
-            is_composite = table.is_above_autograd(call.op)
-            is_recorded = is_composite and needs_grad(call.inputs)
-            if is_ruled or is_recorded or not (kernel := plan(call)):
-                return inner
-            kernel = router.counted(call.op, rule, kernel)
-            return _unless_observed(kernel, inner) if is_composite else kernel
-
-        for op in () if router.rule_index.observe else candidates:
-            is_passed_on = table.is_above_autograd(op) and op.name not in composites
-            if (op in table.own or op in table.absent or table.composite(op)) and not is_passed_on:
-                self._kernel_layers[op] = layer
+    def add_kernel(self, implementation: Implementation) -> None:
+        """Serve an op by a device kernel of autoshim's own. Here its `kernel` takes a call, and returns the launch."""
+        op, table, resolver = ops.get(implementation.op), self.table, self.router.rule_index
+        if not resolver.observe and (op in table.own or op in table.absent or table.composite(op)):
+            resolver.kernels[op] = implementation
 
     def register_at(self, name: str, key: str, kernel: Kernel) -> None:
         """Put a kernel on another key than the backend's own, such as its autograd or autocast key."""
@@ -116,8 +97,8 @@ class Installation:
 
     def kernel(self, op: Op, original: Original) -> Kernel:
         """The kernel of an op's hook: it looks up the plan for each call, and runs that."""
-        if op in self._replacements and op not in self._layers:
-            return self._replacements[op]
+        if op in self._overrides and op not in self._layers:
+            return self._overrides[op].kernel
         return self.router.plans.kernel(
             lambda args, kwargs: self.plan(Call(self.backend, op, args, kwargs), original),
             functools.partial(self.router.rule_index.constants, op),
@@ -126,8 +107,9 @@ class Installation:
 
     def plan(self, call: Call, original: Original) -> Kernel:
         """The op's layers around its kernel, for calls like this one."""
-        kernel = self._replacements.get(call.op) or original(call)
-        if call.op in self.table.own and call.op not in self._replacements:
+        override = self._overrides.get(call.op)
+        kernel = override.kernel if override else original(call)
+        if call.op in self.table.own and not override:
             kernel = self.backend.adapt(call, kernel)
         for _, layer in sorted(self._layers.get(call.op, ()), key=lambda entry: entry[0]):
             kernel = layer(call, kernel)
@@ -136,22 +118,6 @@ class Installation:
     def patch(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Wrap a function of a module or class."""
         patch(owner, name, wrapper, self.undo)
-
-    def replace(self, owner: Any, name: str, value: Any) -> None:
-        """Set an attribute. If the program has set it again when this is undone, the program's value stays."""
-        original = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
-
-        @self.undo.callback
-        def restore() -> None:
-            if vars(owner).get(name) is value:
-                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
-
-    def after_import(self, module: str, action: Callable[[Any], None]) -> None:
-        """Act on a module now or when the program imports it, unless this has been undone by then."""
-        actions = [action]
-        self.undo.callback(actions.clear)  # wrapt keeps its hook for good, which must not keep this installation.
-        wrapt.register_post_import_hook(lambda imported: [act(imported) for act in actions], module)
 
     def before_inference_mode(self, action: Callable[[], None]) -> None:
         """Act whenever the program enters `torch.inference_mode`, and now if it has."""
@@ -169,12 +135,12 @@ class Installation:
         """Add the router's layer to the ops of a library that the rules need it on."""
         if namespace not in self._routed:
             self._routed.add(namespace)
-            for op, needs_original in self.router.rule_index.hooks(namespace):
+            for op, needs_original in self.router.rule_index.hooks(namespace).items():
                 if not needs_original:
                     self._without_original.add(op)
                 self.hook(op, self.router.plan, Level.ROUTER)
-            for op, layer in self._kernel_layers.items():  # Outside the router's, and inside what verifies it.
-                self.hook(op, layer, Level.ROUTER)
+            for op in self.router.rule_index.kernels:
+                self.hook(op, self.router.plan, Level.ROUTER)
 
     def register(self) -> None:
         """Hand the hooks to the dispatcher. Other libraries' ops follow once they exist."""
@@ -206,20 +172,8 @@ class Installation:
 
     def _register(self, hooked: Iterable[Op]) -> None:
         for op in hooked:
-            needs_original = op not in self._replacements and op not in self._without_original
+            needs_original = op not in self._overrides and op not in self._without_original
             self._hooks.wrap(op, self.router.rule_index.table(op), functools.partial(self.kernel, op), needs_original)
-
-
-def _unless_observed(kernel: Kernel, composite: Kernel) -> Kernel:
-    """Above autograd, a kernel would also pass by what lies beneath: modes, tangents and pending negations."""
-
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        for value in args:
-            if type(value) is torch.Tensor and value.is_neg():
-                return composite(*args, **kwargs)
-        return (composite if dispatch.is_transformed() else kernel)(*args, **kwargs)
-
-    return choose
 
 
 def _found(op: Op | str) -> Op:

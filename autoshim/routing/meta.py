@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.errors import Unservable
 from autoshim.ops import families
@@ -54,11 +55,11 @@ def result_dtypes(call: Call) -> Dtypes:
     is_simple = op.is_pointwise or op.is_reduction or op.family == "flip"
     sizes_matter = not is_simple or "k" in op.defaults or "correction" in op.defaults
     dummy = _without_data if sizes_matter or op.is_random else _miniature
-    changes = {name: map_tensors(dummy, call.arguments[name]) for name in op.tensor_inputs}
-    if "device" in call.arguments:
-        changes["device"] = torch.device("meta")
+    changes: dict[str, Any] = {"device": torch.device("meta")} if "device" in call.arguments else {}
     try:
-        result = call.replace(**changes).run()
+        with subclass.no_torch_dispatch():  # The program's dispatch modes must not see the op a second time.
+            changes |= {name: map_tensors(dummy, call.arguments[name]) for name in op.tensor_inputs}
+            result = call.replace(**changes).run()
     except NotImplementedError as error:
         if dummy is _miniature:
             raise Unservable(f"the CPU does not implement it: {error}") from error

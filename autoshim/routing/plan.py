@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import bisect
 import enum
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled, is_inference_mode_enabled
 from torch.nn import Parameter
 
+from autoshim._torch import overriding
 from autoshim._torch.dispatch import Kernel, no_torch_function
 from autoshim.ops.call import Call
 
@@ -90,6 +92,8 @@ class PlanCache:
                 bounds, is_first = None if named is None else sorted(_CHECKED_FLOATS.union(named)), False
                 key = key_of(args, kwargs, bounds)
                 self._by_op.append(plans)
+            if overriding.is_among((*args, *kwargs.values())):
+                return functools.partial(overriding.on_plain_tensors, hook)
             with no_torch_function():
                 plan = make_plan(args, kwargs)
             if key is not None:

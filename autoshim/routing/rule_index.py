@@ -1,17 +1,37 @@
-"""A policy applied to one backend's kernels: which rules an op has, and which ops therefore need a hook."""
+"""What will serve a call, as data: a policy and the table of implementations, applied to one backend's kernels."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from autoshim import rewrites
 from autoshim.backend import Backend
+from autoshim.dispatch import implementations
+from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
 from autoshim.ops.call import Call
-from autoshim.policy import Policy, Rule
-from autoshim.rewrites.registry import Formula
+from autoshim.policy.model import Origin, Policy, Rule
+
+#: A rule's route hands a call that it declines to the next of these.
+_FALLING_THROUGH = ("rewrite", "reshape", "cast", "cpu")
+
+_OWN_KERNEL = Rule("native", "The backend has a kernel for it.")
+_COMPOSITE = Rule("native", "PyTorch builds it from other ops, which have rules of their own.")
+
+
+class Candidate(NamedTuple):
+    """One way to serve a call."""
+
+    route: str  #: One of a policy's routes, or "kernel", or "fallback" for the backend's own CPU fallback.
+    rule: Rule  #: It says for which calls, and why.
+    implementations: tuple[Implementation, ...] = ()  #: What the route runs, in the order in which they are tried.
+    note: str = ""  #: On a later route of a rule: why the rule's own route is not a candidate.
+
+    def __str__(self) -> str:
+        return f"{self.route}: {self.rule.reason} {self.note}".strip()
 
 
 class RuleIndex:
@@ -22,6 +42,61 @@ class RuleIndex:
         self._tables = {"aten": KernelTable(backend.key)}
         self._missing = self._tables["aten"].absent_with_forms()
         self._rules: dict[Op, tuple[Rule, ...]] = {}
+        self._hooks: dict[str, dict[Op, bool]] = {}
+        self.kernels: dict[Op, Implementation] = {}  #: Those of `Kind.KERNEL` that a patch has switched on.
+        self.overrides: dict[Op, Implementation] = {}
+
+    def resolve(self, call: Call) -> list[Candidate]:
+        """The candidates for a call, in order. It runs nothing, and depends only on the key of the call's plan.
+
+        They are a user's rule, a kernel of autoshim's own, a shipped rule, a correction, and the backend's kernel. The
+        first rule serves the call by one of its routes, the last of which is the CPU. The candidates of later rules are
+        reached only when a correction calls its own op through `natively`.
+        """
+        op = call.op
+        rules = [rule for rule in self.rules(op) if rule.matches(call)] if self.is_ruled(op) else []
+        kernel = self.kernels.get(op)
+        if kernel and (not kernel.accepts(call) or any(rule.matches(call) for rule in self.users_rules(op))):
+            kernel = None
+        return [
+            *([_kernel_candidate(kernel)] if kernel else []),
+            *(candidate for rule in rules for candidate in self.routes(op, rule, call)),
+            *([] if self.is_missing(op) else [self._native(op)]),
+        ]
+
+    def candidates(self, op: Op) -> list[Candidate]:
+        """Every candidate that `resolve` may give for some call of an op, in the same order."""
+        rules = self.rules(op) if self.is_ruled(op) else ()
+        listed = [candidate for rule in rules for candidate in self.routes(op, rule)]
+        if op in self.kernels:
+            listed.insert(sum(each.rule.origin == Origin.USER for each in listed), _kernel_candidate(self.kernels[op]))
+        return listed if self.is_missing(op) else [*listed, self._native(op)]
+
+    def routes(self, op: Op, rule: Rule, call: Call | None = None) -> list[Candidate]:
+        """The candidates of one rule: for a call, or without one for any call of the op."""
+        if rule.route == "native":
+            return [
+                Candidate("fallback", rule) if op in self.table(op).absent else self._native(op)._replace(rule=rule)
+            ]
+        if rule.route == "error":
+            return [Candidate("error", rule)]
+        routes = _FALLING_THROUGH[_FALLING_THROUGH.index(rule.route) :]
+        # Only a policy's conditions describe the fault. Without them, another shape or dtype would reach it too.
+        if not rule.conditions or rule.origin == Origin.BUILT_IN:
+            routes = tuple(dict.fromkeys([rule.route, "cpu"]))
+        if rule.route != "rewrite":
+            return [Candidate(route, rule) for route in routes]
+        known = self.formulas(op)
+        usable = tuple(each for each in known if call is None or each.accepts(call))
+        if usable or (call is not None and call.has_empty_operand):
+            return [Candidate("rewrite", rule, usable), *(Candidate(route, rule) for route in routes[1:])]
+        conditions = [each.condition for each in known if each.kind != Kind.COMPLEX_FORMULA and each.when]
+        note = f"Its formula is only for: {'; '.join(conditions)}." if conditions else ""
+        return [Candidate(route, rule, note=note) for route in routes[1:]]
+
+    def formulas(self, op: Op) -> list[Implementation]:
+        rewrites.table(self.backend.folder)
+        return implementations.formulas(op, self.backend.folder)
 
     def table(self, op_or_namespace: Op | str) -> KernelTable:
         namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
@@ -34,8 +109,8 @@ class RuleIndex:
         """The op's rules in order, ending with the one that serves it if the backend has no kernel."""
         if op not in self._rules:
             rules = [rule for rule in self.policy.rules if rule.selects(op)]
-            if f"{self.backend.folder}.toml" in self.policy.files and not self.observe:  # The shipped policy is in use.
-                rules += map(_rule_for_correction, rewrites.corrections(op.functional or op, self.backend))
+            if self.policy.corrections or (f"{self.backend.folder}.toml" in self.policy.files and not self.observe):
+                rules += [_rule_for_correction(each) for each in self.formulas(op) if each.reason]
             if self.is_missing(op):
                 rules = list(filter(_matters_without_a_kernel, rules))
                 rules.append(self._rule_for_missing(op))
@@ -43,29 +118,29 @@ class RuleIndex:
         return self._rules[op]
 
     def users_rules(self, op: Op) -> list[Rule]:
-        """Those that select an op and are not the shipped policy's."""
-        shipped = f"{self.backend.folder}.toml, "
-        return [rule for rule in self.policy.rules if rule.selects(op) and not rule.source.startswith(shipped)]
+        return [rule for rule in self.policy.rules if rule.origin == Origin.USER and rule.selects(op)]
 
     def is_missing(self, op: Op) -> bool:
         table = self.table(op)
         return op in (table.absent if self.observe else self._missing) and not op.is_plumbing
 
-    def _rule_for_missing(self, op: Op) -> Rule:
-        route = "native" if self.observe else "rewrite"
-        return Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher")
-
     def constants(self, op: Op) -> set[float] | None:
         """For an arithmetic op, the numbers that its rules may compare an argument with."""
         return {number for rule in self.rules(op) for number in rule.constants} if op.is_arithmetic else None
 
-    def learn(self, op: Op, rule: Rule) -> None:
-        """Add a last rule for all the forms of an op."""
-        for form in op.forms:
-            self._rules[form] = (*self.rules(form), rule)
+    def is_ruled(self, op: Op) -> bool:
+        """Whether rules apply to the overload itself, and not just to the ops that PyTorch builds it from."""
+        hooks = self.hooks(op.name.partition("::")[0])
+        stands_for = (form for form in op.forms if form.name in self.backend.uncallable and form.functional is op)
+        return op in hooks or any(form in hooks for form in stands_for)
 
-    def hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
-        """Each op that needs a hook, and whether the hook may have to call the backend's kernel."""
+    def hooks(self, namespace: str) -> dict[Op, bool]:
+        """The ops on which the rules need a hook, and for each whether the hook may call the backend's kernel."""
+        if namespace not in self._hooks:
+            self._hooks[namespace] = dict(self._find_hooks(namespace))
+        return self._hooks[namespace]
+
+    def _find_hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
         table = self.table(namespace)
         missing = {op for op in self._missing if op.name.startswith(namespace + "::") and self.is_missing(op)}
         named = set(self._named(table))
@@ -78,12 +153,21 @@ class RuleIndex:
             else:
                 yield op, first is None or not _replaces_the_kernel(first) or op.is_plumbing
 
-    def _named(self, table: KernelTable) -> Iterator[Op]:
+    def _native(self, op: Op) -> Candidate:
+        if override := self.overrides.get(op):
+            return Candidate("native", Rule("native", override.reason, source=override.source), (override,))
+        return Candidate("native", _OWN_KERNEL if op in self.table(op).own else _COMPOSITE)
+
+    def _rule_for_missing(self, op: Op) -> Rule:
+        route = "native" if self.observe else "rewrite"
+        return Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher")
+
+    def _named(self, table: KernelTable) -> Iterable[Op]:
         for rule in self.policy.rules:
             for selector in rule.ops if rule.route != "native" else ():
                 for op in table.entrances(selector.overloads()) if selector.namespace == table.namespace else ():
                     yield op
-                    if _replaces_the_kernel(rule):  # Then every form can be served directly, with no extra copy.
+                    if _replaces_the_kernel(rule):  # Then every variant can be served directly, with no extra copy.
                         yield from filter(table.composite, op.forms)
 
     def _is_watched_or_in_a_class(self, op: Op) -> bool:
@@ -94,17 +178,22 @@ class RuleIndex:
 
 
 @functools.cache
-def _rule_for_correction(formula: Formula) -> Rule:
-    def matches(call: Call) -> bool:
-        return formula.when is None or formula.when(call.as_functional() or call)
+def _rule_for_correction(correction: Implementation) -> Rule:
+    table = {"when": correction.condition}
+    return Rule("rewrite", correction.reason, conditions=(correction.accepts,), source=correction.source, table=table)
 
-    source = f"{formula.backend}/corrections/{formula.function.__module__.rpartition('.')[2]}.py"
-    when = {"correction": getattr(formula.when, "__name__", "always").strip("_<>")}
-    return Rule("rewrite", formula.fault, conditions=(matches,), source=source, table={"when": when})
+
+@functools.cache
+def _rule_for_kernels(reason: str) -> Rule:
+    return Rule("kernel", reason, source="built in")
+
+
+def _kernel_candidate(kernel: Implementation) -> Candidate:
+    return Candidate("kernel", _rule_for_kernels(kernel.reason), (kernel,))
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:
-    """A missing op is rewritten anyway, and another shape or dtype does not conjure up a kernel unless one is named."""
+    """An op with no kernel is rewritten anyway, and a reshape or a cast cannot help it unless the rule sets `to`."""
     if rule.route == "rewrite":
         return not rule.conditions or not all(selector.op_class for selector in rule.ops)
     return rule.route not in ("reshape", "cast") or rule.to is not None

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import autoshim
 from autoshim.policy import Policy, load
-from autoshim.routing.router import RETRIED
+from autoshim.routing.retry import RETRIED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # The bare backends warn of their own fallbacks.
 

@@ -187,7 +187,7 @@ def test_an_unforeseen_error_is_retried_remembered_and_reported_with_its_rule(en
     enable(builtin=False)
     with autoshim.profile() as profile:
         assert_same_as_cpu(device, count, rand(9, dtype=torch.int64))
-        assert_same_as_cpu(device, count, rand(7, dtype=torch.int64))
+        assert_same_as_cpu(device, count, rand(9, dtype=torch.int64, seed=1))
     (row,) = profile.report.rows
     assert (row.route, row.calls, profile.report.device_calls) == ("cpu", 2, 1)
 

@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
-import logging
-from collections.abc import Collection
 
 import torch
 
 from autoshim.backend import Backend
-from autoshim.ops import Op
-
-log = logging.getLogger("autoshim")
 
 DEVICE_TYPE = "ocl"
 
@@ -34,16 +28,6 @@ class Dlprim(Backend):
 
     def adapters(self) -> list[str]:
         return [f"OpenCL device {index}" for index in range(device_count())]  # Their names are not exposed.
-
-    def added_kernels(self) -> Collection[Op]:
-        if not importlib.util.find_spec("pyopencl"):
-            return ()
-        try:
-            from autoshim.backends.dlprim import kernels
-        except ImportError as error:
-            log.warning("autoshim's OpenCL kernels are not used, since pyopencl does not load: %s", error)
-            return ()
-        return kernels.PLANNERS
 
 
 BACKEND = Dlprim

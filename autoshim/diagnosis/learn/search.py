@@ -13,7 +13,7 @@ from autoshim.diagnosis.learn.replay import Replay, cpu_accepts, validated
 from autoshim.diagnosis.learn.samples import Outcomes, Sample, causes_in, try_safely
 from autoshim.diagnosis.trial import Fault, Outcome, Target
 from autoshim.diagnosis.worker import Crashed, Worker
-from autoshim.rewrites.complex.basics import is_complex
+from autoshim.dispatch.implementations import Kind
 
 _BATCH = 80
 _MAX_DRAWS = 12 * _BATCH
@@ -28,7 +28,7 @@ class Search:
         self.label = label
         self.thorough = thorough
         self.has_rewrite = any(
-            formula.when is not is_complex
+            formula.kind != Kind.COMPLEX_FORMULA
             for folder in backends.MODULES.values()
             for formula in rewrites.table(folder).get(label, ())
         )

@@ -72,7 +72,6 @@ class Verifier:
             is_structured = installation.table.composite(op) == dispatch.STRUCTURED and op not in installation.table.own
             return is_structured and installation.backend.uncallable.isdisjoint(form.name for form in op.forms)
 
-        installation.backend.is_verifying = True
         for op in installation.table.own | installation.hooked:
             if (not op.is_plumbing or op.family in _COPIES) and not (self._level < Level.ROUTER and wraps_out(op)):
                 installation.hook(op, self._checked, self._level)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.ops import families
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
 from autoshim.routing import meta
@@ -26,6 +27,9 @@ _WIDER = {
 
 # Their results depend on how many bits the dtype has.
 _WIDTH_MATTERS = ("bitwise_not", "random", "nextafter", "nan_to_num")
+
+# float32 holds a small integer, but not a sum or a product of many.
+_ACCUMULATING = families.PRODUCTS | families.names("sum prod cumsum cumprod pow mul addcmul convolution_overrideable")
 
 
 def plan(call: Call, rule: Rule) -> Kernel:
@@ -47,8 +51,7 @@ def _dtypes_to_try(call: Call, rule: Rule) -> Iterator[torch.dtype]:
     if any(tensor.dtype != common for tensor in call.operands):
         yield common
     if call.op.family not in _WIDTH_MATTERS:
-        # float32 holds a small integer, but not a sum or a product of many.
-        exact_in_float = call.op.family not in ("sum", "prod", "cumsum", "cumprod", "mm", "bmm", "dot", "pow", "mul")
+        exact_in_float = call.op.family not in _ACCUMULATING
         for wider in _WIDER.get(common, ()):
             if exact_in_float or wider.is_floating_point == common.is_floating_point:
                 yield wider

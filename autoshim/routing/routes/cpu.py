@@ -52,7 +52,7 @@ def _run_on_copies(call: Call, reroute: Reroute) -> tuple[Any, dict[int, Tensor]
     on_host = {name: map_tensors(lambda tensor: copies[id(tensor)], value) for name, value in call.arguments.items()}
     if "device" in on_host:
         on_host["device"] = torch.device("cpu")
-    if on_host.get("generator") is not None:
+    if "generator" in on_host:
         on_host["generator"] = call.backend.host_generator(on_host["generator"])
     return run_on_host(call.replace(**on_host)), copies
 
@@ -63,6 +63,7 @@ def require_allowed(call: Call, rule: Rule, reroute: Reroute) -> None:
         raise Unservable(f"it needs {call.op.label}, which runs on the CPU")
     if reroute.strict:
         raise StrictError(f"{call} would run on the CPU, which strict forbids. {reroute.note or rule.reason}")
+    reroute.used_cpu = True
 
 
 def _may_be_a_mistake(call: Call) -> bool:

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from autoshim import rewrites
 from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch import implementations
+from autoshim.dispatch.implementations import Implementation
 from autoshim.errors import Unservable
+from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.policy import Rule
 from autoshim.routing import meta, results
 from autoshim.routing.routes import empties
 
 
-def plan(call: Call, rule: Rule) -> Kernel:
-    op, functional, is_empty = call.op, call.as_functional(), _has_no_elements(call)
-    direct = None if functional is call or is_empty else _formula(call)
+def plan(call: Call, rule: Rule, formulas: Sequence[Implementation] | None = None) -> Kernel:
+    """A formula for the call's own overload serves it directly. One for the functional variant serves any variant."""
+    if formulas is None:
+        rewrites.table(call.backend.folder)
+        formulas = [each for each in implementations.formulas(call.op, call.backend.folder) if each.accepts(call)]
+    op, functional, is_empty = call.op, call.as_functional(), call.has_empty_operand
+    direct = None if functional is call or is_empty else _as_one_kernel(op, formulas)
     if direct is not None and op.outs:  # A factory, whose formula learns its dtype and device from `out=`.
         return functools.partial(_into_out, direct)
     if direct is not None:
         meta.result_dtypes(call)
         return direct
-    if functional is None or (compute := empties.plan(functional) if is_empty else _formula(functional)) is None:
+    if functional is None:
+        raise Unservable
+    if (compute := empties.plan(functional) if is_empty else _as_one_kernel(functional.op, formulas)) is None:
         raise Unservable
     return results.through_functional(call, meta.in_result_dtypes(functional, compute))
 
@@ -35,11 +45,11 @@ def _into_out(formula: Kernel, /, *args: Any, out: Tensor, **kwargs: Any) -> Ten
     return out
 
 
-def _formula(call: Call) -> Kernel | None:
-    """The formulas for this very overload as one kernel, which fills in the defaults that the dispatcher leaves out."""
-    if not (formulas := rewrites.find(call)):
+def _as_one_kernel(op: Op, formulas: Sequence[Implementation]) -> Kernel | None:
+    """A kernel that tries an overload's formulas in turn. It fills in the defaults, which the dispatcher leaves out."""
+    if not (kernels := [each.kernel for each in formulas if each.op == op.name]):
         return None
-    op, preferred, last = call.op, formulas[:-1], formulas[-1]
+    *preferred, last = kernels
     defaults = [op.defaults[name] for name in op.positional]
     keywords = {p.name: p.default for p in op.parameters if p.keyword_only}
 
@@ -51,10 +61,3 @@ def _formula(call: Call) -> Kernel | None:
         return last(*args, **kwargs)
 
     return kernel
-
-
-def _has_no_elements(call: Call) -> bool:
-    """An optional tensor does not count, which may just be unused, nor do the values for a mask to place."""
-    operands = (p.name for p in call.op.parameters if (p.type == "Tensor" or p.name == "indices") and not p.is_out)
-    taken = {"_index_put_impl": "values", "masked_scatter": "source"}.get(call.op.family)
-    return not all(tensor.numel() for tensor in call.tensors(name for name in operands if name != taken))

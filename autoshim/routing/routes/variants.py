@@ -20,12 +20,16 @@ def plan(call: Call, rule: Rule, variants: Callable[[Call], Iterable[Variant]]) 
     functional = call.as_functional()
     if functional is None:
         raise Unservable("the op has no functional form")
-    backend, op, chosen = call.backend, functional.op, None
+    backend, op, needs_grad, chosen = call.backend, functional.op, call.needs_grad, None
+
+    def escapes(variant: Call) -> bool:
+        variant.needs_grad = needs_grad  # A copy made below autograd loses `requires_grad`, but not the kernel's fault.
+        return not (rule.conditions and rule.matches(variant))
 
     def compute(*args: Any, **kwargs: Any) -> Any:
         nonlocal chosen
         for position, (variant, restore) in enumerate(variants(Call(backend, op, args, kwargs))):
-            if position == chosen or (chosen is None and not (rule.conditions and rule.matches(variant))):
+            if position == chosen or (chosen is None and escapes(variant)):
                 chosen = position
                 return restore(variant.run())
         raise Unservable("no equivalent call escapes the rule")

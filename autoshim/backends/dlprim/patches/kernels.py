@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import logging
 import threading
 from typing import TYPE_CHECKING, Any
@@ -14,9 +15,9 @@ from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim import DEVICE_TYPE
+from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
-from autoshim.policy import Rule
 from autoshim.routing.installation import Installation
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("autoshim")
 
-_RULE = Rule("kernel", "Avoids a missing, wrong or slow kernel, with autoshim's own in OpenCL.", source="built in")
+_REASON = "Avoids a missing, wrong or slow kernel, with autoshim's own in OpenCL."
 
 #: Their kernels take the place of these parts, so a user's rule for one of the parts turns the kernel off.
 _COMPOSITES = {"aten::linear": ("mm", "addmm"), "aten::scaled_dot_product_attention": ("bmm", "_softmax")}
@@ -34,28 +35,35 @@ _lock = threading.RLock()
 
 
 def install(installation: Installation) -> None:
-    if not (served := installation.backend.added_kernels()):
-        return
-    from autoshim.backends.dlprim import kernels
+    if not importlib.util.find_spec("pyopencl"):
+        return None
+    try:
+        from autoshim.backends.dlprim import kernels
+    except ImportError as error:
+        return log.warning("autoshim's OpenCL kernels are not used, since pyopencl does not load: %s", error)
 
     # Past the hook that looks for dtypes which need a stand-in, which would cost as much as the launch.
     key = installation.backend.key
     empty = dispatch.saved_kernel("aten::empty_strided", key) if dispatch.CAN_SAVE_KERNELS else torch.empty_strided
 
-    def plan(call: Call) -> Kernel | None:
+    def plan(call: Call) -> Kernel:
         # With `wrap()` alone no hook sees the copies to the host, at which a kernel's error is raised.
-        if not installation.is_registered or call.device.type != DEVICE_TYPE:
-            return None
-        queue = _queue(max(call.device.index or 0, 0), empty)
-        try:
-            return kernels.plan(queue, call) if queue else None
-        except Unservable:
-            return None
+        is_served = installation.is_registered and call.device.type == DEVICE_TYPE
+        if not is_served or not (queue := _queue(max(call.device.index or 0, 0), empty)):
+            raise Unservable("there is no queue to launch on")
+        return kernels.plan(queue, call)
 
     users_rules = installation.router.rule_index.users_rules
-    composites = [name for name, parts in _COMPOSITES.items() if not any(users_rules(ops.get(each)) for each in parts)]
-    installation.add_kernels(served, plan, _RULE, composites)
+    for op in kernels.PLANNERS:
+        is_composite, parts = installation.table.is_above_autograd(op), _COMPOSITES.get(op.name)
+        if not is_composite or (parts and not any(users_rules(ops.get(part)) for part in parts)):
+            when = _records_no_gradient if is_composite else None
+            installation.add_kernel(Implementation(op.name, plan, Kind.KERNEL, "dlprim", when, _REASON))
     installation.hook("_copy_from", _checked)
+
+
+def _records_no_gradient(call: Call) -> bool:
+    return not call.needs_grad
 
 
 def _queue(index: int, empty: Kernel) -> Queue | None:

@@ -1,0 +1,113 @@
+"""The table of autoshim's implementations of ops.
+
+Every kind is registered with `@implements`, and takes its op's arguments in the schema's order, defaults filled in. It
+raises `Unservable` to decline a call, and then the next candidate is tried. Any other exception reaches the program.
+"""
+
+from __future__ import annotations
+
+import bisect
+import enum
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from autoshim._torch.dispatch import Kernel
+from autoshim.ops import Op
+from autoshim.ops.call import Call
+
+F = TypeVar("F", bound=Kernel)
+
+#: The result is cached with the call's plan, so it may not depend on a tensor's data. `explain` prints its docstring.
+Condition = Callable[[Call], bool]
+
+
+class Kind(enum.IntEnum):
+    """The kinds of implementation, in order of priority."""
+
+    #: A device kernel of autoshim's own. It has none of the faults that the shipped rules avoid, so it precedes them.
+    KERNEL = enum.auto()
+    #: A formula for one backend, which may call that backend's faulty kernel through `natively`.
+    CORRECTION = enum.auto()
+    #: Other ops that compute the same result on any backend. It returns new tensors, from which the route derives the
+    #: in-place and `out=` variants. One that is registered for an in-place overload writes its operand last.
+    FORMULA = enum.auto()
+    #: The same, for calls with complex numbers. No other kind is given those.
+    COMPLEX_FORMULA = enum.auto()
+    #: A replacement for the backend's own kernel, such as a view that aliases correctly. It cannot decline.
+    OVERRIDE = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Implementation:
+    op: str  #: An overload, such as `aten::lerp.Scalar`.
+    kernel: Kernel
+    kind: Kind
+    backend: str | None = None  #: The name of the backend that it is for, or None for any.
+    when: Condition | None = None
+    #: What is wrong with the backend's kernel. A correction that gives a reason needs no rule in a policy.
+    reason: str = ""
+
+    @property
+    def priority(self) -> tuple[Kind, bool]:
+        """Lower comes first. Within a kind, one with a condition precedes one without."""
+        return self.kind, self.when is None
+
+    @property
+    def source(self) -> str:
+        """The file that defines it, within the package."""
+        function = getattr(self.kernel, "func", self.kernel)
+        return function.__module__.removeprefix("autoshim.").removeprefix("backends.").replace(".", "/") + ".py"
+
+    @property
+    def condition(self) -> str:
+        """`when` in words. Empty if there is none."""
+        if self.when is None:
+            return ""
+        name = getattr(self.when, "__name__", "<lambda>").replace("<lambda>", "some calls").replace("_", " ").strip()
+        summary = inspect.getdoc(self.when) if inspect.isfunction(self.when) else None
+        return summary.partition("\n")[0].rstrip(".") if summary else name
+
+    def accepts(self, call: Call) -> bool:
+        """Whether it is for a call of its op, or of an in-place or `out=` variant of that."""
+        if call.op.name != self.op:
+            call = call.as_functional() or call
+        is_for_its_numbers = self.kind == Kind.OVERRIDE or (self.kind == Kind.COMPLEX_FORMULA) == call.is_complex
+        return is_for_its_numbers and (self.when is None or self.when(call))
+
+
+#: By overload, in order of priority.
+TABLE: defaultdict[str, list[Implementation]] = defaultdict(list)
+
+
+def implements(
+    *overloads: str,
+    backend: str | None = None,
+    when: Condition | None = None,
+    reason: str = "",
+    kind: Kind | None = None,
+) -> Callable[[F], F]:
+    """Register a function for overloads such as `lerp.Scalar` or `roll`. By default it is a formula or a correction."""
+    kind = kind or (Kind.CORRECTION if backend else Kind.FORMULA)
+
+    def register(function: F) -> F:
+        for overload in overloads:
+            op = (overload if "::" in overload else f"aten::{overload}").removesuffix(".default")
+            if any((other.kind, other.backend, other.when) == (kind, backend, when) for other in TABLE[op]):
+                raise ValueError(f"{overload} has two implementations for the same calls: give one a `when`")
+            new = Implementation(op, function, kind, backend, when, reason)
+            bisect.insort(TABLE[op], new, key=lambda each: each.priority)
+        return function
+
+    return register
+
+
+def formulas(op: Op, backend: str) -> list[Implementation]:
+    """A backend's corrections and formulas for an overload, and then those for its functional variant."""
+    kinds = Kind.CORRECTION, Kind.FORMULA, Kind.COMPLEX_FORMULA
+    names = dict.fromkeys([op.name, (op.functional or op).name])
+    return [
+        each for name in names for each in TABLE.get(name, ()) if each.kind in kinds and each.backend in (None, backend)
+    ]
