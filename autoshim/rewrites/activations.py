@@ -15,6 +15,7 @@ from autoshim.rewrites.basics import (
     flatten_around,
     one_minus,
     promote,
+    require_floating,
     upcast,
     where,
     wrap_dim,
@@ -129,6 +130,7 @@ def relu(x: Tensor) -> Tensor:
 
 @rewrite("native_dropout_backward")
 def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+    require_floating(grad)
     grad = upcast(grad)
     return grad * (where(mask, constant(scale, grad), 0) if mask.dtype == torch.bool else mask * scale)
 
@@ -143,3 +145,17 @@ def leaky_relu_backward(grad: Tensor, x: Tensor, negative_slope: float, self_is_
 @rewrite("hardsigmoid_backward")
 def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
     return where(x.abs() < constant(3, x), grad * (1 / 6), 0)
+
+
+@rewrite("hardswish_backward")
+def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    grad, x = promote(grad, x)
+    is_flat, is_linear = (x < -3, x > 3) if _has_a_slope_at_minus_three() else (x <= -3, x >= 3)
+    return where(is_flat, 0, torch.where(is_linear, grad, (x / 3).add_(0.5).mul_(grad)))
+
+
+@functools.cache
+def _has_a_slope_at_minus_three() -> bool:
+    """Which side a corner of `hardswish` belongs to depends on the release of PyTorch."""
+    corner = torch.tensor([-3.0], dtype=torch.float32, device="cpu")
+    return torch.ops.aten.hardswish_backward(corner, corner).item() != 0

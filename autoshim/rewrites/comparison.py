@@ -14,6 +14,7 @@ from autoshim.rewrites.basics import (
     clamp_min,
     clone,
     indicator,
+    is_floating,
     promote,
     require_real,
     upcast,
@@ -39,6 +40,7 @@ def minimum(tensor: Operand, bound: Operand) -> Tensor:
     return _bounded(clamp_max, tensor, bound)
 
 
+@rewrite("hardtanh", when=is_floating)
 @rewrite("clamp", "clamp.Tensor")
 def clamp(tensor: Tensor, min: Operand | None, max: Operand | None) -> Tensor:
     raised = tensor if min is None else maximum(tensor, min)

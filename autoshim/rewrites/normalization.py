@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -151,3 +152,17 @@ def rms_norm(x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps:
     wide, eps = upcast(x), torch.finfo(x.dtype).eps if eps is None else eps
     normal = wide * ((wide * wide).mean(list(range(-count, 0)), keepdim=True) + eps).rsqrt()
     return normal if weight is None else normal * weight
+
+
+@rewrite("native_batch_norm", when=lambda call: call.arguments["training"] and call.rank > 1)
+def training_batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    weight, bias, running_mean, running_var, _, momentum, eps = rest
+    result, mean, variance = moments(flatten_around(x, 1), [0, 2])
+    rstd, count = (variance + eps).rsqrt_(), x.numel() // x.shape[1]
+    result *= rstd if weight is None else rstd * upcast(weight).reshape(rstd.shape)
+    if bias is not None:
+        result += upcast(bias).reshape(rstd.shape)
+    for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
+        if running is not None:
+            running.copy_(upcast(running) * (1 - momentum) + new.view(-1) * momentum)
+    return result.view(x.shape), mean.view(-1), rstd.view(-1)

@@ -20,6 +20,7 @@ FAULTS = {
     "tanh of a small number": (lambda x: x.tanh() / x, torch.tensor([1e-8])),
     "logaddexp of NaN": (lambda x: x.logaddexp(x.flip(0)), torch.tensor([torch.nan, 1])),
     "float16 sigmoid": (lambda x: x.sigmoid() * 1e4, torch.tensor([-12.0]).half()),
+    "histc of integers": (lambda x: (x.float() if x.is_cpu else x).histc(3, 0, 2).long(), torch.tensor([0, 2, 2])),
     "bool plus float": (torch.add, rand(4) > 0, rand(4, seed=1)),
     "sparse mm": (torch.sparse.mm, rand(2, 3).relu().to_sparse(), rand(3, 2)),
     "LSTM cell": (lambda x, h, w: torch.lstm_cell(x, (h, h), w, w), rand(2, 3), rand(2, 3, seed=1), rand(12, 3)),

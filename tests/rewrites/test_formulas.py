@@ -49,12 +49,17 @@ def outcome(run, call):
     return results, call.inputs
 
 
+def _is_on_the_cpu(name):
+    """The others are tested on a backend, here and in test_library_calls.py."""
+    return name.startswith("aten::") and name not in (*families.DEVICE_ONLY, "aten::histc")
+
+
 def overloads_by_backend():
     """The general formulas, and then each backend's corrections."""
     for folder in ("", *CORRECTED):
         for name, formulas in sorted(rewrites.table(folder).items()):
             kinds = {formula.when is is_complex for formula in formulas if (formula.backend or "") == folder}
-            for of_complex in sorted(kinds) if name not in families.DEVICE_ONLY and ops.find(name) else ():
+            for of_complex in sorted(kinds) if _is_on_the_cpu(name) and ops.find(name) else ():
                 yield pytest.param(folder, name, of_complex, id=f"{folder}{'complex' * of_complex} {name}".strip())
 
 

@@ -23,6 +23,18 @@ def trained(function, *inputs):
     return with_gradients(function), *inputs
 
 
+def roi_align(image, boxes):
+    from torchvision import ops
+
+    return ops.roi_align(image, boxes, 3, sampling_ratio=2)
+
+
+def nms(boxes, scores):
+    from torchvision import ops
+
+    return ops.nms(*((boxes.float(), scores.float()) if boxes.is_cpu else (boxes, scores)), 0.5)
+
+
 #: By name, a function and its inputs on the CPU.
 FAULTS = {
     "cat with an empty tensor": (lambda x, y: torch.cat([x, y], 1), rand(2, 0), rand(2, 3)),
@@ -111,6 +123,8 @@ FAULTS = {
     "avg_pool2d with ceil_mode": trained(lambda x: F.avg_pool2d(x, 3, 2, ceil_mode=True), leaf(1, 1, 6, 6)),
     "avg_pool2d with a divisor": trained(lambda x: F.avg_pool2d(x, 2, divisor_override=3), leaf(1, 1, 4, 4)),
     "indices of max_pool2d": (lambda x: F.max_pool2d(x, 2, return_indices=True), rand(2, 2, 4, 4)),
+    "roi_align of a thin box": trained(roi_align, leaf(1, 2, 8, 8), torch.tensor([[0, 4, 4, 4.3, 4.4]])),
+    "float16 nms": (nms, torch.tensor([[0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]]).half(), rand(3).half()),
     "reflect padding": trained(lambda x: F.pad(x, (2, 2, 0, 0), "reflect"), leaf(1, 1, 4, 4)),
     "constant padding that crops": (lambda x: F.pad(x, (-1, 2)), rand(2, 4)),
     "replicate padding that crops": (lambda x: F.pad(x, (-1, 2), "replicate"), rand(1, 2, 4)),
@@ -131,6 +145,7 @@ FAULTS = {
     "istft": (lambda x, w: torch.istft(torch.view_as_complex(x), 8, 2, window=w), rand(5, 6, 2), rand(8).abs() + 1),
     "linspace into an empty tensor": (lambda out: torch.linspace(0, 1, 5, out=out), rand(0)),
     "triu of infinities": (lambda x: x.triu(1), torch.full((3, 3), -math.inf)),
+    "layer_norm over one element": (lambda x, w: F.layer_norm(x, [1], w), rand(9, 1) * 9, rand(1) * 9),
     "layer_norm with no weight": trained(lambda x: F.layer_norm(x, [4]), leaf(3, 4)),
     "baddbmm that ignores its addend": (
         lambda a, x: torch.baddbmm(a, x, x, beta=0),

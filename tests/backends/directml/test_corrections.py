@@ -63,4 +63,5 @@ def test_a_correction_belongs_to_the_shipped_policy(device, enable):
 
 
 def test_every_formula_names_an_op_that_exists():
+    pytest.importorskip("torchvision")
     assert [name for name in rewrites.table("directml") if not ops.family(ops.family_of(name))] == []

@@ -12,8 +12,8 @@ from torch.nn import Parameter
 from autoshim.backends.directml import copying, native
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
-from autoshim.rewrites.basics import flatten_around, upcast
-from autoshim.rewrites.normalization import moments
+from autoshim.rewrites.basics import flatten_around
+from autoshim.rewrites.normalization import training_batch_norm
 from autoshim.rewrites.registry import rewrite
 
 _packer = functools.lru_cache(maxsize=256)(copying.packer)
@@ -46,19 +46,8 @@ def _trains_in_half(call: Call) -> bool:
     return call.arguments["training"] and call.arguments["input"].dtype == torch.float16
 
 
-@rewrite("native_batch_norm", when=_trains_in_half, backend="directml")
-def batch_norm_of_half(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """On one float32 copy of the input. The kernel would hold four."""
-    weight, bias, running_mean, running_var, _, momentum, eps = rest
-    result, mean, variance = moments(flatten_around(x, 1), [0, 2])
-    rstd, count = (variance + eps).rsqrt_(), x.numel() // x.shape[1]
-    result *= rstd if weight is None else rstd * upcast(weight).reshape(rstd.shape)
-    if bias is not None:
-        result += upcast(bias).reshape(rstd.shape)
-    for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-        if running is not None:
-            running.copy_(upcast(running) * (1 - momentum) + new.view(-1) * momentum)
-    return result.view(x.shape), mean.view(-1), rstd.view(-1)
+# It works on one float32 copy of the input, where the kernel would hold four.
+rewrite("native_batch_norm", when=_trains_in_half, backend="directml")(training_batch_norm)
 
 
 @rewrite("native_batch_norm", backend="directml")

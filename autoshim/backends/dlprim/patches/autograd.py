@@ -1,7 +1,7 @@
 """The three ops that the backend implements above autograd.
 
 There they come before tensor subclasses, whose memory they then read as their own, and their gradients cannot be
-differentiated again. They are made of other ops instead.
+differentiated again. The pool also passes over NaN and minus infinity. They are made of other ops instead.
 """
 
 from __future__ import annotations
@@ -38,10 +38,6 @@ def _pool(call: Call, inner: Kernel) -> Kernel:
         ceil: bool = False,
     ) -> Tensor:
         settings = [per_axis(each, 2) for each in (size, stride or size, padding, dilation)]
-        is_ordinary = type(images) is Tensor and images.dtype == torch.float32 and images.dim() == 4 and images.numel()
-        # On an older torch, a hook hides the backend's own kernel for good.
-        if dispatch.CAN_SAVE_KERNELS and is_ordinary and max(dilation) == 1 and not ceil:
-            return inner(images, *settings, ceil)
         shape = op(torch.empty(images.shape, device="meta"), *settings, ceil).shape
         for dim in (-1, -2):  # The last axis first, so that the first of equals gets the gradient.
             images = _pool_along(images, dim, shape[dim], *(setting[dim] for setting in settings))
