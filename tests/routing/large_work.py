@@ -44,7 +44,12 @@ def step(name):
 def refusals():
     column, image = empty(2**16, 1), empty(1, 1, 2**13, 2**13)
     calls = {
-        "empty": lambda: empty(2**30),
+        "empty": lambda: empty(2**30).zero_(),
+        "empty bfloat16": lambda: empty(2**31, dtype=torch.bfloat16) * 2,
+        "empty past the device": lambda: empty(2**32),
+        "zeros": lambda: torch.zeros(2**30, device=DEVICE),
+        "view of empty": lambda: empty(2**30)[:4],
+        "download of empty": lambda: empty(2**30).cpu(),
         "elements": lambda: empty(2**16, 2**16 + 1, dtype=torch.uint8),
         "product": lambda: column @ column.t(),
         "broadcast": lambda: column + column.t(),
@@ -56,6 +61,8 @@ def refusals():
         "copy of an expanded tensor": lambda: column.expand(-1, 2**16).contiguous(),
         "sum of an expanded tensor": lambda: column.expand(-1, 2**17).sum(),
     }
+    for dtype in (torch.float16, torch.bfloat16):  # As `from_pretrained` warms the allocator up.
+        empty(5 * 2**29, dtype=dtype), empty(2 * 10**9 + 10**8, dtype=dtype)
     seen = {}
     for name, call in calls.items():
         try:

@@ -35,14 +35,18 @@ class DirectML(Backend):
         plugin = sys.modules[self.name]
         return [plugin.device_name(index).rstrip("\0") for index in range(plugin.device_count())]
 
-    def memory_in_use(self, device: torch.device) -> tuple[int, int]:
-        return memory.in_use(device.index)
+    def memory_in_use(self, device: torch.device) -> tuple[int, int] | None:
+        allocated, reserved = memory.in_use(device.index)
+        return (allocated, reserved) if reserved else None
+
+    def free_memory(self, device: torch.device, reserved: int) -> int | None:
+        return memory.free(device.index, reserved)
 
     def total_memory(self, device: torch.device) -> int | None:
         return memory.total(device.index)
 
     def release_memory(self, device: torch.device) -> None:
-        queue.drain(device)
+        queue.release(device)
 
     def twins(self) -> Mapping[str, Kernel]:
         return {

@@ -18,10 +18,12 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
-from autoshim.backends.directml import mirrors, native
+from autoshim.backend import span
+from autoshim.backends.directml import mirrors, native, queue
 from autoshim.backends.directml.records import locate
 from autoshim.backends.directml.regions import Region
 
+_FEW_MIRRORS = 8
 _EVERYWHERE = Region(0, (native.MAX_BYTES,), (1,))
 
 
@@ -35,6 +37,7 @@ class Anchor:
     def __init__(self, element: Tensor) -> None:
         self.element = element
         self.has_had_a_window = False
+        self._most_mirrors = _FEW_MIRRORS
         self.buffer = locate(element).buffer
         self.mirrors: dict[int, mirrors.Mirror] = {}  #: By the buffer of the copy.
 
@@ -42,6 +45,18 @@ class Anchor:
         parent = native.shallow_copy(self.element)
         parent.anchor, self.has_had_a_window = self, True
         return parent
+
+    def mirrors_of(self, region: Region, but: mirrors.Mirror | None) -> list[mirrors.Mirror]:
+        """The mirrors in use that a write to a region may concern."""
+        found = [each for each in [*self.mirrors.values()] if each is not but and each.region.may_overlap(region)]
+        # A slice that only queued work holds seems to be in use. Refreshing ever more of those would feed on itself.
+        must_wait = len(found) > self._most_mirrors
+        if must_wait:
+            queue.wait(self.element.device)
+        found = [each for each in found if not each.drop_if_unused()]
+        if must_wait:
+            self._most_mirrors = _FEW_MIRRORS + 2 * len(found)
+        return found
 
 
 #: By buffer. This is not the session's, since windows may outlive the session in which they were made.
@@ -73,7 +88,8 @@ def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int 
     root = memory.tensor_at(parent) if parent else tensor
     if not offset:
         return native.alias(root, size, stride)
-    if 0 in size and offset >= native.capacity(root):
+    # Asking the capacity is slow, and needless for a view that starts within the tensor.
+    if 0 in size and shift >= span(tensor.shape, native.strides(tensor)) and offset >= native.capacity(root):
         return native.empty_strided(size, stride, dtype=root.dtype, device=root.device)
     before_a_window()
     parent_tensor = root if parent else anchor_of(root).new_parent()
@@ -106,10 +122,9 @@ def _announce(buffer: int, written: Region, writer: mirrors.Mirror | None, windo
     if anchor := anchors.get(buffer):
         if not windows_know and anchor.has_had_a_window:
             native.copy_bits(anchor.element, anchor.element)
-        for mirror in [*anchor.mirrors.values()]:
-            if mirror is not writer and mirror.region.may_overlap(written) and not mirror.drop_if_unused():
-                mirror.pull()
-                _announce(mirror.buffer, _EVERYWHERE, mirror)
+        for mirror in anchor.mirrors_of(written, but=writer):
+            mirror.pull()
+            _announce(mirror.buffer, _EVERYWHERE, mirror)
     own = mirrors.by_buffer.get(buffer)
     if own is not None and own is not writer:
         _announce(own.source.buffer, own.push(written), own)

@@ -1,4 +1,4 @@
-"""How much memory the plugin holds, and how much its adapter has."""
+"""How much memory the plugin holds, how much it may take, and how much its adapter has."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_size_t, c_uint32, c_void_p
+from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,10 +22,14 @@ _ADAPTER = uuid.UUID("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e").bytes_le
 _CAN_COMPUTE = uuid.UUID("248e2800-a793-4724-abaa-23a6de1be090").bytes_le
 _RELEASE, _CREATE_LIST, _GET_ADAPTER, _GET_ADAPTER_COUNT, _GET_PROPERTY, _GET_PROPERTY_SIZE = 2, 3, 3, 4, 6, 7
 _DESCRIPTION, _DEDICATED_MEMORY, _SHARED_MEMORY, _IS_INTEGRATED = 2, 7, 9, 12
+_QUERY_STATE, _MEMORY_BUDGET = 9, 1
 
 
 def in_use(index: int) -> tuple[int, int]:
-    """The bytes in buffers, including those that only queued work still needs, and the bytes in the heaps."""
+    """The bytes in buffers, including those that only queued work still needs, and the bytes in the heaps.
+
+    Without tiled resources the plugin has no heaps and keeps no count, so both are 0.
+    """
     tiles = sys.modules["torch_directml"].gpu_memory(index, 1)
     return round(sum(tiles) * _TILE), len(tiles) * _TILE
 
@@ -39,6 +43,37 @@ def total(index: int) -> int | None:
         return sum(int.from_bytes(_property(adapter, kind), "little") for kind in kinds)
 
     return _ask(index, size)
+
+
+def free(index: int, reserved: int) -> int | None:
+    """The bytes that the plugin can still take, once it holds `reserved`.
+
+    It sizes its heaps by the system's budget for the process at its start. The budget may have shrunk since.
+    """
+    first, now = _first_budget(index), _ask(index, _budget)
+    if first is None or now is None:
+        return None
+    budget, usage = now
+    return max(min(first - _held_back(first) - reserved, budget - max(usage, reserved)), 0)
+
+
+def _held_back(budget: int) -> int:
+    """What the plugin leaves of the budget to the driver."""
+    return 225 << 20 if budget < 2 << 30 else max(budget // 20, 300 << 20)
+
+
+@functools.cache
+def _first_budget(index: int) -> int | None:
+    return _ask(index, lambda adapter: _budget(adapter)[0])
+
+
+def _budget(adapter: c_void_p) -> tuple[int, int]:
+    """The bytes of the adapter's own memory that the system grants the process, and those that it uses."""
+    node_and_segment, figures = (c_uint32 * 2)(), (c_uint64 * 4)()
+    query = _method(adapter, _QUERY_STATE, c_uint32, c_size_t, c_void_p, c_size_t, c_void_p)
+    if query(_MEMORY_BUDGET, ctypes.sizeof(node_and_segment), node_and_segment, ctypes.sizeof(figures), figures) < 0:
+        raise OSError("DXCore refused a call")
+    return figures[0], figures[1]
 
 
 def _ask(index: int, question: Callable[[c_void_p], T]) -> T | None:

@@ -136,7 +136,7 @@ def has_hooks() -> bool:
 def _receiver(device: torch.device) -> Tensor:
     with memory.inference_mode(False):
         receiver = empty((0,), torch.float16, device)
-    receiver.is_receiver = True
+    vars(receiver)["is_receiver"] = True
     return receiver
 
 

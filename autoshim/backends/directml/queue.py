@@ -23,16 +23,28 @@ _BETWEEN_LOOKS = 1 / 128
 _MOST_UNFREED = 1 / 16
 _MARGIN = 1 / 6
 _ASSUMED_TOTAL = 4 << 30
+_CACHED_BUFFERS = 512
 
 
 def drain(device: torch.device) -> None:
     """Return once every buffer that no tensor needs has been freed."""
-    _wait(device)
+    wait(device)
     while mirrors.sweep():
         pass
 
 
-def _wait(device: torch.device) -> None:
+def release(device: torch.device) -> None:
+    """Drain, and give the system back what the plugin can be made to. It never shrinks a heap.
+
+    Without tiled resources it has no heaps, but keeps the buffers that were freed last. Tiny ones push those out.
+    """
+    drain(device)
+    if not memory.in_use(device.index)[1]:
+        for length in range(1, _CACHED_BUFFERS + 1):
+            native.empty((length,), torch.int32, device)
+
+
+def wait(device: torch.device) -> None:
     """Wait until the plugin has released all that queued work holds. It takes one tiny kernel and no read-back."""
     marker = native.empty((2,), torch.int32, device)
     native.clear(native.alias(marker, (2,), (1,)))

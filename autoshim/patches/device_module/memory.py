@@ -13,6 +13,7 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call
 from autoshim.patches.device_module.part import Device, Part
+from autoshim.routing import advice
 from autoshim.routing.installation import Installation
 
 _ALLOCATING = ("empty", "empty_strided", "copy")
@@ -63,8 +64,17 @@ class Memory(Part):
     def memory_allocated(self, device: Device = None) -> int:
         place = self._resolve(device)
         self._read(place)
-        self._module.synchronize(place)  # Queued work holds on to the buffers of tensors that are gone.
+        self._release(place)
         return self._read(place)[0]
+
+    def _release(self, device: torch.device) -> None:
+        """Queued work holds on to the buffers of tensors that are gone."""
+        try:
+            self._module.synchronize(device)
+            self._backend.release_memory(device)
+        except RuntimeError as error:  # Waiting takes a few bytes, which a full device may not have.
+            if not advice.is_out_of_memory(error, self._backend):
+                raise
 
     def memory_reserved(self, device: Device = None) -> int:
         return self._read(self._resolve(device))[1]
@@ -89,11 +99,14 @@ class Memory(Part):
     def mem_get_info(self, device: Device = None) -> tuple[int, int]:
         place = self._resolve(device)
         total = self._backend.total_memory(place) or _ASSUMED_TOTAL
-        return max(total - self._module.memory_allocated(place), 0), total
+        self._release(place)
+        reserved = self._module.memory_reserved(place)
+        free = self._backend.free_memory(place, reserved)
+        # As on CUDA, the allocator's cache is not free: programs add `memory_reserved() - memory_allocated()`.
+        return max(total - reserved, 0) if free is None else free, total
 
     def empty_cache(self) -> None:
-        """All that can be given back is what queued work holds."""
-        self._module.synchronize()
+        self._release(self._resolve(None))
 
     def memory_stats(self, device: Device = None) -> dict[str, int]:
         """The totals of `torch.cuda.memory_stats`. Its other keys, about CUDA's own allocator, read as zero."""
@@ -111,11 +124,11 @@ class Memory(Part):
 
 def _held_by_tensors(device: torch.device) -> int:
     """The bytes of the tensors that Python knows of, for a backend that keeps no count."""
-    sizes = {}
+    sizes: dict[int, int] = {}
     for each in gc.get_objects():
         if issubclass(type(each), Tensor) and each.device == device:
             with contextlib.suppress(RuntimeError):  # Sparse, fake and wrapper tensors have no memory of their own.
                 storage = each.untyped_storage()
                 if storage.device == device:
-                    sizes[storage.data_ptr()] = storage.nbytes()
+                    sizes[storage.data_ptr()] = max(storage.nbytes(), sizes.get(storage.data_ptr(), 0))
     return sum(sizes.values())

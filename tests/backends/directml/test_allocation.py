@@ -84,6 +84,17 @@ def test_the_heaps_do_not_grow_by_buffers_that_are_about_to_be_freed(tmp_path):
 
 
 @needs_scheduler
+def test_a_write_refreshes_few_of_the_slices_that_only_queued_work_holds(tmp_path):
+    source = f"""{STARVED}
+        table = torch.empty(1000, 100, device=device)
+        for _ in range(100):
+            table[:, 1].neg_()
+        print(softdml.counters()["dispatches"])
+    """
+    assert int(*output_of(tmp_path, source, **DRY)) < 100 * 12
+
+
+@needs_scheduler
 def test_the_process_waits_for_queued_work_before_it_exits(tmp_path):
     """The plugin's thread releases a slice's parent, which is a Python object."""
     source = f"""
@@ -98,3 +109,58 @@ def test_the_process_waits_for_queued_work_before_it_exits(tmp_path):
         del row
     """
     assert output_of(tmp_path, source) == ["True"]
+
+
+FILLING = """
+    import autoshim, softdml, torch, torch_directml
+    autoshim.enable(report=False)
+    device, module, blocks = torch_directml.device(), torch.privateuseone, []
+
+    def room():
+        return (module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated()) >> 20
+
+    print(room())
+    try:
+        while True:
+            blocks.append(torch.empty(2**22, device=device))
+    except torch.cuda.OutOfMemoryError:
+        print(len(blocks) * 16, room())
+    blocks.clear()
+    module.empty_cache()
+    print(room(), module.mem_get_info()[0] >> 20, softdml.counters()["memory"] >> 20)
+"""
+
+
+@pytest.mark.parametrize(("budget", "held_back"), [(1024, 225), (3000, 300), (8000, 400)])
+def test_free_memory_is_what_can_be_allocated_within_the_budget(tmp_path, budget, held_back):
+    figures = output_of(tmp_path, FILLING, **DRY, SOFTDML_BUDGET_MB=str(budget))
+    at_first, allocated, when_full, afterwards, free, _ = map(int, figures)
+    assert budget - held_back - 2 <= at_first <= budget - held_back
+    assert 0 <= at_first - allocated <= 32 and when_full <= 32  # Each of two heaps may have less than a block left.
+    assert abs(afterwards - at_first) <= 2
+    assert free <= 32  # The heaps stay, as a cache.
+
+
+def test_without_tiled_resources_tensors_are_counted_and_the_cache_is_given_back(tmp_path):
+    figures = output_of(tmp_path, FILLING, SOFTDML_DRY="1", SOFTDML_MEMORY_MB="1024", SOFTDML_TILED="0")
+    at_first, allocated, when_full, afterwards, free, held = map(int, figures)
+    assert 790 < at_first <= allocated and when_full == 0
+    assert 790 < afterwards == free < 800
+    assert held < 40
+
+
+def test_unpacking_a_layer_takes_few_kernels_and_little_traffic(tmp_path):
+    source = """
+        import autoshim, fullsize, softdml, torch_directml
+        autoshim.enable(report=False)
+        for name in ("q8", "q4", "nf4"):
+            step = getattr(fullsize, f"full_unpack_{name}")(torch_directml.device())
+            step(), step()
+            before = softdml.counters()
+            step()
+            for key in ("dispatches", "bytes_bound", "device_to_host_copies"):
+                print(softdml.counters()[key] - before[key])
+    """
+    limits = [12, 150e6, 0, 20, 300e6, 0, 45, 1200e6, 0]
+    figures = [*map(int, output_of(tmp_path, source, **DRY))]
+    assert all(figure <= limit for figure, limit in zip(figures, limits, strict=True)), figures

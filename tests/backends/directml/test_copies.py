@@ -122,11 +122,15 @@ def test_a_mistaken_write_raises_and_changes_nothing(device, mistake, message):
 
 
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-def test_out_arguments_are_resized_converted_and_written_through(device):
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_out_arguments_are_resized_converted_and_written_through(device, in_inference_mode):
+    @torch.inference_mode(in_inference_mode)
     def program(x):
         values, indices = x.new_zeros(2, 3), x.new_zeros(2, 3, dtype=torch.int64)
         torch.max(x, 1, out=(values[1], indices[1]))
         best = torch.topk(x, 2, out=(x.new_empty(0), indices.new_empty(0)))
+        best += torch.sort(x, out=(x.new_empty(0), indices.new_empty(0)))
+        best += torch.min(x + 1, 0, out=(x[1], best[1][:0]))
         grown = torch.add(x, 1, out=x.new_empty(0)), torch.mm(x, x.t(), out=x.new_empty(5))
         return values, indices, *best, grown, torch.gt(x, 0, out=torch.empty_like(x))
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from autoshim import ops
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backend import Backend
 from autoshim.backends.directml import outputs
 from autoshim.ops import Op
-from autoshim.ops.call import Call
+from autoshim.ops.call import Call, needs_grad, tensors_in
 from autoshim.routing import results
 from autoshim.routing.installation import Installation
 
@@ -40,6 +40,29 @@ def install(installation: Installation) -> None:
     hook_the_rest = installation.defer(outputs.CALLED_BY_THE_CPU)
     installation.before_inference_mode(hook_the_rest)
     installation.hook("logsumexp", functools.partial(_after, hook_the_rest))  # Its kernel calls `sum` with `out=`.
+
+    @functools.cache
+    def patch_the_unhookable() -> None:
+        for name in ("max", "min", "sort", "topk"):  # Their `out=` kernels are among `outputs.UNCALLABLE`.
+            installation.patch(torch, name, functools.partial(_with_fitting_pair, backend))
+            installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
+
+    installation.before_inference_mode(patch_the_unhookable)
+
+
+def _with_fitting_pair(backend: Backend, wrapped: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """Serve `out=(values, indices)` by the functional form."""
+    outs = kwargs.get("out")
+    if not isinstance(outs, tuple | list) or needs_grad(tensors := tensors_in([*args, *kwargs.values()])):
+        return wrapped(*args, **kwargs)
+    if len(outs) != 2 or {each.device.type for each in tensors} != {backend.device_type}:
+        return wrapped(*args, **kwargs)
+    pair = wrapped(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+    for out, result in zip(outs, pair, strict=True):
+        if out.dtype != result.dtype:
+            raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
+    results.deliver(outs, pair)
+    return type(pair)(outs)
 
 
 def _after(action: Callable[[], None], call: Call, inner: Kernel) -> Kernel:

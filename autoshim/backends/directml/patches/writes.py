@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import aliasing, copying, native, outputs
+from autoshim.backends.directml import aliasing, copying, native, outputs, oversized
 from autoshim.backends.directml.records import is_window
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
@@ -22,6 +22,7 @@ def install(installation: Installation) -> None:
         installation.hook(name, _copy_on_the_device)
     for name in ("empty.memory_format", "empty_strided"):
         installation.hook(name, _allocate)
+    installation.hook("empty.memory_format", oversized.defer_the_error)
     native.installations.append(installation)
     installation.undo.callback(native.installations.remove, installation)
 
