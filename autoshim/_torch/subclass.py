@@ -39,7 +39,7 @@ def geometry(like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
     """The sizes, strides and offset of a tensor's memory in a dtype. A complex number takes a pair of real ones."""
     if dtype.is_complex and not like.is_complex():
         return like.shape[:-1], tuple([step // 2 for step in _stride(like)[:-1]]), like.storage_offset() // 2
-    return like.shape, _stride(like), like.storage_offset()
+    return like.shape, _stride(like), _storage_offset(like)
 
 
 def wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.device, conj: bool, neg: bool) -> T:

@@ -42,7 +42,7 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
             copies.settle(destination)
         else:
             target = shim.unwrapped(destination)
-            if on_host or source.is_cpu:
+            if on_host or source.device.type != destination.device.type:
                 values = copies.to_host(source).to(destination.dtype)
                 is_exact = values.is_complex() or shim.is_packed(destination)
                 _upload(reroute, target, (stored if is_exact else rounding.fitted)(values, target.dtype))
@@ -78,7 +78,10 @@ def _converted(stand_ins: StandIns, source: Tensor, destination: Tensor) -> Tens
     dtype, is_packed = destination.dtype, shim.is_packed(destination)
     if is_packed and shim.is_packed(source):
         return shim.unwrapped(source) if source.dtype == dtype else packing.converted(source, dtype, as_bits=True)
-    values, store = packing.values_of(source), torch.float32 if is_packed else shim.unwrapped(destination).dtype
+    values, store = (
+        packing.values_of(source).resolve_neg(),
+        torch.float32 if is_packed else shim.unwrapped(destination).dtype,
+    )
     if source.dtype not in (dtype, torch.bool) and rounding.is_needed(dtype, store):
         values = rounding.tensor(values.to(store), dtype, stand_ins.bit_kernels)
     return packing.bits_of(values.to(store), dtype, stand_ins.bit_kernels) if is_packed else values

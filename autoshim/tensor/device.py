@@ -213,9 +213,17 @@ def _finisher(stand_ins: StandIns, call: Call, dtype: torch.dtype | None) -> Con
         return lambda values: values
     rounder = _rounder(stand_ins, call, dtype)
     adopt = stand_ins.adopter(dtype, call.device)
-    if rounder is None:
-        return lambda values: adopt(values) if values.dtype == store else values
-    return lambda values: adopt(rounder(values)) if values.dtype == store else values
+    is_packed = dtype.itemsize == 1 and stand_ins.packs(
+        dtype, call.device
+    )  # float8 is made to be kept, not computed in.
+
+    def finish(values: Tensor) -> Tensor:
+        if values.dtype != store:
+            return values
+        values = values if rounder is None else rounder(values)
+        return adopt(packing.bits_of(values, dtype, stand_ins.bit_kernels) if is_packed else values)
+
+    return finish
 
 
 def _rounder(stand_ins: StandIns, call: Call, dtype: torch.dtype) -> Convert | None:

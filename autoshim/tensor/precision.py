@@ -41,7 +41,7 @@ MOVING = names("""
 
 #: Ops that copy elements without reading them as numbers, and so can run on the bits of a packed tensor.
 COPYING = names("""
-    clone _to_copy cat embedding index index_select gather zero fill index_copy index_put _index_put_impl
+    clone _to_copy cat stack embedding index index_select gather zero fill index_copy index_put _index_put_impl
 """)
 
 #: Ops that depend only on where their operands lie in memory.

@@ -208,3 +208,11 @@ def test_a_rule_on_a_composite_op_serves_it_too(device, values, enable, policy_f
     with autoshim.profile() as profile:
         assert_same_as_cpu(device, compute, values)
     assert routes(profile)["matmul"] == "cpu"
+
+
+def test_gradients_flow_through_as_strided_of_a_slice(device):
+    def compute(x):
+        rows = x[1:]
+        return rows.as_strided((2, 2), (1, 4), rows.storage_offset() + 1) * 2
+
+    assert_same_as_cpu(device, with_gradients(compute), rand(3, 4, dtype=torch.bfloat16).requires_grad_())
