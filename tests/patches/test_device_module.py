@@ -11,6 +11,7 @@ import torch
 from support import rand
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import autoshim
@@ -99,6 +100,79 @@ def test_seeding_the_device_repeats_its_draws(module, device):
 
     assert draws(1) == draws(1) != draws(2)
     assert module.initial_seed() == 2
+    with FakeTensorMode():
+        torch.manual_seed(3)
+    assert module.initial_seed() == 3
+
+
+DRAWS = {
+    "rand": lambda x: torch.rand_like(x),
+    "randn": lambda x: torch.randn(x.shape, dtype=x.dtype, device=x.device),
+    "randint": lambda x: torch.randint_like(x, 100),
+    "randperm": lambda x: torch.randperm(32, device=x.device),
+    "bernoulli": torch.bernoulli,
+    "dropout": lambda x: nn.functional.dropout(x, 0.25),
+    "multinomial": lambda x: torch.multinomial(x, 8),
+    "exponential": lambda x: x.clone().exponential_(),
+    "poisson": lambda x: torch.poisson(x * 9),
+    "cauchy": lambda x: x.clone().cauchy_(),
+    "rrelu": lambda x: nn.functional.rrelu(-x, training=True),
+}
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_every_draw_follows_the_devices_seed_and_leaves_the_cpus_generator_alone(module, device, dtype):
+    x = torch.full((32,), 0.5, dtype=dtype).to(device)
+
+    def run(draw, cpu_seed, device_seed):
+        torch.manual_seed(cpu_seed)
+        before = torch.get_rng_state()
+        module.manual_seed(device_seed)
+        return draw(x).tolist(), torch.equal(torch.get_rng_state(), before)
+
+    def follows(draw):
+        first, again, other = run(draw, 0, 7), run(draw, 1, 7), run(draw, 0, 8)
+        return first == again != other and first[1] and other[1]
+
+    assert [name for name, draw in DRAWS.items() if not follows(draw)] == []
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("also", [[], ["manual_seed"], ["manual_seed", "manual_seed_all"]])
+def test_one_seed_for_everything_gives_the_cpus_numbers(module, device, also):
+    def run(place):
+        module.manual_seed(5)
+        torch.manual_seed(1)
+        for name in also if place == device else ():
+            getattr(module, name)(1)
+        return torch.rand(3), nn.functional.dropout(torch.ones(16, device=place)), torch.randperm(9)
+
+    torch.testing.assert_close(run(device), run(torch.device("cpu")), check_device=False, rtol=0, atol=0)
+
+
+def test_ranks_with_their_own_device_seeds_shuffle_alike(module, device, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+
+    def run(rank):
+        torch.manual_seed(42)
+        module.manual_seed(42 + rank)
+        return torch.rand(4, device=device).tolist(), torch.rand(4).tolist()
+
+    (noise, order), (other_noise, other_order) = run(0), run(1)
+    assert order == other_order and order != noise != other_noise
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("place", ["device", pytest.param("cpu", marks=pytest.mark.directml)])
+def test_checkpointing_replays_the_draws_of_a_device_with_its_own_seed(module, device, reentrant, place):
+    torch.manual_seed(0)
+    module.manual_seed(1)
+    x = torch.ones(64, device=device if place == "device" else place, requires_grad=True)
+    y = checkpoint(lambda x: nn.functional.dropout(x.to(device), 0.5), x, use_reentrant=reentrant)
+    after = module.get_rng_state()
+    y.sum().backward()
+    assert torch.equal(x.grad.cpu(), y.detach().cpu()) and torch.equal(module.get_rng_state(), after)
 
 
 @pytest.mark.filterwarnings("ignore:pin_memory_device is deprecated")
