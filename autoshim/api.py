@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from autoshim import backends, files
+from autoshim.backports import require_in_time
 from autoshim.errors import AutoshimError
 from autoshim.files import StrPath
 from autoshim.policy import load
@@ -59,6 +60,8 @@ def enable(
     chosen = as_cuda if isinstance(as_cuda, str) and as_cuda else job.as_cuda
     if (as_cuda or chosen) and "cuda" in (served or ()):
         raise AutoshimError('devices=["cuda"] means a real NVIDIA GPU, which as_cuda puts out of reach. Give only one.')
+    if backports and not job.backports:
+        require_in_time()
     settings = Settings(
         policies=tuple(load([*job.policy, *paths], builtin=False, ambient=not job.folder)),
         builtin=builtin and job.builtin,

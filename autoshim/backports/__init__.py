@@ -7,6 +7,7 @@ process has imported torch, so importing this package does not import it.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from packaging.version import Version
@@ -39,6 +40,16 @@ _SUBJECTS = (
 def apply_to(torch_version: str) -> bool:
     """Whether the backports are written for this version of torch."""
     return Version(torch_version).release[:2] == (2, 4)
+
+
+def require_in_time() -> None:
+    """transformers asks for torch's version once, as it is imported, and may have switched torch off for good."""
+    utilities = sys.modules.get("transformers.utils")
+    if utilities is not None and not utilities.is_torch_available():
+        raise AutoshimError(
+            "transformers has already found torch too old. Call enable(backports=True) before transformers is "
+            "imported, or use `autoshim run --backports`."
+        )
 
 
 def install(undo: ExitStack) -> None:

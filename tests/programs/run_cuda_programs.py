@@ -1,6 +1,10 @@
-"""`run_cuda_programs.py FILE NAME...` runs programs on CUDA if there is any, and saves what each gave and did."""
+"""`run_cuda_programs.py FILE NAME...` runs programs on CUDA if there is any, and saves what each gave and did.
+
+A name is that of a function in cuda_scripts or cuda_libraries, or else `module:function`.
+"""
 
 import os
+import pkgutil
 import sys
 import traceback
 
@@ -21,12 +25,13 @@ def dispatches():
 
 
 if __name__ == "__main__":
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
     outcomes = {}
     for name in sys.argv[2:]:
         before = dispatches()
         try:
-            device, results = PROGRAMS[name](torch.cuda.is_available())
+            program = PROGRAMS.get(name) or pkgutil.resolve_name(name)
+            device, results = program(torch.cuda.is_available())
             outcomes[name] = {"device": device.type, "results": results, "dispatches": dispatches() - before}
         except Exception:
             outcomes[name] = {"error": traceback.format_exc()}
