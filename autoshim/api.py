@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import torch
 
-from autoshim import backends, files
+from autoshim import files
+from autoshim.backends import discovery
 from autoshim.backports import require_in_time
 from autoshim.errors import AutoshimError
 from autoshim.files import StrPath
@@ -66,7 +67,7 @@ def enable(
         policies=tuple(load([*job.policy, *paths], builtin=False, ambient=not job.folder)),
         builtin=builtin and job.builtin,
         devices=served,
-        as_cuda=backends.to_present_as_cuda(chosen) if as_cuda or chosen else "",
+        as_cuda=discovery.to_present_as_cuda(chosen) if as_cuda or chosen else "",
         backports=bool(backports) or job.backports,
         strict=strict or job.strict,
         observe=observe or job.observe,
@@ -80,7 +81,7 @@ def enable(
 
 @functools.cache
 def _diagnostics() -> Diagnostics:
-    from autoshim.diagnosis.instruments import Instruments  # Few runs need them, and `enable()` must be quick.
+    from autoshim.diagnosis.watching.instruments import Instruments  # Few runs need them, and `enable()` must be quick.
 
     return Instruments(session.job)
 
@@ -89,7 +90,7 @@ def device_types(devices: str | torch.device | Iterable[str | torch.device]) -> 
     """The devices' names without their indices, checked."""
     listed = [devices] if isinstance(devices, str | torch.device) else devices
     types = tuple(dict.fromkeys(str(device).partition(":")[0].lower() for device in listed))
-    known = backends.device_names()
+    known = discovery.device_names()
     for name in types:
         if name not in known:
             raise AutoshimError(f"autoshim cannot serve the device {name!r}. Choose from: {', '.join(known)}.")
@@ -116,4 +117,4 @@ def profile(*, max_cpu_calls: int | None = None, max_bytes_to_host: int | None =
 
 def wrap(tensor_or_module: Wrappable) -> Wrappable:
     """Shim just these tensors and what is computed from them, backward included. It needs no `enable()`."""
-    return session.shims.wrap(tensor_or_module)
+    return session.stand_in_dispatcher.wrap(tensor_or_module)

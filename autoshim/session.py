@@ -20,22 +20,22 @@ from typing import Any, Protocol
 import torch
 import wrapt
 
-from autoshim import backends, backports, tensor
+from autoshim import backports, tensor
 from autoshim._torch import dispatch
-from autoshim.backend import Backend
+from autoshim.backends import descriptors, discovery
+from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError
 from autoshim.launch import cuda_requests
 from autoshim.launch.job import Job
-from autoshim.launch.ledger import JobLedger
 from autoshim.launch.saving import save_report
-from autoshim.policy import Policy, load, patch_names
+from autoshim.policy import Policy, load
 from autoshim.policy.model import Patch
 from autoshim.policy.sources import shipped
 from autoshim.reporting.ledger import Ledger
-from autoshim.routing import advice
+from autoshim.routing import error_advice
 from autoshim.routing.installation import Installation, patch
+from autoshim.routing.resolver import Resolver
 from autoshim.routing.router import Router
-from autoshim.routing.rule_index import RuleIndex
 
 #: What every backend gets with no entry in a policy, and what every out-of-tree one does.
 _COMMON_PATCHES = ("printing",)
@@ -73,16 +73,16 @@ class Settings:
 
     @property
     def serves_out_of_tree(self) -> bool:
-        return bool(self.as_cuda) or self.devices is None or not backends.OPT_IN.keys() >= set(self.devices)
+        return bool(self.as_cuda) or self.devices is None or not descriptors.OPT_IN.keys() >= set(self.devices)
 
 
 class Session:
     def __init__(self) -> None:
         self.job = Job.current()
-        self.ledger = JobLedger(self.job.folder) if self.job.folder else Ledger()
+        self.ledger = Ledger(self.job.folder)
         self.settings: Settings | None = None
         self.installations: dict[str, Installation] = {}  #: By dispatch key.
-        self.shims = tensor.ShimDispatcher(self._unregistered)
+        self.stand_in_dispatcher = tensor.ShimDispatcher(self._unregistered)
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._awaited: set[str] = set()
@@ -112,7 +112,7 @@ class Session:
 
     def _unregistered(self, device: torch.device) -> Installation | None:
         """What `wrap()` uses on a device that has no hooks: the same layers, never given to the dispatcher."""
-        backend = backends.opted_in(device.type) if device.type in backends.OPT_IN else backends.loaded()
+        backend = discovery.opted_in(device.type) if device.type in descriptors.OPT_IN else discovery.loaded()
         if backend is None or backend.device_type != device.type:
             return None
         with self._lock:
@@ -133,11 +133,11 @@ class Session:
         if settings.backports:  # First, so that the patches of `as_cuda` find what the backports add.
             backports.install(self._undo)
         for name in dict.fromkeys(settings.devices or ()):
-            if name in backends.OPT_IN:
-                self._serve(backends.opted_in(name), settings)
+            if name in descriptors.OPT_IN:
+                self._serve(discovery.opted_in(name), settings)
         if settings.as_cuda:
             try:
-                backends.load(settings.as_cuda)
+                discovery.load(settings.as_cuda)
             except ImportError as error:  # Usually, another package has replaced the torch that it was built for.
                 raise AutoshimError("the backend cannot be imported. `autoshim doctor` says how to fix it.") from error
         elif self.job.folder:
@@ -162,8 +162,8 @@ class Session:
         self._serve_loaded_backend()
         if "PrivateUse1" in self.installations:
             return
-        named = {name for policy in settings.policies for name in policy.backends} - backends.OPT_IN.keys()
-        for module in (named | backends.MODULES.keys()) - self._awaited - sys.modules.keys():
+        named = {name for policy in settings.policies for name in policy.backends} - descriptors.OPT_IN.keys()
+        for module in (named | descriptors.MODULES.keys()) - self._awaited - sys.modules.keys():
             self._awaited.add(module)  # wrapt cannot take a hook back, so each module gets one for good.
             wrapt.register_post_import_hook(lambda _: self._serve_loaded_backend(), module)
 
@@ -176,7 +176,7 @@ class Session:
 
     def _serve_loaded_backend(self) -> None:
         with self._lock:
-            settings, backend = self.settings, backends.loaded()
+            settings, backend = self.settings, discovery.loaded()
             if settings is None or backend is None or backend.key in self.installations:
                 return
             if settings.serves_out_of_tree:
@@ -192,9 +192,9 @@ class Session:
             else:
                 _add_patches(installation, defaults=_COMMON_PATCHES if settings.observe else _DEFAULT_PATCHES)
             installation.add_router()
-            self.shims.install(installation)
+            self.stand_in_dispatcher.install(installation)
             if not settings.observe:
-                advice.install(installation)
+                error_advice.install(installation)
             if self._diagnostics is not None:
                 self._diagnostics.install(installation, settings.verify)
             for instrument in settings.instruments:
@@ -208,14 +208,13 @@ class Session:
 
     def _new_router(self, backend: Backend, settings: Settings) -> Router:
         policies = settings.policies + (shipped(backend.name) if settings.builtin else ())
-        rule_index = RuleIndex(backend, Policy.merge(policies, backend), settings.observe)
-        self.ledger.describe(f"{backend} {backend.version}", rule_index.policy.files)
-        return Router(backend, rule_index, self.ledger, settings.strict)
+        resolver = Resolver(backend, Policy.merge(policies, backend), settings.observe)
+        self.ledger.describe(f"{backend} {backend.version}", resolver.policy.files)
+        return Router(backend, resolver, self.ledger, settings.strict)
 
     def _finish(self) -> None:
         destination = self._report_at_exit
-        if isinstance(self.ledger, JobLedger):
-            self.ledger.note_progress()
+        self.ledger.flush()
         if os.getpid() != self._pid:  # A forked child would repeat what its parent reports.
             return
         verdict = self._diagnostics and self._diagnostics.finish()
@@ -240,7 +239,7 @@ def _add_patches(installation: Installation, prefix: str = "", defaults: Sequenc
     entries = (*policy.patches, *(Patch(name, enabled=True, reason="") for name in defaults))
     for name in dataclasses.replace(policy, patches=entries).enabled_patches():
         if name.startswith(prefix):
-            importlib.import_module(patch_names.modules()[name]).install(installation)
+            importlib.import_module(descriptors.PATCHES[name]).install(installation)
 
 
 def _present_as_cuda(installation: Installation, choice: str) -> None:

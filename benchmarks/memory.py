@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import autoshim
-from autoshim import backends
+from autoshim.backends import discovery
 from benchmarks.table import print_table
 
 POLICY = """
@@ -49,7 +49,7 @@ def _rows(device: torch.device) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    backend = backends.load(sys.argv[1] if sys.argv[1:] else None)
+    backend = discovery.load(sys.argv[1] if sys.argv[1:] else None)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "policy.toml").write_text(POLICY, "utf-8")
         autoshim.enable(Path(folder, "policy.toml"), devices=[backend.device_type], report=False)

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import autoshim
-from autoshim import backends
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends import discovery
 from autoshim.ops.call import Call
 from autoshim.session import session
 from benchmarks.table import print_table
@@ -212,7 +212,7 @@ def measure(name: str, device: torch.device) -> list[str]:
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - WORK.keys():
         sys.exit(f"There is no work called {unknown.pop()}. Choose from: {', '.join(WORK)}.")
-    device = backends.load("ocl").device()
+    device = discovery.load("ocl").device()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads")
     header = ["Work", "CPU", "Bare", "Shimmed", "Speed-up", "Error, bare", "Error, shimmed", "Bytes to the host"]
     print_table(header, (measure(name, device) for name in sys.argv[1:] or WORK))

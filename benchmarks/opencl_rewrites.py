@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import autoshim
-from autoshim import backends
+from autoshim.backends import discovery
 from benchmarks import cases
 from benchmarks.table import print_table
 
@@ -72,7 +72,7 @@ def rows(name: str, device: torch.device, policy: Path) -> Iterator[list[str]]:
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - CASES.keys():
         sys.exit(f"There is no case called {unknown.pop()}. Choose from: {', '.join(CASES)}.")
-    device = backends.load("ocl").device()
+    device = discovery.load("ocl").device()
     with tempfile.TemporaryDirectory() as folder:
         table = (row for name in sys.argv[1:] or CASES for row in rows(name, device, Path(folder, "policy.toml")))
         print_table(["Op", "Rewritten, ms", "Through the CPU, ms", "CPU / rewritten"], table)

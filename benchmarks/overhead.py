@@ -22,7 +22,7 @@ import torch
 from torch.nn import functional
 
 import autoshim
-from autoshim import backends
+from autoshim.backends import discovery
 from benchmarks import turns
 from benchmarks.table import print_table
 
@@ -62,7 +62,7 @@ def trainer(device: torch.device, loss_name: str, activation: type = torch.nn.Re
 
 def start(backend_name: str, shimmed: bool) -> Callable[[str, str], float]:
     torch.set_num_threads(1)
-    device = backends.load(backend_name).device()
+    device = discovery.load(backend_name).device()
     if shimmed:
         autoshim.enable(report=False)
 
@@ -102,7 +102,7 @@ def startup_rows(backend_name: str) -> list[list[str]]:
 
 
 if __name__ == "__main__":
-    backend = backends.load(None)
+    backend = discovery.load(None)
     print(backend, backend.version)
     print_table(["MLP step", "Bare", "Shim", "Ratio", "Bare against bare"], step_rows(backend.name))
     print_table(["Start", "`import torch`", "Time", "Share"], startup_rows(backend.name))

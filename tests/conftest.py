@@ -10,9 +10,9 @@ import pytest
 from hypothesis import settings
 
 import autoshim
-from autoshim import backends
+from autoshim.backends import discovery
 
-BACKEND = backends.load(os.environ.get("AUTOSHIM_TEST_DEVICE"))
+BACKEND = discovery.load(os.environ.get("AUTOSHIM_TEST_DEVICE"))
 MARKERS = {"directml": "torch_directml", "vulkan": "torchvulkan", "dlprim": "pytorch_ocl", "cuda": "cuda"}
 
 os.environ.pop("AUTOSHIM_POLICY", None)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
-_FRAMEWORK = {"torch", "autoshim", "torch_directml", "pytorch_ocl", "torchvulkan"}
+from autoshim.backends import descriptors
+
+_FRAMEWORK = {"torch", "autoshim", *descriptors.MODULES}
 #: These ask a tensor on behalf of their own caller, as a subclass's property does.
 _RELAYS = frozenset({"__torch_function__", "device", "is_cuda", "cuda"})
 

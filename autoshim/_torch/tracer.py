@@ -16,11 +16,13 @@ is_tracing = _C._is_tracing
 #: Stops a traced module from keeping its example inputs, which would be saved with it.
 WITHOUT_EXAMPLE_INPUTS = {"_store_inputs": False}
 
+from autoshim._torch import dispatch
+
 
 class _Constant(Tensor):
     """Wraps a tensor that has no storage, since TorchScript makes constants only of those that have one."""
 
-    inner: Tensor
+    inner: Tensor  # type: ignore[assignment]
 
     __torch_function__ = _C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -57,9 +59,7 @@ def paused() -> Iterator[None]:
     """A block whose ops the running trace does not record, and in which sizes are plain numbers."""
     state, excluded = _C._get_tracing_state(), _C._dispatch_tls_local_exclude_set()
     # PyTorch refuses to set the state while the tracer's key is excluded.
-    with _C._ForceDispatchKeyGuard(
-        _C._dispatch_tls_local_include_set(), excluded.remove(_C._parse_dispatch_key("Tracer"))
-    ):
+    with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded.remove(dispatch.key_named("Tracer"))):
         _C._set_tracing_state(None)  # type: ignore[attr-defined]
         try:
             yield
@@ -71,4 +71,5 @@ def graphs_of(script: Any) -> list[Any]:
     """The graph of a function, or of each method of a module and its parts."""
     if not isinstance(script, jit.ScriptModule):
         return [script.graph]
-    return [part._c._get_method(name).graph for part in script.modules() for name in part._c._method_names()]
+    compiled: list[Any] = [part._c for part in script.modules()]
+    return [part._get_method(name).graph for part in compiled for name in part._method_names()]

@@ -1,10 +1,11 @@
 """torchvulkan."""
 
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.ops.families import names
 
 
 class Vulkan(Backend):
+    folder = "vulkan"
     # These are most of a training step, and they raise for no dtype, rank or layout that the probe has.
     trusted = names("""
         amax fill mean mm mul relu sub sum threshold_backward mse_loss mse_loss_backward nll_loss_forward

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from autoshim import backends
 from autoshim._torch import backports as private
 from autoshim._torch import dispatch
+from autoshim.backends import descriptors, discovery
 from autoshim.backports.backporter import Backporter
 
 #: The functions that the accelerator's own module has too, with their names there.
@@ -42,9 +42,9 @@ def install(patcher: Backporter) -> None:
 
 def current_accelerator(check_available: bool = False) -> torch.device | None:
     """The out-of-tree backend's device if one is loaded, and otherwise one of PyTorch's own that is available."""
-    if backend := backends.loaded():
+    if backend := discovery.loaded():
         return torch.device(backend.device_type)
-    return next((torch.device(name) for name in backends.OPT_IN if getattr(torch, name).device_count()), None)
+    return next((torch.device(name) for name in descriptors.OPT_IN if getattr(torch, name).device_count()), None)
 
 
 def device_count() -> int:

@@ -22,7 +22,7 @@ def main(args: argparse.Namespace) -> int:
     destination = program.output(args.repro, args)
     job = program.job(args, record=True)
 
-    from autoshim.diagnosis import supervisor
+    from autoshim.diagnosis.commands import supervisor
 
     attempt = supervisor.supervise(arguments, job, args.learn, args.max_runs)
     if attempt.crash is not None:

@@ -9,9 +9,9 @@ import platform
 import sys
 from typing import Any
 
-from autoshim import backends
+from autoshim.backends import descriptors
 from autoshim.backports import libraries
-from autoshim.diagnosis.worker import Crashed, Worker, WorkerError
+from autoshim.diagnosis.isolation.worker import Crashed, Worker, WorkerError
 from autoshim.errors import AutoshimError
 
 _LABEL_WIDTH = 12
@@ -27,10 +27,10 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 
 def main(args: argparse.Namespace) -> int:
-    from autoshim.diagnosis import versions
+    from autoshim.diagnosis.commands import versions
 
     packages = versions.installed()
-    found = [module for module in backends.MODULES if importlib.util.find_spec(module)]
+    found = [module for module in descriptors.MODULES if importlib.util.find_spec(module)]
     problems = versions.problems(packages)
     _show("autoshim", [str(packages["autoshim"].version) if "autoshim" in packages else "from a checkout"])
     _show("Python", [f"{platform.python_version()} on {platform.platform()}", sys.executable])
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
     if "NumPy" in failed:
         numpy = f"numpy<={libraries.tested()['numpy']}" if has_directml else "numpy"
         steps.append(versions.pip_install("--force-reinstall", numpy))
-    if failed & {"torch", "Backend"} and not found and (args.device or "").partition(":")[0] not in backends.OPT_IN:
+    if failed & {"torch", "Backend"} and not found and (args.device or "").partition(":")[0] not in descriptors.OPT_IN:
         steps = versions.get_directml()
     elif failed == {"torch"} and has_directml and not problems:
         steps = [versions.pip_install("--force-reinstall", f"{versions.DIRECTML}=={versions.PINS[versions.DIRECTML]}")]
@@ -99,7 +99,7 @@ def _examine(worker: Worker, args: argparse.Namespace) -> set[str]:
 def _answer(question: str, *arguments: Any) -> tuple[bool, list[str]]:
     """Whether all is well, and what to say. Only the worker imports torch, which may import the backend with it."""
     try:
-        from autoshim.diagnosis import doctor
+        from autoshim.diagnosis.commands import doctor
 
         return True, getattr(doctor, question)(*arguments)
     except Exception as error:

@@ -10,10 +10,11 @@ import torch
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from autoshim import api, backends
-from autoshim.diagnosis import tracing
-from autoshim.diagnosis.trial import Target
-from autoshim.diagnosis.worker import Crashed
+from autoshim import api
+from autoshim.backends import discovery
+from autoshim.diagnosis.commands import tracing
+from autoshim.diagnosis.isolation.trial import Target
+from autoshim.diagnosis.isolation.worker import Crashed
 from autoshim.dispatch.implementations import Kind
 from autoshim.errors import AutoshimError
 from autoshim.ops import Op
@@ -22,7 +23,7 @@ from autoshim.policy import Policy, Rule, selectors, values, writer
 from autoshim.reporting import wording
 from autoshim.reporting.terminal import plain, route, table
 from autoshim.reporting.wording import OFF_DEVICE
-from autoshim.routing.rule_index import RuleIndex
+from autoshim.routing.resolver import Resolver
 from autoshim.session import session
 
 Line = tuple[str, str, str, str]  # When, route, reason, source.
@@ -45,26 +46,26 @@ _NATIVE = "The backend has a kernel for it."
 
 
 def of(name: str, device: str | None, paths: Sequence[str], builtin: bool) -> RenderableType:
-    backend = backends.load(device)
+    backend = discovery.load(device)
     with api.enable(paths, builtin=builtin, devices=[backend.device_type], report=False):
-        rule_index = session.installations[backend.key].router.rule_index
+        resolver = session.installations[backend.key].router.resolver
     title = f"{name} on {backend} {backend.version}"
     short = _OWNERS.sub("", name.strip().strip("'\"`").partition("(")[0])
     if isinstance(dtype := vars(torch).get(short), torch.dtype):
-        return _dtype(title, dtype, rule_index)
+        return _dtype(title, dtype, resolver)
     if short in _CONVERSIONS:
-        return _conversions(title, rule_index)
+        return _conversions(title, resolver)
     if short in _PATCHES:
-        return _patch(title, _PATCHES[short], rule_index.policy)
+        return _patch(title, _PATCHES[short], resolver.policy)
 
     is_qualified = "::" in name or "aten." in name
     selector = selectors.parse(name if is_qualified else short, must_exist=False)
-    kernels = rule_index.table("aten")
+    kernels = resolver.table("aten")
     overloads = kernels.entrances(selector.overloads())
     beneath = [op for op in overloads if not kernels.is_above_autograd(op.functional or op)]
     is_class = short[:1].isupper() and not is_qualified
     if not is_class and any(op in kernels.own or op in kernels.absent for op in beneath):
-        return _rules(title, overloads, rule_index)
+        return _rules(title, overloads, resolver)
 
     # What a composite calls depends on the device and on the arguments, so only running it can tell.
     target = Target(device, policy=tuple(paths), builtin=builtin)
@@ -77,7 +78,7 @@ def of(name: str, device: str | None, paths: Sequence[str], builtin: bool) -> Re
         if trace is not None and (trace.samples or trace.errors):
             return _calls(title, trace)
         if overloads:
-            return _rules(title, overloads, rule_index)
+            return _rules(title, overloads, resolver)
         similar = " or ".join(map(repr, worker.call(tracing.similar_names, short)))
     raise AutoshimError(
         f"{name!r} is not one of PyTorch's ops, nor a function or module that it has samples of. "
@@ -86,11 +87,11 @@ def of(name: str, device: str | None, paths: Sequence[str], builtin: bool) -> Re
     )
 
 
-def _rules(title: str, overloads: Iterable[Op], rule_index: RuleIndex) -> RenderableType:
+def _rules(title: str, overloads: Iterable[Op], resolver: Resolver) -> RenderableType:
     # Overloads that are served alike are shown together.
     groups: dict[tuple[Line, ...], dict[str, None]] = {}
     for op in overloads:
-        groups.setdefault(tuple(_lines(op, rule_index)), {})[op.label.removeprefix("aten::")] = None
+        groups.setdefault(tuple(_lines(op, resolver)), {})[op.label.removeprefix("aten::")] = None
     grid = table("Op", "When", "Route", "Reason")
     for lines, labels in groups.items():
         for position, line in enumerate(lines):
@@ -98,23 +99,23 @@ def _rules(title: str, overloads: Iterable[Op], rule_index: RuleIndex) -> Render
     notes = [plain("Some dtypes have stand-ins, which come first: see `autoshim explain to`.", "dim")]
     heading = plain(f"{title}. The first line that matches a call decides.", "bold")
     declined = plain("A route that declines a call hands it on, last to the CPU. The report then says why.", "dim")
-    return Group(heading, grid, declined, *notes if rule_index.policy.stand_ins else ())
+    return Group(heading, grid, declined, *notes if resolver.policy.stand_ins else ())
 
 
-def _conversions(title: str, rule_index: RuleIndex) -> RenderableType:
+def _conversions(title: str, resolver: Resolver) -> RenderableType:
     grid = table("When", "Route", "Reason")
-    for line in (*_stand_in_lines(rule_index), ("otherwise", "native", "The device holds it as it is.", "")):
+    for line in (*_stand_in_lines(resolver), ("otherwise", "native", "The device holds it as it is.", "")):
         grid.add_row(*_cells(line))
     return Group(plain(f"{title}. A tensor's dtype and layout decide where it is kept.", "bold"), grid)
 
 
-def _dtype(title: str, dtype: torch.dtype, rule_index: RuleIndex) -> RenderableType:
-    if stand_in := next(_stand_in_lines(rule_index, {dtype}), None):
+def _dtype(title: str, dtype: torch.dtype, resolver: Resolver) -> RenderableType:
+    if stand_in := next(_stand_in_lines(resolver, {dtype}), None):
         grid = table("When", "Route", "Reason")
         grid.add_row(*_cells(stand_in))
         return Group(plain(f"{title}. The device cannot hold it, so it gets a stand-in.", "bold"), grid)
     grid = table("Op", "When", "Route", "Reason")
-    for rule in rule_index.policy.rules:
+    for rule in resolver.policy.rules:
         when = {key.lower(): value for key, value in rule.table.get("when", {}).items()}
         if "dtype" in when and dtype in values.dtypes(when["dtype"]):
             line = writer.inline(when)[2:-2], rule.route, _reason(rule), f"({rule.source})"
@@ -162,9 +163,9 @@ def _calls(title: str, trace: tracing.Trace) -> RenderableType:
     return Group(heading, grid, hint)
 
 
-def _stand_in_lines(rule_index: RuleIndex, only: set[torch.dtype] | None = None) -> Iterator[Line]:
-    backend, taken = rule_index.backend, set[torch.dtype]()  # The first entry for a dtype decides.
-    for each in rule_index.policy.stand_ins:
+def _stand_in_lines(resolver: Resolver, only: set[torch.dtype] | None = None) -> Iterator[Line]:
+    backend, taken = resolver.backend, set[torch.dtype]()  # The first entry for a dtype decides.
+    for each in resolver.policy.stand_ins:
         if not each.applies(backend, backend.device()):
             continue
         if each.sparse:
@@ -179,10 +180,10 @@ def _stand_in_lines(rule_index: RuleIndex, only: set[torch.dtype] | None = None)
             yield when, "cast" if each.store else "host", f"{each.reason} {kept}", f"({each.source})"
 
 
-def _lines(op: Op, rule_index: RuleIndex) -> Iterator[Line]:
+def _lines(op: Op, resolver: Resolver) -> Iterator[Line]:
     """A line for each of the op's rules that a call can reach, and one for the calls that no formula is for."""
     otherwise, shown = "always", set()
-    for rule, group in itertools.groupby(rule_index.candidates(op), lambda each: each.rule):
+    for rule, group in itertools.groupby(resolver.candidates(op), lambda each: each.rule):
         first, *rest = group
         when = "most calls" if first.route == "kernel" else _when(rule) or otherwise
         if when in shown:  # An earlier rule with the same conditions takes all of this one's calls.

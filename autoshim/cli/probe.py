@@ -98,11 +98,11 @@ def _probe(args: argparse.Namespace) -> int:
     with progress.waiting("Loading PyTorch"):
         import torch
 
+    from autoshim.diagnosis.isolation.trial import Target, backend_of
     from autoshim.diagnosis.probe.measure import Selection, Suite, WorkerPool
     from autoshim.diagnosis.probe.output import Output
     from autoshim.diagnosis.probe.results import Results
     from autoshim.diagnosis.probe.rule_finder import RuleFinder
-    from autoshim.diagnosis.trial import Target, backend_of
 
     _check(args)
     samples = args.samples or (_QUICK_SAMPLES if args.quick else None)

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from autoshim import backends, files
+from autoshim import files
+from autoshim.backends import discovery
 from autoshim.errors import AutoshimError
 from autoshim.launch import process
 from autoshim.launch.job import Job
@@ -106,7 +107,7 @@ def job(args: argparse.Namespace, **options: Any) -> Job:
         devices = api.device_types(args.device)
     if "cuda" in devices:
         _require_real_cuda(args)
-    options["as_cuda"] = "" if args.as_cuda is None else backends.to_present_as_cuda(args.as_cuda)
+    options["as_cuda"] = "" if args.as_cuda is None else discovery.to_present_as_cuda(args.as_cuda)
     options["backports"] = args.backports
     if not process.reaches_every_child():
         print(_EMBEDDED, file=sys.stderr)
@@ -128,7 +129,7 @@ def _require_real_cuda(args: argparse.Namespace) -> None:
 def hint(job: Job, ending: Ending, report: Report | None) -> str | None:
     """The last line for a run that lacked a flag, or in which the shim had nothing to do."""
     if ending.status and ending.tracebacks and not job.backports:
-        from autoshim.diagnosis import missing_backports
+        from autoshim.diagnosis.commands import missing_backports
 
         if line := missing_backports.hint(ending.tracebacks):
             return line

@@ -9,9 +9,10 @@ from typing import Any
 
 from autoshim.cli import program
 from autoshim.errors import AutoshimError
-from autoshim.launch import journal, process
+from autoshim.launch import process
 from autoshim.launch.job import Job
 from autoshim.launch.saving import save_report
+from autoshim.reporting import journal
 from autoshim.reporting.report import Report
 
 
@@ -33,7 +34,9 @@ def main(args: argparse.Namespace) -> int:
     job = program.job(args, strict=args.strict, observe=args.observe)
 
     if args.learn or job.verify:
-        from autoshim.diagnosis import supervisor  # It imports torch, which a plain run has no need to wait for.
+        from autoshim.diagnosis.commands import (
+            supervisor,  # It imports torch, which a plain run does not wait for.
+        )
 
         attempt = supervisor.supervise(arguments, job, args.learn, args.max_runs)
         ending, report, status = attempt.ending, attempt.report, attempt.status

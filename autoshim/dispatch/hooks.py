@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.errors import Unservable
 from autoshim.ops import Op
@@ -30,7 +30,7 @@ class Hooks:
 
     def __init__(self, backend: Backend, undo: ExitStack) -> None:
         self._backend = backend
-        self._twins = backend.twins()
+        self._original_kernels = backend.original_kernels()
         self._undo = undo
         self._libraries: dict[str, torch.library.Library] = {}
 
@@ -56,8 +56,8 @@ class Hooks:
             originals = dict.fromkeys(keys, _hidden)
         elif dispatch.CAN_SAVE_KERNELS:
             originals = {at: functools.partial(boxed, dispatch.saved_kernel(op.name, at)) for at in keys}
-        elif op.name in self._twins:
-            originals = {key: lambda call: self._twins[op.name]}
+        elif op.name in self._original_kernels:
+            originals = {key: lambda call: self._original_kernels[op.name]}
         elif composite and (op not in table.own or table.selects_backend(op)):
             originals = dict.fromkeys(keys, lambda call: kernel_at(op, composite))
         # With several `out=` tensors, the kernel of a backend that is not served may not survive a call from Python.

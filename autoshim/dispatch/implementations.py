@@ -8,10 +8,14 @@ from __future__ import annotations
 
 import bisect
 import enum
+import functools
+import importlib
 import inspect
+import pkgutil
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TypeVar
 
 from autoshim._torch.dispatch import Kernel
@@ -102,6 +106,13 @@ def implements(
         return function
 
     return register
+
+
+@functools.cache
+def load(package: ModuleType) -> None:
+    """Import a package's modules, and so run their decorators. It waits for first use, to keep `enable()` quick."""
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
 
 
 def formulas(op: Op, backend: str) -> list[Implementation]:

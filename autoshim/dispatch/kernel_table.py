@@ -47,12 +47,12 @@ class KernelTable:
         """Whether PyTorch needs the op's BackendSelect slot itself, as it does for factories."""
         return op.name in self._selecting
 
-    def absent_with_forms(self) -> set[Op]:
+    def absent_with_variants(self) -> set[Op]:
         """The absent overloads, and the forms of each that would only allocate a result and then call it."""
         found = set(self.absent)
         for op in self.absent:
-            if self.own.isdisjoint(op.forms):
-                found.update(form for form in op.forms if not self.is_above_autograd(form))
+            if self.own.isdisjoint(op.variants):
+                found.update(variant for variant in op.variants if not self.is_above_autograd(variant))
         return found
 
     def entrances(self, overloads: Iterable[Op]) -> list[Op]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 
 # Where a backend cannot be asked to finish its queue, the first read waits for it. What that read takes beyond a slow
 # bus's time for the same bytes is recorded as waiting.
@@ -41,7 +41,6 @@ class Reroute:
     bytes_read = 0  #: Those of them that were a flag or a count, for a call that stayed on the device.
     bytes_to_device = 0
     waited: float | None = None
-    _may_leave = True
 
     def __init__(self, backend: Backend, strict: bool) -> None:
         self.backend = backend
@@ -49,13 +48,9 @@ class Reroute:
         self.steps: list[Step] = []  #: Outermost first.
 
     @property
-    def may_leave(self) -> bool:
+    def may_use_cpu(self) -> bool:
         """Whether an op that is called now may run on the CPU."""
-        return self._may_leave and all(step.may_use_cpu for step in self.steps)
-
-    @may_leave.setter
-    def may_leave(self, value: bool) -> None:
-        self._may_leave = value or not all(step.may_use_cpu for step in self.steps)
+        return all(step.may_use_cpu for step in self.steps)
 
     def route_of(self, rule: object, family: str) -> str | None:
         """The innermost route that a rule has at work on an op family. It must not be entered again."""
@@ -72,7 +67,7 @@ class Reroute:
             self.steps.pop()
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        if is_recorded(tensor):
+        if needs_differentiable_copy(tensor):
             copy, size = tensor.cpu(), tensor.nbytes
         elif self.waited is not None:
             copy, size = self.backend.to_host(tensor)
@@ -90,7 +85,11 @@ class Reroute:
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         self.bytes_to_device += tensor.nbytes
-        return tensor.to(device) if is_recorded(tensor) else self.backend.to_device(_resolved(tensor), device)
+        return (
+            tensor.to(device)
+            if needs_differentiable_copy(tensor)
+            else self.backend.to_device(_resolved(tensor), device)
+        )
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         """Make `destination` hold `source`, which may be on the CPU, resizing it as `out=` does."""
@@ -98,13 +97,13 @@ class Reroute:
             self.backend.resize(destination, source.shape)
         if source.is_cpu:
             self.bytes_to_device += source.nbytes
-        if is_recorded(source):
+        if needs_differentiable_copy(source):
             destination.copy_(source)
         elif source.numel():
             self.backend.write(destination, _resolved(source))
 
 
-def is_recorded(tensor: Tensor) -> bool:
+def needs_differentiable_copy(tensor: Tensor) -> bool:
     """A rule on a composite such as `matmul` acts above autograd, where a copy has to be one that autograd sees."""
     return tensor.requires_grad and dispatch.is_above_autograd()
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.ops import families
 from autoshim.ops.schema import Op
 

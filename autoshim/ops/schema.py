@@ -95,7 +95,7 @@ class Op:
         return any(r.alias_info is not None and not r.alias_info.is_write for r in self.schema.returns)
 
     @cached_property
-    def is_plumbing(self) -> bool:
+    def is_memory_op(self) -> bool:
         """Allocation, copies, views and queries: what the routes themselves stand on."""
         return (
             self.family in families.PLUMBING or self.is_view or self.family.startswith(families.FOREIGN_LAYOUT_PREFIXES)
@@ -122,10 +122,10 @@ class Op:
 
     @cached_property
     def _tags(self) -> frozenset[torch.Tag]:
-        return frozenset(tag for form in self.forms for tag in dispatch.tags(form.name))
+        return frozenset(tag for form in self.variants for tag in dispatch.tags(form.name))
 
     @cached_property
-    def forms(self) -> tuple[Op, ...]:
+    def variants(self) -> tuple[Op, ...]:
         """The functional, in-place and `out=` overloads that compute the same thing, this one among them."""
         return tuple([op for op in family(self.family) if op is self or op._input_types == self._input_types])
 
@@ -134,7 +134,7 @@ class Op:
         """The form that returns its results as new tensors, if there is one."""
         if not self.outs and not self.is_in_place:
             return self
-        return next((op for op in self.forms if not op.outs and not op.is_in_place), None)
+        return next((op for op in self.variants if not op.outs and not op.is_in_place), None)
 
     @cached_property
     def label(self) -> str:

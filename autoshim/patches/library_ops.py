@@ -26,9 +26,8 @@ from autoshim.errors import AutoshimError
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors, needs_grad, tensors_in
 from autoshim.policy import Rule
-from autoshim.routing import results
 from autoshim.routing.installation import Installation
-from autoshim.routing.routes import cpu
+from autoshim.routing.routes import cpu, results
 from autoshim.tensor.shim import ShimTensor
 
 #: Where the device is presented as CUDA: from an op and its CPU route, makes the kernel that tries "cuda" first.
@@ -57,7 +56,7 @@ def install(installation: Installation) -> None:
     def show_to_the_router(module: Any) -> None:
         """The router reads the kernels of a library that has rules, and must not take these for the backend's."""
         with served.withdrawn(name for name in dispatch.op_names() if name.startswith(f"{module.__name__}::")):
-            installation.router.rule_index.table(module.__name__)
+            installation.router.resolver.table(module.__name__)
 
     installation.undo.callback(served.close)
     installation.patch(*libraries.LOOKUP, look_up)
@@ -120,7 +119,7 @@ class _ServedOps:
         def serve(reroute: Reroute, args: Any, kwargs: Any) -> tuple[str, Any]:
             return "cpu", _run_on_the_cpu(Call(backend, op, args, kwargs), reroute)
 
-        on_the_cpu = installation.router.recorded(op, _RULE, serve)
+        on_the_cpu = installation.router.with_accounting(op, _RULE, serve)
         chosen: Kernel | None = None
 
         def kernel(*args: Any, **kwargs: Any) -> Any:

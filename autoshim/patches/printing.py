@@ -35,6 +35,6 @@ def install(installation: Installation) -> None:
 
     for owner, name in (framework.PRINTER, (ShimTensor, "__repr__"), (ShimTensor, "__format__")):
         installation.patch(owner, name, unrecorded)
-    if not installation.router.rule_index.observe:
+    if not installation.router.resolver.observe:
         installation.patch(*framework.VALUES_PRINTER, print_values)
         installation.patch(*framework.FORMAT_CHOOSER, lambda wrapped, _, args, kwargs: wrapped(on_cpu(*args), **kwargs))

@@ -14,7 +14,6 @@ from autoshim.errors import AutoshimError
 from autoshim.routing.installation import Installation
 
 
-
 def install(installation: Installation) -> None:
     backend = installation.backend
 

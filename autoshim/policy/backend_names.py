@@ -9,25 +9,26 @@ import warnings
 from typing import Any
 
 from autoshim._torch import dispatch
+from autoshim.backends import descriptors
 from autoshim.errors import PolicyError
 from autoshim.policy import values
 
-_DEVICES = ("directml", "ocl", "vulkan", "cuda", "mps", "xpu")
-_KNOWN = ("torch_directml", "pytorch_ocl", "torchvulkan", "privateuseone", *_DEVICES)
-_ALIASES = {"dml": "torch_directml", "dlprim": "pytorch_ocl", "pytorch_dlprim": "pytorch_ocl"}
+_KNOWN = (*descriptors.ALIASES, *descriptors.OPT_IN)
+_SHORT = (*(name for each in descriptors.DESCRIPTORS for name in (each.name, each.device_type)), *descriptors.OPT_IN)
 
 
 def parse(value: Any) -> str:
     """A backend's module or device type. The list is open: any out-of-tree backend may have a policy."""
     name = values.text(value).strip().lower().replace("-", "_").partition(":")[0]
-    name = _ALIASES.get(name, name)
-    if name in (*_KNOWN, dispatch.private_device_type()):
+    if name in ("privateuseone", dispatch.private_device_type()):  # Any out-of-tree backend may have this device type.
         return name
+    if name in _KNOWN:
+        return descriptors.ALIASES.get(name, name)
     if name.isidentifier() and any(map(importlib.util.find_spec, (name, f"torch_{name}"))):
         return name
     # The prefix that many backends share makes them all look alike, so whole names must be closer than the rest.
     close = difflib.get_close_matches(name, _KNOWN, cutoff=0.85)
-    if close := close or difflib.get_close_matches(re.sub("^(py)?torch_?", "", name), _DEVICES, cutoff=0.75):
+    if close := close or difflib.get_close_matches(re.sub("^(py)?torch_?", "", name), _SHORT, cutoff=0.75):
         raise PolicyError(f"unknown backend {value!r}. Did you mean {close[0]!r}?")
     known = ", ".join(_KNOWN)
     warnings.warn(f"autoshim: a policy is for {value!r}, which is neither installed nor one of {known}", stacklevel=1)

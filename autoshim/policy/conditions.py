@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim.backend import TRAITS, Backend
+from autoshim.backends.base import TRAITS, Backend
 from autoshim.errors import PolicyError
 from autoshim.ops.call import Call, score_bytes, tensors_in
 from autoshim.policy import values

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autoshim._torch import subclass
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.policy.conditions import Condition, DeviceTest
@@ -103,18 +103,14 @@ class Policy:
     rules: tuple[Rule, ...] = ()
     stand_ins: tuple[StandIn, ...] = ()
     patches: tuple[Patch, ...] = ()
-    corrections: bool | None = None  #: Whether corrections serve calls that no rule matches. None if it does not say.
 
     @classmethod
     def merge(cls, policies: Iterable[Policy], backend: Backend) -> Policy:
         """Everything that the policies say about one backend."""
         names = {backend.name.lower(), backend.device_type, backend.name.lower().removeprefix("torch_")}
         chosen = [policy for policy in policies if not policy.backends or names.intersection(policy.backends)]
-        parts = ("files", "rules", "stand_ins", "patches")
-        joined = {part: tuple(item for policy in chosen for item in getattr(policy, part)) for part in parts}
-        return cls(
-            **joined, corrections=next((each.corrections for each in chosen if each.corrections is not None), None)
-        )
+        parts = ("files", "backends", "rules", "stand_ins", "patches")
+        return cls(**{part: tuple(item for policy in chosen for item in getattr(policy, part)) for part in parts})
 
     def enabled_patches(self) -> list[str]:
         """The first entry for a name decides."""

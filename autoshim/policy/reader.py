@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import torch
 
 from autoshim import files
+from autoshim.backends import descriptors
 from autoshim.errors import PolicyError
-from autoshim.policy import backend_names, conditions, patch_names, selectors, values
+from autoshim.policy import backend_names, conditions, selectors, values
 from autoshim.policy.model import FORMAT, ROUTES, Origin, Patch, Policy, Rule, StandIn
 
 if sys.version_info >= (3, 11):
@@ -41,11 +42,10 @@ def read(path: files.StrPath, shipped: bool = False) -> Policy:
 
 def parse(text: str, name: str, shipped: bool = False) -> Policy:
     with _inside(name):
-        top = values.table(_toml(text), ("format", "backend", "corrections", "rule", "stand_in", "patch"))
+        top = values.table(_toml(text), ("format", "backend", "rule", "stand_in", "patch"))
         if str(top.get("format", FORMAT)) != str(FORMAT):
             raise PolicyError(f"has format = {top['format']!r}, but this autoshim reads format = {FORMAT}")
         backends = tuple(map(backend_names.parse, values.listed(top["backend"]))) if "backend" in top else ()
-        corrections = values.flag(top["corrections"]) if "corrections" in top else None
 
     def entries(kind: str, build: Callable[[Any, str], T]) -> tuple[T, ...]:
         tables = top.get(kind, [])
@@ -53,7 +53,7 @@ def parse(text: str, name: str, shipped: bool = False) -> Policy:
         return tuple(build(table, f"{name}, {kind} {number}") for number, table in numbered)
 
     rules = entries("rule", lambda table, source: rule(table, source, shipped))
-    return Policy((name,), backends, rules, entries("stand_in", _stand_in), entries("patch", _patch), corrections)
+    return Policy((name,), backends, rules, entries("stand_in", _stand_in), entries("patch", _patch))
 
 
 def _toml(text: str) -> dict[str, Any]:
@@ -155,7 +155,7 @@ def _patch(table: Any, source: str) -> Patch:
     with _inside(source):
         entry = values.table(table, ("name", "enabled", "reason", "evidence"))
         _require(entry, name='"module_to"')
-        name = values.choice("patch", entry["name"], patch_names.modules())
+        name = values.choice("patch", entry["name"], descriptors.PATCHES)
         return Patch(name, values.flag(entry.get("enabled", True)), values.text(entry.get("reason", "")))
 
 

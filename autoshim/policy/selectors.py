@@ -35,10 +35,10 @@ class Selector:
 
     def selects(self, op: Op) -> bool:
         if self.op_class is not None:
-            return not op.is_plumbing and CLASSES[self.op_class](op)
+            return not op.is_memory_op and CLASSES[self.op_class](op)
         if op.family != self.family:
             return False
-        return self.overload is None or any(_overload_name(form) == self.overload for form in op.forms)
+        return self.overload is None or any(_overload_name(variant) == self.overload for variant in op.variants)
 
     def overloads(self) -> list[Op]:
         """What a name selects. A class is not enumerated."""

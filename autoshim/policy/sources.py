@@ -6,17 +6,13 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
+from autoshim.backends.descriptors import DESCRIPTORS
 from autoshim.errors import PolicyError
 from autoshim.files import StrPath, policy_paths
 from autoshim.policy.model import Policy
 from autoshim.policy.reader import read
 
-_SHIPPED = {
-    "cuda": "cuda.toml",
-    "torch_directml": "directml.toml",
-    "pytorch_ocl": "dlprim.toml",
-    "torchvulkan": "vulkan.toml",
-}
+_SHIPPED = {"cuda": "cuda.toml", **{each.module: f"{each.name}.toml" for each in DESCRIPTORS}}
 
 
 def load(paths: Iterable[StrPath] = (), builtin: bool = True, ambient: bool = True) -> list[Policy]:

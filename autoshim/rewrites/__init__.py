@@ -1,38 +1,26 @@
-"""On-device equivalents of ops, by subject. To add one, write a function under `@rewrite` in the fitting module.
+"""On-device equivalents of ops, by subject. To add one, write a function under `@implements` in the fitting module.
 
 They know no backend. A formula that corrects one backend's kernel is in `backends/<folder>/corrections/`.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
-from pathlib import Path
+import sys
 
-from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
 from autoshim.dispatch import implementations
 from autoshim.dispatch.implementations import Implementation
 from autoshim.ops.call import Call
 
 
-def find(call: Call) -> list[Kernel]:
-    """The formulas of this very overload whose conditions a call meets, in the order in which to try them."""
-    table(call.backend.folder)
-    found = implementations.formulas(call.op, call.backend.folder)
-    return [each.kernel for each in found if each.op == call.op.name and each.accepts(call)]
+def find(call: Call) -> list[Implementation]:
+    """The corrections and formulas that accept a call, in the order in which to try them."""
+    table(call.backend)
+    return [each for each in implementations.formulas(call.op, call.backend.folder) if each.accepts(call)]
 
 
-def table(folder: str = "") -> dict[str, list[Implementation]]:
-    """The table, with the corrections of the backend that has this folder."""
-    _load("rewrites")
-    _load("rewrites", "complex")
-    _load("backends", folder, "corrections")
+def table(backend: Backend | type[Backend] = Backend) -> dict[str, list[Implementation]]:
+    """The table of implementations, once these formulas and a backend's corrections are in it."""
+    implementations.load(sys.modules[__name__])
+    backend.load_corrections()
     return implementations.TABLE
-
-
-@functools.cache
-def _load(*package: str) -> None:
-    """At first use, so that `enable()` stays quick."""
-    for module in pkgutil.iter_modules([str(Path(__file__).parents[1].joinpath(*package))]):
-        importlib.import_module(".".join(["autoshim", *package, module.name]))

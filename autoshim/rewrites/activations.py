@@ -7,6 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     clamp_max,
@@ -20,33 +21,32 @@ from autoshim.rewrites.basics import (
     where,
     wrap_dim,
 )
-from autoshim.rewrites.registry import rewrite
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.default
 
 
-@rewrite("silu_backward")
+@implements("silu_backward")
 def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     x = upcast(x)
     gate = x.sigmoid()
     return _sigmoid_backward(x, gate).add_(gate).mul_(grad)
 
 
-@rewrite("elu")
+@implements("elu")
 def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     x = upcast(x)
     below = (x * input_scale).expm1().mul_(alpha * scale)
     return torch.where(x > 0, x * scale, below)
 
 
-@rewrite("elu_backward")
+@implements("elu_backward")
 def elu_backward(grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Tensor:
     x = upcast(x)
     below = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
     return upcast(grad) * where(x <= 0, below * input_scale, scale)
 
 
-@rewrite("mish")
+@implements("mish")
 def mish(x: Tensor) -> Tensor:
     """tanh(softplus(x)) as a ratio of exponentials, which keeps its precision where the result is tiny."""
     x = upcast(x)
@@ -55,25 +55,25 @@ def mish(x: Tensor) -> Tensor:
     return x * (n / (n + 2))
 
 
-@rewrite("_prelu_kernel_backward")
+@implements("_prelu_kernel_backward")
 def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     positive = x > 0
     return torch.where(positive, grad, grad * weight), where(positive, 0, grad * x)
 
 
-@rewrite("log_sigmoid_forward")
+@implements("log_sigmoid_forward")
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     x = upcast(x)
     buffer = x.abs().neg().exp()
     return buffer.log1p().neg_().add_(clamp_max(x, 0)), buffer
 
 
-@rewrite("log_sigmoid_backward")
+@implements("log_sigmoid_backward")
 def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
     return upcast(grad) * upcast(x).neg().sigmoid()
 
 
-@rewrite("glu_backward")
+@implements("glu_backward")
 def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     dim = wrap_dim(dim, x)
     value, gate = flatten_around(upcast(x), dim).chunk(2, 1)
@@ -82,12 +82,12 @@ def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     return torch.cat([of_value, of_value * one_minus(gate) * value], 1).view(x.shape)
 
 
-@rewrite("hardshrink")
+@implements("hardshrink")
 def hardshrink(x: Tensor, lambd: float) -> Tensor:
     return shrink_backward(x, x, lambd)
 
 
-@rewrite("softshrink")
+@implements("softshrink")
 def softshrink(x: Tensor, lambd: float) -> Tensor:
     if _shrinks_nan_to_zero(x.dtype):
         x = where(x != x, 0, x)
@@ -101,53 +101,53 @@ def _shrinks_nan_to_zero(dtype: torch.dtype) -> bool:
     return torch.ops.aten.softshrink(torch.tensor([torch.nan], dtype=dtype, device="cpu")).item() == 0
 
 
-@rewrite("hardshrink_backward", "softshrink_backward")
+@implements("hardshrink_backward", "softshrink_backward")
 def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
     grad, x = promote(grad, x)
     return where(x.abs() <= lambd, 0, grad)
 
 
-@rewrite("softplus_backward")
+@implements("softplus_backward")
 def softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
     scaled = upcast(x) * beta
     return upcast(grad) * where(scaled > threshold, 1, scaled.sigmoid())
 
 
-@rewrite("threshold")
+@implements("threshold")
 def threshold(x: Tensor, threshold: float, value: float) -> Tensor:
     return where(x <= constant(threshold, x), value, x)
 
 
-@rewrite("threshold_backward")
+@implements("threshold_backward")
 def threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
     return where(x <= constant(threshold, x), 0, grad)
 
 
-@rewrite("relu")
+@implements("relu")
 def relu(x: Tensor) -> Tensor:
     return clamp_min(x, 0)
 
 
-@rewrite("native_dropout_backward")
+@implements("native_dropout_backward")
 def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     require_floating(grad)
     grad = upcast(grad)
     return grad * (where(mask, constant(scale, grad), 0) if mask.dtype == torch.bool else mask * scale)
 
 
-@rewrite("leaky_relu_backward")
+@implements("leaky_relu_backward")
 def leaky_relu_backward(grad: Tensor, x: Tensor, negative_slope: float, self_is_result: bool) -> Tensor:
     if self_is_result and negative_slope < 0:
         raise Unservable("the result does not tell the input's sign")
     return torch.where(x > constant(0, x), grad, grad * negative_slope)
 
 
-@rewrite("hardsigmoid_backward")
+@implements("hardsigmoid_backward")
 def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
     return where(x.abs() < constant(3, x), grad * (1 / 6), 0)
 
 
-@rewrite("hardswish_backward")
+@implements("hardswish_backward")
 def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
     grad, x = promote(grad, x)
     is_flat, is_linear = (x < -3, x > 3) if _has_a_slope_at_minus_three() else (x <= -3, x >= 3)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
@@ -25,17 +26,16 @@ from autoshim.rewrites.basics import (
     promote,
     where,
 )
-from autoshim.rewrites.registry import rewrite
 
 
-@rewrite("lerp.Scalar")
+@implements("lerp.Scalar")
 def lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
     """From the nearer end, so that both ends are exact."""
     start, end = promote(start, end)
     return start + (end - start) * weight if abs(weight) < 0.5 else end + (end - start) * (weight - 1)
 
 
-@rewrite("lerp_.Scalar")
+@implements("lerp_.Scalar")
 def lerp_(start: Tensor, end: Tensor, weight: float) -> Tensor:
     """Adam's update of its first moment: worth a form that needs no copy."""
     if abs(weight) < 0.5 and start.dtype is torch.float32:
@@ -43,14 +43,14 @@ def lerp_(start: Tensor, end: Tensor, weight: float) -> Tensor:
     return start.copy_(lerp(start, end, weight))
 
 
-@rewrite("lerp.Tensor")
+@implements("lerp.Tensor")
 def lerp_by_tensor(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     start, end, weight = promote(start, end, weight)
     near = weight.abs() < 0.5
     return torch.where(near, start, end) + torch.where(near, weight, weight - 1) * (end - start)
 
 
-@rewrite("add.Tensor", "add.Scalar")
+@implements("add.Tensor", "add.Scalar")
 def add(first: Operand, second: Operand, alpha: float) -> Tensor:
     first, second = promote(first, second)
     if alpha != 1:
@@ -63,34 +63,34 @@ def _is_all_float32(call: Call) -> bool:
     return all(isinstance(each, Tensor) and each.dtype == torch.float32 and each.dim() for each in operands)
 
 
-@rewrite("add_.Tensor", when=lambda call: call.arguments["alpha"] != 1 and _is_all_float32(call))
+@implements("add_.Tensor", when=lambda call: call.arguments["alpha"] != 1 and _is_all_float32(call))
 def add_(tensor: Tensor, other: Tensor, alpha: float) -> Tensor:
     """An optimizer's step, in a form that needs no copy."""
     return tensor.add_(other * alpha)
 
 
-@rewrite("sub.Tensor", "sub.Scalar")
+@implements("sub.Tensor", "sub.Scalar")
 def sub(minuend: Operand, subtrahend: Operand, alpha: float) -> Tensor:
     return add(minuend, subtrahend, -alpha)
 
 
-@rewrite("rsub.Tensor", "rsub.Scalar")
+@implements("rsub.Tensor", "rsub.Scalar")
 def rsub(subtrahend: Operand, minuend: Operand, alpha: float) -> Tensor:
     return add(minuend, subtrahend, -alpha)
 
 
-@rewrite("neg")
+@implements("neg")
 def neg(tensor: Tensor) -> Tensor:
     return integers.scaled(tensor, -1) if is_integer(tensor) else tensor * -1
 
 
-@rewrite("addcmul")
+@implements("addcmul")
 def addcmul(tensor: Tensor, first: Tensor, second: Tensor, value: float) -> Tensor:
     tensor, first, second = promote(tensor, first, second)
     return add(tensor, first * second, int(value) if is_integer(tensor) else value)
 
 
-@rewrite("addcdiv")
+@implements("addcdiv")
 def addcdiv(tensor: Tensor, first: Tensor, second: Tensor, value: float) -> Tensor:
     tensor, first, second = promote(tensor, first, second)
     return add(tensor, first / second, value)
@@ -114,7 +114,7 @@ def _divides_exactly(divisor: Operand) -> bool:
     return number is not None and 1 <= number <= EXACT_IN_FLOAT32 and math.frexp(number)[0] == 0.5
 
 
-@rewrite("div.Tensor", "div.Tensor_mode")
+@implements("div.Tensor", "div.Tensor_mode")
 def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -> Tensor:
     if not rounding_mode:
         return torch.div(*promote(dividend, divisor, floating=True))
@@ -136,7 +136,7 @@ def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -
     return where(a.isinf() & (b != zero), math.nan, floor)
 
 
-@rewrite("floor_divide")
+@implements("floor_divide")
 def floor_divide(dividend: Operand, divisor: Operand) -> Tensor:
     return div(dividend, divisor, "floor")
 
@@ -154,8 +154,8 @@ def _modulo(dividend: Operand, divisor: Operand, floor: bool) -> Tensor:
     return torch.where(rest * b.sign() < constant(0, rest), rest + b, rest) if floor else rest
 
 
-rewrite("remainder.Tensor", "remainder.Scalar_Tensor")(functools.partial(_modulo, floor=True))
-rewrite("fmod.Tensor")(functools.partial(_modulo, floor=False))
+implements("remainder.Tensor", "remainder.Scalar_Tensor")(functools.partial(_modulo, floor=True))
+implements("fmod.Tensor")(functools.partial(_modulo, floor=False))
 
 # These are what PyTorch computes for such exponents, and are exact where exp(exponent * log(base)) is not.
 _SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
@@ -169,7 +169,7 @@ _SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 }
 
 
-@rewrite("pow.Tensor_Scalar", when=is_floating)
+@implements("pow.Tensor_Scalar", when=is_floating)
 def float_to_a_number(base: Tensor, exponent: float) -> Tensor:
     if exponent == 2 and base.is_floating_point():
         return base * base
@@ -181,7 +181,7 @@ def float_to_a_number(base: Tensor, exponent: float) -> Tensor:
     return natively("pow.Tensor_Scalar", where(x.isinf(), math.inf, x) if exponent % 1 else x, exponent)
 
 
-@rewrite("pow.Tensor_Tensor", when=is_floating)
+@implements("pow.Tensor_Tensor", when=is_floating)
 def float_power(base: Operand, exponent: Operand) -> Tensor:
     """A GPU computes exp(exponent * log(base)), and takes only small whole powers of a negative base."""
     base, exponent = promote(base, exponent)
@@ -191,7 +191,7 @@ def float_power(base: Operand, exponent: Operand) -> Tensor:
     return where((exponent == 0) | (base == 1), 1, result)
 
 
-@rewrite("pow.Tensor_Scalar", "pow.Tensor_Tensor")
+@implements("pow.Tensor_Scalar", "pow.Tensor_Tensor")
 def power(base: Operand, exponent: Operand) -> Tensor:
     bases, exponents = promote(base, exponent)
     if is_integer(bases):
@@ -199,7 +199,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     return bases.pow(exponents)
 
 
-@rewrite("pow.Scalar")
+@implements("pow.Scalar")
 def power_of_a_number(base: float, exponent: Tensor) -> Tensor:
     bases, exponent = promote(base, exponent)
     if not exponent.is_floating_point() or not 0 < base < math.inf:
@@ -208,14 +208,14 @@ def power_of_a_number(base: float, exponent: Tensor) -> Tensor:
     return torch.ones_like(exponent) if base == 1 else (exponent * math.log2(base)).exp2()
 
 
-@rewrite("ceil")
+@implements("ceil")
 def ceil_of_integers(tensor: Tensor) -> Tensor:
     if not is_integer(tensor):
         raise Unservable("it is for integers, which are whole already")
     return clone(tensor)
 
 
-@rewrite("trunc")
+@implements("trunc")
 def trunc(tensor: Tensor) -> Tensor:
     return (
         torch.where(tensor < constant(0, tensor), tensor.ceil(), tensor.floor())
@@ -224,7 +224,7 @@ def trunc(tensor: Tensor) -> Tensor:
     )
 
 
-@rewrite("round.decimals")
+@implements("round.decimals")
 def round_decimals(tensor: Tensor, decimals: int) -> Tensor:
     if not tensor.is_floating_point():
         raise Unservable("only floats are rounded to decimals")

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import capacity
 from autoshim.errors import Unservable
 from autoshim.ops.call import needs_grad, score_bytes, tensors_in
 from autoshim.rewrites.basics import arange, joined, where
-from autoshim.rewrites.registry import rewrite
 
 # The scores of one slice take at most this share of the device, and this many bytes. A backward pass holds several.
 SHARE = 1 / 64
@@ -22,7 +22,7 @@ MOST_BYTES = 1 << 28
 _unfused = torch.ops.aten._scaled_dot_product_attention_math.default
 
 
-@rewrite("scaled_dot_product_attention")
+@implements("scaled_dot_product_attention")
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, **options: Any
 ) -> Tensor:

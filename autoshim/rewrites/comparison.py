@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.basics import (
     Operand,
     clamp_max,
@@ -20,7 +21,6 @@ from autoshim.rewrites.basics import (
     upcast,
     where,
 )
-from autoshim.rewrites.registry import rewrite
 
 
 def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: Operand) -> Tensor:
@@ -30,36 +30,36 @@ def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: 
     return torch.where(bound.isnan(), bound, result) if may_be_nan and bound.is_floating_point() else result
 
 
-@rewrite("clamp_min", "clamp_min.Tensor", "maximum")
+@implements("clamp_min", "clamp_min.Tensor", "maximum")
 def maximum(tensor: Operand, bound: Operand) -> Tensor:
     return _bounded(clamp_min, tensor, bound)
 
 
-@rewrite("clamp_max", "clamp_max.Tensor", "minimum")
+@implements("clamp_max", "clamp_max.Tensor", "minimum")
 def minimum(tensor: Operand, bound: Operand) -> Tensor:
     return _bounded(clamp_max, tensor, bound)
 
 
-@rewrite("hardtanh", when=is_floating)
-@rewrite("clamp", "clamp.Tensor")
+@implements("hardtanh", when=is_floating)
+@implements("clamp", "clamp.Tensor")
 def clamp(tensor: Tensor, min: Operand | None, max: Operand | None) -> Tensor:
     raised = tensor if min is None else maximum(tensor, min)
     return raised if max is None else minimum(raised, max)
 
 
-@rewrite("fmax")
+@implements("fmax")
 def fmax(first: Operand, second: Operand) -> Tensor:
     first, second = promote(first, second)
     return torch.where((first > second) | (second != second), first, second)
 
 
-@rewrite("fmin")
+@implements("fmin")
 def fmin(first: Operand, second: Operand) -> Tensor:
     first, second = promote(first, second)
     return torch.where((first < second) | (second != second), first, second)
 
 
-@rewrite("nan_to_num")
+@implements("nan_to_num")
 def nan_to_num(tensor: Tensor, nan: float | None, posinf: float | None, neginf: float | None) -> Tensor:
     require_real(tensor)
     if not tensor.is_floating_point():
@@ -70,40 +70,40 @@ def nan_to_num(tensor: Tensor, nan: float | None, posinf: float | None, neginf: 
     return where(tensor == -math.inf, limits.min if neginf is None else neginf, result)
 
 
-@rewrite("isposinf")
+@implements("isposinf")
 def isposinf(tensor: Tensor) -> Tensor:
     return promote(tensor, floating=True)[0] == math.inf
 
 
-@rewrite("isneginf")
+@implements("isneginf")
 def isneginf(tensor: Tensor) -> Tensor:
     return promote(tensor, floating=True)[0] == -math.inf
 
 
-@rewrite("heaviside")
+@implements("heaviside")
 def heaviside(tensor: Tensor, values: Tensor) -> Tensor:
     tensor, values = promote(tensor, values)
     return torch.where(tensor == 0, values, indicator(tensor > 0, tensor.dtype))
 
 
-@rewrite("signbit")
+@implements("signbit")
 def signbit(tensor: Tensor) -> Tensor:
     """The reciprocal tells the two zeros apart. The sign of a NaN cannot be read by arithmetic."""
     return (tensor < 0) | (tensor.reciprocal() < 0) if tensor.is_floating_point() else tensor < 0
 
 
-@rewrite("copysign.Tensor")
+@implements("copysign.Tensor")
 def copysign(magnitude: Operand, sign: Operand) -> Tensor:
     magnitude, sign = promote(magnitude, sign, floating=True)
     return torch.where(signbit(sign), -magnitude.abs(), magnitude.abs())
 
 
-@rewrite("isnan")
+@implements("isnan")
 def isnan(tensor: Tensor) -> Tensor:
     return tensor != tensor if tensor.is_floating_point() else _never(tensor)
 
 
-@rewrite("isinf")
+@implements("isinf")
 def isinf(tensor: Tensor) -> Tensor:
     return tensor.abs() == math.inf if tensor.is_floating_point() else _never(tensor)
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
 from autoshim import ops
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import chunks, constant, joined, padded, upcast
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, unrolled, window_count
 
 
@@ -113,7 +113,7 @@ def _fitted(tensor: Tensor, sizes: list[int]) -> Tensor:
     return pad(tensor, widths) if any(widths) else tensor
 
 
-@rewrite("convolution_overrideable")
+@implements("convolution_overrideable")
 def convolution(
     image: Tensor,
     weight: Tensor,
@@ -142,7 +142,7 @@ def convolution(
     return result if bias is None else result.add_(bias.view(-1, *[1] * len(sizes)))
 
 
-@rewrite("convolution_backward_overrideable")
+@implements("convolution_backward_overrideable")
 def convolution_backward(
     grad: Tensor,
     image: Tensor,

@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import download, upload
 from autoshim.errors import Unservable
 from autoshim.rewrites import integers
 from autoshim.rewrites.accumulation import accumulate
 from autoshim.rewrites.basics import EXACT_IN_FLOAT32, clamp_max, constant, indicator, is_integer, upcast, where
-from autoshim.rewrites.registry import rewrite
 
 
-@rewrite("histc", when=lambda call: is_integer(call.arguments["self"]))
+@implements("histc", when=lambda call: is_integer(call.arguments["self"]))
 def histc(tensor: Tensor, bins: int, min: float, max: float) -> Tensor:
     """As on CUDA, the bounds are whole, a bin is found by integer division, and the counts have the tensor's dtype."""
     low, high, values = int(min), int(max), tensor.reshape(-1).long()
@@ -34,7 +34,7 @@ def histc(tensor: Tensor, bins: int, min: float, max: float) -> Tensor:
     return accumulate(indicator(is_inside).view(1, -1, 1), places.view(1, -1, 1), bins).view(bins).to(tensor.dtype)
 
 
-@rewrite("torchvision::nms", when=lambda call: call.arguments["dets"].dtype == torch.float16)
+@implements("torchvision::nms", when=lambda call: call.arguments["dets"].dtype == torch.float16)
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """On the CPU, in float32 at least. Each box depends on those before it, so a GPU gains little."""
     kept = torch.ops.torchvision.nms(upcast(download(boxes)), upcast(download(scores)), iou_threshold)

@@ -13,8 +13,8 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch.decompositions import decomposition
 from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.basics import upcast
-from autoshim.rewrites.registry import rewrite
 
 ALLOWED = (
     "_prelu_kernel",
@@ -34,4 +34,4 @@ def _in_float32(formula: Kernel, *args: Any, **kwargs: Any) -> Any:
 
 
 for _name in ALLOWED:
-    rewrite(_name)(functools.partial(_in_float32, decomposition(ops.get(_name).overload)))
+    implements(_name)(functools.partial(_in_float32, decomposition(ops.get(_name).overload)))

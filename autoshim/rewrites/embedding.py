@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate
 from autoshim.rewrites.basics import arange, chunks, clamp_min, constant, indicator, padded, upcast, where
-from autoshim.rewrites.registry import rewrite
 
 _SUM, _MEAN, _MAX = range(3)
 
 
-@rewrite("embedding_dense_backward")
+@implements("embedding_dense_backward")
 def embedding_dense_backward(
     grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
@@ -26,7 +26,7 @@ def embedding_dense_backward(
     return total.view(num_weights, -1)
 
 
-@rewrite("_embedding_bag", "_embedding_bag_forward_only")
+@implements("_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,
@@ -57,7 +57,7 @@ def embedding_bag(
     return result, bag.view(-1).to(offsets.dtype), sizes_as_indices, torch.zeros_like(sizes_as_indices)
 
 
-@rewrite("_embedding_bag_dense_backward")
+@implements("_embedding_bag_dense_backward")
 def embedding_bag_backward(
     grad: Tensor,
     indices: Tensor,

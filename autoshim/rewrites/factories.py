@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import Kind, implements
 from autoshim.dispatch.reroute import download, upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import EXACT_IN_FLOAT32, arange, indicator, item, scalar_tensor
-from autoshim.rewrites.complex.basics import Operand, is_complex, is_real
-from autoshim.rewrites.registry import rewrite
+from autoshim.rewrites.complex.basics import Operand, is_real
 
 
-@rewrite("eye.out", "eye.m_out")
-@rewrite("eye.out", "eye.m_out", when=is_complex)
+@implements("eye.out", "eye.m_out")
+@implements("eye.out", "eye.m_out", kind=Kind.COMPLEX_FORMULA)
 def eye(*sizes: int, out: Tensor) -> Tensor:
     rows, columns = sizes[0], sizes[-1]
     if not rows * columns:
@@ -26,13 +26,13 @@ def eye(*sizes: int, out: Tensor) -> Tensor:
     return indicator(diagonal, out.dtype.to_real())
 
 
-@rewrite("arange.start_out")
+@implements("arange.start_out")
 def arange_on_the_cpu(start: float, end: float, step: float, out: Tensor) -> Tensor:
     """Counted on the CPU, since no other op counts. The upload does not make the program wait for the device."""
     return upload(torch.arange(start, end, step, dtype=out.dtype, device="cpu"), out.device)
 
 
-@rewrite("fft_fftfreq", "fft_fftfreq.out")
+@implements("fft_fftfreq", "fft_fftfreq.out")
 def fftfreq(count: int, spacing: float, out: Tensor | None = None, **options: Any) -> Tensor:
     like = torch.empty(0, **options) if out is None else out
     if like.dtype not in (torch.float32, torch.float16) or count < 1 or not spacing:
@@ -72,13 +72,13 @@ def _powers(base: float, exponents: Tensor) -> Tensor:
     return torch.pow(base, exponents) if exponents.numel() else exponents
 
 
-@rewrite("logspace.out")
-@rewrite("logspace.out", when=is_complex)
+@implements("logspace.out")
+@implements("logspace.out", kind=Kind.COMPLEX_FORMULA)
 def logspace(start: complex, end: complex, steps: int, base: float, out: Tensor) -> Tensor:
     return _powers(base, _evenly_spaced(start, end, steps, out.dtype, out.device))
 
 
-@rewrite("linspace.out", when=is_complex)
+@implements("linspace.out", kind=Kind.COMPLEX_FORMULA)
 def linspace(start: complex, end: complex, steps: int, out: Tensor) -> Tensor:
     return _evenly_spaced(start, end, steps, out.dtype, out.device)
 
@@ -97,5 +97,5 @@ def _between_tensors(function: Callable[..., Tensor], /, start: Any, end: Any, *
 
 for _function in (torch.linspace, torch.logspace):
     _names = [f"{_function.__name__}.{ends}" for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")]
-    for _when in (None, is_complex):
-        rewrite(*_names, when=_when)(functools.partial(_between_tensors, _function))
+    for _kind in (Kind.FORMULA, Kind.COMPLEX_FORMULA):
+        implements(*_names, kind=_kind)(functools.partial(_between_tensors, _function))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
 from autoshim.rewrites.accumulation import accumulate, combine
@@ -23,7 +24,6 @@ from autoshim.rewrites.basics import (
     with_size,
     wrap_dim,
 )
-from autoshim.rewrites.registry import rewrite
 
 #: Takes a tensor, an index and a source, all at rank 3.
 Update = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -99,19 +99,19 @@ def _reduced(part: Tensor, index: Tensor, source: Tensor, reduce: str, include_s
     return torch.where(counts > 0, result, part)
 
 
-@rewrite("gather")
+@implements("gather")
 def gather(tensor: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     dim, tensor, picks = wrap_dim(dim, tensor), _lifted(tensor), _lifted(index)
     part = _corner(tensor, with_size(picks.shape, dim, tensor.shape[dim]))
     return flatten_around(part, dim).gather(1, flatten_around(picks, dim)).view(index.shape)
 
 
-@rewrite("scatter.src", "scatter.value")
+@implements("scatter.src", "scatter.value")
 def scatter(tensor: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
     return _scattered(tensor, dim, index, source, scatter_3d)
 
 
-@rewrite("scatter_add", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+@implements("scatter_add", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
 def scatter_reduce(
     tensor: Tensor, dim: int, index: Tensor, source: Operand, reduce: str = "sum", include_self: bool = True
 ) -> Tensor:
@@ -128,7 +128,7 @@ def _rows(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tens
     return flatten_around(tensor, dim), index.long().view(1, -1, 1), flatten_around(source, dim)
 
 
-@rewrite("index_add")
+@implements("index_add")
 def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     part, index, source = _rows(tensor, dim, index, source)
     if tensor.dtype == torch.bool:
@@ -136,12 +136,12 @@ def index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, alpha: fl
     return _reduced(part, index, source if alpha == 1 else upcast(source) * alpha, "sum").view(tensor.shape)
 
 
-@rewrite("index_reduce")
+@implements("index_reduce")
 def index_reduce(tensor: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
     return _reduced(*_rows(tensor, dim, index, source), reduce, include_self).view(tensor.shape)
 
 
-@rewrite("index_copy")
+@implements("index_copy")
 def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return scatter_3d(*_rows(tensor, dim, index, source)).view(tensor.shape)
 
@@ -152,7 +152,7 @@ def fills_rows(call: Call) -> bool:
     return tensor.is_contiguous() and tensor.dim() > 0
 
 
-@rewrite("index_copy_", when=fills_rows)
+@implements("index_copy_", when=fills_rows)
 def index_copy_(tensor: Tensor, dim: int, index: Tensor, source: Tensor, write: Update = scatter_3d_) -> Tensor:
     """A key-value cache takes one token at a time, and must not be copied for it."""
     write(*_rows(tensor, dim, index, source))
@@ -164,7 +164,7 @@ def wrap_index(index: Tensor, size: int) -> Tensor:
     return torch.where(sign < constant(0, sign), index + constant(size, index), index)
 
 
-@rewrite("index_fill.int_Scalar", "index_fill.int_Tensor")
+@implements("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(tensor: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
     value = value.to(tensor.dtype) if isinstance(value, Tensor) and not value.is_cpu else constant(item(value), tensor)
@@ -172,12 +172,12 @@ def index_fill(tensor: Tensor, dim: int, index: Tensor, value: Operand) -> Tenso
     return scatter_3d(rows, wrap_index(index, rows.shape[1]).view(1, -1, 1), source).view(tensor.shape)
 
 
-@rewrite("take")
+@implements("take")
 def take(tensor: Tensor, index: Tensor) -> Tensor:
     return tensor.reshape(-1).index_select(0, wrap_index(index, tensor.numel()).reshape(-1)).view(index.shape)
 
 
-@rewrite("put")
+@implements("put")
 def put(tensor: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     if index.numel() != source.numel() or index.dtype != torch.int64 or source.dtype != tensor.dtype:
         raise Unservable("the call looks invalid")

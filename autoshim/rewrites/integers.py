@@ -11,10 +11,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import Operand, constant, is_integer, promote, where
-from autoshim.rewrites.registry import rewrite
 
 # An estimate of a quotient in float32 is good for this many bits, even on a GPU.
 _BITS_PER_ESTIMATE = 20
@@ -86,13 +86,13 @@ def _by_places(table: Callable[[Tensor], Tensor], places: Tensor) -> Tensor:
     return entries.index_select(0, index.reshape(-1)).view(index.shape)
 
 
-@rewrite("bitwise_left_shift.Tensor", "__lshift__.Tensor", "__lshift__.Scalar")
+@implements("bitwise_left_shift.Tensor", "__lshift__.Tensor", "__lshift__.Scalar")
 def left_shift(tensor: Operand, places: Operand) -> Tensor:
     tensor, places = promote(tensor, places)
     return tensor * _by_places(lambda shifts: 1 << shifts, places)
 
 
-@rewrite("bitwise_right_shift.Tensor", "__rshift__.Tensor", "__rshift__.Scalar")
+@implements("bitwise_right_shift.Tensor", "__rshift__.Tensor", "__rshift__.Scalar")
 def right_shift(tensor: Operand, places: Operand) -> Tensor:
     """Sixteen bits at a time, which float32 scales exactly. Quantized models unpack their weights this way."""
     tensor, places = promote(tensor, places)

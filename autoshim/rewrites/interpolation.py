@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, cpu_arange, table
 
 
@@ -97,11 +97,11 @@ def _register(name: str, rank: int, build: Callable[..., Taps]) -> None:
         dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         return [build(*axis, dtype, *aligned) for axis in zip(sizes[2:], outputs, scales, strict=True)]
 
-    @rewrite(name)
+    @implements(name)
     def forward(image: Tensor, output_size: list[int], *options: Any) -> Tensor:
         return along_last_axes(image, tables(image, list(image.shape), output_size, options))
 
-    @rewrite(f"{name}_backward")
+    @implements(f"{name}_backward")
     def backward(grad: Tensor, output_size: list[int], input_size: list[int], *options: Any) -> Tensor:
         return backward_along_last_axes(grad, tables(grad, input_size, output_size, options))
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from autoshim.backend import span
+from autoshim.backends.base import span
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import arange, clone, flatten_around, padded, per_axis, upcast, where, with_size, wrap_dim
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import (
     Taps,
     along_last_axes,
@@ -23,7 +23,7 @@ from autoshim.rewrites.taps import (
 )
 
 
-@rewrite("roll")
+@implements("roll")
 def roll(tensor: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     if not dims:
         return roll(tensor.reshape(-1), shifts, [0]).view(tensor.shape)
@@ -41,7 +41,7 @@ def _reversed(size: int) -> Taps:
     return Taps(size, cpu_arange(size).flip(0)[:, None])
 
 
-@rewrite("flip")
+@implements("flip")
 def flip(tensor: Tensor, dims: list[int]) -> Tensor:
     flipped = tensor
     for dim in (wrap_dim(dim, tensor) for dim in dims if tensor.dim()):
@@ -49,7 +49,7 @@ def flip(tensor: Tensor, dims: list[int]) -> Tensor:
     return clone(tensor) if flipped is tensor else flipped
 
 
-@rewrite("repeat")
+@implements("repeat")
 def repeat(tensor: Tensor, repeats: list[int]) -> Tensor:
     shape = (1,) * (len(repeats) - tensor.dim()) + tuple(tensor.shape)
     if 0 in repeats:
@@ -62,14 +62,14 @@ def repeat(tensor: Tensor, repeats: list[int]) -> Tensor:
     return (clone(tensor) if tiled is tensor else tiled).view(shape)
 
 
-@rewrite("channel_shuffle")
+@implements("channel_shuffle")
 def channel_shuffle(tensor: Tensor, groups: int) -> Tensor:
     if tensor.dim() < 3 or groups < 1 or tensor.shape[1] % groups:
         raise Unservable("the channels do not divide into the groups")
     return clone(flatten_around(tensor, 1).unflatten(1, (groups, -1)).transpose(1, 2)).view(tensor.shape)
 
 
-@rewrite("unfold_backward")
+@implements("unfold_backward")
 def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> Tensor:
     if not input_sizes:
         return clone(grad).view(())
@@ -95,14 +95,14 @@ def _patches(sizes: list[int], *geometry: list[int]) -> tuple[list[Taps], list[i
     return [unrolled(*each, outputs) for each, outputs in zip(axes, counts, strict=True)], counts, kernel
 
 
-@rewrite("im2col")
+@implements("im2col")
 def im2col(image: Tensor, *geometry: list[int]) -> Tensor:
     tables, (rows, columns), (height, width) = _patches(list(image.shape[-2:]), *geometry)
     patches = along_last_axes(image, tables).view(-1, rows, height, columns, width)
     return patches.permute(0, 2, 4, 1, 3).contiguous().view(*image.shape[:-3], -1, rows * columns)
 
 
-@rewrite("col2im")
+@implements("col2im")
 def col2im(patches: Tensor, output_size: list[int], *geometry: list[int]) -> Tensor:
     tables, (rows, columns), (height, width) = _patches(output_size, *geometry)
     laid_out = patches.reshape(-1, height, width, rows, columns).permute(0, 3, 1, 4, 2)
@@ -114,13 +114,13 @@ def _above_diagonal(matrices: Tensor, diagonal: int) -> Tensor:
     return columns - rows.view(-1, 1) > diagonal
 
 
-@rewrite("tril")
+@implements("tril")
 def tril(tensor: Tensor, diagonal: int) -> Tensor:
     """By selection: a product with a mask would turn an infinity into NaN."""
     return where(_above_diagonal(tensor, diagonal), 0, tensor.reshape(-1, *tensor.shape[-2:])).view(tensor.shape)
 
 
-@rewrite("triu")
+@implements("triu")
 def triu(tensor: Tensor, diagonal: int) -> Tensor:
     return where(_above_diagonal(tensor, diagonal - 1), tensor.reshape(-1, *tensor.shape[-2:]), 0).view(tensor.shape)
 
@@ -137,22 +137,22 @@ def _with_part(tensor: Tensor, source: Tensor, part_of: Callable[[Tensor], Tenso
     return whole
 
 
-@rewrite("slice_scatter")
+@implements("slice_scatter")
 def slice_scatter(tensor: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     return _with_part(tensor, source, lambda whole: torch.ops.aten.slice(whole, dim, start, end, step))
 
 
-@rewrite("select_scatter")
+@implements("select_scatter")
 def select_scatter(tensor: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     return _with_part(tensor, source, lambda whole: whole.select(dim, index))
 
 
-@rewrite("diagonal_scatter")
+@implements("diagonal_scatter")
 def diagonal_scatter(tensor: Tensor, source: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     return _with_part(tensor, source, lambda whole: whole.diagonal(offset, dim1, dim2))
 
 
-@rewrite("as_strided_scatter")
+@implements("as_strided_scatter")
 def as_strided_scatter(
     tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
 ) -> Tensor:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.linalg import solve_factors_the_transpose
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
 from autoshim.rewrites.basics import indicator, joined, padded, where
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.tables import table
 from autoshim.rewrites.taps import cpu_arange
 
@@ -127,20 +127,20 @@ def _eliminate(matrices: Tensor) -> _Eliminated:
     return _Eliminated(matrices, pivot_rows, pivots, joined(diagonal, 1))
 
 
-@rewrite("linalg_inv_ex", when=_is_small)
+@implements("linalg_inv_ex", when=_is_small)
 def inv(matrices: Tensor, check_errors: bool) -> tuple[Tensor, Tensor]:
     flat = _flat(matrices)
     done = _eliminate(torch.cat([flat, table(flat, _identity, flat.shape[1]).expand(flat.shape)], 2))
     return done.solution.reshape(matrices.shape), done.info(matrices.shape[:-2])
 
 
-@rewrite("linalg_lu_factor_ex", when=_is_small)
+@implements("linalg_lu_factor_ex", when=_is_small)
 def lu_factor(matrices: Tensor, pivot: bool, check_errors: bool) -> tuple[Tensor, ...]:
     done = _eliminate(_flat(matrices))
     return *done.factors(matrices.shape), done.info(matrices.shape[:-2])
 
 
-@rewrite("_linalg_solve_ex", when=_is_small)
+@implements("_linalg_solve_ex", when=_is_small)
 def solve(matrices: Tensor, right: Tensor, left: bool, check_errors: bool) -> tuple[Tensor, ...]:
     is_vector = right.dim() == 1 or right.shape == matrices.shape[:-1]
     columns = right.unsqueeze(-1) if is_vector else right if left else right.mT
@@ -162,13 +162,13 @@ def _eliminate_for_det(matrices: Tensor) -> _Eliminated:
     return _eliminate(_flat(matrices.mT if matrices.is_contiguous() else matrices))
 
 
-@rewrite("_linalg_det", when=_is_small)
+@implements("_linalg_det", when=_is_small)
 def det(matrices: Tensor) -> tuple[Tensor, ...]:
     done = _eliminate_for_det(matrices)
     return (done.diagonal * done.signs).prod(1).view(matrices.shape[:-2]), *done.factors(matrices.shape)
 
 
-@rewrite("_linalg_slogdet", when=_is_small)
+@implements("_linalg_slogdet", when=_is_small)
 def slogdet(matrices: Tensor) -> tuple[Tensor, ...]:
     done, batch = _eliminate_for_det(matrices), matrices.shape[:-2]
     sign, size = (done.diagonal.sign() * done.signs).prod(1), done.diagonal.abs().log().sum(1)
@@ -187,7 +187,7 @@ def _substitute(matrices: Tensor, right: Tensor, upper: bool, unitriangular: boo
     return torch.cat(solved[::-1] if upper else solved, 1)
 
 
-@rewrite("linalg_solve_triangular", when=_is_small)
+@implements("linalg_solve_triangular", when=_is_small)
 def solve_triangular(matrices: Tensor, right: Tensor, upper: bool, left: bool, unitriangular: bool) -> Tensor:
     if not left:
         return solve_triangular(matrices.mT, right.mT, not upper, True, unitriangular).mT
@@ -208,7 +208,7 @@ def _row_order(pivots: Tensor) -> Tensor:
     return order.view(*pivots.shape, 1)
 
 
-@rewrite("linalg_lu_solve", when=_is_small)
+@implements("linalg_lu_solve", when=_is_small)
 def lu_solve(lu: Tensor, pivots: Tensor, right: Tensor, left: bool, adjoint: bool) -> Tensor:
     if not left:
         return lu_solve(lu, pivots, right.mT, True, not adjoint).mT
@@ -223,7 +223,7 @@ def lu_solve(lu: Tensor, pivots: Tensor, right: Tensor, left: bool, adjoint: boo
     return result.view(*batch, *right.shape[-2:])
 
 
-@rewrite("lu_unpack", when=_is_small)
+@implements("lu_unpack", when=_is_small)
 def lu_unpack(lu: Tensor, pivots: Tensor, unpack_data: bool, unpack_pivots: bool) -> tuple[Tensor, ...]:
     flat, order = _flat(lu), lu.shape[-1]
     is_below, parts = table(flat, _is_below_the_diagonal, order), [lu.new_empty(0) for _ in range(3)]
@@ -235,7 +235,7 @@ def lu_unpack(lu: Tensor, pivots: Tensor, unpack_data: bool, unpack_pivots: bool
     return tuple(parts)
 
 
-@rewrite("linalg_cholesky_ex", when=_is_small)
+@implements("linalg_cholesky_ex", when=_is_small)
 def cholesky(matrices: Tensor, upper: bool, check_errors: bool) -> tuple[Tensor, Tensor]:
     rest, order, columns, roots = _flat(matrices.mT if upper else matrices), matrices.shape[-1], [], []
     for step in range(order):
@@ -248,7 +248,7 @@ def cholesky(matrices: Tensor, upper: bool, check_errors: bool) -> tuple[Tensor,
     return lower.mT if upper else lower, _info(~(joined(roots, 1) > 0), matrices.shape[:-2])
 
 
-@rewrite("_cholesky_solve_helper", when=_is_small)
+@implements("_cholesky_solve_helper", when=_is_small)
 def cholesky_solve(right: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = factor.mT if upper else factor
     return solve_triangular(lower.mT, solve_triangular(lower, right, False, True, False), True, True, False)

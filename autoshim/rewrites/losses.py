@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     arange,
@@ -21,7 +22,6 @@ from autoshim.rewrites.basics import (
     upcast,
     where,
 )
-from autoshim.rewrites.registry import rewrite
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -58,7 +58,7 @@ def _gathered(rows: Tensor, classes: Tensor) -> Tensor:
     return rows.gather(1, classes)
 
 
-@rewrite("nll_loss_forward", "nll_loss2d_forward")
+@implements("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(
     scores: Tensor,
     target: Tensor,
@@ -83,7 +83,7 @@ def nll_loss(
     return loss.div_(total) if reduction == _MEAN else loss, total
 
 
-@rewrite("nll_loss_backward", "nll_loss2d_backward")
+@implements("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(
     grad: Tensor,
     scores: Tensor,
@@ -107,7 +107,7 @@ def nll_loss_backward(
     return where(target == arange(rows.shape[1], target).view(-1, 1), pulls.to(scores.dtype), 0).view(scores.shape)
 
 
-@rewrite("binary_cross_entropy")
+@implements("binary_cross_entropy")
 def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
     if p.dtype != target.dtype or not p.is_floating_point() or p.numel() != target.numel():
         raise Unservable("the targets do not match the probabilities")
@@ -116,7 +116,7 @@ def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduc
     return _reduced(losses if weight is None else losses * upcast(weight), reduction)
 
 
-@rewrite("binary_cross_entropy_backward")
+@implements("binary_cross_entropy_backward")
 def binary_cross_entropy_backward(
     grad: Tensor, p: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
@@ -125,33 +125,33 @@ def binary_cross_entropy_backward(
     return slopes if weight is None else slopes * upcast(weight)
 
 
-@rewrite("mse_loss")
+@implements("mse_loss")
 def mse_loss(value: Tensor, target: Tensor, reduction: int) -> Tensor:
     error = torch.sub(*promote(value, target))
     return _reduced(error * error, reduction)
 
 
-@rewrite("huber_loss")
+@implements("huber_loss")
 def huber_loss(value: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     error = torch.sub(*promote(value, target)).abs()
     near = clamp_max(error, delta)
     return _reduced(near * error.sub(near, alpha=0.5), reduction)
 
 
-@rewrite("huber_loss_backward")
+@implements("huber_loss_backward")
 def huber_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     error = torch.sub(*promote(value, target))
     return clamp_max(clamp_min(error, -delta), delta) * _spread(grad, value, reduction)
 
 
-@rewrite("smooth_l1_loss")
+@implements("smooth_l1_loss")
 def smooth_l1_loss(value: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     if beta == 0:
         return _reduced(torch.sub(*promote(value, target)).abs(), reduction)
     return huber_loss(value, target, reduction, beta) / beta
 
 
-@rewrite("smooth_l1_loss_backward")
+@implements("smooth_l1_loss_backward")
 def smooth_l1_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     if beta == 0:
         return torch.sub(*promote(value, target)).sign() * _spread(grad, value, reduction)

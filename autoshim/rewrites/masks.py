@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import download
 from autoshim.errors import Unservable
 from autoshim.ops.call import broadcast_shape
@@ -18,7 +19,6 @@ from autoshim.rewrites.basics import (
     joined,
     where,
 )
-from autoshim.rewrites.registry import rewrite
 
 
 def _running_count(mask: Tensor) -> Tensor:
@@ -51,26 +51,26 @@ def _nonzero(tensor: Tensor, count: int | None, fill_value: int) -> Tensor:
     return joined(columns, 1).long()
 
 
-@rewrite("nonzero")
+@implements("nonzero")
 def nonzero(tensor: Tensor) -> Tensor:
     return _nonzero(tensor, None, 0)
 
 
-@rewrite("nonzero_static")
+@implements("nonzero_static")
 def nonzero_static(tensor: Tensor, size: int, fill_value: int) -> Tensor:
     if size < 0 or abs(fill_value) > EXACT_IN_FLOAT32:
         raise Unservable("the size is negative, or the fill value is too large for float32")
     return _nonzero(tensor, size, fill_value)
 
 
-@rewrite("masked_select")
+@implements("masked_select")
 def masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
     tensor, mask, _ = _flat_together(tensor, mask)
     places = nonzero(mask).view(-1)
     return tensor.index_select(0, places) if len(places) else tensor.new_empty(0)
 
 
-@rewrite("masked_scatter")
+@implements("masked_scatter")
 def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     tensor, mask, shape = _flat_together(tensor, mask)
     counts = _running_count(mask)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import flatten_around, upcast, where, wrap_dim
-from autoshim.rewrites.registry import rewrite
 
 
 def moments(rows: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -28,7 +28,7 @@ def _centred(rows: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor,
     return centred, mean, variance.add_(eps).rsqrt_()
 
 
-@rewrite("native_group_norm")
+@implements("native_group_norm")
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,7 +39,7 @@ def group_norm(
     return result.view(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
 
 
-@rewrite("native_group_norm_backward")
+@implements("native_group_norm_backward")
 def group_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -73,14 +73,14 @@ def group_norm_backward(
     )
 
 
-@rewrite("_weight_norm_interface")
+@implements("_weight_norm_interface")
 def weight_norm(direction: Tensor, magnitude: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     rows = flatten_around(upcast(direction), dim)
     norms = (rows * rows).sum((0, 2), keepdim=True).sqrt()
     return (rows * (upcast(magnitude).reshape(norms.shape) / norms)).view(direction.shape), norms.view(magnitude.shape)
 
 
-@rewrite("_weight_norm_interface_backward")
+@implements("_weight_norm_interface_backward")
 def weight_norm_backward(
     grad: Tensor, direction: Tensor, magnitude: Tensor, norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
@@ -93,14 +93,14 @@ def weight_norm_backward(
     )
 
 
-@rewrite("renorm")
+@implements("renorm")
 def renorm(tensor: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     rows = flatten_around(upcast(tensor), wrap_dim(dim, tensor))
     norms = torch.linalg.vector_norm(rows, p, (0, 2), keepdim=True)
     return (rows * where(norms > maxnorm, (norms + 1e-7).reciprocal() * maxnorm, 1)).view(tensor.shape)
 
 
-@rewrite("native_layer_norm")
+@implements("native_layer_norm")
 def layer_norm(
     x: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -114,7 +114,7 @@ def layer_norm(
     return result.view(x.shape), mean.view(shape), rstd.view(shape)
 
 
-@rewrite("native_layer_norm_backward")
+@implements("native_layer_norm_backward")
 def layer_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -141,7 +141,7 @@ def layer_norm_backward(
     return of_x.view(x.shape), of_weight, of_bias
 
 
-@rewrite("rms_norm")
+@implements("rms_norm")
 def rms_norm(x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
     """In float32. The kernel of torch 2.4 squares in the input's dtype, so float16 overflows from 256 on."""
     count = len(normalized_shape)
@@ -154,7 +154,7 @@ def rms_norm(x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps:
     return normal if weight is None else normal * weight
 
 
-@rewrite("native_batch_norm", when=lambda call: call.arguments["training"] and call.rank > 1)
+@implements("native_batch_norm", when=lambda call: call.arguments["training"] and call.rank > 1)
 def training_batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     weight, bias, running_mean, running_var, _, momentum, eps = rest
     result, mean, variance = moments(flatten_around(x, 1), [0, 2])

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.basics import Operand, clamp_min, indicator, item, one_minus, upcast, where
-from autoshim.rewrites.registry import rewrite
 
 
 def _commit(updates: Iterable[tuple[Tensor, Tensor]], found_inf: Tensor | None = None) -> None:
@@ -80,11 +80,11 @@ def _adam(
     _commit(updates, found_inf)
 
 
-rewrite("_fused_adam_", "_fused_adam_.tensor_lr")(functools.partial(_adam, False))
-rewrite("_fused_adamw_", "_fused_adamw_.tensor_lr")(functools.partial(_adam, True))
+implements("_fused_adam_", "_fused_adam_.tensor_lr")(functools.partial(_adam, False))
+implements("_fused_adamw_", "_fused_adamw_.tensor_lr")(functools.partial(_adam, True))
 
 
-@rewrite("_fused_sgd_", "_fused_sgd_.tensor_lr")
+@implements("_fused_sgd_", "_fused_sgd_.tensor_lr")
 def sgd(
     params: list[Tensor],
     grads: list[Tensor],
@@ -113,7 +113,7 @@ def sgd(
     _commit(updates, found_inf)
 
 
-@rewrite("_amp_foreach_non_finite_check_and_unscale_")
+@implements("_amp_foreach_non_finite_check_and_unscale_")
 def check_and_unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     found = found_inf
     for grad in grads:
@@ -121,7 +121,7 @@ def check_and_unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor)
     _commit([(found_inf, found), *((grad, upcast(grad) * inv_scale.view(())) for grad in grads)])
 
 
-@rewrite("_amp_update_scale_")
+@implements("_amp_update_scale_")
 def update_scale(
     scale: Tensor, streak: Tensor, found_inf: Tensor, growth_factor: float, backoff_factor: float, growth_interval: int
 ) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
@@ -30,7 +31,6 @@ from autoshim.rewrites.basics import (
     wrap_dim,
 )
 from autoshim.rewrites.reductions import values_at
-from autoshim.rewrites.registry import rewrite
 
 _BLOCK = 16
 _FEW_TESTS = 32  # Comparing with each of these takes less than a search.
@@ -46,18 +46,18 @@ def _ranked(rows: Tensor, ranks: list[int]) -> Tensor:
     return by_rows(places, rows, 16 * rows.numel())
 
 
-@rewrite("topk")
+@implements("topk")
 def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, ...]:
     ordered = tensor.sort(stable=True, dim=wrap_dim(dim, tensor), descending=largest)
     return tuple(clone(each.narrow(dim, 0, k)) if each.dim() else each for each in ordered)
 
 
-@rewrite("argsort.stable")
+@implements("argsort.stable")
 def argsort(tensor: Tensor, stable: bool, dim: int, descending: bool) -> Tensor:
     return tensor.sort(stable=stable, dim=wrap_dim(dim, tensor), descending=descending).indices
 
 
-@rewrite("kthvalue")
+@implements("kthvalue")
 def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, tensor)
     rows = flatten_around(tensor, dim)
@@ -66,7 +66,7 @@ def kthvalue(tensor: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, T
     return values_at(tensor, dim, _ranked(rows, [k - 1]).view(reduced_shape(tensor, [dim], keepdim)))
 
 
-@rewrite("median.dim")
+@implements("median.dim")
 def median_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, tensor)
     rows = flatten_around(tensor, dim)
@@ -75,12 +75,12 @@ def median_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tenso
     return values_at(tensor, dim, places.view(reduced_shape(tensor, [dim], keepdim)))
 
 
-@rewrite("median")
+@implements("median")
 def median(tensor: Tensor) -> Tensor:
     return median_along(tensor.reshape(-1), 0, False)[0]
 
 
-@rewrite("nanmedian.dim")
+@implements("nanmedian.dim")
 def nanmedian_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """NaN sorts last, so the middle is that of the numbers before it."""
     dim = wrap_dim(dim, tensor)
@@ -90,12 +90,12 @@ def nanmedian_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Te
     return values_at(tensor, dim, places.view(reduced_shape(tensor, [dim], keepdim)))
 
 
-@rewrite("nanmedian")
+@implements("nanmedian")
 def nanmedian(tensor: Tensor) -> Tensor:
     return nanmedian_along(tensor.reshape(-1), 0, False)[0]
 
 
-@rewrite("searchsorted.Tensor", "searchsorted.Scalar")
+@implements("searchsorted.Tensor", "searchsorted.Scalar")
 def searchsorted(
     sequence: Tensor, values: Operand, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
@@ -116,7 +116,7 @@ def searchsorted(
     return passed.to(torch.int32 if out_int32 else torch.int64).view(shape)
 
 
-@rewrite("bucketize.Tensor")
+@implements("bucketize.Tensor")
 def bucketize(values: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
     if boundaries.dim() != 1:
         raise Unservable("the boundaries are not a vector")
@@ -132,7 +132,7 @@ def _running(step: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, dim: int)
     return (rows if length > 1 else clone(rows)).view(tensor.shape)
 
 
-@rewrite("cumsum")
+@implements("cumsum")
 def cumsum(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     """In short blocks, whose totals are summed likewise. One running sum in float32 would drift."""
     dim, tensor = wrap_dim(dim, tensor), tensor.to(dtype or tensor.dtype)
@@ -145,7 +145,7 @@ def cumsum(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     return sums.flatten(1, 2)[:, :length].contiguous().view(tensor.shape)
 
 
-@rewrite("cumprod")
+@implements("cumprod")
 def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     is_whole = is_integer(tensor) or tensor.dtype == torch.bool
     return _running(torch.mul, tensor.to(dtype or (torch.int64 if is_whole else tensor.dtype)), dim)
@@ -160,11 +160,11 @@ def _running_extreme(extreme: Callable[..., Tensor], tensor: Tensor, values: Ten
     values.copy_(best.view(values.shape))
 
 
-rewrite("_cummax_helper")(functools.partial(_running_extreme, torch.maximum))
-rewrite("_cummin_helper")(functools.partial(_running_extreme, torch.minimum))
+implements("_cummax_helper")(functools.partial(_running_extreme, torch.maximum))
+implements("_cummin_helper")(functools.partial(_running_extreme, torch.minimum))
 
 
-@rewrite("_logcumsumexp")
+@implements("_logcumsumexp")
 def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
     require_floating(tensor)
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
@@ -172,7 +172,7 @@ def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
     return sums.view(tensor.shape).to(tensor.dtype)
 
 
-@rewrite("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
+@implements("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
 def isin(elements: Operand, tests: Operand, assume_unique: bool, invert: bool) -> Tensor:
     elements, tests = promote(elements, tests)
     if elements.dtype == torch.bool:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import clone, flatten_around, padded, upcast, with_size
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_axes, cpu_arange, table
 
 
@@ -19,7 +19,7 @@ def _sides(tensor: Tensor, widths: list[int]) -> Iterator[tuple[int, int, int]]:
         yield tensor.dim() - 1 - pair, widths[2 * pair], widths[2 * pair + 1]
 
 
-@rewrite("constant_pad_nd")
+@implements("constant_pad_nd")
 def constant_pad_nd(tensor: Tensor, widths: list[int], value: float = 0) -> Tensor:
     result = tensor
     for dim, left, right in _sides(tensor, widths):
@@ -44,23 +44,23 @@ def _replicated(size: int, left: int, right: int) -> Taps:
     return Taps(size, (cpu_arange(size + left + right) - left).clamp(0, size - 1)[:, None])
 
 
-@rewrite("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+@implements("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
 def reflection_pad(tensor: Tensor, widths: list[int]) -> Tensor:
     return along_last_axes(tensor, [_reflected(tensor.shape[dim], *sides) for dim, *sides in _sides(tensor, widths)])
 
 
-@rewrite("reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward")
+@implements("reflection_pad1d_backward", "reflection_pad2d_backward", "reflection_pad3d_backward")
 def reflection_pad_backward(grad: Tensor, tensor: Tensor, widths: list[int]) -> Tensor:
     tables = [_reflected(tensor.shape[dim], *sides) for dim, *sides in _sides(tensor, widths)]
     return backward_along_last_axes(grad, tables)
 
 
-@rewrite("replication_pad1d", "replication_pad2d", "replication_pad3d")
+@implements("replication_pad1d", "replication_pad2d", "replication_pad3d")
 def replication_pad(tensor: Tensor, widths: list[int]) -> Tensor:
     return along_last_axes(tensor, [_replicated(tensor.shape[dim], *sides) for dim, *sides in _sides(tensor, widths)])
 
 
-@rewrite("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+@implements("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
 def replication_pad_backward(grad: Tensor, tensor: Tensor, widths: list[int]) -> Tensor:
     # An edge collects a whole border, so the transposed table would be as wide as that in every row.
     for dim, left, right in _sides(tensor, widths):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.accumulation import accumulate, neutral
 from autoshim.rewrites.basics import (
@@ -21,7 +22,6 @@ from autoshim.rewrites.basics import (
     with_size,
 )
 from autoshim.rewrites.indexing import scatter_3d
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.taps import (
     Taps,
     along_last_axes,
@@ -47,14 +47,14 @@ def _adaptive_tables(image: Tensor, output_size: list[int]) -> list[Taps]:
     return [_adaptive(*axis) for axis in zip(image.shape[-len(output_size) :], output_size, strict=True)]
 
 
-@rewrite("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+@implements("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
     if list(image.shape[-len(output_size) :]) == output_size:  # As in VGG and AlexNet at their usual size.
         return clone(image)
     return along_last_axes(image, _adaptive_tables(image, output_size))
 
 
-@rewrite("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
+@implements("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_avg_pool_backward(grad: Tensor, image: Tensor) -> Tensor:
     if grad.shape == image.shape:
         return clone(grad)
@@ -111,7 +111,7 @@ def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
     return image, places.long()
 
 
-@rewrite("adaptive_max_pool2d", "adaptive_max_pool3d")
+@implements("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(image: Tensor, output_size: list[int]) -> tuple[Tensor, Tensor]:
     return _maxima(image, _adaptive_tables(image, output_size))
 
@@ -132,27 +132,27 @@ def _register(rank: int) -> None:
         axes = _geometry(image, rank, kernel, stride, padding, [1], ceil_mode)
         return [_averaging(axis, count_include_pad, each) for axis, each in zip(axes, divisors, strict=True)]
 
-    @rewrite(f"avg_pool{rank}d")
+    @implements(f"avg_pool{rank}d")
     def avg_pool(image: Tensor, *settings: Any) -> Tensor:
         return along_last_axes(image, averaging(image, *settings))
 
-    @rewrite(f"avg_pool{rank}d_backward")
+    @implements(f"avg_pool{rank}d_backward")
     def avg_pool_backward(grad: Tensor, image: Tensor, *settings: Any) -> Tensor:
         return backward_along_last_axes(grad, averaging(image, *settings))
 
-    @rewrite(f"max_pool{rank}d_with_indices")
+    @implements(f"max_pool{rank}d_with_indices")
     def max_pool(image: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
         if is_integer(image) and image.is_signed() and image.stride(-rank - 1) < image.stride(-1):
             raise Unservable("with channels last, the CPU of torch 2.4 has other answers for negative integers")
         return _maxima(image, [_without_padding(*axis) for axis in _geometry(image, rank, *settings)])
 
-    @rewrite(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
+    @implements(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
     def max_pool_backward(grad: Tensor, image: Tensor, *settings_then_places: Any) -> Tensor:
         places = settings_then_places[-1]
         planes, area = math.prod(image.shape[:-rank]), math.prod(image.shape[-rank:])
         return accumulate(upcast(grad).reshape(planes, -1, 1), places.reshape(planes, -1, 1), area).view(image.shape)
 
-    @rewrite(f"max_unpool{rank}d")
+    @implements(f"max_unpool{rank}d")
     def max_unpool(values: Tensor, places: Tensor, output_size: list[int], *settings: Any) -> Tensor:
         planes = math.prod(values.shape[:-rank])
         blank = values.new_zeros((planes, math.prod(output_size), 1))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.basics import Operand, clone, is_integer, item, promote, require_real, upcast, where
-from autoshim.rewrites.registry import rewrite
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@rewrite("where.self")
+@implements("where.self")
 def where_by_bits(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     """By masking bits. Multiplying by 0 and 1 would let an infinity or a NaN of the other side through."""
     chosen, otherwise = (side.to(condition.device) for side in promote(chosen, otherwise))
@@ -21,43 +21,43 @@ def where_by_bits(condition: Tensor, chosen: Operand, otherwise: Operand) -> Ten
     return (second ^ ((first ^ second) & -condition.bool().to(bits))).view(chosen.dtype)
 
 
-@rewrite("masked_fill.Scalar", "masked_fill.Tensor")
+@implements("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(tensor: Tensor, mask: Tensor, value: Operand) -> Tensor:
     is_on_the_device = isinstance(value, Tensor) and not value.is_cpu
     return where(mask, value.to(tensor.dtype) if is_on_the_device else item(value), tensor)  # type: ignore[union-attr]
 
 
-@rewrite("logical_not")
+@implements("logical_not")
 def logical_not(tensor: Tensor) -> Tensor:
     return ~tensor if tensor.dtype == torch.bool else tensor == 0
 
 
-@rewrite("logical_and")
+@implements("logical_and")
 def logical_and(first: Tensor, second: Tensor) -> Tensor:
     return first.bool() & second.bool()
 
 
-@rewrite("logical_or")
+@implements("logical_or")
 def logical_or(first: Tensor, second: Tensor) -> Tensor:
     return first.bool() | second.bool()
 
 
-@rewrite("logical_xor")
+@implements("logical_xor")
 def logical_xor(first: Tensor, second: Tensor) -> Tensor:
     return first.bool() ^ second.bool()
 
 
-@rewrite("sign", "sgn")
+@implements("sign", "sgn")
 def sign(tensor: Tensor) -> Tensor:
     return clone(tensor) if tensor.dtype == torch.bool else (tensor > 0).int() - (tensor < 0).int()
 
 
-@rewrite("floor")
+@implements("floor")
 def floor(tensor: Tensor) -> Tensor:
     return clone(tensor) if is_integer(tensor) else tensor.neg().ceil().neg()
 
 
-@rewrite("round")
+@implements("round")
 def round_to_even(tensor: Tensor) -> Tensor:
     """Adding the least number that has no fraction bits makes the hardware round, and it rounds halves to even."""
     if is_integer(tensor):
@@ -67,21 +67,21 @@ def round_to_even(tensor: Tensor) -> Tensor:
     return torch.where(size < whole, (size + whole - whole) * tensor.sgn(), tensor)
 
 
-@rewrite("rsqrt")
+@implements("rsqrt")
 def rsqrt(tensor: Tensor) -> Tensor:
     return promote(tensor, floating=True)[0].sqrt().reciprocal()
 
 
-@rewrite("hardswish")
+@implements("hardswish")
 def hardswish(tensor: Tensor) -> Tensor:
     return upcast(tensor) * torch.nn.functional.hardsigmoid(upcast(tensor))
 
 
-@rewrite("hardtanh_backward")
+@implements("hardtanh_backward")
 def hardtanh_backward(grad: Tensor, tensor: Tensor, low: float, high: float) -> Tensor:
     return where((tensor <= low) | (tensor >= high), 0, grad)
 
 
-@rewrite("prod")
+@implements("prod")
 def prod(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return tensor.reshape(-1).prod(0, dtype=dtype)

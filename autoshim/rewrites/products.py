@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import chunks, constant, indicator, is_integer, joined, upcast, where, wrap_dim
-from autoshim.rewrites.registry import rewrite
 
 
 def _added(product: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor:
@@ -21,31 +21,31 @@ def _added(product: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor
     return scaled.add(addend, alpha=beta) if beta else scaled
 
 
-@rewrite("addmv")
+@implements("addmv")
 def addmv(addend: Tensor, matrix: Tensor, vector: Tensor, beta: float, alpha: float) -> Tensor:
     return _added(upcast(matrix).mm(upcast(vector).unsqueeze(1)).view(-1), upcast(addend), beta, alpha)
 
 
-@rewrite("addbmm")
+@implements("addbmm")
 def addbmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
     return _added(
         upcast(first).transpose(0, 1).flatten(1).mm(upcast(second).flatten(0, 1)), upcast(addend), beta, alpha
     )
 
 
-@rewrite("trace")
+@implements("trace")
 def trace(matrix: Tensor) -> Tensor:
     return matrix.diagonal().sum()
 
 
-@rewrite("linalg_cross")
+@implements("linalg_cross")
 def cross(first: Tensor, second: Tensor, dim: int) -> Tensor:
     dim = wrap_dim(dim, first)
     (a, b, c), (x, y, z) = upcast(first).split(1, dim), upcast(second).split(1, dim)
     return torch.cat([b * z - c * y, c * x - a * z, a * y - b * x], dim)
 
 
-@rewrite("mm", "bmm")
+@implements("mm", "bmm")
 def integer_product(first: Tensor, second: Tensor) -> Tensor:
     """Term by term, for the integers that a GPU's matrix kernels refuse or round."""
     if not is_integer(first) or first.dtype != second.dtype:
@@ -56,12 +56,12 @@ def integer_product(first: Tensor, second: Tensor) -> Tensor:
     return joined(rows, first.dim() - 2)
 
 
-@rewrite("dot")
+@implements("dot")
 def dot(first: Tensor, second: Tensor) -> Tensor:
     return (upcast(first) * upcast(second)).sum()
 
 
-@rewrite("addmm", "baddbmm")
+@implements("addmm", "baddbmm")
 def addmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
     return _added(upcast(first @ second), upcast(addend), beta, alpha)
 
@@ -75,14 +75,14 @@ def _differences(first: Tensor, second: Tensor) -> Iterator[tuple[slice, Tensor]
         yield part, first[:, part, None] - second.unsqueeze(1)
 
 
-@rewrite("_cdist_forward")
+@implements("_cdist_forward")
 def cdist(first: Tensor, second: Tensor, p: float, compute_mode: int | None) -> Tensor:
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
     rows = [torch.linalg.vector_norm(each, p, 3) for _, each in _differences(first, second)]
     return joined(rows, 1).view(*batch, first.shape[-2], second.shape[-2])
 
 
-@rewrite("_cdist_backward")
+@implements("_cdist_backward")
 def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distances: Tensor) -> Tensor:
     rows, (grad, lengths) = [], (each.reshape(-1, *distances.shape[-2:], 1) for each in (grad, distances))
     for part, differences in _differences(first, second):

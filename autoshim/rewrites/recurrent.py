@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autoshim.rewrites.registry import rewrite
+from autoshim.dispatch.implementations import implements
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.default
 _tanh_backward = torch.ops.aten.tanh_backward.default
@@ -15,7 +15,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-@rewrite("_thnn_fused_lstm_cell")
+@implements("_thnn_fused_lstm_cell")
 def lstm_cell(
     input_gates: Tensor, hidden_gates: Tensor, cx: Tensor, input_bias: Tensor | None, hidden_bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -25,7 +25,7 @@ def lstm_cell(
     return o * cy.tanh(), cy, torch.cat([i, f, g, o], 1)
 
 
-@rewrite("_thnn_fused_lstm_cell_backward_impl")
+@implements("_thnn_fused_lstm_cell_backward_impl")
 def lstm_cell_backward(
     grad_hy: Tensor | None, grad_cy: Tensor | None, cx: Tensor, cy: Tensor, gates: Tensor, has_bias: bool
 ) -> tuple[Tensor | None, ...]:
@@ -40,7 +40,7 @@ def lstm_cell_backward(
     return of_gates, grad_c * f, of_gates.sum(0) if has_bias else None
 
 
-@rewrite("_thnn_fused_gru_cell")
+@implements("_thnn_fused_gru_cell")
 def gru_cell(
     input_gates: Tensor, hidden_gates: Tensor, hx: Tensor, input_bias: Tensor | None, hidden_bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -51,7 +51,7 @@ def gru_cell(
     return n + z * (hx - n), torch.cat([r, z, n, hx, hidden_n], 1)
 
 
-@rewrite("_thnn_fused_gru_cell_backward")
+@implements("_thnn_fused_gru_cell_backward")
 def gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
     r, z, n, hx, hidden_n = workspace.chunk(5, 1)
     of_hx = grad_hy * z

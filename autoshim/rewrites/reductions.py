@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
@@ -22,7 +23,6 @@ from autoshim.rewrites.basics import (
     where,
     wrap_dim,
 )
-from autoshim.rewrites.registry import rewrite
 
 Dims = Sequence[int] | int | None
 
@@ -37,7 +37,7 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
     return math.prod(tensor.shape[each] for each in axes)
 
 
-@rewrite("var_mean.correction")
+@implements("var_mean.correction")
 def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     """In two passes: the mean of the squares would cancel where the mean is large."""
     require_floating(tensor)
@@ -49,29 +49,29 @@ def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool)
     return variance, mean.view(variance.shape)
 
 
-@rewrite("std_mean.correction")
+@implements("std_mean.correction")
 def std_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     variance, mean = var_mean(tensor, dim, correction, keepdim)
     return variance.sqrt(), mean
 
 
-@rewrite("var.correction")
+@implements("var.correction")
 def var(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
     return var_mean(tensor, dim, correction, keepdim)[0]
 
 
-@rewrite("std.correction")
+@implements("std.correction")
 def std(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
     return std_mean(tensor, dim, correction, keepdim)[0]
 
 
-@rewrite("any", "any.dim", "any.dims")
+@implements("any", "any.dim", "any.dims")
 def any_(tensor: Tensor, dim: Dims = None, keepdim: bool = False, count_in: torch.dtype = torch.float32) -> Tensor:
     mask = tensor if tensor.dtype == torch.bool else tensor != 0
     return clone(mask) if dim == [] else indicator(mask, count_in).sum(reduced_dims(mask, dim), keepdim) > 0
 
 
-@rewrite("all", "all.dim", "all.dims")
+@implements("all", "all.dim", "all.dims")
 def all_(tensor: Tensor, dim: Dims = None, keepdim: bool = False, count_in: torch.dtype = torch.float32) -> Tensor:
     mask = tensor if tensor.dtype == torch.bool else tensor != 0
     if dim == []:
@@ -79,14 +79,14 @@ def all_(tensor: Tensor, dim: Dims = None, keepdim: bool = False, count_in: torc
     return where(mask, 0, scalar_tensor(1, count_in, mask.device)).sum(reduced_dims(mask, dim), keepdim) == 0
 
 
-@rewrite("count_nonzero.dim_IntList")
+@implements("count_nonzero.dim_IntList")
 def count_nonzero(tensor: Tensor, dim: Dims) -> Tensor:
     if _count(tensor, reduced_dims(tensor, dim)) > EXACT_IN_FLOAT32:
         raise Unservable("there are too many to count exactly")
     return indicator(tensor if tensor.dtype == torch.bool else tensor != 0).sum(reduced_dims(tensor, dim)).long()
 
 
-@rewrite("nansum")
+@implements("nansum")
 def nansum(tensor: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
     numbers = where(tensor.isnan(), 0, tensor) if tensor.is_floating_point() else tensor
     return numbers.sum(reduced_dims(tensor, dim), keepdim, dtype=dtype)
@@ -97,7 +97,7 @@ def _reversed(tensor: Tensor) -> Tensor:
     return -tensor if tensor.is_floating_point() else ~tensor
 
 
-@rewrite("amax")
+@implements("amax")
 def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     axes, greatest = reduced_dims(tensor, dim), tensor
     for each in axes or [0]:
@@ -105,22 +105,22 @@ def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return greatest.view(reduced_shape(tensor, axes, keepdim))
 
 
-@rewrite("max")
+@implements("max")
 def max_(tensor: Tensor) -> Tensor:
     return tensor.amax()
 
 
-@rewrite("amin", "min")
+@implements("amin", "min")
 def amin(tensor: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _reversed(_reversed(tensor).amax(reduced_dims(tensor, dim), keepdim))
 
 
-@rewrite("aminmax")
+@implements("aminmax")
 def aminmax(tensor: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     return amin(tensor, dim, keepdim), tensor.amax(reduced_dims(tensor, dim), keepdim)
 
 
-@rewrite("argmin")
+@implements("argmin")
 def argmin(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return _reversed(tensor).argmax(dim, keepdim)
 
@@ -131,19 +131,19 @@ def values_at(tensor: Tensor, dim: int, places: Tensor) -> tuple[Tensor, Tensor]
     return rows.gather(1, places.view(len(rows), 1, -1)).view(places.shape), places
 
 
-@rewrite("max.dim")
+@implements("max.dim")
 def max_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     keys = indicator(tensor) if tensor.dtype == torch.bool else tensor
     return values_at(tensor, dim, keys.argmax(dim, keepdim))
 
 
-@rewrite("min.dim")
+@implements("min.dim")
 def min_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     keys = indicator(tensor) if tensor.dtype == torch.bool else tensor
     return values_at(tensor, dim, argmin(keys, dim, keepdim))
 
 
-@rewrite("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
+@implements("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
 def vector_norm(
     tensor: Tensor, ord: float | None, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None
 ) -> Tensor:

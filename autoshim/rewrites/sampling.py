@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.accumulation import accumulate
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
@@ -30,7 +31,6 @@ from autoshim.rewrites.basics import (
     where,
 )
 from autoshim.rewrites.interpolation import cubic_far, cubic_near
-from autoshim.rewrites.registry import rewrite
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -112,7 +112,7 @@ def _added(total: Tensor | None, term: Tensor) -> Tensor:
     return term if total is None else total.add_(term)
 
 
-@rewrite("grid_sampler_2d", "grid_sampler_3d")
+@implements("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(image: Tensor, grid: Tensor, *settings: Any) -> Tensor:
     require_floating(image)
     total, flat = None, image.flatten(2)
@@ -121,7 +121,7 @@ def grid_sample(image: Tensor, grid: Tensor, *settings: Any) -> Tensor:
     return cast(Tensor, total).view(*image.shape[:2], *grid.shape[1:-1])
 
 
-@rewrite("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+@implements("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sample_backward(
     grad: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool, output_mask: list[bool]
 ) -> tuple[Tensor | None, Tensor]:

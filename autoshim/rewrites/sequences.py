@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import arange, constant, one_minus, require_floating, upcast
-from autoshim.rewrites.registry import rewrite
 
 
 def _lstm(inputs: Tensor, weight: Tensor, bias: Tensor, h: Tensor, c: Tensor, project: Tensor | None = None) -> Any:
@@ -153,5 +153,5 @@ def _network(
     return tuple(each.to(sequence.dtype) for each in (x.transpose(0, 1) if batch_first else x, *finals))
 
 
-rewrite("lstm.input")(functools.partial(_network, _Kind(_lstm, _lstm_backward)))
-rewrite("gru.input")(functools.partial(_network, _Kind(_gru, _gru_backward)))
+implements("lstm.input")(functools.partial(_network, _Kind(_lstm, _lstm_backward)))
+implements("gru.input")(functools.partial(_network, _Kind(_gru, _gru_backward)))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call, broadcast_shape, tensors_in
@@ -15,7 +16,6 @@ from autoshim.rewrites.accumulation import accumulate as summed
 from autoshim.rewrites.basics import constant, item, upcast, with_size
 from autoshim.rewrites.indexing import Update, fills_rows, scatter_3d, scatter_3d_, wrap_index
 from autoshim.rewrites.masks import nonzero
-from autoshim.rewrites.registry import rewrite
 
 Indices = list[Tensor | None]
 
@@ -73,7 +73,7 @@ def _rows(tensor: Tensor, indices: Indices) -> _Rows:
     return _Rows(order, table, chosen.reshape(-1), (*before, *chosen.shape, *after))
 
 
-@rewrite("index.Tensor")
+@implements("index.Tensor")
 def index(tensor: Tensor, indices: Indices) -> Tensor:
     rows = _rows(*_without_masks(tensor, indices))
     if not len(rows.chosen):
@@ -106,7 +106,7 @@ def _masked_put(tensor: Tensor, indices: Indices, value: Tensor, accumulate: boo
     return torch.where(mask, table + value if accumulate else value, table).view(tensor.shape)
 
 
-@rewrite("_index_put_impl")
+@implements("_index_put_impl")
 def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool, unsafe: bool) -> Tensor:
     if values.dtype != tensor.dtype or not indices:
         raise Unservable("the values do not have the tensor's dtype")
@@ -143,7 +143,7 @@ def overwrites_rows(call: Call) -> bool:
     )
 
 
-@rewrite("_index_put_impl_", when=overwrites_rows)
+@implements("_index_put_impl_", when=overwrites_rows)
 def index_put_(
     tensor: Tensor, indices: Indices, values: Tensor, *settings: bool, write: Update = scatter_3d_
 ) -> Tensor:

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import Operand, clamp_max, constant, one_minus, polynomial, promote, require_real, where
-from autoshim.rewrites.registry import rewrite
 
 
-@rewrite("hypot")
+@implements("hypot")
 def hypot(first: Operand, second: Operand) -> Tensor:
     """By the ratio of the sides, whose squares could overflow."""
     a, b = (side.abs() for side in promote(first, second))
@@ -28,19 +28,19 @@ def hypot(first: Operand, second: Operand) -> Tensor:
     return where(a.isinf() | b.isinf(), math.inf, longer * (ratio * ratio + 1).sqrt())
 
 
-@rewrite("xlogy.Tensor")
+@implements("xlogy.Tensor")
 def xlogy(x: Operand, y: Operand) -> Tensor:
     x, y = promote(x, y, floating=True)
     return where((x == 0) & (y == y), 0, x * y.log())
 
 
-@rewrite("special_xlog1py")
+@implements("special_xlog1py")
 def xlog1py(x: Operand, y: Operand) -> Tensor:
     x, y = promote(x, y, floating=True)
     return where((x == 0) & (y == y), 0, x * y.log1p())
 
 
-@rewrite("logaddexp")
+@implements("logaddexp")
 def logaddexp(first: Operand, second: Operand, unit: float = 1) -> Tensor:
     a, b = promote(first, second)
     require_real(a)
@@ -48,12 +48,12 @@ def logaddexp(first: Operand, second: Operand, unit: float = 1) -> Tensor:
     return where(a == b, 0, (a - b).abs_()).mul_(-unit).exp_().log1p().mul_(1 / unit).add_(torch.where(a > b, a, b))
 
 
-@rewrite("logaddexp2")
+@implements("logaddexp2")
 def logaddexp2(first: Operand, second: Operand) -> Tensor:
     return logaddexp(first, second, math.log(2))
 
 
-@rewrite("logit")
+@implements("logit")
 def logit(tensor: Tensor, eps: float | None) -> Tensor:
     (p,) = promote(tensor, floating=True)
     if eps is not None and eps >= 0:
@@ -61,14 +61,14 @@ def logit(tensor: Tensor, eps: float | None) -> Tensor:
     return (p / one_minus(p)).log()
 
 
-@rewrite("logit_backward")
+@implements("logit_backward")
 def logit_backward(grad: Tensor, tensor: Tensor, eps: float | None) -> Tensor:
     grad, p = promote(grad, tensor)
     low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
     return where((p < low) | (p > 1 - low), outside, grad / (p * one_minus(p)))
 
 
-@rewrite("exp2")
+@implements("exp2")
 def exp2(tensor: Tensor) -> Tensor:
     return (promote(tensor, floating=True)[0] * math.log(2)).exp()
 
@@ -87,7 +87,7 @@ def _with_odd_series(x: Tensor, reach: float, terms: Sequence[float], elsewhere:
     return torch.where(square < constant(reach**2, x), polynomial(square, terms).mul_(x), elsewhere)
 
 
-@rewrite("expm1")
+@implements("expm1")
 def expm1(tensor: Tensor) -> Tensor:
     x = single(tensor)
     return torch.where(x.abs() < constant(0.03, x), polynomial(x, (1, 1 / 2, 1 / 6)).mul_(x), x.exp().add_(-1))
@@ -100,7 +100,7 @@ def _with_log1p_series(x: Tensor, elsewhere: Tensor, unit: float = 1) -> Tensor:
     return torch.where(x.abs() < constant(0.06, x), series, elsewhere)
 
 
-@rewrite("log1p")
+@implements("log1p")
 def log1p(tensor: Tensor) -> Tensor:
     x = single(tensor)
     return _with_log1p_series(x, (x + 1).log_())
@@ -112,22 +112,22 @@ def _logarithm(name: str, base: float, tensor: Tensor) -> Tensor:
 
 
 for _name, _base in (("log", math.e), ("log2", 2), ("log10", 10)):
-    rewrite(_name)(functools.partial(_logarithm, _name, _base))
+    implements(_name)(functools.partial(_logarithm, _name, _base))
 
 
-@rewrite("special_entr")
+@implements("special_entr")
 def entr(tensor: Tensor) -> Tensor:
     (x,) = promote(tensor, floating=True)
     return where(x < 0, -math.inf, xlogy(x, x).neg_())
 
 
-@rewrite("tanh")
+@implements("tanh")
 def tanh(tensor: Tensor) -> Tensor:
     x = single(tensor)
     return _with_odd_series(x, 0.06, (1, -1 / 3), natively("tanh", x))
 
 
-@rewrite("sinh")
+@implements("sinh")
 def sinh(tensor: Tensor) -> Tensor:
     """From `exp(x / 2)`, since `exp(x)` overflows before the result does."""
     x = single(tensor)
@@ -136,7 +136,7 @@ def sinh(tensor: Tensor) -> Tensor:
     return _with_odd_series(x, 0.1, (1, 1 / 6), down.neg().add_(up).mul_(0.5).mul_(down.add_(up)))
 
 
-@rewrite("cosh")
+@implements("cosh")
 def cosh(tensor: Tensor) -> Tensor:
     """From `exp(abs(x) / 2)`, since `exp(x)` overflows before the result does."""
     root = single(tensor).abs().mul_(0.5).exp_()
@@ -149,7 +149,7 @@ def _with_asymptote(size: Tensor, nearer: Tensor) -> Tensor:
     return torch.where(size > constant(1e4, size), size.log().add_(math.log(2)), nearer)
 
 
-@rewrite("asinh")
+@implements("asinh")
 def asinh(tensor: Tensor) -> Tensor:
     x = single(tensor)
     size = x.abs()
@@ -157,20 +157,20 @@ def asinh(tensor: Tensor) -> Tensor:
     return _with_odd_series(x, 0.15, (1, -1 / 6, 3 / 40), result)
 
 
-@rewrite("acosh")
+@implements("acosh")
 def acosh(tensor: Tensor) -> Tensor:
     x = single(tensor)
     excess = x + -1
     return _with_asymptote(x, (x + 1).sqrt_().mul_(excess.sqrt()).add_(excess).log1p())
 
 
-@rewrite("atanh")
+@implements("atanh")
 def atanh(tensor: Tensor) -> Tensor:
     x = single(tensor)
     return _with_odd_series(x, 0.1, (1, 1 / 3, 1 / 5), (x + 1).div_(one_minus(x)).log_().mul_(0.5))
 
 
-@rewrite("erf")
+@implements("erf")
 def erf(tensor: Tensor) -> Tensor:
     x = single(tensor)
     return _with_odd_series(x, 0.2, [term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10)], natively("erf", x))
@@ -180,7 +180,7 @@ def erf(tensor: Tensor) -> Tensor:
 _ERFC_TERMS = (0.282328382, 0.277624106, 0.281278507, 0.0384936312, 0.388369937, -0.35612592, 0.0880299659)
 
 
-@rewrite("erfc")
+@implements("erfc")
 def erfc(tensor: Tensor) -> Tensor:
     x = single(tensor)
     t = x.abs().mul_(0.5).add_(1).reciprocal_()

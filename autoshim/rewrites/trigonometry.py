@@ -9,10 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import download, natively, upload
 from autoshim.rewrites import quotients
 from autoshim.rewrites.basics import Operand, constant, one_minus, polynomial, promote, where
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.tables import table
 from autoshim.rewrites.transcendental import single
 
@@ -71,10 +71,10 @@ def _circular(name: str, tensor: Tensor) -> Tensor:
 
 
 for _name in _BY_SERIES:
-    rewrite(_name)(functools.partial(_circular, _name))
+    implements(_name)(functools.partial(_circular, _name))
 
 
-@rewrite("atan2")
+@implements("atan2")
 def atan2(y: Operand, x: Operand) -> Tensor:
     y, x = map(single, promote(y, x, floating=True))
     height, width = y.abs(), x.abs()
@@ -95,7 +95,7 @@ def _has_sign(tensor: Tensor) -> Tensor:
     return tensor + tensor.reciprocal() < 0
 
 
-@rewrite("atan")
+@implements("atan")
 def atan(tensor: Tensor) -> Tensor:
     return atan2(tensor, 1.0)
 
@@ -104,13 +104,13 @@ def _other_side(side: Tensor) -> Tensor:
     return (one_minus(side) * (side + 1)).sqrt()
 
 
-@rewrite("asin")
+@implements("asin")
 def asin(tensor: Tensor) -> Tensor:
     (side,) = promote(tensor, floating=True)
     return atan2(side, _other_side(side))
 
 
-@rewrite("acos")
+@implements("acos")
 def acos(tensor: Tensor) -> Tensor:
     (side,) = promote(tensor, floating=True)
     return atan2(_other_side(side), side)

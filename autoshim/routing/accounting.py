@@ -19,7 +19,7 @@ from autoshim.policy import Rule
 from autoshim.reporting import sites
 from autoshim.reporting.ledger import Item, Ledger
 from autoshim.reporting.wording import OFF_DEVICE
-from autoshim.routing.rule_index import RuleIndex
+from autoshim.routing.resolver import Resolver
 
 log = logging.getLogger("autoshim")
 
@@ -28,7 +28,7 @@ Serve = Callable[[Reroute, tuple[Any, ...], dict[str, Any]], tuple[str, Any]]
 
 
 class Accountant:
-    def __init__(self, resolver: RuleIndex, ledger: Ledger, strict: bool) -> None:
+    def __init__(self, resolver: Resolver, ledger: Ledger, strict: bool) -> None:
         self._resolver = resolver
         self._ledger = ledger
         self._strict = strict

@@ -38,14 +38,14 @@ class Installation(Patcher):
         super().__init__()
         self.router = router
         self.backend = router.backend
-        self.policy = router.rule_index.policy
-        self.table = router.rule_index.table("aten")
+        self.policy = router.resolver.policy
+        self.table = router.resolver.table("aten")
         self.is_registered = False
         #: Gives the error to raise for one that a hooked call has raised.
         self.explain: Callable[[Exception, Call], Exception] = lambda error, call: error
         self._hooks = Hooks(self.backend, self.undo)
         self._layers: dict[Op, list[tuple[Level, Layer]]] = defaultdict(list)
-        self._overrides = router.rule_index.overrides
+        self._overrides = router.resolver.overrides
         self._without_original: set[Op] = set()
         self._deferred: set[Op] = set()
         self._pending: list[Callable[[], None]] = []
@@ -72,7 +72,7 @@ class Installation(Patcher):
 
     def add_kernel(self, implementation: Implementation) -> None:
         """Serve an op by a device kernel of autoshim's own. Here its `kernel` takes a call, and returns the launch."""
-        op, table, resolver = ops.get(implementation.op), self.table, self.router.rule_index
+        op, table, resolver = ops.get(implementation.op), self.table, self.router.resolver
         if not resolver.observe and (op in table.own or op in table.absent or table.composite(op)):
             resolver.kernels[op] = implementation
 
@@ -101,7 +101,7 @@ class Installation(Patcher):
             return self._overrides[op].kernel
         return self.router.plans.kernel(
             lambda args, kwargs: self.plan(Call(self.backend, op, args, kwargs), original),
-            functools.partial(self.router.rule_index.constants, op),
+            functools.partial(self.router.resolver.constants, op),
             lambda error, args, kwargs: self.explain(error, Call(self.backend, op, args, kwargs)),
         )
 
@@ -135,11 +135,11 @@ class Installation(Patcher):
         """Add the router's layer to the ops of a library that the rules need it on."""
         if namespace not in self._routed:
             self._routed.add(namespace)
-            for op, needs_original in self.router.rule_index.hooks(namespace).items():
+            for op, needs_original in self.router.resolver.hooks(namespace).items():
                 if not needs_original:
                     self._without_original.add(op)
                 self.hook(op, self.router.plan, Level.ROUTER)
-            for op in self.router.rule_index.kernels:
+            for op in self.router.resolver.kernels:
                 self.hook(op, self.router.plan, Level.ROUTER)
 
     def register(self) -> None:
@@ -173,7 +173,7 @@ class Installation(Patcher):
     def _register(self, hooked: Iterable[Op]) -> None:
         for op in hooked:
             needs_original = op not in self._overrides and op not in self._without_original
-            self._hooks.wrap(op, self.router.rule_index.table(op), functools.partial(self.kernel, op), needs_original)
+            self._hooks.wrap(op, self.router.resolver.table(op), functools.partial(self.kernel, op), needs_original)
 
 
 def _found(op: Op | str) -> Op:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from typing import Any
 
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError
 from autoshim.ops import families
 from autoshim.ops.call import Call, dtype_name

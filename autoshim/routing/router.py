@@ -10,7 +10,7 @@ import torch
 
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.dispatch.reroute import Reroute, Step, this_thread
 from autoshim.errors import AutoshimError, Unservable
 from autoshim.ops import families
@@ -20,8 +20,8 @@ from autoshim.reporting.ledger import Ledger
 from autoshim.routing import advice, retry, splitting
 from autoshim.routing.accounting import Accountant
 from autoshim.routing.plan import PlanCache
+from autoshim.routing.resolver import Candidate, Resolver
 from autoshim.routing.routes import cast, cpu, reshape, rewrite
-from autoshim.routing.rule_index import Candidate, RuleIndex
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -35,22 +35,22 @@ _IN_PIECES = Step("", "in pieces", _SPLIT)
 class Router:
     """Serves one backend, for kernel hooks and `ShimTensor` alike."""
 
-    def __init__(self, backend: Backend, rule_index: RuleIndex, ledger: Ledger, strict: bool = False) -> None:
+    def __init__(self, backend: Backend, resolver: Resolver, ledger: Ledger, strict: bool = False) -> None:
         self.backend = backend
-        self.rule_index = rule_index
+        self.resolver = resolver
         self.ledger = ledger
         self.strict = strict
         self.plans = PlanCache()
-        self._accountant = Accountant(rule_index, ledger, strict)
-        self.recorded = self._accountant.with_accounting
+        self._accountant = Accountant(resolver, ledger, strict)
+        self.with_accounting = self._accountant.with_accounting
         self._retried: dict[str, Rule] = {}
 
     def plan(self, call: Call, native: Kernel) -> Kernel:
         """The router's layer. `native` is the backend's own kernel."""
-        resolver, op = self.rule_index, call.op
+        resolver, op = self.resolver, call.op
         candidates = resolver.resolve(call)
         kernel = self._by_rules(call, [each for each in candidates if each.route != "kernel"], native)
-        if not resolver.observe and not op.is_plumbing and self.backend.watched and splitting.is_large(call):
+        if not resolver.observe and not op.is_memory_op and self.backend.watched and splitting.is_large(call):
             kernel = self._within_memory(call, kernel)
         return self._by_own_kernel(call, candidates[0], kernel) if candidates[0].route == "kernel" else kernel
 
@@ -59,7 +59,7 @@ class Router:
         backend, op, rule = self.backend, call.op, candidates[0].rule
         # The CPU has no kernel for a device-only op. And if autograd records the ops of a composite's formula, starting
         # again would run the program's saved-tensor hooks twice. So these formulas' ops go to the CPU one by one.
-        is_recorded = call.needs_grad and self.rule_index.table(op).is_above_autograd(op)
+        is_recorded = call.needs_grad and self.resolver.table(op).is_above_autograd(op)
         may_use_cpu = is_recorded or op.name in families.DEVICE_ONLY
         on_device = [(each, Step(op.family, each.route, rule, may_use_cpu)) for each in candidates[:-1]]
         routes, last_step = [each.route for each in candidates], Step(op.family, "cpu", rule)
@@ -90,7 +90,7 @@ class Router:
             call.require_one_device()
             return "cpu", reroute.run(last_step, on_cpu, (call, rule, reroute), {})
 
-        return self.recorded(op, rule, serve)
+        return self.with_accounting(op, rule, serve)
 
     def _by_rules(self, call: Call, candidates: list[Candidate], native: Kernel) -> Kernel:
         op, own = call.op, self._with_retry(call, native)
@@ -111,7 +111,7 @@ class Router:
             # A reshape or a cast under a rule with no conditions makes a call that the same rule matches again.
             route = rule and reroute.route_of(rule, family)
             is_its_own_call = (
-                rule and route and (op.is_plumbing or (route in ("reshape", "cast") and not rule.conditions))
+                rule and route and (op.is_memory_op or (route in ("reshape", "cast") and not rule.conditions))
             )
             return (own if is_its_own_call else kernel)(*args, **kwargs)
 
@@ -133,7 +133,7 @@ class Router:
             return "fallback", result
 
         if route == "fallback":
-            return self.recorded(op, rule, fall_back)
+            return self.with_accounting(op, rule, fall_back)
         if route == "error":
             return call.kernel(refuse)
         return None if route == "native" else self.first_that_serves(call, candidates)
@@ -143,7 +143,7 @@ class Router:
             launch = self._accountant.with_count(call.op, candidate.rule, candidate.implementations[0].kernel(call))
         except Unservable:
             return otherwise
-        if not self.rule_index.table(call.op).is_above_autograd(call.op):
+        if not self.resolver.table(call.op).is_above_autograd(call.op):
             return launch
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -156,7 +156,7 @@ class Router:
     def _with_retry(self, call: Call, native: Kernel) -> Kernel:
         """The backend's own kernel. If it raises, this call and later ones with the same key run on the CPU."""
         backend, op, ledger = self.backend, call.op, self.ledger
-        if self.rule_index.table(op).is_above_autograd(op):
+        if self.resolver.table(op).is_above_autograd(op):
             return native  # The program's hooks and modes run inside it, and each op that it calls has its own retry.
         on_cpu: Kernel | None = None
 
@@ -171,7 +171,7 @@ class Router:
                 call = Call(backend, op, args, kwargs)
                 if not retry.is_from_the_kernel(error, backend):
                     raise
-                if advice.is_fatal(error, backend) or op.is_plumbing:
+                if advice.is_fatal(error, backend) or op.is_memory_op:
                     advice.explained(error, call)
                     raise
                 rule = retry.rule_for(call, error)
@@ -209,7 +209,7 @@ class Router:
                 if axis is None or is_a_piece or not advice.is_out_of_memory(error, backend):
                     raise
             # Outside the handler, where the traceback no longer holds the temporaries.
-            return self.recorded(op, _SPLIT, serve)(*args, **kwargs)
+            return self.with_accounting(op, _SPLIT, serve)(*args, **kwargs)
 
         return kernel
 
@@ -217,5 +217,5 @@ class Router:
 def _plan_on_device(call: Call, candidate: Candidate) -> Kernel:
     call.require_one_device()
     if candidate.route == "rewrite":
-        return rewrite.plan(call, candidate.rule, candidate.implementations)
+        return rewrite.plan(call, candidate.implementations)
     return {"reshape": reshape, "cast": cast}[candidate.route].plan(call, candidate.rule)

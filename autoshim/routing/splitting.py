@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoshim.backend import require_fit
+from autoshim.backends.base import require_fit
 from autoshim.ops import families
 from autoshim.ops.call import Call, broadcast_shape, tensors_in
-from autoshim.routing import advice, results
+from autoshim.routing import advice
+from autoshim.routing.routes import results
 
 _SMALL = 1 << 18  # Elements. Smaller calls are not what fills a device, and are spared the check.
 

@@ -55,7 +55,9 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
 
     # A plan's key does not tell a CPU tensor from a meta tensor.
     return (
-        to_the_cpu if call.arguments["self"].device.type in ("cpu", "meta") else stand_ins.recorded(op, stand_in, serve)
+        to_the_cpu
+        if call.arguments["self"].device.type in ("cpu", "meta")
+        else stand_ins.with_accounting(op, stand_in, serve)
     )
 
 

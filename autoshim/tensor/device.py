@@ -16,8 +16,7 @@ from autoshim.errors import Unservable
 from autoshim.ops.call import Call, map_tensors, needs_grad, tensors_in
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
-from autoshim.routing import meta, results
-from autoshim.routing.routes import cpu
+from autoshim.routing.routes import cpu, meta, results
 from autoshim.tensor import host, packed_ops, packing, precision, rounding, shim, wrapping
 from autoshim.tensor.host import HostCopies
 from autoshim.tensor.shim import ShimTensor
@@ -80,7 +79,7 @@ def _on_values(stand_ins: StandIns, call: Call, stand_in: StandIn, dtypes: Dtype
         reroute.note = f"The device cannot compute it in the dtype that stores it. See: autoshim explain {op.family}"
         return "cpu", result
 
-    return stand_ins.recorded(op, stand_in, serve)
+    return stand_ins.with_accounting(op, stand_in, serve)
 
 
 def can_widen(stand_ins: StandIns, call: Call) -> bool:

@@ -19,8 +19,8 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.errors import Unservable
 from autoshim.ops import Op, families
 from autoshim.ops.call import Call, map_tensors, tensors_in
-from autoshim.routing import meta
 from autoshim.routing.plan import Level
+from autoshim.routing.routes import meta
 from autoshim.tensor import device, host, packing, pairs, precision, selection
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
@@ -37,8 +37,8 @@ def add_layers(stand_ins: StandIns) -> None:
     layers: dict[Op, Any] = {}
     if stand_ins.dtypes:
         candidates = installation.hooked | set(filter(_may_need_a_stand_in, installation.table.own))
-        layers |= dict.fromkeys((op for op in candidates if not op.is_view and not op.is_plumbing), _results)
-        layers |= dict.fromkeys((op for op in candidates if op.is_plumbing and _may_need_a_stand_in(op)), _results)
+        layers |= dict.fromkeys((op for op in candidates if not op.is_view and not op.is_memory_op), _results)
+        layers |= dict.fromkeys((op for op in candidates if op.is_memory_op and _may_need_a_stand_in(op)), _results)
         layers |= dict.fromkeys(map(ops.get, ("view.dtype", "view_as_complex", "complex", "polar")), _results)
         layers |= dict.fromkeys(map(ops.get, ("empty.memory_format", "empty_strided")), _allocation)
         layers[ops.get("scaled_dot_product_attention")] = _composite
@@ -138,7 +138,7 @@ def _results(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
     # Every kernel takes a float64 scalar, since that is what a Python number is.
     foreign = stand_ins.dtypes - {torch.float64}
     names = [name for name, x in call.arguments.items() if isinstance(x, Tensor) and x.is_cpu and x.dtype in foreign]
-    if not names or op.is_plumbing:
+    if not names or op.is_memory_op:
         return inner
     dtype = call.common_dtype
     return call.converting(dict.fromkeys(names, lambda x: x.to(dtype)), op)

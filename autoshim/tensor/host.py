@@ -13,8 +13,7 @@ from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
 from autoshim.rewrites.complex.basics import as_complex, as_real
-from autoshim.routing import results
-from autoshim.routing.routes import cpu
+from autoshim.routing.routes import cpu, results
 from autoshim.tensor import shim
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
@@ -25,7 +24,7 @@ class HostCopies(Reroute):
 
     def __init__(self, stand_ins: StandIns, reroute: Reroute, device: torch.device) -> None:
         super().__init__(reroute.backend, reroute.strict)
-        self.may_leave = reroute.may_leave
+        self.steps = reroute.steps
         self._stand_ins, self._reroute, self._device = stand_ins, reroute, device
 
     def to_host(self, tensor: Tensor) -> Tensor:
@@ -83,7 +82,7 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
     def serve(rule: Rule, reroute: Reroute, args: Any, kwargs: Any) -> tuple[str, Any]:
         return "host", run(stand_ins, Call(stand_ins.backend, op, args, kwargs), rule, reroute)
 
-    return stand_ins.recorded(op, stand_in, serve)
+    return stand_ins.with_accounting(op, stand_in, serve)
 
 
 def run(stand_ins: StandIns, call: Call, rule: Rule, reroute: Reroute) -> Any:

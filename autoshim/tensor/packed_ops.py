@@ -12,7 +12,7 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy.model import StandIn
-from autoshim.routing import results
+from autoshim.routing.routes import results
 from autoshim.tensor import packing, precision, shim
 from autoshim.tensor.stand_ins import StandIns
 
@@ -39,7 +39,7 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel | None:
     kernel = _on_bits(stand_ins, call) or _conversion(stand_ins, call) or _product_in_pieces(call)
     if kernel is None and writes_packed:
         kernel = call.kernel(functools.partial(_through_wide_copies, stand_ins))
-    return kernel and stand_ins.recorded(
+    return kernel and stand_ins.with_accounting(
         call.op, stand_in, lambda _, __, args, kwargs: ("cast", kernel(*args, **kwargs))
     )
 
@@ -138,5 +138,5 @@ def _through_wide_copies(stand_ins: StandIns, call: Call) -> Any:
         return copies[id(tensor)][1] if id(tensor) in copies else tensor
 
     result = call.replace(**{name: map_tensors(widened, call.arguments[name]) for name in call.written}).run()
-    results.deliver(*zip(*copies.values(), strict=True))
+    results.deliver([packed for packed, _ in copies.values()], [wide for _, wide in copies.values()])
     return results.returned(call, result)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from autoshim import ops, rewrites
 from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch.implementations import Implementation
 from autoshim.dispatch.reroute import Reroute
-from autoshim.errors import Unservable
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
-from autoshim.routing import results
-from autoshim.routing.routes import rewrite
+from autoshim.routing.resolver import Candidate
+from autoshim.routing.routes import results
 from autoshim.tensor import host, shim
 from autoshim.tensor.shim import Content, ShimTensor
 from autoshim.tensor.stand_ins import StandIns
@@ -28,41 +28,26 @@ def plan(stand_ins: StandIns, call: Call, involved: list[StandIn]) -> Kernel | N
     paired = next((stand_in for stand_in in involved if stand_in.is_paired), None)
     if paired is None or involved[0].store is None or any(map(shim.is_on_host, tensors_in(call.arguments.values()))):
         return None
-    if not any(map(rewrites.find, filter(None, (call, call.as_functional())))):
+    if not (formulas := rewrites.find(call)):
         return None
-    rule = next((rule for rule in stand_ins.router.rule_index.rules(call.op) if rule.matches(call)), None)
+    rule = next((rule for rule in stand_ins.router.resolver.rules(call.op) if rule.matches(call)), None)
     is_double = any(tensor.dtype == torch.float64 and tensor.dim() for tensor in call.inputs)
-    if is_double or (rule is not None and rule.route == "cpu"):
-        return on_the_cpu(stand_ins, call, paired)
+    stays = not is_double and (rule is None or rule.route != "cpu")
+    return by_formulas(stand_ins, call, paired, formulas if stays else ())
+
+
+def by_formulas(stand_ins: StandIns, call: Call, stand_in: StandIn, formulas: Sequence[Implementation]) -> Kernel:
+    """A kernel that tries the formulas, and then the CPU."""
     call.require_one_device()
-    op, formula = call.op, None
+    rule = stand_ins.rule_for(stand_in)
+    candidates = [Candidate("rewrite", rule, tuple(formulas))] if formulas else []
 
-    def serve(rule: Rule, reroute: Reroute, args: Any, kwargs: Any) -> tuple[str, Any]:
-        nonlocal formula
-        may_leave, reroute.may_leave = reroute.may_leave, False
-        try:
-            formula = formula or rewrite.plan(Call(stand_ins.backend, op, args, kwargs), rule)
-            return "rewrite", formula(*args, **kwargs)
-        except (Unservable, NotImplementedError):
-            pass
-        finally:
-            reroute.may_leave = may_leave
-        return _serve_on_the_cpu(stand_ins, op, rule, reroute, args, kwargs)
+    def on_cpu(call: Call, rule: Rule, reroute: Reroute) -> Any:
+        result = host.run(stand_ins, call, rule, reroute)
+        reroute.note = "autoshim has no formula for this call on complex numbers."
+        return result
 
-    return stand_ins.recorded(op, paired, serve)
-
-
-def on_the_cpu(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
-    call.require_one_device()
-    return stand_ins.recorded(call.op, stand_in, functools.partial(_serve_on_the_cpu, stand_ins, call.op))
-
-
-def _serve_on_the_cpu(
-    stand_ins: StandIns, op: ops.Op, rule: Rule, reroute: Reroute, args: Any, kwargs: Any
-) -> tuple[str, Any]:
-    result = host.run(stand_ins, Call(stand_ins.backend, op, args, kwargs), rule, reroute)
-    reroute.note = "autoshim has no formula for this call on complex numbers."
-    return "cpu", result
+    return stand_ins.router.first_that_serves(call, [*candidates, Candidate("cpu", rule)], on_cpu)
 
 
 def with_conj_and_neg_resolved(call: Call) -> Any:

@@ -14,8 +14,8 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch import hooks
 from autoshim.ops import Op
 from autoshim.ops.call import Call, tensors_in
-from autoshim.routing import results
 from autoshim.routing.installation import Installation
+from autoshim.routing.routes import results
 
 
 class Scope:
@@ -58,7 +58,7 @@ class Scope:
         if op.name in backend.uncallable:
             return lambda *args, **kwargs: results.into_outs(Call(backend, op, args, kwargs))
         installation.add_router(op.name.partition("::")[0])
-        table = installation.router.rule_index.table(op)
+        table = installation.router.resolver.table(op)
         composite = table.composite(op)
         key = table.key if op in table.own and not (composite and table.selects_backend(op)) else composite
         if key is None and op not in installation.hooked:
@@ -66,7 +66,7 @@ class Scope:
 
         def original(call: Call) -> Kernel:
             kernel = hooks.kernel_at(op, key) if key else hooks.backend_kernel(table.key, call)
-            is_exposed = any(form.name in backend.uncallable for form in op.forms)
+            is_exposed = any(form.name in backend.uncallable for form in op.variants)
             return functools.partial(_unwatched, kernel) if is_exposed else kernel
 
         return installation.kernel(op, original)

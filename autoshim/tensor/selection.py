@@ -14,7 +14,7 @@ from autoshim.dispatch import hooks
 from autoshim.ops import families
 from autoshim.ops.call import Call, tensors_in
 from autoshim.policy.model import StandIn
-from autoshim.routing import results
+from autoshim.routing.routes import results
 from autoshim.tensor import copies, device, host, pairs, precision, shim, views
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
@@ -24,7 +24,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
     op = call.op
     tensors = tensors_in(call.arguments.values())
     is_sparse = _makes_sparse(call) or any(tensor.layout != torch.strided for tensor in tensors)
-    composite = stand_ins.router.rule_index.table(op).composite(op)
+    composite = stand_ins.router.resolver.table(op).composite(op)
     # A CompositeImplicitAutograd op gets here only if autograd, which decomposes it, is skipped, as in inference mode.
     if composite == dispatch.IMPLICIT:
         if op.is_view and torch.is_inference_mode_enabled() and not dispatch.has_kernel(op.name, "ADInplaceOrView"):
@@ -70,7 +70,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
         return host.plan(stand_ins, call, needed)
     if paired := next((stand_in for stand_in in involved if stand_in.is_paired), None):
         is_composed = composite == dispatch.EXPLICIT
-        return hooks.kernel_at(op, composite) if is_composed else pairs.on_the_cpu(stand_ins, call, paired)
+        return hooks.kernel_at(op, composite) if is_composed else pairs.by_formulas(stand_ins, call, paired, ())
     return device.plan(stand_ins, call, involved[0])
 
 
@@ -130,7 +130,7 @@ def _by_dtype(stand_ins: StandIns, call: Call, tensors: list[Tensor]) -> list[St
         stand_in = stand_ins.stand_in(tensor.dtype, place, tensor.layout != torch.strided)
         if stand_in is not None and tensor.is_cpu and not stand_in.sparse:
             # A CPU operand is converted before it is uploaded, so it counts only if it decides the result's dtype.
-            stand_in = None if call.op.is_plumbing else stand_ins.stand_in(call.common_dtype, place)
+            stand_in = None if call.op.is_memory_op else stand_ins.stand_in(call.common_dtype, place)
         found.append(stand_in)
     return [stand_in for stand_in in found if stand_in is not None]
 

@@ -199,7 +199,7 @@ class ShimTensor(Tensor):
         )
 
 
-class _ShimParameter(ShimTensor, torch.nn.Parameter):  # type: ignore[misc]
+class _ShimParameter(ShimTensor, torch.nn.Parameter):
     """A base for mixing with a subclass of Parameter. It puts ShimTensor's methods before Parameter's."""
 
 

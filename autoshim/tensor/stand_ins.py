@@ -89,10 +89,14 @@ class StandIns:
 
         return adopt
 
-    def recorded(self, op: Op, stand_in: StandIn, serve: Callable[..., tuple[str, Any]]) -> Kernel:
+    def rule_for(self, stand_in: StandIn) -> Rule:
+        """The rule under which the report lists a stand-in's calls."""
+        return self._rules.get(stand_in) or self._rules.setdefault(stand_in, _rule_for(stand_in))
+
+    def with_accounting(self, op: Op, stand_in: StandIn, serve: Callable[..., tuple[str, Any]]) -> Kernel:
         """A kernel that runs `serve(rule, reroute, args, kwargs)`, and records it under the stand-in's rule."""
-        rule = self._rules.get(stand_in) or self._rules.setdefault(stand_in, _rule_for(stand_in))
-        return self.router.recorded(op, rule, functools.partial(serve, rule))
+        rule = self.rule_for(stand_in)
+        return self.router.with_accounting(op, rule, functools.partial(serve, rule))
 
 
 def _rule_for(stand_in: StandIn) -> Rule:

@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from support import ROOT, python, rand, script
 
 import autoshim
-from autoshim.diagnosis import missing_backports, versions
+from autoshim.diagnosis.commands import missing_backports, versions
 
 OWNERS = [torch, torch.nn, torch.nn.Module, F, torch.nn.utils, torch.nn.utils.rnn, torch.library, torch.compiler]
 OWNERS += [torch.utils.checkpoint, torch.utils.data.DataLoader, torch.serialization, torch.mps, importlib.metadata]

@@ -4,8 +4,8 @@ import pytest
 from support import script
 
 from autoshim.cli import main
-from autoshim.diagnosis import tracing
-from autoshim.diagnosis.trial import Target
+from autoshim.diagnosis.commands import tracing
+from autoshim.diagnosis.isolation.trial import Target
 
 pytestmark = pytest.mark.directml
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import python, script
 
-from autoshim.launch import journal
+from autoshim.reporting import journal
 
 # One trip to the CPU for each call of `trip`, on any backend.
 POLICY = '[[rule]]\nop = "tan"\nroute = "cpu"\n'

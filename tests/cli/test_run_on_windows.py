@@ -87,7 +87,8 @@ def test_a_process_that_outlives_the_program_and_holds_its_costs_does_not_fail_t
     source = """
         import os, subprocess, sys, time
         from subprocess import DEVNULL, PIPE
-        from autoshim.launch import job, journal
+        from autoshim.launch import job
+        from autoshim.reporting import journal
 
         if sys.argv[1:]:
             book = journal.Journal(job.Job.current().folder)

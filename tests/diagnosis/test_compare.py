@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autoshim.diagnosis.compare import compare, compare_call, is_random
+from autoshim.diagnosis.comparison.compare import compare, compare_call, is_random
 
 aten = torch.ops.aten
 t = torch.tensor

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from autoshim import ops
-from autoshim.diagnosis import spec
 from autoshim.diagnosis.crash import reproducer
-from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.isolation import spec
+from autoshim.diagnosis.isolation.spec import CallSpec
 
 SECRET = 123456.0
 MATRIX = torch.full((3, 4), SECRET)

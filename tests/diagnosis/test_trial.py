@@ -1,7 +1,7 @@
 import pytest
 
+from autoshim.diagnosis.isolation.trial import Target, attempt
 from autoshim.diagnosis.probe.case import Case
-from autoshim.diagnosis.trial import Target, attempt
 
 
 @pytest.mark.directml

@@ -8,7 +8,7 @@ import pytest
 from packaging.version import Version
 from support import python
 
-from autoshim.diagnosis import versions
+from autoshim.diagnosis.commands import versions
 
 
 def packages(**changed):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from autoshim.diagnosis.worker import Crashed, Worker, WorkerError
+from autoshim.diagnosis.isolation.worker import Crashed, Worker, WorkerError
 
 
 def test_a_worker_is_spawned_and_so_inherits_no_loaded_backend():

@@ -24,7 +24,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autoshim
-from autoshim import backends
+from autoshim.backends import discovery
 
 DTYPES = "float32 float16 bfloat16 float64 int64 int32 int16 int8 uint8 bool complex64 complex128".split()  # noqa: SIM905
 #: Long enough for a 16-bit sum to go wrong, and for the CPU's vector loops to leave a remainder.
@@ -180,7 +180,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    device = backends.load(os.environ.get("AUTOSHIM_TEST_DEVICE")).device()
+    device = discovery.load(os.environ.get("AUTOSHIM_TEST_DEVICE")).device()
     made = dict(calls(options))
     wanted = {key: _outcome(*call) for key, call in made.items()}
     differences = collections.defaultdict(dict)

@@ -26,8 +26,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from harm.programs import Program, Run, Unfair, write
 
 import autoshim
-from autoshim import backends
-from autoshim.diagnosis.worker import Crashed, Worker
+from autoshim.backends import discovery
+from autoshim.diagnosis.isolation.worker import Crashed, Worker
 from autoshim.routing.plan import PlanCache
 
 
@@ -38,8 +38,8 @@ class Failure(NamedTuple):
 
     def script(self):
         shown = re.match(r"t\d+(\.grad)?", self.problem)
-        header = ["from math import inf, nan", "import torch, torch.nn.functional as F, autoshim.backends"]
-        header += ["device = autoshim.backends.load().device()", "autoshim.enable()"]
+        header = ["from math import inf, nan", "import torch, torch.nn.functional as F, autoshim.backends.discovery"]
+        header += ["device = autoshim.backends.discovery.load().device()", "autoshim.enable()"]
         return "\n".join(
             [*header, *map(str, self.lines), *([f"print({shown[0]})"] if shown else []), f"# {self.problem}"]
         )
@@ -54,7 +54,7 @@ class Failure(NamedTuple):
 
 @functools.cache
 def _device():
-    return backends.load(os.environ.get("AUTOSHIM_TEST_DEVICE")).device()
+    return discovery.load(os.environ.get("AUTOSHIM_TEST_DEVICE")).device()
 
 
 @functools.cache

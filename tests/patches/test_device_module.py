@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import autoshim
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.patches.device_module.memory import Memory
 
 pytestmark = pytest.mark.usefixtures("out_of_tree")

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from autoshim import backends
+from autoshim.backends import discovery
 
 
 def collectives(device):
@@ -117,7 +117,7 @@ def synchronized_norm(device):
 
 
 def main():
-    device = backends.load().device()
+    device = discovery.load().device()
     dist.init_process_group()
     torch.manual_seed(dist.get_rank())
 

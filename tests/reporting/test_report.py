@@ -171,8 +171,8 @@ def test_at_exit_an_op_that_stayed_on_the_device_is_listed_only_on_request(full,
     script(tmp_path, '[[rule]]\nop = "lerp"\nroute = "rewrite"', "autoshim.toml")
     source = f"""
         import torch, autoshim
-        from autoshim import backends
-        device = backends.load({backend.name!r}).device()
+        from autoshim.backends import discovery
+        device = discovery.load({backend.name!r}).device()
         autoshim.enable(devices=[device], report="cost.json", full_report={full})
         x = torch.ones(2).to(device)
         x.lerp(x, 0.5)

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from autoshim import ops, rewrites
 from autoshim._torch import opinfo
 from autoshim.ops.call import Call
-from autoshim.rewrites.complex.basics import is_complex
 
 aten = torch.ops.aten
 
@@ -230,7 +229,7 @@ def recorded():
     calls = collections.defaultdict(list)
 
     def add(name, args, kwargs):
-        calls[name, is_complex(Call(None, ops.get(name), args, kwargs))].append((args, kwargs))
+        calls[name, Call(None, ops.get(name), args, kwargs).is_complex].append((args, kwargs))
 
     def record(overload, args, kwargs):
         if overload.name() in rewrites.table():

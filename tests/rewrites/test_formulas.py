@@ -13,25 +13,26 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import autoshim
 from autoshim import ops, rewrites
 from autoshim._torch import opinfo
-from autoshim.backend import Backend
-from autoshim.diagnosis.ties import ties_of
+from autoshim.backends.base import Backend
+from autoshim.backends.directml import DirectML
+from autoshim.backends.dlprim import Dlprim
+from autoshim.diagnosis.comparison.ties import ties_of
+from autoshim.dispatch.implementations import Kind
 from autoshim.errors import Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call
-from autoshim.policy import Rule
 from autoshim.rewrites import decompositions
-from autoshim.rewrites.complex.basics import is_complex
 from autoshim.routing.routes import rewrite
 from autoshim.routing.routes.cpu import run_on_host
 
-CORRECTED = ("directml", "dlprim")
+CORRECTED = {"directml": DirectML, "dlprim": Dlprim}
 
 # What these return after their first result is for their own backward, and differs between PyTorch's devices too.
 PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only", "_linalg_det")
 
 
 def by_rewrite(call):
-    return call.apply(rewrite.plan(call, Rule("rewrite", "Forced.")))
+    return call.apply(rewrite.plan(call, rewrites.find(call)))
 
 
 def outcome(run, call):
@@ -57,8 +58,8 @@ def _is_on_the_cpu(name):
 def overloads_by_backend():
     """The general formulas, and then each backend's corrections."""
     for folder in ("", *CORRECTED):
-        for name, formulas in sorted(rewrites.table(folder).items()):
-            kinds = {formula.when is is_complex for formula in formulas if (formula.backend or "") == folder}
+        for name, formulas in sorted(rewrites.table(CORRECTED.get(folder, Backend)).items()):
+            kinds = {formula.kind == Kind.COMPLEX_FORMULA for formula in formulas if (formula.backend or "") == folder}
             for of_complex in sorted(kinds) if _is_on_the_cpu(name) and ops.find(name) else ():
                 yield pytest.param(folder, name, of_complex, id=f"{folder}{'complex' * of_complex} {name}".strip())
 
@@ -94,7 +95,7 @@ def test_a_formula_of_pytorchs_calls_neither_a_prim_nor_its_own_op(name):
     for args, kwargs in recorded()[op.name, False]:
         call = Call(Backend("cpu", "cpu", "CPU"), op, args, kwargs)
         with opinfo.Watch(record):
-            call.apply(rewrites.find(call)[0])
+            call.apply(rewrites.find(call)[0].kernel)
     assert called
     assert [each for each in called if each == op.name or not each.startswith("aten::")] == []
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 from support import ROOT, python, script
 
-from autoshim import backends, ops
-from autoshim.backend import Backend
+from autoshim import ops
+from autoshim.backends import descriptors, messages
+from autoshim.backends.base import Backend
 from autoshim.ops.call import Call
-from autoshim.routing import advice, messages
+from autoshim.routing import advice
 
 DIRECTML = Backend("torch_directml", "privateuseone", "PrivateUse1")
 DIRECTML.folder = "directml"
@@ -114,9 +115,9 @@ def test_backward_works_on_a_backend_that_was_imported_after_the_first_one(tmp_p
     assert done.stdout.splitlines()[-1:] == ["[3.0, 3.0] [2.0, 2.0]"], done.stderr
 
 
-@pytest.mark.parametrize("backend_name", backends.MODULES)
+@pytest.mark.parametrize("backend_name", descriptors.MODULES)
 def test_the_docs_answer_a_search_for_each_known_message(backend_name):
     page = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8")
-    for message in messages.known(backends.MODULES[backend_name]):
+    for message in messages.known(descriptors.MODULES[backend_name].name):
         unsigned = set(map(str, message.hresult))  # The plugin prints a code in hex or with its sign.
         assert [word for word in message.spellings() if word not in unsigned and word.lower() not in page.lower()] == []

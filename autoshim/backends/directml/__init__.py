@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
-from autoshim.backends.directml import bits, copying, memory, native, outputs, queue, records, resizing
+from autoshim.backends.base import Backend
+from autoshim.backends.directml import bits, copying, corrections, memory, native, outputs, queue, records, resizing
+from autoshim.dispatch import implementations
 from autoshim.ops.call import Call
 
 _ALWAYS_HELD = frozenset(
@@ -24,6 +25,10 @@ class DirectML(Backend):
     bit_kernels = bits
     reserved = frozenset(native.reserved)
     uncallable = outputs.UNCALLABLE | outputs.CALLED_BY_THE_CPU
+
+    @staticmethod
+    def load_corrections() -> None:
+        implementations.load(corrections)
 
     def device(self) -> torch.device:
         return sys.modules[self.name].device()
@@ -48,7 +53,7 @@ class DirectML(Backend):
     def release_memory(self, device: torch.device) -> None:
         queue.release(device)
 
-    def twins(self) -> Mapping[str, Kernel]:
+    def original_kernels(self) -> Mapping[str, Kernel]:
         return {
             "aten::empty.memory_format": native.allocate,
             "aten::empty_strided": native.empty_strided,
@@ -60,7 +65,7 @@ class DirectML(Backend):
         }
 
     def adapt(self, call: Call, kernel: Kernel) -> Kernel:
-        return outputs.guard(call, kernel) if call.written and not call.op.is_plumbing else kernel
+        return outputs.guard(call, kernel) if call.written and not call.op.is_memory_op else kernel
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
         if not records.is_native(tensor):  # A rule on a composite op meets wrappers. A ShimTensor counts its own bytes.

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
-from autoshim.backend import span
+from autoshim.backends.base import span
 from autoshim.backends.directml import mirrors, native, queue
 from autoshim.backends.directml.records import locate
 from autoshim.backends.directml.regions import Region

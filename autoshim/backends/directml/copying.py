@@ -10,8 +10,8 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import span
-from autoshim.backends.directml import aliasing, converting, index_checks, native, regions
+from autoshim.backends.base import span
+from autoshim.backends.directml import aliasing, converting, native, regions
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.backends.directml.regions import Region
 
@@ -65,10 +65,7 @@ def download(tensor: Tensor) -> Tensor:
     size = span(tensor.shape, native.strides(tensor)) if base is None else base.numel()
     if size > tensor.numel() and is_movable(tensor):
         tensor = packed(tensor, tensor.dtype)
-    host = native.copy(host, tensor)
-    if index_checks.pending:
-        index_checks.raise_if_any_failed(tensor.device)
-    return host
+    return native.copy(host, tensor)
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import require_fit, span
+from autoshim.backends.base import require_fit, span
 from autoshim.errors import AutoshimError
 
 DEVICE_TYPE = "privateuseone"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autoshim.backend import span
+from autoshim.backends.base import span
 from autoshim.backends.directml import native
 
 #: A length, and the axis's stride in each of two tensors.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backend import span
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, converting, mirrors, native, regions, slicing
 from autoshim.backends.directml.records import locate
 from autoshim.backends.directml.regions import Region

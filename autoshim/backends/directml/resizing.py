@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backend import span
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, mirrors, native, records, reinterpreting
 from autoshim.backends.directml.slicing import Slice
 

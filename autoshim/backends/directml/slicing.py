@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import memory
-from autoshim.backend import span
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, copying, native, regions
 from autoshim.backends.directml.mirrors import Mirror
 from autoshim.backends.directml.records import locate

@@ -6,7 +6,9 @@ import functools
 
 import torch
 
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
+from autoshim.backends.dlprim import corrections
+from autoshim.dispatch import implementations
 
 DEVICE_TYPE = "ocl"
 
@@ -25,6 +27,10 @@ def device_count() -> int:
 
 class Dlprim(Backend):
     folder = "dlprim"
+
+    @staticmethod
+    def load_corrections() -> None:
+        implementations.load(corrections)
 
     def adapters(self) -> list[str]:
         return [f"OpenCL device {index}" for index in range(device_count())]  # Their names are not exposed.

@@ -14,13 +14,13 @@ from typing import Any
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.diagnosis import spec
-from autoshim.diagnosis.origins import Origin, Origins
-from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.isolation import spec
+from autoshim.diagnosis.isolation.spec import CallSpec
+from autoshim.diagnosis.watching.origins import Origin, Origins
 from autoshim.files import StrPath
-from autoshim.launch import mapped
 from autoshim.ops import Op
 from autoshim.ops.call import Call
+from autoshim.reporting import mapped
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
 
@@ -60,9 +60,9 @@ class Recording:
 def culprit(calls: Sequence[Entry]) -> Entry:
     """Of a dying thread's open calls, the one to blame."""
     # A view or a copy is only a step of the call that makes it, but an allocation dies of its own dtype.
-    working = [i for i, entry in enumerate(calls) if not entry.op.is_plumbing or _allocates(entry.op)]
+    working = [i for i, entry in enumerate(calls) if not entry.op.is_memory_op or _allocates(entry.op)]
     blamed = working[-1] if working else len(calls) - 1
-    if not calls[blamed].op.is_plumbing:
+    if not calls[blamed].op.is_memory_op:
         # A kernel answers for the calls that it makes. They may be nonsense, which a rule would only hide.
         blamed = next((i for i in working if calls[i].is_native), blamed)
     entry, caller = calls[blamed], calls[max(blamed - 1, 0)]
@@ -128,7 +128,7 @@ class Recorder:
         table = installation.table
         kernels = table.own | installation.hooked
         # These allocate their result before they reach a kernel, and a dtype can be fatal there already.
-        allocating = {form for op in kernels for form in op.forms if table.composite(form) == dispatch.STRUCTURED}
+        allocating = {form for op in kernels for form in op.variants if table.composite(form) == dispatch.STRUCTURED}
         selecting = filter(None, map(ops.find, dispatch.names_with_kernel(dispatch.BACKEND_SELECT)))
         factories = {
             op for op in selecting if op.name.startswith("aten::") and table.composite(op) == dispatch.EXPLICIT
@@ -136,7 +136,7 @@ class Recorder:
         for op in kernels | allocating | factories:
             if op.family not in _UNHOOKABLE or op in installation.hooked:
                 installation.hook(op, self._recorded, Level.PROGRAM)
-            if op in table.own and not op.is_plumbing:
+            if op in table.own and not op.is_memory_op:
                 installation.hook(op, self._marked, Level.NATIVE)
 
     def close(self) -> None:

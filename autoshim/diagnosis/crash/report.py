@@ -8,14 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from autoshim import backends
-from autoshim.diagnosis import spec
+from autoshim.backends import descriptors, messages
 from autoshim.diagnosis.crash.analysis import Crash
 from autoshim.diagnosis.crash.recorder import Entry
-from autoshim.diagnosis.origins import place
-from autoshim.diagnosis.spec import TensorSpec
+from autoshim.diagnosis.isolation import spec
+from autoshim.diagnosis.isolation.spec import TensorSpec
+from autoshim.diagnosis.watching.origins import place
 from autoshim.reporting.sites import Site
-from autoshim.routing import messages
 
 _LABEL_WIDTH = 12
 _TENSORS_SHOWN = 8
@@ -74,7 +73,9 @@ def _argument(name: str, value: Any) -> list[str]:
 
 
 def _meaning(crash: Crash, backend: str) -> list[str]:
-    if message := messages.find(crash.message, backends.MODULES.get(backend, "")):
+    if message := messages.find(
+        crash.message, descriptors.MODULES[backend].name if backend in descriptors.MODULES else ""
+    ):
         return [message.meaning, *filter(None, [message.advice])]
     if crash.was_killed:
         return ["It was stopped from outside. If not by you, then probably by the system, for lack of memory."]

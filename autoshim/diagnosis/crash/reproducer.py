@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from autoshim import backends, ops
-from autoshim.diagnosis.spec import CallSpec, TensorSpec
+from autoshim import ops
+from autoshim.backends import descriptors
+from autoshim.diagnosis.isolation.spec import CallSpec, TensorSpec
 
 _SECONDS = 120
 _ANY_BACKEND = "privateuseone"  # PyTorch takes this name for an out-of-tree device, whatever its own.
@@ -20,8 +21,8 @@ def script(call: CallSpec, backend: str) -> str:
     op = ops.get(call.op)
     namespace, _, name = op.name.partition("::")
     modules = dict.fromkeys(["torch", backend, namespace])
-    lines = [f"import {module}" for module in modules if module != "aten" and module not in backends.OPT_IN]
-    lines += ["", f'device = torch.device("{backend if backend in backends.OPT_IN else _ANY_BACKEND}", 0)']
+    lines = [f"import {module}" for module in modules if module != "aten" and module not in descriptors.OPT_IN]
+    lines += ["", f'device = torch.device("{backend if backend in descriptors.OPT_IN else _ANY_BACKEND}", 0)']
 
     def source(parameter: str, value: Any, variable: str) -> str:
         if isinstance(value, TensorSpec):

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from autoshim import ops
+from autoshim.diagnosis.isolation.trial import Fault, Target, round_trip
+from autoshim.diagnosis.isolation.worker import Crashed, WorkerError
 from autoshim.diagnosis.learn.rules import rules_for, stand_ins_for
 from autoshim.diagnosis.learn.search import Search
-from autoshim.diagnosis.trial import Fault, Target, round_trip
-from autoshim.diagnosis.worker import Crashed, WorkerError
 from autoshim.ops.call import dtype_name
 from autoshim.policy import to_toml
 from autoshim.reporting import progress
 
 _HELD_BY_ANY_DEVICE = {torch.float32, torch.int64, torch.bool}
 # Of the plumbing, a route can serve only those that make a new tensor from one other.
-_ROUTABLE_PLUMBING = ("clone", "_to_copy")
+_ROUTABLE_MEMORY_OPS = ("clone", "_to_copy")
 
 
 class Learner:
@@ -62,7 +62,7 @@ def by_op(faults: Iterable[Fault]) -> dict[str, list[Fault]]:
     groups = defaultdict(list)
     for fault in faults:
         op = ops.find(fault.call.op) if fault.call.op.startswith("aten::") else None  # Workers load no other library.
-        if op and (not op.is_plumbing or op.family in _ROUTABLE_PLUMBING):
+        if op and (not op.is_memory_op or op.family in _ROUTABLE_MEMORY_OPS):
             groups[op.label].append(fault)
     return groups
 

@@ -10,12 +10,12 @@ import torch
 
 from autoshim import ops
 from autoshim._torch.subclass import nested_tensors
-from autoshim.backend import Backend
-from autoshim.diagnosis import spec
-from autoshim.diagnosis.compare import CPU, Difference, compare, compare_call
+from autoshim.backends.base import Backend
+from autoshim.diagnosis.comparison.compare import CPU, Difference, compare, compare_call
+from autoshim.diagnosis.isolation import spec
+from autoshim.diagnosis.isolation.spec import CallSpec
+from autoshim.diagnosis.isolation.trial import Target, open_device
 from autoshim.diagnosis.learn.variants import shaped, with_extreme_values
-from autoshim.diagnosis.spec import CallSpec
-from autoshim.diagnosis.trial import Target, open_device
 from autoshim.ops.call import Call, tensors_in
 from autoshim.routing.routes.cpu import run_on_host
 

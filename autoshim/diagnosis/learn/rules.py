@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autoshim.diagnosis.isolation.trial import Outcome, Target
+from autoshim.diagnosis.isolation.worker import Worker
 from autoshim.diagnosis.learn.fit import Cause
 from autoshim.diagnosis.learn.predicates import as_when, dtypes_of
 from autoshim.diagnosis.learn.samples import Outcomes, Sample, causes_in, try_safely
 from autoshim.diagnosis.learn.search import Search
-from autoshim.diagnosis.trial import Outcome, Target
-from autoshim.diagnosis.worker import Worker
 from autoshim.ops.call import dtype_name
 from autoshim.policy import to_toml
 from autoshim.policy.values import listed

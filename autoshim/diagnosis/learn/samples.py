@@ -10,14 +10,14 @@ import torch
 
 from autoshim import ops
 from autoshim._torch.pytree import tree_map_only
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
+from autoshim.diagnosis.isolation.spec import TensorSpec
+from autoshim.diagnosis.isolation.trial import Outcome, Target, attempt
+from autoshim.diagnosis.isolation.worker import Worker
 from autoshim.diagnosis.learn import predicates
 from autoshim.diagnosis.learn.fit import Cause, Evidence, bits
 from autoshim.diagnosis.learn.predicates import Predicate
 from autoshim.diagnosis.learn.replay import Replay
-from autoshim.diagnosis.spec import TensorSpec
-from autoshim.diagnosis.trial import Outcome, Target, attempt
-from autoshim.diagnosis.worker import Worker
 from autoshim.ops.call import Call
 
 

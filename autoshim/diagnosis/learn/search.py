@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from random import Random
 
-from autoshim import backends, rewrites
-from autoshim.diagnosis import spec
+from autoshim import rewrites
+from autoshim.backends import descriptors, discovery
+from autoshim.diagnosis.isolation import spec
+from autoshim.diagnosis.isolation.trial import Fault, Outcome, Target
+from autoshim.diagnosis.isolation.worker import Crashed, Worker
 from autoshim.diagnosis.learn import variants
 from autoshim.diagnosis.learn.fit import Cause
 from autoshim.diagnosis.learn.replay import Replay, cpu_accepts, validated
 from autoshim.diagnosis.learn.samples import Outcomes, Sample, causes_in, try_safely
-from autoshim.diagnosis.trial import Fault, Outcome, Target
-from autoshim.diagnosis.worker import Crashed, Worker
 from autoshim.dispatch.implementations import Kind
 
 _BATCH = 80
@@ -29,8 +30,8 @@ class Search:
         self.thorough = thorough
         self.has_rewrite = any(
             formula.kind != Kind.COMPLEX_FORMULA
-            for folder in backends.MODULES.values()
-            for formula in rewrites.table(folder).get(label, ())
+            for descriptor in descriptors.DESCRIPTORS
+            for formula in rewrites.table(discovery.backend_class(descriptor)).get(label, ())
         )
         self.max_crashes = 6 if thorough else 3  #: In one batch.
         self.outcomes: Outcomes = {}

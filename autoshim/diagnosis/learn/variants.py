@@ -13,7 +13,7 @@ import torch
 
 from autoshim import ops
 from autoshim._torch.pytree import tree_map_only
-from autoshim.diagnosis.spec import CallSpec, TensorSpec
+from autoshim.diagnosis.isolation.spec import CallSpec, TensorSpec
 from autoshim.ops import families
 
 _DTYPES = (

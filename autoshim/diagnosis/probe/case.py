@@ -14,8 +14,8 @@ import torch
 from autoshim._torch.opinfo import Watch
 from autoshim._torch.pytree import tree_leaves, tree_map
 from autoshim._torch.subclass import nested_tensors
-from autoshim.diagnosis.compare import CPU, Difference, Tolerance, compare, is_random
-from autoshim.diagnosis.ties import Ties, ties_of
+from autoshim.diagnosis.comparison.compare import CPU, Difference, Tolerance, compare, is_random
+from autoshim.diagnosis.comparison.ties import Ties, ties_of
 
 Layout = Literal["plain", "strided", "offset", "transposed", "expanded"]
 Form = Literal["forward", "backward", "in-place", "out", "out-empty", "arguments"]

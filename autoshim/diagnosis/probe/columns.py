@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from autoshim.diagnosis.compare import Tolerance, tolerance_for
+from autoshim.diagnosis.comparison.compare import Tolerance, tolerance_for
 from autoshim.diagnosis.probe import variations
 from autoshim.diagnosis.probe.case import Form, Layout
 

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from autoshim.diagnosis.isolation.trial import Outcome, Target, attempt, round_trip
+from autoshim.diagnosis.isolation.worker import Crashed, Worker
 from autoshim.diagnosis.probe import oracle
 from autoshim.diagnosis.probe.columns import COLUMNS
 from autoshim.diagnosis.probe.results import Key, Result, Results
-from autoshim.diagnosis.trial import Outcome, Target, attempt, round_trip
-from autoshim.diagnosis.worker import Crashed, Worker
 from autoshim.errors import AutoshimError
 
 T = TypeVar("T")

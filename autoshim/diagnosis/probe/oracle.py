@@ -9,7 +9,7 @@ import torch
 
 from autoshim._torch import opinfo
 from autoshim._torch.subclass import nested_tensors
-from autoshim.diagnosis.compare import Tolerance, tolerance_for
+from autoshim.diagnosis.comparison.compare import Tolerance, tolerance_for
 from autoshim.diagnosis.probe.case import Case, OnHost
 from autoshim.diagnosis.probe.columns import COLUMNS
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autoshim import files
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError, PolicyError
 from autoshim.policy import Policy, editor, reader, to_toml
 from autoshim.policy.model import FORMAT

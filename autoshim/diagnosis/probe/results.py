@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from autoshim import files
-from autoshim.diagnosis.trial import Outcome, Status
+from autoshim.diagnosis.isolation.trial import Outcome, Status
 from autoshim.errors import AutoshimError
 
 Key = tuple[str, str, int]  #: Op, column and the sample's number.

@@ -6,12 +6,12 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from autoshim.diagnosis.isolation.trial import Fault, Target, trace
 from autoshim.diagnosis.learn.learner import by_op
 from autoshim.diagnosis.learn.rules import rules_for, stand_ins_for
 from autoshim.diagnosis.learn.search import Search
 from autoshim.diagnosis.probe.measure import Suite, WorkerPair
 from autoshim.diagnosis.probe.results import Key, Result, Results
-from autoshim.diagnosis.trial import Fault, Target, trace
 
 _MAX_ROUNDS = 12
 _MAX_TRACES = 3  # Of one sample, which can hold several faults.

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim._torch.pytree import tree_map_only
-from autoshim.backend import Backend
-from autoshim.diagnosis.compare import CPU, Difference, compare_call, is_random
-from autoshim.diagnosis.spec import CallSpec, TensorSpec
+from autoshim.backends.base import Backend
+from autoshim.diagnosis.comparison.compare import CPU, Difference, compare_call, is_random
+from autoshim.diagnosis.isolation.spec import CallSpec, TensorSpec
 from autoshim.diagnosis.verify import tolerance
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.routing.routes.cpu import run_on_host

@@ -20,7 +20,7 @@ _JITTERED_RUNS = 4
 def without_rounding(call: Call, actual: list[Tensor], expected: list[Tensor], rerun: Rerun) -> list[Tensor]:
     """The device's results, with the CPU's value for each element that is as good. All of them are on the CPU."""
     is_as_good: Callable[[Tensor, Tensor, Tensor], Tensor]
-    if call.op.is_plumbing:
+    if call.op.is_memory_op:
         runs, is_as_good = [[call.inputs[-1]]], _is_undefined
     elif call.op.is_pointwise:
         runs, is_as_good = [rerun(_nudging(call.inputs[0], steps)) for steps in (-2, 2)], _is_next_to_a_step

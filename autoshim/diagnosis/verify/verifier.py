@@ -15,10 +15,10 @@ import torch
 
 from autoshim._torch import dispatch, observing
 from autoshim._torch.dispatch import Kernel
-from autoshim.diagnosis.compare import Difference
-from autoshim.diagnosis.origins import Origin, Origins
-from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.comparison.compare import Difference
+from autoshim.diagnosis.isolation.spec import CallSpec
 from autoshim.diagnosis.verify.reference import Reference
+from autoshim.diagnosis.watching.origins import Origin, Origins
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
@@ -70,10 +70,10 @@ class Verifier:
         def wraps_out(op: Op) -> bool:
             """Its kernel only calls the `out=` form, where the router and the backend's kernel are."""
             is_structured = installation.table.composite(op) == dispatch.STRUCTURED and op not in installation.table.own
-            return is_structured and installation.backend.uncallable.isdisjoint(form.name for form in op.forms)
+            return is_structured and installation.backend.uncallable.isdisjoint(form.name for form in op.variants)
 
         for op in installation.table.own | installation.hooked:
-            if (not op.is_plumbing or op.family in _COPIES) and not (self._level < Level.ROUTER and wraps_out(op)):
+            if (not op.is_memory_op or op.family in _COPIES) and not (self._level < Level.ROUTER and wraps_out(op)):
                 installation.hook(op, self._checked, self._level)
 
     def _checked(self, call: Call, inner: Kernel) -> Kernel:

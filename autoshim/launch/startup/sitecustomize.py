@@ -56,14 +56,15 @@ class _TorchWatcher:
         sys.meta_path.remove(self)
         try:
             _import_autoshim()
-            from autoshim import api, backends, session
+            from autoshim import api, session
+            from autoshim.backends import descriptors, discovery
 
             if session.session.job.as_cuda:
-                backends.to_present_as_cuda(session.session.job.as_cuda)
+                discovery.to_present_as_cuda(session.session.job.as_cuda)
         except Exception as error:  # This Python or its torch is too old, or it lacks a dependency or the backend.
             print(f"autoshim: {sys.executable} runs without the shim: {error}", file=sys.stderr)
             return
-        if unfinished.isdisjoint(backends.MODULES):
+        if unfinished.isdisjoint(descriptors.MODULES):
             session.session.job.watch_for_abort()
             api.enable()
         else:

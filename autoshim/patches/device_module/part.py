@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 
 Device = torch.device | str | int | None
 

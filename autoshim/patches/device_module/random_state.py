@@ -16,7 +16,7 @@ from torch import Tensor
 
 from autoshim._torch import devices, dispatch, subclass
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.ops.call import Call
 from autoshim.patches.device_module.part import Device, Part
 from autoshim.routing.installation import Installation

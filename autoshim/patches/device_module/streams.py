@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autoshim._torch import devices
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.patches.device_module.part import Device, Part
 
 

@@ -23,7 +23,7 @@ from autoshim.routing.plan import Level
 
 
 def install(installation: Installation) -> None:
-    backend, table, resolver = installation.backend, installation.table, installation.router.rule_index
+    backend, table, resolver = installation.backend, installation.table, installation.router.resolver
     pending = PendingChecks(backend)
     backend.after_read = pending.raise_if_any_failed
 

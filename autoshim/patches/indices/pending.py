@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.dispatch.reroute import unreported
 from autoshim.errors import DeviceIndexError
 from autoshim.patches.indices.bounds import Bounds

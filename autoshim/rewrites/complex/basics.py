@@ -7,24 +7,15 @@ import functools
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import Kind, implements
 from autoshim.errors import Unservable
-from autoshim.ops import families
-from autoshim.ops.call import Call, tensors_in
 from autoshim.rewrites.basics import clone, constant, dtype_and_device, scalar_tensor
-from autoshim.rewrites.registry import rewrite
 
 Operand = Tensor | complex
 Parts = tuple[Tensor, Tensor]
 
 
-def is_complex(call: Call) -> bool:
-    values = call.arguments.values()
-    dtypes = [call.arguments.get("dtype"), *(tensor.dtype for tensor in tensors_in(values))]
-    makes_one = call.op.family in families.MAKING_COMPLEX or complex in map(type, values)
-    return makes_one or any(dtype is not None and dtype.is_complex for dtype in dtypes)
-
-
-formula = functools.partial(rewrite, when=is_complex)
+formula = functools.partial(implements, kind=Kind.COMPLEX_FORMULA)
 
 
 def is_real(operand: Operand) -> bool:

@@ -10,8 +10,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.ops import families
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
-from autoshim.routing import meta
-from autoshim.routing.routes import variants
+from autoshim.routing.routes import meta, variants
 from autoshim.routing.routes.variants import Variant
 
 # Each holds every value of the one before. Nothing is narrowed unless a rule says `to`.

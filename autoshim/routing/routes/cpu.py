@@ -13,7 +13,7 @@ from autoshim.errors import StrictError, Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.policy import Rule
-from autoshim.routing import meta, results
+from autoshim.routing.routes import meta, results
 
 # They replace all of `self`, so its old values need not cross.
 _OVERWRITING = ("fill", "zero", "copy", "uniform", "normal", "random", "exponential", "cauchy", "log_normal")
@@ -23,7 +23,7 @@ _TRIED_ELEMENTS = 1 << 24
 
 
 def serve(call: Call, rule: Rule, reroute: Reroute) -> Any:
-    if reroute.strict and reroute.may_leave and _may_be_a_mistake(call):
+    if reroute.strict and reroute.may_use_cpu and _may_be_a_mistake(call):
         _run_on_copies(call, reroute)
     require_allowed(call, rule, reroute)
     result, copies = _run_on_copies(call, reroute)
@@ -59,7 +59,7 @@ def _run_on_copies(call: Call, reroute: Reroute) -> tuple[Any, dict[int, Tensor]
 
 def require_allowed(call: Call, rule: Rule, reroute: Reroute) -> None:
     """Raise unless the call may leave the device."""
-    if not reroute.may_leave:
+    if not reroute.may_use_cpu:
         raise Unservable(f"it needs {call.op.label}, which runs on the CPU")
     if reroute.strict:
         raise StrictError(f"{call} would run on the CPU, which strict forbids. {reroute.note or rule.reason}")
@@ -87,7 +87,7 @@ def run_on_host(call: Call) -> Any:
     if name == "aten::convolution_backward_overrideable":
         grad_output, source, weight, *rest = arguments.values()
         return ops.get("convolution_backward")(grad_output, source, weight, [grad_output.shape[1]], *rest)
-    return call.apply(rewrites.find(call)[-1]) if name in families.DEVICE_ONLY else call.run()
+    return call.apply(rewrites.find(call)[-1].kernel) if name in families.DEVICE_ONLY else call.run()
 
 
 def count_fallback(call: Call, result: Any, reroute: Reroute) -> None:

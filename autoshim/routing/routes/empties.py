@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.dispatch.reroute import is_recorded
+from autoshim.dispatch.reroute import needs_differentiable_copy
 from autoshim.errors import Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call, map_tensors, tensors_in
@@ -23,7 +23,7 @@ def plan(call: Call) -> Kernel:
     op, device = call.op, call.device
     if op.written or (op.has_tag(torch.Tag.dynamic_output_shape) and _may_count(call)):
         raise Unservable("values decide its result")
-    if any(map(is_recorded, call.inputs)):
+    if any(map(needs_differentiable_copy, call.inputs)):
         raise Unservable("a new tensor would have no gradient")
     try:
         blank = call.replace(**{name: map_tensors(_zeros, call.arguments[name]) for name in op.tensor_inputs}).run()

@@ -9,23 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from autoshim import rewrites
 from autoshim._torch.dispatch import Kernel
-from autoshim.dispatch import implementations
 from autoshim.dispatch.implementations import Implementation
 from autoshim.errors import Unservable
 from autoshim.ops import Op
 from autoshim.ops.call import Call
-from autoshim.policy import Rule
-from autoshim.routing import meta, results
-from autoshim.routing.routes import empties
+from autoshim.routing.routes import empties, meta, results
 
 
-def plan(call: Call, rule: Rule, formulas: Sequence[Implementation] | None = None) -> Kernel:
+def plan(call: Call, formulas: Sequence[Implementation]) -> Kernel:
     """A formula for the call's own overload serves it directly. One for the functional variant serves any variant."""
-    if formulas is None:
-        rewrites.table(call.backend.folder)
-        formulas = [each for each in implementations.formulas(call.op, call.backend.folder) if each.accepts(call)]
     op, functional, is_empty = call.op, call.as_functional(), call.has_empty_operand
     direct = None if functional is call or is_empty else _as_one_kernel(op, formulas)
     if direct is not None and op.outs:  # A factory, whose formula learns its dtype and device from `out=`.

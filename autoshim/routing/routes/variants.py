@@ -9,7 +9,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
 from autoshim.policy import Rule
-from autoshim.routing import meta, results
+from autoshim.routing.routes import meta, results
 
 #: Another call that computes the same, and how to turn its results into the original's.
 Variant = tuple[Call, Callable[[Any], Any]]

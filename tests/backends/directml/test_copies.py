@@ -150,7 +150,7 @@ def test_float64_is_copied_on_a_device_that_cannot_compute_with_it(tmp_path):
     program = """
         import autoshim, torch, torch_directml
         autoshim.enable(builtin=False)
-        backend = autoshim.backends.loaded()
+        backend = autoshim.backends.discovery.loaded()
         x = backend.to_device(torch.zeros(2, 2, dtype=torch.float64), torch_directml.device())
         column = x[1:, 1]
         backend.write(column, torch.tensor([0.1], dtype=torch.float64))

@@ -9,6 +9,7 @@ from support import assert_same_as_cpu, rand
 
 import autoshim
 from autoshim import ops, rewrites
+from autoshim.backends.directml import DirectML
 
 pytestmark = pytest.mark.directml
 
@@ -64,4 +65,4 @@ def test_a_correction_belongs_to_the_shipped_policy(device, enable):
 
 def test_every_formula_names_an_op_that_exists():
     pytest.importorskip("torchvision")
-    assert [name for name in rewrites.table("directml") if not ops.family(ops.family_of(name))] == []
+    assert [name for name in rewrites.table(DirectML) if not ops.family(ops.family_of(name))] == []

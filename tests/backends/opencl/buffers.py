@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoshim import ops
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.backends.dlprim import kernels
 from autoshim.ops.call import Call
 

@@ -8,8 +8,8 @@ from support import assert_same_as_cpu, rand, with_gradients
 from autoshim import ops
 from autoshim.diagnosis.crash import analysis, recorder, report
 from autoshim.diagnosis.crash.recorder import Entry
-from autoshim.diagnosis.origins import Origin
-from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.isolation.spec import CallSpec
+from autoshim.diagnosis.watching.origins import Origin
 from autoshim.launch.process import Ending
 from autoshim.routing.plan import Level
 from autoshim.session import session

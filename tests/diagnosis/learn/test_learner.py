@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from autoshim import ops
+from autoshim.diagnosis.isolation.spec import CallSpec, TensorSpec
+from autoshim.diagnosis.isolation.trial import Fault, Target
 from autoshim.diagnosis.learn.learner import Learner
-from autoshim.diagnosis.spec import CallSpec, TensorSpec
-from autoshim.diagnosis.trial import Fault, Target
 from autoshim.policy import reader
 
 

@@ -7,11 +7,11 @@ import torch
 from support import rand
 
 from autoshim.cli import main
+from autoshim.diagnosis.isolation.trial import Target, attempt, trace
 from autoshim.diagnosis.learn import learner
 from autoshim.diagnosis.learn.fit import Evidence, bits
 from autoshim.diagnosis.learn.predicates import Predicate
 from autoshim.diagnosis.probe.case import Case
-from autoshim.diagnosis.trial import Target, attempt, trace
 from autoshim.policy import reader
 
 HIGH, NEGATIVE, HALF = (

@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from autoshim.cli import main
+from autoshim.diagnosis.isolation.trial import Target, backend_of
+from autoshim.diagnosis.isolation.worker import Worker
 from autoshim.diagnosis.probe import measure, oracle
 from autoshim.diagnosis.probe.output import Output
-from autoshim.diagnosis.trial import Target, backend_of
-from autoshim.diagnosis.worker import Worker
 from autoshim.errors import AutoshimError
 from autoshim.policy import reader, to_toml
 

@@ -5,11 +5,11 @@ import dataclasses
 
 import pytest
 
+from autoshim.diagnosis.isolation.trial import Outcome, Target
 from autoshim.diagnosis.probe import summary
 from autoshim.diagnosis.probe.columns import MEASURE
 from autoshim.diagnosis.probe.measure import Selection, Suite, WorkerPool
 from autoshim.diagnosis.probe.results import Results
-from autoshim.diagnosis.trial import Outcome, Target
 from autoshim.errors import AutoshimError
 
 

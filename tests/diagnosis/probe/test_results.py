@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from autoshim.diagnosis.isolation.trial import Outcome
 from autoshim.diagnosis.probe import summary
 from autoshim.diagnosis.probe.results import Result, Results
-from autoshim.diagnosis.trial import Outcome
 from autoshim.errors import AutoshimError
 
 SETTINGS = {"backend": "some_backend 1.0", "seed": 0}

@@ -17,10 +17,10 @@ from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native
 from autoshim.backends.directml.records import is_native, shares_a_buffer
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call, broadcast_shape
 from autoshim.rewrites.basics import Operand, dtype_and_device, item
-from autoshim.rewrites.registry import rewrite
 
 _add, _mul, _div, _and, _or, _xor = (
     dispatch.backend_kernel(ops.get(name).overload, "PrivateUse1")
@@ -78,18 +78,22 @@ def _sub(minuend: Operand, subtrahend: Operand, alpha: float, out: Tensor | None
     return _apply(_add, minuend, _apply(_mul, subtrahend, -1), out=out)
 
 
-rewrite("sub.Tensor", "sub.out", when=_is_on_bytes, backend="directml")(_sub)
+implements("sub.Tensor", "sub.out", when=_is_on_bytes, backend="directml")(_sub)
 for _name, _kernel in {"add": _add, "mul": _mul, "bitwise_and": _and, "bitwise_or": _or, "bitwise_xor": _xor}.items():
     _overloads = f"{_name}.Tensor", f"{_name}.Tensor_out" if "bitwise" in _name else f"{_name}.out"
-    rewrite(*_overloads, when=_is_on_bytes, backend="directml")(functools.partial(_apply, _kernel))
+    implements(*_overloads, when=_is_on_bytes, backend="directml")(functools.partial(_apply, _kernel))
 
 
-@rewrite("bitwise_left_shift.Tensor", "__lshift__.Tensor", "__lshift__.Scalar", when=_is_on_bytes, backend="directml")
+@implements(
+    "bitwise_left_shift.Tensor", "__lshift__.Tensor", "__lshift__.Scalar", when=_is_on_bytes, backend="directml"
+)
 def left_shift(tensor: Operand, places: Operand) -> Tensor:
     return _shift(tensor, places, "left")
 
 
-@rewrite("bitwise_right_shift.Tensor", "__rshift__.Tensor", "__rshift__.Scalar", when=_is_on_bytes, backend="directml")
+@implements(
+    "bitwise_right_shift.Tensor", "__rshift__.Tensor", "__rshift__.Scalar", when=_is_on_bytes, backend="directml"
+)
 def right_shift(tensor: Operand, places: Operand) -> Tensor:
     return _shift(tensor, places, "signed" if dtype_and_device([tensor, places])[0].is_signed else "unsigned")
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import constant, upcast, where
 from autoshim.rewrites.cuda_dtypes import nms
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.tables import table
 
 _OUTSIDE = -4.0  # A sample here counts as zero.
@@ -45,7 +45,7 @@ def _in_pixels(rois: Tensor, scale: float, height: int, width: int, sampling_rat
     return torch.cat([rois[:, :1], start, end], 1)
 
 
-@rewrite("torchvision::roi_align", backend="directml")
+@implements("torchvision::roi_align", backend="directml")
 def roi_align(image: Tensor, rois: Tensor, scale: float, *settings: Any) -> Tensor:
     if image.dim() != 4 or image.dtype != rois.dtype:
         raise Unservable("the image does not suit the boxes")
@@ -54,7 +54,7 @@ def roi_align(image: Tensor, rois: Tensor, scale: float, *settings: Any) -> Tens
     return natively("torchvision::roi_align", upcast(image), boxes, 1.0, *pooled, sampling_ratio, False).to(image.dtype)
 
 
-@rewrite("torchvision::_roi_align_backward", backend="directml")
+@implements("torchvision::_roi_align_backward", backend="directml")
 def roi_align_backward(grad: Tensor, rois: Tensor, scale: float, *settings: Any) -> Tensor:
     *sizes, sampling_ratio, aligned = settings
     boxes = _in_pixels(rois, scale, sizes[-2], sizes[-1], sampling_ratio, aligned)
@@ -63,4 +63,4 @@ def roi_align_backward(grad: Tensor, rois: Tensor, scale: float, *settings: Any)
 
 
 # The plugin's kernel only copies to the CPU. It is above autograd, where a rule reaches it only by replacing it.
-rewrite("torchvision::nms", backend="directml")(nms)
+implements("torchvision::nms", backend="directml")(nms)

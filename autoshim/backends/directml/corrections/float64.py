@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.basics import constant, indicator, where
-from autoshim.rewrites.registry import rewrite
 
 _ONE = 2**52  # The implicit bit of a significand.
 
 
-@rewrite("reciprocal", when=lambda call: call.arguments["self"].dtype == torch.float64, backend="directml")
+@implements("reciprocal", when=lambda call: call.arguments["self"].dtype == torch.float64, backend="directml")
 def reciprocal(tensor: Tensor) -> Tensor:
     """Correctly rounded, by long division of the significand in int64. Subnormal numbers count as zero."""
     bits = tensor.reshape(-1).view(torch.int64)

@@ -10,8 +10,8 @@ from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim.backends.directml import aliasing
 from autoshim.backends.directml.records import is_native, is_window, shares_a_buffer
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.indexing import fills_rows, index_copy_, scatter_3d_
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.subscripts import index_put_, overwrites_rows
 
 # Given another view of its input for `out=`, the kernel works in place.
@@ -27,5 +27,5 @@ def _write(rows: Tensor, index: Tensor, source: Tensor) -> Tensor:
     return rows
 
 
-rewrite("index_copy_", when=fills_rows, backend="directml")(functools.partial(index_copy_, write=_write))
-rewrite("_index_put_impl_", when=overwrites_rows, backend="directml")(functools.partial(index_put_, write=_write))
+implements("index_copy_", when=fills_rows, backend="directml")(functools.partial(index_copy_, write=_write))
+implements("_index_put_impl_", when=overwrites_rows, backend="directml")(functools.partial(index_put_, write=_write))

@@ -9,9 +9,9 @@ from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim.backends.directml import native
 from autoshim.backends.directml.records import is_native
+from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
-from autoshim.rewrites.registry import rewrite
 
 _index_select = dispatch.backend_kernel(ops.get("index_select.out").overload, "PrivateUse1")
 
@@ -22,7 +22,7 @@ def _picks_rows(call: Call) -> bool:
     return is_one_index and table.dim() > 0 and index.device == table.device and index.numel() * table.numel() > 0
 
 
-@rewrite("index.Tensor", when=_picks_rows, backend="directml")
+@implements("index.Tensor", when=_picks_rows, backend="directml")
 def look_up(table: Tensor, indices: list[Tensor]) -> Tensor:
     rows, index = table.reshape(len(table), -1), indices[0].reshape(-1)
     if not (is_native(rows) and is_native(index)):

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from autoshim.backends.directml import copying, native
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
 from autoshim.rewrites.basics import flatten_around
 from autoshim.rewrites.normalization import training_batch_norm
-from autoshim.rewrites.registry import rewrite
 
 _packer = functools.lru_cache(maxsize=256)(copying.packer)
 
@@ -39,7 +39,7 @@ def _in_float32(name: str, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 for _name in ("native_group_norm", "native_layer_norm"):
-    rewrite(_name, when=_is_half, backend="directml")(functools.partial(_in_float32, _name))
+    implements(_name, when=_is_half, backend="directml")(functools.partial(_in_float32, _name))
 
 
 def _trains_in_half(call: Call) -> bool:
@@ -47,10 +47,10 @@ def _trains_in_half(call: Call) -> bool:
 
 
 # It works on one float32 copy of the input, where the kernel would hold four.
-rewrite("native_batch_norm", when=_trains_in_half, backend="directml")(training_batch_norm)
+implements("native_batch_norm", when=_trains_in_half, backend="directml")(training_batch_norm)
 
 
-@rewrite("native_batch_norm", backend="directml")
+@implements("native_batch_norm", backend="directml")
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics_then_settings: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,7 +67,7 @@ def batch_norm(
     return result.view(x.shape), mean.view(mean.numel()), rstd.view(rstd.numel())
 
 
-@rewrite("native_batch_norm_backward", backend="directml")
+@implements("native_batch_norm_backward", backend="directml")
 def batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     *parameters, mean, rstd, training, eps, output_mask = rest
     grad, rows, rstd, *parameters = _upcast_all(flatten_around(grad, 1), flatten_around(x, 1), rstd, *parameters)

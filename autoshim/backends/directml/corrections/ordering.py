@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.rewrites.basics import (
     Operand,
@@ -25,7 +26,6 @@ from autoshim.rewrites.basics import (
     wrap_dim,
 )
 from autoshim.rewrites.reductions import Dims, all_, any_, reduced_dims
-from autoshim.rewrites.registry import rewrite
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -72,17 +72,17 @@ def _compare(name: str, first: Operand, second: Operand) -> Tensor:
 
 
 for _name in ("lt", "le", "gt", "ge"):
-    rewrite(f"{_name}.Tensor", f"{_name}.Scalar", backend="directml")(functools.partial(_compare, _name))
+    implements(f"{_name}.Tensor", f"{_name}.Scalar", backend="directml")(functools.partial(_compare, _name))
 
 
-@rewrite("sort.stable", backend="directml")
+@implements("sort.stable", backend="directml")
 def sort(tensor: Tensor, stable: bool | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
     places = natively("sort.stable", _sort_keys(rows), stable=True, dim=1, descending=descending)[1]
     return rows.gather(1, places).view(tensor.shape), places.view(tensor.shape)
 
 
-@rewrite("topk", when=lambda call: call.arguments["k"] > 0, backend="directml")
+@implements("topk", when=lambda call: call.arguments["k"] > 0, backend="directml")
 def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
     dim = wrap_dim(dim, tensor)
     rows, shape = flatten_around(tensor, dim), with_size(tensor.shape, dim, k)[: tensor.dim()]
@@ -90,14 +90,14 @@ def topk(tensor: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple
     return rows.gather(1, places).view(shape), places.view(shape)
 
 
-@rewrite("argmax", backend="directml")
+@implements("argmax", backend="directml")
 def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     rows = tensor.reshape(1, -1, 1) if dim is None else flatten_around(tensor, wrap_dim(dim, tensor))
     places = by_rows(lambda part: natively("argmax", _keys_for_argmax(part), 1), rows, 2 * rows.nbytes)
     return places.view(reduced_shape(tensor, reduced_dims(tensor, dim), keepdim))
 
 
-@rewrite("amax", when=lambda call: call.arguments["self"].is_floating_point(), backend="directml")
+@implements("amax", when=lambda call: call.arguments["self"].is_floating_point(), backend="directml")
 def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     """The sum of the magnitudes is NaN exactly where a value is."""
     dims = reduced_dims(tensor, dim)
@@ -106,6 +106,6 @@ def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 
 
 for _name, _formula in (("any", any_), ("all", all_)):  # A count in float16 can overflow, but not to zero.
-    rewrite(_name, f"{_name}.dim", f"{_name}.dims", backend="directml")(
+    implements(_name, f"{_name}.dim", f"{_name}.dims", backend="directml")(
         functools.partial(_formula, count_in=torch.float16)
     )

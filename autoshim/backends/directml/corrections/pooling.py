@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from autoshim.backends.directml.corrections.ordering import keys_below_nan
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call, needs_grad
 from autoshim.rewrites.basics import upcast
-from autoshim.rewrites.registry import rewrite
 from autoshim.rewrites.tables import table
 from autoshim.rewrites.taps import cpu_arange
 
@@ -33,7 +33,7 @@ def _plane_offsets(batch: int, channels: int, area: int) -> Tensor:
     return cpu_arange(batch * channels).view(batch, channels, 1, 1) * -area
 
 
-@rewrite("max_pool2d_with_indices", when=_suits_the_kernel, backend="directml")
+@implements("max_pool2d_with_indices", when=_suits_the_kernel, backend="directml")
 def max_pool(image: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     places = natively("max_pool2d_with_indices", _keys(image), *settings)[1]
     if not places.is_cpu:  # The plugin counts from the start of the tensor, and PyTorch from that of the plane.
@@ -41,13 +41,13 @@ def max_pool(image: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return image.flatten(2).gather(2, places.flatten(2)).view(places.shape), places
 
 
-@rewrite("max_pool2d_with_indices_backward", when=_suits_the_kernel, backend="directml")
+@implements("max_pool2d_with_indices_backward", when=_suits_the_kernel, backend="directml")
 def max_pool_backward(grad: Tensor, image: Tensor, *settings: Any) -> Tensor:
     """The kernel ignores the indices, and finds the maxima again."""
     return natively("max_pool2d_with_indices_backward", upcast(grad), _keys(image), *settings)
 
 
-@rewrite("adaptive_avg_pool2d", when=lambda call: needs_grad(call.inputs), backend="directml")
+@implements("adaptive_avg_pool2d", when=lambda call: needs_grad(call.inputs), backend="directml")
 def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
     """This form is served above autograd, which would differentiate each step of the general formula."""
     return torch.ops.aten._adaptive_avg_pool2d(image, output_size)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import download, upload
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import upcast
-from autoshim.rewrites.registry import rewrite
 
 
-@rewrite("multinomial", backend="directml")
+@implements("multinomial", backend="directml")
 def multinomial(weights: Tensor, count: int, replacement: bool, generator: torch.Generator | None) -> Tensor:
     """As on the CPU: each class waits an exponential time, shortened by its weight, and the first to come are drawn."""
     if not weights.is_floating_point() or weights.dim() not in (1, 2) or not 0 < count <= weights.shape[-1]:

@@ -9,33 +9,33 @@ from torch import Tensor
 
 from autoshim.backends.directml import native
 from autoshim.backends.directml.records import is_native
+from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
 from autoshim.rewrites import arithmetic
 from autoshim.rewrites.basics import Operand, clamp_min, is_floating, where
-from autoshim.rewrites.registry import rewrite
 
 
-@rewrite("relu", when=is_floating, backend="directml")
+@implements("relu", when=is_floating, backend="directml")
 def relu(tensor: Tensor) -> Tensor:
     """Past the hooks where it can be, since most training steps have many."""
     is_plain = is_native(tensor) and tensor.dim() < native.MAX_RANK and tensor.numel() and tensor.is_contiguous()
     return native.relu_by_selection(tensor) if is_plain and tensor.itemsize < 8 else clamp_min(tensor, 0)
 
 
-@rewrite("hardsigmoid", backend="directml")
+@implements("hardsigmoid", backend="directml")
 def hardsigmoid(tensor: Tensor) -> Tensor:
     return where(tensor.isnan(), math.nan, natively("hardsigmoid", tensor))
 
 
-@rewrite(
-    "pow.Scalar", when=lambda call: call.arguments["self"] == 1, backend="directml", fault="Avoids NaN for `1 ** inf`."
+@implements(
+    "pow.Scalar", when=lambda call: call.arguments["self"] == 1, backend="directml", reason="Avoids NaN for `1 ** inf`."
 )
 def power_of_one(base: float, exponent: Tensor) -> Tensor:
     return torch.ones_like(exponent)
 
 
-@rewrite("_log_softmax", backend="directml")
+@implements("_log_softmax", backend="directml")
 def log_softmax(tensor: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """For a line with NaN or infinity, the kernel gives NaN in that place alone. Other results are at most 0."""
     result = natively("_log_softmax", tensor, dim, half_to_float)
@@ -60,13 +60,13 @@ def _may_add_to_a_float16_mask(call: Call) -> bool:
 _OVERFLOWS = "Avoids -inf for `finfo.min` plus a small negative number in float16."
 
 
-@rewrite("add.Tensor", when=_may_add_to_a_float16_mask, backend="directml", fault=_OVERFLOWS)
+@implements("add.Tensor", when=_may_add_to_a_float16_mask, backend="directml", reason=_OVERFLOWS)
 def add_to_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
     if not isinstance(second, Tensor) and abs(second * alpha) < 2**-9:  # In float32, 65,504 absorbs it.
         return natively("add.Tensor", first, second * alpha)
     return arithmetic.add(first, second, alpha)
 
 
-@rewrite("sub.Tensor", when=_may_add_to_a_float16_mask, backend="directml", fault=_OVERFLOWS)
+@implements("sub.Tensor", when=_may_add_to_a_float16_mask, backend="directml", reason=_OVERFLOWS)
 def subtract_from_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
     return add_to_float16(first, second, -alpha)

@@ -11,12 +11,12 @@ import torch
 from autoshim import ops
 from autoshim._torch import dispatch, memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.backends.directml import outputs
 from autoshim.ops import Op
 from autoshim.ops.call import Call, needs_grad, tensors_in
-from autoshim.routing import results
 from autoshim.routing.installation import Installation
+from autoshim.routing.routes import results
 
 # PyTorch's own kernels for these ask for a storage, or for a kernel that only its own backends have.
 _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")
@@ -24,7 +24,7 @@ _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.ou
 
 def install(installation: Installation) -> None:
     backend, table = installation.backend, installation.table
-    own = [op for op in table.own if op.outs and not op.is_plumbing and not table.composite(op) and op.tensor_inputs]
+    own = [op for op in table.own if op.outs and not op.is_memory_op and not table.composite(op) and op.tensor_inputs]
     # PyTorch's own calls start beneath autograd, so they do not pay for a hook there.
     for op in (*own, ops.get("diag.out")):  # That one is a composite too, which leaves it no autograd kernel.
         installation.register_at(

@@ -25,8 +25,8 @@ from autoshim.routing.installation import Installation
 def install(installation: Installation) -> None:
     table = installation.table
     for op in table.own:
-        if len(op.outs) == 1 and not op.is_plumbing:
-            for form in op.forms:
+        if len(op.outs) == 1 and not op.is_memory_op:
+            for form in op.variants:
                 if table.composite(form) == dispatch.STRUCTURED and form not in table.own and _can_be_hooked(form):
                     installation.hook(form, functools.partial(_shortcut, installation, op))
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import framework, memory
-from autoshim.backend import span
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, mirrors, native, records
 from autoshim.ops.call import map_tensors
 from autoshim.routing.installation import Installation

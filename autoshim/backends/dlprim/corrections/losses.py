@@ -6,13 +6,13 @@ import functools
 
 from torch import Tensor
 
+from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.basics import arange, where
 from autoshim.rewrites.losses import nll_loss
-from autoshim.rewrites.registry import rewrite
 
 
 def _selected(rows: Tensor, classes: Tensor) -> Tensor:
     return where(classes == arange(rows.shape[1], classes).view(-1, 1), rows, 0).sum(1, keepdim=True)
 
 
-rewrite("nll_loss_forward", "nll_loss2d_forward", backend="dlprim")(functools.partial(nll_loss, pick=_selected))
+implements("nll_loss_forward", "nll_loss2d_forward", backend="dlprim")(functools.partial(nll_loss, pick=_selected))

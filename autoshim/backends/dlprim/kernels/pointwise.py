@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.backends.dlprim.kernels.copies import dense, miniature, writer
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.registry import kernel, require

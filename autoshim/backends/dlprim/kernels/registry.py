@@ -21,7 +21,7 @@ from autoshim.backends.dlprim.kernels.template import TYPES, example
 from autoshim.errors import Unservable
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors, tensors_in
-from autoshim.routing import results
+from autoshim.routing.routes import results
 
 Planner = Callable[..., Kernel]
 P = TypeVar("P", bound=Planner)
@@ -36,7 +36,7 @@ def kernel(*overloads: str) -> Callable[[P], P]:
     def register(planner: P) -> P:
         for op in filter(None, map(ops.find, overloads)):
             PLANNERS[op] = planner
-            for form in op.forms:
+            for form in op.variants:
                 if form.outs and form.functional is op:
                     PLANNERS.setdefault(form, None)
         return planner

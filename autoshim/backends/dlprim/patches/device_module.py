@@ -18,18 +18,8 @@ def install(installation: Installation) -> None:
     for function in (get_rng_state, set_rng_state):
         if not hasattr(module, function.__name__):
             installation.replace(module, function.__name__, function)
-    installation.replace(module, "_initialized", True)  # Or gradient checkpointing would not save the random state.
-    if torch.__version__ < "2.9":
-        installation.after_import("torch.utils.checkpoint", lambda imported: _prefer(installation, imported))
     installation.patch(torch, "Generator", _generator)
     installation.hook("_to_copy", _blocking)
-
-
-def _prefer(installation: Installation, checkpoint: Any) -> None:
-    """torch 2.4 restores the random state of the default device type, whichever it was taken from."""
-    default = checkpoint.DefaultDeviceType
-    installation.undo.callback(default.set_device_type, default.get_device_type())
-    default.set_device_type(DEVICE_TYPE)
 
 
 def get_rng_state(device: int | str | torch.device = DEVICE_TYPE) -> Tensor:

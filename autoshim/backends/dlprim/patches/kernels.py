@@ -53,7 +53,7 @@ def install(installation: Installation) -> None:
             raise Unservable("there is no queue to launch on")
         return kernels.plan(queue, call)
 
-    users_rules = installation.router.rule_index.users_rules
+    users_rules = installation.router.resolver.users_rules
     for op in kernels.PLANNERS:
         is_composite, parts = installation.table.is_above_autograd(op), _COMPOSITES.get(op.name)
         if not is_composite or (parts and not any(users_rules(ops.get(part)) for part in parts)):

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backend import span
+from autoshim.backends.base import span
 from autoshim.ops.call import Call
-from autoshim.routing import results
 from autoshim.routing.installation import Installation
+from autoshim.routing.routes import results
 
 _MAX_RANK = 8
 
 
 def install(installation: Installation) -> None:
     for op in installation.table.own:
-        if op.written and not op.is_plumbing:
+        if op.written and not op.is_memory_op:
             installation.hook(op, _through_a_copy)
     installation.hook("_copy_from", _copy)
     installation.hook("empty.memory_format", _with_an_index)

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from autoshim._torch import dispatch
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.diagnosis.crash import analysis
 from autoshim.diagnosis.crash.recorder import Recorder
-from autoshim.diagnosis.findings import Finding, Log
-from autoshim.diagnosis.origins import Origin
-from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.isolation.spec import CallSpec
 from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
-from autoshim.launch import mapped
+from autoshim.diagnosis.watching.findings import Finding, Log
+from autoshim.diagnosis.watching.origins import Origin
 from autoshim.launch.job import Job
 from autoshim.ops import Op
+from autoshim.reporting import mapped
 from autoshim.routing import advice
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level

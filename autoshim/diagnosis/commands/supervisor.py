@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autoshim.diagnosis import findings
 from autoshim.diagnosis.crash import analysis, report, reproducer
 from autoshim.diagnosis.crash.analysis import Crash
-from autoshim.diagnosis.findings import Findings
+from autoshim.diagnosis.isolation.trial import Fault, Target
 from autoshim.diagnosis.learn.learner import Learner
-from autoshim.diagnosis.trial import Fault, Target
-from autoshim.launch import journal, process
+from autoshim.diagnosis.watching import findings
+from autoshim.diagnosis.watching.findings import Findings
+from autoshim.launch import process
 from autoshim.launch.job import Job
 from autoshim.launch.process import Ending
 from autoshim.launch.replay import Replay
 from autoshim.policy import editor
-from autoshim.reporting import progress
+from autoshim.reporting import journal, progress
 from autoshim.reporting.report import Report
 
 _SEARCHING = "autoshim: trying similar calls, to find the narrowest rule..."

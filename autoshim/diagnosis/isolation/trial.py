@@ -13,14 +13,15 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from autoshim import backends, files, ops
-from autoshim.backend import Backend
-from autoshim.diagnosis import spec
-from autoshim.diagnosis.compare import Difference, compare
+from autoshim import files, ops
+from autoshim.backends import discovery
+from autoshim.backends.base import Backend
+from autoshim.diagnosis.comparison.compare import Difference, compare
 from autoshim.diagnosis.crash import recorder
-from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.isolation import spec
+from autoshim.diagnosis.isolation.spec import CallSpec
+from autoshim.diagnosis.isolation.worker import Crashed, Worker
 from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
-from autoshim.diagnosis.worker import Crashed, Worker
 from autoshim.errors import AutoshimError
 from autoshim.policy import reader, sources
 from autoshim.reporting.profile import Profile
@@ -145,7 +146,7 @@ def open_device(target: Target) -> torch.device:
 @functools.cache
 def _working_device(name: str | None) -> torch.device:
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # A convolution that rounds to 10 bits on purpose is no fault.
-    backend = backends.load(name)
+    backend = discovery.load(name)
     try:
         device = backend.device()
         if index := (name or "").partition(":")[2]:
@@ -158,7 +159,7 @@ def _working_device(name: str | None) -> torch.device:
 
 def backend_of(target: Target) -> Backend:
     """The backend's identity, in a form that the parent can take in without loading it."""
-    backend = backends.load(target.device)
+    backend = discovery.load(target.device)
     identity = Backend(backend.name, backend.device_type, backend.key)
     identity.version = backend.version
     return identity
@@ -177,7 +178,7 @@ def _expose_errors(installation: Installation) -> None:
         raise _KernelError(CallSpec.of(op, args, kwargs), error) from error
 
     for op in installation.table.own:
-        if not op.is_plumbing:
+        if not op.is_memory_op:
             installation.hook(op, advice.on_error(expose), Level.NATIVE)
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from autoshim.diagnosis import spec
-from autoshim.diagnosis.origins import Origin
-from autoshim.diagnosis.spec import CallSpec
+from autoshim.diagnosis.isolation import spec
+from autoshim.diagnosis.isolation.spec import CallSpec
+from autoshim.diagnosis.watching.origins import Origin
 
 _FILE = "findings"
 _KEPT_PER_OP = 4

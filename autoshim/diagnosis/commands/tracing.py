@@ -14,7 +14,7 @@ from autoshim._torch import opinfo
 from autoshim._torch.dispatch import Kernel
 from autoshim._torch.pytree import tree_map
 from autoshim._torch.subclass import nested_tensors
-from autoshim.diagnosis.trial import Target, open_device
+from autoshim.diagnosis.isolation.trial import Target, open_device
 from autoshim.dispatch.reroute import this_thread
 from autoshim.ops.call import Call, dtype_name
 from autoshim.reporting.profile import Profile
@@ -149,5 +149,5 @@ def _note_kernels(seen: set[str], installation: Installation) -> None:
         return kernel
 
     for op in installation.table.own:
-        if not op.is_plumbing:
+        if not op.is_memory_op:
             installation.hook(op, layer, Level.NATIVE)

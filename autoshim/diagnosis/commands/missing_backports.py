@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from autoshim.diagnosis import versions
+from autoshim.diagnosis.commands import versions
 
 _NAMES = """
     Buffer accelerator set_submodule register_load_state_dict_pre_hook register_state_dict_post_hook safe_globals

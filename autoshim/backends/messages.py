@@ -50,7 +50,7 @@ def _first_line(text: str) -> str:
 @functools.cache
 def known(folder: str) -> tuple[Message, ...]:
     """The messages of the backend that has this folder in `autoshim/backends`, and then those of any backend."""
-    backends = Path(__file__).parents[1] / "backends"
+    backends = Path(__file__).parent
     paths = [path for each in dict.fromkeys([folder, ""]) if (path := backends / each / "messages.toml").is_file()]
     return tuple(Message(**table) for path in paths for table in tomllib.loads(path.read_text("utf-8"))["message"])
 

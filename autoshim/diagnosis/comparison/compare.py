@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from autoshim.diagnosis.ties import Ties, bind, ties_of
+from autoshim.diagnosis.comparison.ties import Ties, bind, ties_of
 from autoshim.ops.call import dtype_name, tensors_in
 
 CPU = torch.device("cpu")

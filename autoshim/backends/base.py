@@ -18,7 +18,7 @@ TRAITS = ("float64",)
 
 
 class Backend:
-    #: Its folder in `autoshim/backends`, if it has one.
+    #: The name of its descriptor, which is that of its code in this package. Empty if it has none.
     folder = ""
     #: Whether kernels that no rule names are hooked too, so that their errors can be retried and explained.
     watched = True
@@ -89,8 +89,12 @@ class Backend:
         """Whether a device has one of `TRAITS`."""
         return True
 
-    def twins(self) -> Mapping[str, Kernel]:
-        """By op name, another way to the same kernel, for a torch on which a hook hides the original."""
+    @staticmethod
+    def load_corrections() -> None:
+        """Import the backend's corrections, which enters them in the table of implementations."""
+
+    def original_kernels(self) -> Mapping[str, Kernel]:
+        """By op name, equivalents of kernels that hooks replace. Before 2.9, torch cannot call a replaced kernel."""
         return {}
 
     def adapt(self, call: Any, kernel: Kernel) -> Kernel:

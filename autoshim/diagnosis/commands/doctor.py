@@ -6,8 +6,8 @@ import contextlib
 
 import torch
 
-from autoshim import backends
-from autoshim.diagnosis.compare import compare
+from autoshim.backends import discovery
+from autoshim.diagnosis.comparison.compare import compare
 from autoshim.errors import AutoshimError
 from autoshim.policy import Policy, load
 from autoshim.session import Settings, session
@@ -26,12 +26,12 @@ def numpy() -> list[str]:
 
 
 def backend(device: str | None) -> list[str]:
-    found = backends.load(device)
+    found = discovery.load(device)
     return [f'{found} {found.version}, as the device "{found.device_type}"']
 
 
 def adapters(device: str | None) -> list[str]:
-    found = backends.load(device)
+    found = discovery.load(device)
     lines = []
     for index, name in enumerate(found.adapters()):
         has_float64 = found.has_trait("float64", torch.device(found.device_type, index))
@@ -43,7 +43,7 @@ def adapters(device: str | None) -> list[str]:
 
 def policies(device: str | None, paths: list[str], builtin: bool) -> list[str]:
     """The policies that apply to the backend, in order of precedence."""
-    found = backends.load(device)
+    found = discovery.load(device)
     return _listed([policy for policy in load(paths, builtin) if Policy.merge([policy], found).files])
 
 
@@ -59,7 +59,7 @@ def _listed(found: list[Policy]) -> list[str]:
 
 def smoke_test(device: str | None, paths: list[str] | None, builtin: bool = True) -> list[str]:
     """Train a small net for two steps, and compare it with the CPU's. Without `paths`, the shim is off."""
-    place = backends.load(device).device()
+    place = discovery.load(device).device()
     expected = _train(torch.device("cpu"))
     with contextlib.ExitStack() as stack:
         if paths is not None:

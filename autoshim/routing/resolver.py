@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from autoshim import rewrites
-from autoshim.backend import Backend
+from autoshim.backends.base import Backend
 from autoshim.dispatch import implementations
 from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.dispatch.kernel_table import KernelTable
@@ -34,13 +34,13 @@ class Candidate(NamedTuple):
         return f"{self.route}: {self.rule.reason} {self.note}".strip()
 
 
-class RuleIndex:
+class Resolver:
     def __init__(self, backend: Backend, policy: Policy, observe: bool = False) -> None:
         self.backend = backend
         self.policy = Policy(policy.files) if observe else policy
         self.observe = observe
         self._tables = {"aten": KernelTable(backend.key)}
-        self._missing = self._tables["aten"].absent_with_forms()
+        self._missing = self._tables["aten"].absent_with_variants()
         self._rules: dict[Op, tuple[Rule, ...]] = {}
         self._hooks: dict[str, dict[Op, bool]] = {}
         self.kernels: dict[Op, Implementation] = {}  #: Those of `Kind.KERNEL` that a patch has switched on.
@@ -95,21 +95,21 @@ class RuleIndex:
         return [Candidate(route, rule, note=note) for route in routes[1:]]
 
     def formulas(self, op: Op) -> list[Implementation]:
-        rewrites.table(self.backend.folder)
+        rewrites.table(self.backend)
         return implementations.formulas(op, self.backend.folder)
 
     def table(self, op_or_namespace: Op | str) -> KernelTable:
         namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
         if namespace not in self._tables:
             self._tables[namespace] = KernelTable(self.backend.key, namespace)
-            self._missing |= self._tables[namespace].absent_with_forms()
+            self._missing |= self._tables[namespace].absent_with_variants()
         return self._tables[namespace]
 
     def rules(self, op: Op) -> tuple[Rule, ...]:
         """The op's rules in order, ending with the one that serves it if the backend has no kernel."""
         if op not in self._rules:
             rules = [rule for rule in self.policy.rules if rule.selects(op)]
-            if self.policy.corrections or (f"{self.backend.folder}.toml" in self.policy.files and not self.observe):
+            if self.policy.backends:  # With no policy for this backend, as under `--no-builtin`, it is left as it is.
                 rules += [_rule_for_correction(each) for each in self.formulas(op) if each.reason]
             if self.is_missing(op):
                 rules = list(filter(_matters_without_a_kernel, rules))
@@ -122,7 +122,7 @@ class RuleIndex:
 
     def is_missing(self, op: Op) -> bool:
         table = self.table(op)
-        return op in (table.absent if self.observe else self._missing) and not op.is_plumbing
+        return op in (table.absent if self.observe else self._missing) and not op.is_memory_op
 
     def constants(self, op: Op) -> set[float] | None:
         """For an arithmetic op, the numbers that its rules may compare an argument with."""
@@ -131,8 +131,10 @@ class RuleIndex:
     def is_ruled(self, op: Op) -> bool:
         """Whether rules apply to the overload itself, and not just to the ops that PyTorch builds it from."""
         hooks = self.hooks(op.name.partition("::")[0])
-        stands_for = (form for form in op.forms if form.name in self.backend.uncallable and form.functional is op)
-        return op in hooks or any(form in hooks for form in stands_for)
+        stands_for = (
+            variant for variant in op.variants if variant.name in self.backend.uncallable and variant.functional is op
+        )
+        return op in hooks or any(variant in hooks for variant in stands_for)
 
     def hooks(self, namespace: str) -> dict[Op, bool]:
         """The ops on which the rules need a hook, and for each whether the hook may call the backend's kernel."""
@@ -144,14 +146,14 @@ class RuleIndex:
         table = self.table(namespace)
         missing = {op for op in self._missing if op.name.startswith(namespace + "::") and self.is_missing(op)}
         named = set(self._named(table))
-        others = {op for op in table.own - named if not op.is_plumbing and self._is_watched_or_in_a_class(op)}
+        others = {op for op in table.own - named if not op.is_memory_op and self._is_watched_or_in_a_class(op)}
         deciding = [rule for rule in self.policy.rules if rule.route == "native" or not rule.conditions]
         for op in missing | named | others:
             first = next((rule for rule in deciding if rule.selects(op)), None)
             if op in missing:
                 yield op, self.observe or (first is not None and first.route == "native")
             else:
-                yield op, first is None or not _replaces_the_kernel(first) or op.is_plumbing
+                yield op, first is None or not _replaces_the_kernel(first) or op.is_memory_op
 
     def _native(self, op: Op) -> Candidate:
         if override := self.overrides.get(op):
@@ -168,7 +170,7 @@ class RuleIndex:
                 for op in table.entrances(selector.overloads()) if selector.namespace == table.namespace else ():
                     yield op
                     if _replaces_the_kernel(rule):  # Then every variant can be served directly, with no extra copy.
-                        yield from filter(table.composite, op.forms)
+                        yield from filter(table.composite, op.variants)
 
     def _is_watched_or_in_a_class(self, op: Op) -> bool:
         if self.backend.watched and op.family not in self.backend.trusted and not self.observe:

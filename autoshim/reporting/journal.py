@@ -1,4 +1,8 @@
-"""A process's costs, kept up to date on disk. Pools kill their workers and backends abort, so exit is too late."""
+"""The store of a ledger's counts.
+
+Under `autoshim run` it is a mapped file, and so always up to date on disk: pools kill their workers and backends abort,
+so writing at exit would be too late.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
-from autoshim.launch import mapped
+from autoshim.reporting import mapped
 from autoshim.reporting.report import Report, Row, Site, Storage
 
 _SUFFIX = ".costs"
@@ -17,20 +21,28 @@ _FIRST_PAGE_BYTES = 1 << 12  # A DataLoader may start thousands of processes, ea
 #: An entry is the length of its key, five amounts, and the key as JSON, padded to keep the amounts aligned.
 _HEAD = struct.Struct("q5d")
 
+Key = tuple[Any, ...]
+Entry = tuple[Key, list[float]]
+
 
 class Journal:
-    """Amounts by key. The keys are those that `_as_report` reads."""
+    """Amounts by key, in files in `folder`, or without one in memory. The keys are those that `as_report` reads."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str = "") -> None:
         self._folder = folder
-        self._amounts: dict[Hashable, Any] = {}
+        self._amounts: dict[Key, Any] = {}
         self._page: mmap.mmap | None = None
 
     def amounts(self, *key: Hashable) -> Any:
         """Five numbers, at first zeros, to be changed in place."""
         return self._amounts.get(key) or self._amounts.setdefault(key, self._append(key))
 
-    def _append(self, key: Hashable) -> Any:
+    def entries(self) -> list[Entry]:
+        return [(key, list(amounts)) for key, amounts in self._amounts.copy().items()]
+
+    def _append(self, key: Key) -> Any:
+        if not self._folder:
+            return [0.0] * 5
         text = json.dumps(key).encode()
         text += b" " * (-len(text) % 8)
         size = _HEAD.size + len(text)
@@ -46,10 +58,10 @@ class Journal:
 def read(folder: Path) -> Report | None:
     """The costs of all the processes together, or None if none of them imported torch."""
     entries = [entry for path in sorted(folder.glob(f"*{_SUFFIX}")) for entry in _entries(path.read_bytes())]
-    return _as_report(entries) if entries else None
+    return as_report(entries) if entries else None
 
 
-def _entries(page: bytes) -> Iterator[tuple[list[Any], list[float]]]:
+def _entries(page: bytes) -> Iterator[Entry]:
     start = 0
     while start + _HEAD.size <= len(page):
         length, *amounts = _HEAD.unpack_from(page, start)
@@ -59,7 +71,7 @@ def _entries(page: bytes) -> Iterator[tuple[list[Any], list[float]]]:
         yield json.loads(page[start - length : start]), amounts
 
 
-def _as_report(entries: list[tuple[list[Any], list[float]]]) -> Report:
+def as_report(entries: list[Entry]) -> Report:
     rows, others = [], Report()
     for (kind, *key), amounts in entries:
         if kind == "row":

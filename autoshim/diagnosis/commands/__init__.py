@@ -1,0 +1,1 @@
+"""The work behind `doctor`, `explain`, `debug` and `run --learn`. Their arguments and output are in `cli`."""

@@ -1,0 +1,1 @@
+"""Repeating a call in another process, which a backend may abort."""

@@ -1,0 +1,1 @@
+"""Watching a program's calls from inside its own process."""
