@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import _C
 
+from autoshim._torch import door
+
 Kernel = Callable[..., Any]
 Overload = torch._ops.OpOverload
 Schema = _C.FunctionSchema
@@ -84,18 +86,19 @@ def key_named(name: str) -> Any:
 
 def kernel_at(op: Overload, key: str) -> Kernel:
     """Call whatever is registered at `key`, which must have a kernel: without one, torch may segfault."""
-    return functools.partial(op._op_dk, key_named(key))
+    kernel = functools.partial(op._op_dk, key_named(key))
+    return kernel if key in (IMPLICIT, EXPLICIT, STRUCTURED, AUTOGRAD) else door.launch(kernel, op.name())
 
 
 def saved_kernel(name: str, key: str) -> Kernel:
     """The kernel that serves `key` now, which stays reachable after a hook takes its place."""
     at = key_named(key)
-    return functools.partial(torch.library.get_kernel(name, at).call_boxed, _C.DispatchKeySet(at))
+    return door.launch(functools.partial(torch.library.get_kernel(name, at).call_boxed, _C.DispatchKeySet(at)), name)
 
 
 def backend_kernel(op: Overload, key: str) -> Kernel:
     """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
-    return functools.partial(redispatcher(op), _C.DispatchKeySet(key_named(key)))
+    return door.launch(functools.partial(redispatcher(op), _C.DispatchKeySet(key_named(key))), op.name())
 
 
 def keys_of(tensors: list[torch.Tensor]) -> Any:
@@ -117,7 +120,10 @@ def is_above_autograd() -> bool:
 def is_transformed() -> bool:
     """Whether a dispatch mode, `torch.func` or forward-mode autograd expects to see the ops beneath a composite."""
     is_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return is_forward_mode or _C._len_torch_dispatch_stack() > 0 or _C._are_functorch_transforms_active()
+    modes = (
+        _C._len_torch_dispatch_stack() and door.this_thread.recorder is None
+    )  # The recorder's is never beside others.
+    return is_forward_mode or modes or _C._are_functorch_transforms_active()
 
 
 def hide_from_compiler(compiler: Any) -> None:

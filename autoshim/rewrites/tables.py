@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim.dispatch.reroute import upload
 
 _MAX_BYTES = 2**27  # The oldest are dropped beyond this.
@@ -15,6 +16,7 @@ _MAX_BYTES = 2**27  # The oldest are dropped beyond this.
 _tables: OrderedDict[Hashable, Tensor] = OrderedDict()
 
 
+@door.constant
 def table(like: Tensor, build: Callable[..., Tensor], *sizes: Hashable) -> Tensor:
     """`build(*sizes)` on the device of `like`, and in its dtype if it holds floats. Never write to it or return it."""
     key = build, sizes, like.dtype, like.device

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch, memory
+from autoshim._torch import dispatch, door, memory
 from autoshim.backends.base import span
 from autoshim.backends.directml import mirrors, native, queue
 from autoshim.backends.directml.records import locate
@@ -85,6 +85,8 @@ def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int 
     offset += shift
     if offset < 0:
         raise RuntimeError(f"Tensor: invalid storage offset {offset}")
+    if parent:
+        door.keep_the_call("it views a window")
     root = memory.tensor_at(parent) if parent else tensor
     if not offset:
         return native.alias(root, size, stride)
@@ -105,6 +107,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def anchor_of(tensor: Tensor) -> Anchor:
+    door.keep_the_call("it makes a window or a mirror")
     buffer, offset, _ = locate(tensor)
     with _anchoring:
         return anchors.get(buffer) or anchors.setdefault(buffer, Anchor(view(tensor, (1,), (1,), -offset)))
@@ -114,6 +117,7 @@ def announce_write(tensor: Tensor) -> None:
     """Pass a write on to the tensor's other views. Windows read again at their next use, and mirrors at once."""
     buffer, offset, parent = locate(tensor)
     if (buffer in anchors or buffer in mirrors.by_buffer) and tensor.numel():
+        door.keep_the_call("its write has to reach other views")
         # A write to a window has gone through the anchor already.
         _announce(buffer, Region(offset, tensor.size(), native.strides(tensor)), None, bool(parent))
 
@@ -132,5 +136,6 @@ def _announce(buffer: int, written: Region, writer: mirrors.Mirror | None, windo
 
 def rebind(tensor: Tensor, to: Tensor) -> None:
     """Make a tensor another view. Changing its record instead would reshape its `detach()` and `.data` too."""
+    door.keep_the_call("it rebinds a tensor")
     with dispatch.no_torch_function():
         tensor.data = to

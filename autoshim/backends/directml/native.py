@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, memory
+from autoshim._torch import dispatch, door, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import require_fit, span
 from autoshim.errors import AutoshimError
@@ -83,6 +83,7 @@ def has_float64(device: torch.device) -> bool:
     return sys.modules["torch_directml"].has_float64_support(device.index or 0)
 
 
+@door.allocation
 def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Tensor:
     """`empty.memory_format`. The plugin would leave a device without its index, and so unequal to the same with it."""
     if device.index is None:  # As from `tensor.new(...)`. PyTorch's `to` fills in the current device.
@@ -117,10 +118,12 @@ def allocator(
     if list(stride) != packed_strides(size) or len(size) > _MAX_ALLOCATED_RANK or nbytes >= _LARGE_BYTES:
         return functools.partial(empty_strided, tuple(size), tuple(stride), dtype=dtype, device=device)
     if dtype == torch.float16 and nbytes:
-        return functools.partial(_allocate_unfilled, tuple(size), tuple(stride), _receiver(device))
+        return door.allocation(functools.partial(_allocate_unfilled, tuple(size), tuple(stride), _receiver(device)))
     # This method parses its arguments twice as fast as a call through the dispatcher's own binding. The layout only
     # chooses the kernel, which is `_allocate`.
-    return functools.partial(empty((0,), dtype, device).new_empty, tuple(size), layout=torch.sparse_coo)
+    return door.allocation(
+        functools.partial(empty((0,), dtype, device).new_empty, tuple(size), layout=torch.sparse_coo)
+    )
 
 
 #: The installations with the patch `directml.writes`, whose hooks pass tensors to and from the plugin's own code.
@@ -163,6 +166,7 @@ def take_handed_over() -> Tensor:
     return _handed_over.pop(threading.get_ident())
 
 
+@door.launch
 def copy_bytes(buffer: Tensor, offset: int, length: int, dtype: torch.dtype) -> Tensor:
     """A new vector of any dtype, with the bytes that start `offset` elements into a buffer. It needs the hooks.
 
@@ -216,6 +220,7 @@ def relu_by_selection(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
+@door.constant
 def zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     with memory.inference_mode(False):
         tensor = empty((), dtype, device)
@@ -269,6 +274,7 @@ def scalar(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
+@door.constant
 def constant(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A scalar that nothing may write."""
     with memory.inference_mode(False):

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import observing
+from autoshim._torch import door, observing
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import this_thread
 from autoshim.ops.call import Call
@@ -25,7 +25,7 @@ from autoshim.routing.plan import Level
 def install(installation: Installation) -> None:
     backend, table, resolver = installation.backend, installation.table, installation.router.resolver
     pending = PendingChecks(backend)
-    backend.after_read = pending.raise_if_any_failed
+    backend.after_read, queue_check = pending.raise_if_any_failed, door.launch(pending.add)
 
     def check_indices(call: Call, inner: Kernel) -> Kernel:
         checks = bounds.of(call)
@@ -37,7 +37,7 @@ def install(installation: Installation) -> None:
             result = inner(*args, **kwargs)
             if _is_the_programs_call():
                 for position, item, each in positions:
-                    pending.add(args[position] if item is None else args[position][item], each)
+                    queue_check(args[position] if item is None else args[position][item], each)
             return result
 
         return kernel
