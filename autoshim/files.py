@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -13,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from autoshim.errors import AutoshimError
 
@@ -23,15 +22,7 @@ T = TypeVar("T")
 
 _PAUSES = (0.01, 0.04, 0.15, 0.3, 0.5, 1, 1)  # Seconds between tries at a file that another program holds.
 _LINE_END = re.compile("\r\n?|\n")
-
-_AS_CP1252 = "autoshim.cp1252"  # An error handler. Policy format 1 allows what Notepad used to save as "ANSI".
-
-
-def _as_cp1252(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_AS_CP1252, _as_cp1252)
+_BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xfe\xff\0"
 
 
 def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:
@@ -44,9 +35,19 @@ def policy_paths(given: Iterable[StrPath], ambient: bool = True) -> list[Path]:
 
 
 def read_text(path: StrPath, max_bytes: int, error: type[AutoshimError] = AutoshimError) -> str:
-    """Return a file's text with `\\n` line ends. Bytes that are no Unicode are read as Windows-1252."""
-    data = _read_bytes(path, max_bytes, error)
-    return _LINE_END.sub("\n", data.decode(json.detect_encoding(data), _AS_CP1252).lstrip("\ufeff"))
+    """Return a file's text with `\\n` line ends. Text that is not Unicode is read as Western European."""
+    text, _ = _decode(_read_bytes(path, max_bytes, error))
+    return _LINE_END.sub("\n", text.lstrip("\ufeff"))
+
+
+def _decode(data: bytes) -> tuple[str, str]:
+    """The text after any byte-order mark, and an encoding that turns it back into the same bytes."""
+    from bs4 import UnicodeDammit  # Slow to import, and most runs read no file of the user's.
+
+    if not data.strip(_BYTE_ORDER_MARKS):  # The library would log a warning about an empty text.
+        return "", "utf-8"
+    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
+    return str(decoded.unicode_markup), str(decoded.original_encoding)
 
 
 def write_text(path: StrPath, text: str) -> None:
@@ -57,29 +58,27 @@ def write_text(path: StrPath, text: str) -> None:
 def append_text(path: StrPath, text: str) -> None:
     """Add to the end of a file, which need not exist."""
     try:
-        with _patiently(lambda: open(path, "a", encoding="utf-8")) as file:
+        with _with_retries(lambda: open(path, "a", encoding="utf-8")) as file:
             file.write(text)
     except OSError as cause:
         raise AutoshimError(f"{path}: cannot be written: {cause.strerror}") from None
 
 
-def edit(path: Path, max_bytes: int, change: Callable[[str], str]) -> None:
-    """Replace a file's text with `change(text)`, in the file's own encoding and line ends. It need not exist."""
+def edit(path: Path, max_bytes: int, change: Callable[[str, bool], str]) -> None:
+    """Replace a file's text with `change(text, is_unicode)`, in its own encoding and line ends. It need not exist."""
     data = _read_bytes(path, max_bytes, AutoshimError) if path.exists() else b""
-    encoding: str = json.detect_encoding(data)
-    if encoding in ("utf-16", "utf-32"):  # These would write this machine's byte order.
-        encoding += "-le" if data[0] == 0xFF else "-be"
-    whole = data.decode(encoding, "surrogateescape")  # Any other byte is written back as it was.
-    body = whole.lstrip("\ufeff")
-    before = _LINE_END.sub("\n", body)
-    if (after := change(before)) != before:
-        after = after.replace("\n", found[0] if (found := _LINE_END.search(body)) else os.linesep)
-        _write_bytes(path, (whole.removesuffix(body) + after).encode(encoding, "surrogateescape"))
+    text, encoding = _decode(data)
+    text = text.lstrip("\ufeff")
+    mark = data.removesuffix(text.encode(encoding)) if text else b""
+    before = _LINE_END.sub("\n", text)
+    if (after := change(before, encoding.startswith("utf"))) != before:
+        after = after.replace("\n", found[0] if (found := _LINE_END.search(text)) else os.linesep)
+        _write_bytes(path, mark + after.encode(encoding))
 
 
 def _read_bytes(path: StrPath, max_bytes: int, error: type[AutoshimError]) -> bytes:
     try:
-        with _patiently(lambda: open(path, "rb")) as file:
+        with _with_retries(lambda: open(path, "rb")) as file:
             data = file.read(max_bytes + 1)
     except OSError as cause:
         raise error(f"{path}: cannot be read: {cause.strerror}") from None
@@ -95,9 +94,9 @@ def _write_bytes(path: StrPath, data: bytes) -> None:
         draft.write_bytes(data)
         if target.exists():
             draft.chmod(target.stat().st_mode)
-        _patiently(lambda: draft.replace(target))
+        _with_retries(lambda: draft.replace(target))
     except OSError as cause:
-        # Only the last step names two files. If it was refused, the draft is whole, and may have taken hours to make.
+        # Only a failed rename has `filename2`. The draft is then complete, and is kept: it may have taken hours.
         is_kept = isinstance(cause, PermissionError) and cause.filename2 is not None
         rescue = f". If another program has it open, close that. The new version is in {draft}" if is_kept else ""
         raise AutoshimError(f"{path}: cannot be written: {cause.strerror}{rescue}") from None
@@ -106,8 +105,8 @@ def _write_bytes(path: StrPath, data: bytes) -> None:
             _discard(draft)
 
 
-def _patiently(action: Callable[[], T]) -> T:
-    """Windows denies access to a file while a virus scanner, an indexer or a sync client has it open."""
+def _with_retries(action: Callable[[], T]) -> T:
+    """Retry an action, since Windows denies access to a file while a virus scanner or a sync client has it open."""
     for pause in _PAUSES if sys.platform == "win32" else ():
         with contextlib.suppress(PermissionError):
             return action()
@@ -117,7 +116,7 @@ def _patiently(action: Callable[[], T]) -> T:
 
 def _discard(draft: Path) -> None:
     with contextlib.suppress(OSError):
-        _patiently(draft.unlink)
+        _with_retries(draft.unlink)
 
 
 def require_writable(path: StrPath) -> Path:
@@ -126,7 +125,7 @@ def require_writable(path: StrPath) -> Path:
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         problem = "it is read-only" if target.is_file() else "it is a folder or a device, not a file"
         raise AutoshimError(f"{path}: cannot be written: {problem}")
-    try:  # Not by `tempfile`, which on Windows tries one name after another, for hours, in a folder that is denied.
+    try:  # `tempfile` is avoided: in a read-only folder on Windows, it keeps trying new names for hours.
         _draft_of(target).touch()
         _discard(_draft_of(target))
     except OSError as cause:

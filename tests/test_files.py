@@ -21,7 +21,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "write", [lambda path: files.write_text(path, "new"), lambda path: files.edit(path, 9, {"old": "new"}.get)]
+    "write", [lambda path: files.write_text(path, "new"), lambda path: files.edit(path, 9, lambda *_: "new")]
 )
 def test_a_file_that_is_held_for_a_moment_is_replaced(target, write):
     threading.Timer(0.3, target.open("rb").close).start()

@@ -14,10 +14,9 @@ from tomlkit.items import Array
 from autoshim import files
 from autoshim.errors import PolicyError
 from autoshim.policy import reader, writer
-from autoshim.policy.model import FORMAT
 
 
-def add(path: Path, entries: Sequence[str], header: str = f"format = {FORMAT}\n") -> list[str]:
+def add(path: Path, entries: Sequence[str], header: str = "") -> list[str]:
     """Add the entries that the file lacks, and return those. A new file starts with `header`."""
     text = files.read_text(path, reader.MAX_BYTES, PolicyError) if path.exists() else ""
     known = [rule.table for rule in reader.parse(text, str(path)).rules]
@@ -25,15 +24,22 @@ def add(path: Path, entries: Sequence[str], header: str = f"format = {FORMAT}\n"
     def is_new(entry: str) -> bool:
         return entry.strip() not in text and all(rule.table not in known for rule in reader.parse(entry, "new").rules)
 
+    def change(own: str, is_unicode: bool) -> str:
+        added = new if is_unicode else list(map(_as_ascii, new))
+        return with_entries(own if own.strip() else header or writer.header(), added, path)
+
     if new := list(filter(is_new, dict.fromkeys(entries))):
-        files.edit(path, reader.MAX_BYTES, lambda own: with_entries(own if own.strip() else header, new, path))
+        files.edit(path, reader.MAX_BYTES, change)
     return new
+
+
+def _as_ascii(entry: str) -> str:
+    """Escape the other characters, since ASCII is all that the Windows code pages have in common."""
+    return re.sub(r"[^\0-\x7f]", lambda found: f"\\U{ord(found[0]):08x}", entry)
 
 
 def with_entries(text: str, entries: Sequence[str], path: Path) -> str:
     """The text with the entries added, checked."""
-    if re.search("[\udc80-\udcff]", text):  # The file is in some code page, which may have no more than ASCII.
-        entries = [re.sub(r"[^\0-\x7f]", lambda found: f"\\U{ord(found[0]):08x}", entry) for entry in entries]
     text = functools.reduce(_with_entry, entries, text.removesuffix("\n") + "\n")
     try:
         reader.parse(text, str(path))
@@ -43,7 +49,7 @@ def with_entries(text: str, entries: Sequence[str], path: Path) -> str:
 
 
 def _with_entry(text: str, entry: str) -> str:
-    """At the end, unless it is for the CPU and the op has a learned rule, which would go on taking its calls."""
+    """Append an entry. A `cpu` rule goes before the op's learned rule instead, since the first match wins."""
     ((kind, (table,)),) = tomlkit.parse(entry).unwrap().items()
     is_for_cpu = table.get("route") == "cpu"
     with contextlib.suppress(ValueError):  # tomlkit refuses some files that the reader forgives.
@@ -51,10 +57,10 @@ def _with_entry(text: str, entry: str) -> str:
         key = next((key for key in document if key.lower() == kind), kind)
         if isinstance(array := document.get(key), Array):  # Written as `rule = [...]`, which no table can follow.
             marks = [(other.get("op"), other.get("evidence")) == (table.get("op"), "learned") for other in array]
-            array.insert([*marks, True].index(True) if is_for_cpu else len(array), tomlkit.value(writer.inline(table)))
+            array.insert([*marks, True].index(True) if is_for_cpu else len(array), writer.item(table))
             return document.as_string()
         entry = entry.replace(kind, key, 1)
-    # Tables are added as text, since tomlkit would gather those of one kind and part them from their comments.
+    # The entry is spliced into the text: tomlkit would move tables of one kind together, away from their comments.
     opening = "".join(entry.splitlines(keepends=True)[:2])
     learned = re.search(rf'^{re.escape(opening)}(.+\n)*?evidence = "learned"', text, re.MULTILINE)
     if learned and is_for_cpu:

@@ -6,7 +6,6 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -28,19 +27,18 @@ MAX_NESTING = 16
 # The parser takes quadratic time over a long dotted key, so one is refused unread.
 _DEEP_KEY = re.compile(rf"""\.(?:[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.){{{MAX_NESTING}}}""")
 _TOO_DEEP = f"is nested more deeply than the limit of {MAX_NESTING} levels"
-# As pasted from a web page. In a file that is no Unicode, it is one of the bytes that could not be decoded.
-_NO_BREAK_SPACE = re.compile("[\xa0\udca0]")
+_NO_BREAK_SPACE = "\xa0"  # Rules that are pasted from a web page have these for spaces.
 
 T = TypeVar("T")
 
 
-def read(path: files.StrPath, shipped: bool = False) -> Policy:
-    """Read a file. A shipped one may name ops that this torch lacks."""
-    text = files.read_text(path, MAX_BYTES, PolicyError)
-    return parse(text, Path(path).name if shipped else str(path), shipped)
+def read(path: files.StrPath) -> Policy:
+    """Read a user's file."""
+    return parse(files.read_text(path, MAX_BYTES, PolicyError), str(path))
 
 
 def parse(text: str, name: str, shipped: bool = False) -> Policy:
+    """A shipped policy may name ops that this torch lacks."""
     with _inside(name):
         top = values.table(_toml(text), ("format", "backend", "rule", "stand_in", "patch"))
         if str(top.get("format", FORMAT)) != str(FORMAT):
@@ -64,8 +62,8 @@ def _toml(text: str) -> dict[str, Any]:
     except RecursionError:
         raise PolicyError(_TOO_DEEP) from None
     except ValueError as error:
-        if _NO_BREAK_SPACE.search(text):
-            return _toml(_NO_BREAK_SPACE.sub(" ", text))
+        if _NO_BREAK_SPACE in text:
+            return _toml(text.replace(_NO_BREAK_SPACE, " "))
         raise PolicyError(f"is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     if files.nesting(document) > MAX_NESTING:
         raise PolicyError(_TOO_DEEP)

@@ -10,7 +10,7 @@ from autoshim.backends.descriptors import DESCRIPTORS
 from autoshim.errors import PolicyError
 from autoshim.files import StrPath, policy_paths
 from autoshim.policy.model import Policy
-from autoshim.policy.reader import read
+from autoshim.policy.reader import parse, read
 
 _SHIPPED = {"cuda": "cuda.toml", **{each.module: f"{each.name}.toml" for each in DESCRIPTORS}}
 
@@ -33,4 +33,4 @@ def shipped(backend: str | None = None) -> tuple[Policy, ...]:
                 f"{path} is missing, and without its rules the backend would give wrong results. Install autoshim "
                 "again. A frozen application must bundle autoshim's data files."
             )
-    return tuple(read(path, shipped=True) for path in paths)
+    return tuple(parse(path.read_text("utf-8"), path.name, shipped=True) for path in paths)

@@ -10,6 +10,7 @@ import torch
 from autoshim._torch import autograd, dispatch
 from autoshim.errors import AutoshimError, Unservable
 from autoshim.ops.call import Call
+from autoshim.policy import to_toml
 from autoshim.routing import advice
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
@@ -67,7 +68,7 @@ def _memory_in_use(installation: Installation, device: torch.device) -> str:
         if store != "host":
             lines.append(
                 f"{_mib(extra)} of it is there because {dtype} is kept as {store}. To spare that, use float16, or add "
-                f'this to autoshim.toml:\n[[stand_in]]\ndtype = "{dtype}"\nstore = "float16"'
+                f"this to autoshim.toml:\n{to_toml({'dtype': dtype, 'store': 'float16'}, 'stand_in').rstrip()}"
             )
     return "\n".join(lines)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 from autoshim.ops.call import dtype_name
-from autoshim.policy import Rule
+from autoshim.policy import Rule, to_toml
 from autoshim.policy.model import StandIn
 from autoshim.routing.installation import Installation
 from autoshim.tensor import bits, shim
@@ -102,7 +102,8 @@ class StandIns:
 def _rule_for(stand_in: StandIn) -> Rule:
     store, reason, remedy = stand_in.store, stand_in.reason, ""
     if store is None and stand_in.dtypes == {torch.float64}:
-        remedy = 'If float32 will do, add this to autoshim.toml:\n[[stand_in]]\ndtype = "float64"\nstore = "float32"'
+        entry = to_toml({"dtype": "float64", "store": "float32"}, "stand_in")
+        remedy = f"If float32 will do, add this to autoshim.toml:\n{entry.rstrip()}"
     elif stand_in.is_paired:
         reason += " Kept as pairs of float32."
     elif stand_in.is_packed:

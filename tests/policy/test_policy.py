@@ -27,12 +27,25 @@ def test_any_encoding_and_line_end_reads_like_a_clean_file(tmp_path, encoding, n
     assert rule.table == {"op": "sum", "when": {"min_rank": 6}, "route": "reshape", "reason": "caf\u00e9"}
 
 
-@pytest.mark.parametrize(("word", "page"), [("caf\u00e9", "cp1252"), ("\u0403\u0436", "cp1251"), ("\u53c2", "gbk")])
+@pytest.mark.parametrize(("word", "page"), [("caf\u00e9", "cp1252"), ("\u041c\u0436", "cp1251"), ("\u53c2", "gbk")])
 def test_a_file_in_a_code_page_opens_as_windows_1252(tmp_path, word, page):
     text = f"# {word}\n" + CLEAN.replace("caf\u00e9", f"<{word}>")
     (rule,) = read(tmp_path, text.encode(page)).rules
     assert (rule.route, rule.table["when"]) == ("reshape", {"min_rank": 6})
-    assert rule.reason == f"<{word}>".encode(page).decode("cp1252", "replace")
+    assert rule.reason == f"<{word}>".encode(page).decode("cp1252")
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_any_bytes_in_a_comment_leave_the_rules_as_they_are(tmp_path, mark):
+    """Windows-1252 leaves five bytes undefined, which other code pages use."""
+    (rule,) = read(tmp_path, mark + b"# " + bytes(range(128, 256)) + b"\n" + CLEAN.encode("cp1252")).rules
+    assert rule.table == {"op": "sum", "when": {"min_rank": 6}, "route": "reshape", "reason": "caf\u00e9"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_an_empty_file_opens_without_a_word(tmp_path, encoding, caplog):
+    assert read(tmp_path, "".encode(encoding)).rules == ()
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(

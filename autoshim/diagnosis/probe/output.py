@@ -8,8 +8,7 @@ from pathlib import Path
 from autoshim import files
 from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError, PolicyError
-from autoshim.policy import Policy, editor, reader, to_toml
-from autoshim.policy.model import FORMAT
+from autoshim.policy import Policy, editor, reader, to_toml, writer
 
 _ANY_ENTRIES = [to_toml({"op": "add", "route": "cpu"}), to_toml({"dtype": "bfloat16", "store": "host"}, "stand_in")]
 
@@ -32,8 +31,7 @@ class Output:
             raise AutoshimError(f"{self.path} is for {', '.join(self._policy.backends)}, and the device is {backend}'s")
 
     def write(self, backend: Backend, entries: Sequence[str]) -> None:
-        header = f"# Written by `autoshim probe` for {backend} {backend.version}.\n"
-        header += f'format = {FORMAT}\nbackend = "{backend}"\n'
+        header = writer.header(f"Written by `autoshim probe` for {backend} {backend.version}.", backend=backend.name)
         if not self.path.exists():
             files.write_text(self.path, header)
         editor.add(self.path, entries, header)
