@@ -115,7 +115,6 @@ class Report:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        rows = [dataclasses.asdict(row) for row in self.rows]
         return {
             "format": FORMAT,
             "backends": list(self.backends),
@@ -129,7 +128,7 @@ class Report:
             "bytes_to_host": self.bytes_to_host,
             "bytes_to_device": self.bytes_to_device,
             "storage": [dataclasses.asdict(entry) for entry in self.storage],
-            "rows": [row | {"sites": list(row["sites"])} for row in rows],
+            "rows": [vars(row) | {"sites": [dict(vars(site)) for site in row.sites]} for row in self.rows],
         }
 
     def save(self, path: files.StrPath) -> None:
@@ -199,6 +198,9 @@ def _totals(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> tuple
         groups.setdefault(key(entry), []).append(entry)
     totals = []
     for group in groups.values():
+        if len(group) == 1 and len(getattr(group[0], "sites", ())) < 2:
+            totals.append(group[0])
+            continue
         amounts = [name for name, value in vars(group[0]).items() if isinstance(value, int | float) and name != "line"]
         changes: dict[str, Any] = {name: sum(getattr(entry, name) for entry in group) for name in amounts}
         if isinstance(group[0], Row):

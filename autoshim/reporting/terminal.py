@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterable
-from typing import IO
+from typing import IO, TypeVar
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -19,6 +19,11 @@ from autoshim.reporting.wording import AMOUNT_HEADERS, AMOUNTS, Data
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SITES_SHOWN = 3
 _OPS_SHOWN = 3
+_OPS_PER_LINE = 40
+_CAUSES_SHOWN = 20
+_ROWS_SHOWN = 300  # More than a real program has, and few enough for rich to lay out at once.
+
+T = TypeVar("T")
 
 
 def show(renderable: RenderableType, file: IO[str], wrap: bool = True) -> None:
@@ -62,9 +67,10 @@ def table(*headers: str) -> Table:
 
 
 def summary(data: Data) -> Text:
-    """The verdict, and then each cause of a trip to the CPU, with its most costly ops and what to do about it."""
+    """The verdict, and then each cause of a fallback to the CPU, with its most costly ops and what to do about it."""
     lines = [_verdict(data)]
-    for rows in wording.causes(data):
+    causes = wording.causes(data)
+    for rows in causes[:_CAUSES_SHOWN]:
         lines.append(Text())
         for row in rows[:_OPS_SHOWN]:
             where: list[str | Text] = [" at ", plain(wording.places(row), "cyan")] if row["sites"] else []
@@ -74,6 +80,8 @@ def summary(data: Data) -> Text:
         lines.append(plain(f"    Why: {wording.why(rows[0])}"))
         advice, *entry = wording.advice(rows[0]).rstrip().splitlines()
         lines += [plain(f"    {line}".rstrip(), "yellow") for line in (f"To do: {advice}", *entry)]
+    if rest := [row for rows in causes[_CAUSES_SHOWN:] for row in rows]:
+        lines.append(plain(f"\n  and {wording.counted(len(rest), 'more op')}, for other reasons: {wording.cost(rest)}"))
     if data["cpu_calls"]:
         lines.append(plain("\nFor every rerouted op: autoshim run --full-report, or enable(full_report=True).", "dim"))
     return _stacked(lines)
@@ -94,7 +102,7 @@ def report(data: Data, by: str) -> RenderableType:
 
 def _by_op(data: Data) -> Table:
     grid = table("Op", "Route", *AMOUNT_HEADERS, "Why and where")
-    for row in data["rows"]:
+    for row in _top(data["rows"], grid):
         lines = [plain(row["reason"])]
         if row["remedy"]:
             lines.append(plain(row["remedy"].rstrip(), "yellow"))
@@ -107,9 +115,18 @@ def _by_op(data: Data) -> Table:
 
 def _by_line(data: Data) -> Table:
     grid = table("Line", *AMOUNT_HEADERS, "Ops")
-    for total in wording.by_line(data):
-        grid.add_row(plain(total["place"], "cyan"), *wording.amounts(total), plain(", ".join(total["ops"])))
+    for total in _top(wording.by_line(data), grid):
+        ops = total["ops"][:_OPS_PER_LINE] + ["..."] * (len(total["ops"]) > _OPS_PER_LINE)
+        grid.add_row(plain(total["place"], "cyan"), *wording.amounts(total), plain(", ".join(ops)))
     return grid
+
+
+def _top(rows: list[T], grid: Table) -> list[T]:
+    """The first rows of a sorted list. The table's caption counts the others."""
+    if len(rows) > _ROWS_SHOWN:
+        more = wording.counted(len(rows) - _ROWS_SHOWN, "smaller row")
+        grid.caption = plain(f"and {more}. A report that is saved as .html or .json has them all.")
+    return rows[:_ROWS_SHOWN]
 
 
 def _stacked(lines: Iterable[Text]) -> Text:
@@ -122,12 +139,12 @@ def changes(before: Data, after: Data) -> RenderableType:
     nothing = {"routes": [], **dict.fromkeys(AMOUNTS, 0)}
     pairs = [(name, old.get(name, nothing), new.get(name, nothing)) for name in old | new]
     grid = table("Op", "Route", *AMOUNT_HEADERS)
-    for name, was, now in sorted(pairs, key=lambda pair: -abs(pair[2]["seconds"] - pair[1]["seconds"])):
-        if was != now:
-            cells = [[", ".join(entry["routes"]) or "none", *wording.amounts(entry)] for entry in (was, now)]
-            style = "red" if now["bytes_to_host"] > was["bytes_to_host"] else "green"
-            shown = (plain(a) if a == b else plain(f"{a} -> {b}", style) for a, b in zip(*cells, strict=True))
-            grid.add_row(plain(name, "bold"), *shown)
+    changed = [(name, was, now) for name, was, now in pairs if was != now]
+    for name, was, now in _top(sorted(changed, key=lambda pair: -abs(pair[2]["seconds"] - pair[1]["seconds"])), grid):
+        cells = [[", ".join(entry["routes"]) or "none", *wording.amounts(entry)] for entry in (was, now)]
+        style = "red" if now["bytes_to_host"] > was["bytes_to_host"] else "green"
+        shown = (plain(a) if a == b else plain(f"{a} -> {b}", style) for a, b in zip(*cells, strict=True))
+        grid.add_row(plain(name, "bold"), *shown)
     headlines = [plain(f"Before: {wording.headline(before)}"), plain(f"After:  {wording.headline(after)}")]
     return Group(*headlines, grid if grid.row_count else plain("No op changed."))
 

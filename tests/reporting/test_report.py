@@ -11,23 +11,29 @@ from support import device_traffic, python, rand, routes, script
 
 import autoshim
 from autoshim.cli import main
-from autoshim.reporting.report import Row, Storage
+from autoshim.reporting.report import Row, Site, Storage
 
 TO_CPU = '[[rule]]\nop = ["exp", "tanh_backward"]\nroute = "cpu"\nreason = "[bold]<b>caf\\u00e9 \\u4e16</b>[/oops]"'
 
 
 @pytest.fixture
-def report(enable, device):
+def report():
+    sites = tuple(Site("train.py", line, 1, 0.25, 1000, 1000) for line in (3, 4))
+    row = Row(
+        "aten::exp", "cpu", "[bold]<b>caf\u00e9 \u4e16</b>[/oops]", 2, 0.5, 2000, 2000, sites, 0.1, "a.toml, rule 1"
+    )
+    return autoshim.Report([row], wall_seconds=2.0, device_calls=7, backends=["torch_directml"], policies=["a.toml"])
+
+
+def test_a_row_has_the_calls_the_bytes_and_the_users_lines(enable, device, tmp_path):
     enable(TO_CPU)
     x = rand(250).to(device)
     with autoshim.profile() as profile:
         x.exp()
         x.exp_()
-    return profile.report
-
-
-def test_a_row_has_the_calls_the_bytes_and_the_users_lines(report):
-    (row,) = report.to_dict()["rows"]
+    profile.report.save(tmp_path / "report.json")
+    assert autoshim.Report.load(tmp_path / "report.json").to_dict() == profile.report.to_dict()
+    (row,) = profile.report.to_dict()["rows"]
     assert (row["op"], row["route"], row["calls"]) == ("aten::exp", "cpu", 2)
     assert row["bytes_to_host"] == row["bytes_to_device"] == 2000
     first, second = sorted(site["line"] for site in row["sites"])
@@ -196,6 +202,23 @@ def test_the_command_groups_by_line_and_shows_what_changed(report, tmp_path, cap
     assert capsys.readouterr().out.count("exp (cpu)") == 2
     assert main(["report", before, after]) == 0
     assert "2 kB -> 4 kB" in capsys.readouterr().out
+
+
+def test_the_terminal_gets_the_top_rows_of_a_huge_report_and_a_file_gets_them_all(tmp_path, capsys):
+    def row(number):
+        site = Site("train.py", max(number, 2500), 1, float(number))
+        return Row(f"aten::op{number}", "cpu", f"Reason {number}.", 1, float(number), 4, 4, (site,))
+
+    report, huge, empty = autoshim.Report(map(row, range(3000))), tmp_path / "huge.json", tmp_path / "empty.json"
+    report.save(huge)
+    autoshim.Report().save(empty)
+    for arguments, left_out in ([huge], "2,700"), ([huge, "--by", "line"], "200"), ([empty, huge], "2,700"):
+        assert main(["report", *map(str, arguments), "--save", str(tmp_path / "all.html")]) == 0
+        shown = capsys.readouterr().out
+        assert "op2999" in shown and f"and {left_out} smaller rows" in shown and len(shown.splitlines()) < 1000
+    assert (tmp_path / "all.html").read_text(encoding="utf-8").count("Reason ") == 3000
+    lines = summary(report)
+    assert "op2999" in lines[2] and "and 2,980 more ops" in lines[-3] and len(lines) < 100
 
 
 @pytest.mark.parametrize(
