@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from autoshim.reporting.report import Report
     from autoshim.tensor import ShimTensor
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AutoshimError",
     "BudgetError",

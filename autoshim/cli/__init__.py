@@ -7,6 +7,7 @@ import io
 import sys
 from collections.abc import Sequence
 
+from autoshim import __version__
 from autoshim.cli import debug, doctor, explain, probe, report, run
 from autoshim.errors import AutoshimError
 
@@ -15,6 +16,7 @@ COMMANDS = (run, debug, probe, explain, report, doctor)
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("autoshim", description="Make PyTorch programs work on incomplete backends.")
+    parser.add_argument("--version", action="version", version=f"autoshim {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         command.add_parser(subparsers).set_defaults(command=command)

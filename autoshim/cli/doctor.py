@@ -9,8 +9,10 @@ import platform
 import sys
 from typing import Any
 
+from autoshim import __version__
 from autoshim.backends import descriptors
 from autoshim.backports import libraries
+from autoshim.cli import options
 from autoshim.diagnosis.isolation.worker import Crashed, Worker, WorkerError
 from autoshim.errors import AutoshimError
 
@@ -21,8 +23,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     summary = "check versions, the backend and the policies, and say how to fix what is wrong"
     parser = subparsers.add_parser("doctor", help=summary, description=summary)
     parser.add_argument("--device", metavar="D", help="a device or a backend's name (default: the one installed)")
-    parser.add_argument("--policy", action="append", default=[], metavar="FILE", help="a policy file of your own")
-    parser.add_argument("--no-builtin", action="store_true", help="leave out the shipped policies")
+    options.add_policies(parser)
     return parser
 
 
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
     packages = versions.installed()
     found = [module for module in descriptors.MODULES if importlib.util.find_spec(module)]
     problems = versions.problems(packages)
-    _show("autoshim", [str(packages["autoshim"].version) if "autoshim" in packages else "from a checkout"])
+    _show("autoshim", [__version__ + ("" if "autoshim" in packages else ", from a checkout")])
     _show("Python", [f"{platform.python_version()} on {platform.platform()}", sys.executable])
     _show("Installed", [", ".join(found) or "no known backend"])
     _show("Versions", [f"FAILED: {problem.text}" for problem in problems] or ["no conflict found"])

@@ -6,12 +6,13 @@ import argparse
 import sys
 from typing import Any
 
+from autoshim.cli import options
+
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser = subparsers.add_parser("explain", help="say where an op, a function or a module runs, and why")
     parser.add_argument("op", help="such as lerp, F.interpolate, nn.LSTM, optim.AdamW, or the backend's whole warning")
-    parser.add_argument("--policy", action="append", default=[], metavar="FILE", help="a policy file of your own")
-    parser.add_argument("--no-builtin", action="store_true", help="leave out the shipped policies")
+    options.add_policies(parser)
     parser.add_argument("--device", help="the backend to explain; by default, the one installed")
     return parser
 

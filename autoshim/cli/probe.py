@@ -6,13 +6,14 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 from autoshim import files
+from autoshim.cli.options import add_policies, number
 from autoshim.errors import AutoshimError
 from autoshim.reporting import progress
 
@@ -22,44 +23,39 @@ if TYPE_CHECKING:
 _QUICK_SAMPLES = 2
 
 
-def _positive(kind: Callable[[str], Any], limit: float = float("inf")) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not 0 < (value := kind(text)) <= limit:
-            bound = f" and at most {limit}" if limit < float("inf") else ""
-            raise argparse.ArgumentTypeError(f"must be above 0{bound}, not {text}")
-        return value
-
-    return number
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**32:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to {2**32 - 1}, not {text}")
-    return int(text)
-
-
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     summary = "run PyTorch's operator samples on a device against the CPU, and write the rules that fix it"
     parser: argparse.ArgumentParser = subparsers.add_parser("probe", help=summary, description=summary)
     parser.add_argument("--out", metavar="F", type=Path, help="add the rules that fix the failures to this policy")
-    add = parser.add_argument_group("what is tested").add_argument
+    tested = parser.add_argument_group("what is tested")
+    add = tested.add_argument
     add("--device", metavar="D", help="a device or a backend's name (default: the backend that is installed)")
-    add("--policy", metavar="F", action="append", default=[], help="a policy file that comes before the shipped ones")
-    add("--no-builtin", action="store_true", help="drop the shipped policies")
+    add_policies(tested)
     add("--bare", action="store_true", help="no shim at all")
     add = parser.add_argument_group("which samples").add_argument
     add("--ops", metavar="OP", nargs="+", default=[], help="OpInfo names or patterns: var conv2d 'linalg.*'")
     add("--columns", metavar="C", nargs="+", help="columns, or `measure` for the conformance measure (default: all)")
-    add("--samples", metavar="N", type=_positive(int), help="at most N samples per op and column")
-    add("--slice", metavar="SHARE", type=_positive(float, 1), default=1, help="this share of the op-column pairs")
-    add("--seed", metavar="N", type=_seed, default=0, help="seeds the data and the choice of samples")
+    add("--samples", metavar="N", type=number(int), help="at most N samples per op and column")
+    add("--slice", metavar="SHARE", type=number(float, at_most=1), default=1, help="share of the op-column pairs")
+    add(
+        "--seed",
+        metavar="N",
+        type=number(int, -1, 2**32 - 1),
+        default=0,
+        help="seeds the data and the choice of samples",
+    )
     add("--quick", action="store_true", help=f"short for --columns measure --samples {_QUICK_SAMPLES}")
     add = parser.add_argument_group("how").add_argument
-    add("--jobs", metavar="N", type=_positive(int), default=min(os.cpu_count() or 1, 4), help="device workers")
-    add("--timeout", metavar="S", type=_positive(float), default=60, help="seconds before a sample counts as hung")
+    add("--jobs", metavar="N", type=number(int), default=min(os.cpu_count() or 1, 4), help="device workers")
+    add("--timeout", metavar="S", type=number(float), default=60, help="seconds before a sample counts as hung")
     add("--results", metavar="F", type=Path, help="keep each result in this JSON-lines file, and resume from it")
     add("--retry", action="store_true", help="with --results, run its failed samples again")
-    add("--fail-under", metavar="P", type=_positive(float, 100), help="exit 1 if under P%% are right, or any aborts")
+    add(
+        "--fail-under",
+        metavar="P",
+        type=number(float, at_most=100),
+        help="exit 1 under P%% right, or on an abort",
+    )
     return parser
 
 

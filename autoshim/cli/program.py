@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import math
 import os
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from autoshim import files
 from autoshim.backends import discovery
+from autoshim.cli.options import add_policies, number
 from autoshim.errors import AutoshimError
 from autoshim.launch import process
 from autoshim.launch.job import Job
@@ -33,15 +33,15 @@ def add_parser(subparsers: Any, name: str, summary: str) -> argparse.ArgumentPar
     add = parser.add_argument
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it goes to the script")
-    add("--policy", action="append", default=[], metavar="FILE", help="a policy that comes before the shipped ones")
-    add("--no-builtin", action="store_true", help="leave out the shipped policies")
+    add_policies(parser)
     add("--device", action="append", default=[], metavar="D", help="serve cuda, mps or xpu, which are opt-in")
     add(_AS_CUDA, metavar="=BACKEND", help="present the installed backend as CUDA; =BACKEND[:INDEX] is optional")
     add("--backports", action="store_true", help="give torch 2.4 what current libraries expect of a later one")
     add("--verify", action="store_true", help="repeat each device op on the CPU, and name those that differ")
-    add("--sample", type=_share, metavar="SHARE", help="verify each new kind of call, and then only this share")
+    share = number(float, at_most=1)
+    add("--sample", type=share, metavar="SHARE", help="verify each new kind of call, and then only this share")
     add("--learn", metavar="FILE", help="add a rule to FILE for each failure, and run the program again")
-    add("--max-runs", type=_count, default=10, metavar="N", help="the most runs that --learn makes (default: 10)")
+    add("--max-runs", type=number(int), default=10, metavar="N", help="the most runs that --learn makes (default: 10)")
     parser.parse_known_args = functools.partial(_parse, parser.parse_known_args)
     return parser
 
@@ -51,22 +51,6 @@ def _parse(parse: Any, words: list[str], namespace: argparse.Namespace | None = 
     args, unknown = parse([f"{word}=" if word == _AS_CUDA else word for word in words], namespace)
     args.program = words[len(words) - len(args.program) :]
     return args, unknown
-
-
-def _share(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value <= 1:
-        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, such as 0.05, not {text!r}")
-    return value
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
-    return int(text)
 
 
 def arguments(args: argparse.Namespace) -> list[str]:

@@ -19,7 +19,7 @@ from autoshim.reporting.report import Report
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     parser = program.add_parser(subparsers, "run", "run a program with the shim on, and report the cost")
     add = parser.add_argument
-    add("--strict", action="store_true", help="raise in place of any trip to the CPU")
+    add("--strict", action="store_true", help="raise an error in place of any fallback to the CPU")
     add("--observe", action="store_true", help="change nothing, and only account for the backend's own fallbacks")
     add("--report", metavar="FILE", help="also write the report, as .json or .html")
     add("--full-report", action="store_true", help="at exit, print a row for every rerouted op in place of the summary")
@@ -34,9 +34,8 @@ def main(args: argparse.Namespace) -> int:
     job = program.job(args, strict=args.strict, observe=args.observe)
 
     if args.learn or job.verify:
-        from autoshim.diagnosis.commands import (
-            supervisor,  # It imports torch, which a plain run does not wait for.
-        )
+        # The supervisor imports torch, which a plain run need not wait for.
+        from autoshim.diagnosis.commands import supervisor
 
         attempt = supervisor.supervise(arguments, job, args.learn, args.max_runs)
         ending, report, status = attempt.ending, attempt.report, attempt.status
