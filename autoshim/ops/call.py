@@ -17,6 +17,10 @@ from autoshim.ops.schema import Op
 
 _PROMOTING_SCALARS = ("self", "other", "exponent", "min", "max")
 
+#: The most multiply-adds in one kernel of attention. Windows resets a GPU that it cannot preempt for two seconds, and
+#: this many take 0.7 s at 50 GFLOPS, which is a slow integrated GPU's pace.
+MAX_ATTENTION_WORK = 1 << 34
+
 
 class Call:
     has_fitting_outs = False  #: True if its `out=` tensors are known to have the results' shapes and dtypes,
@@ -122,11 +126,7 @@ class Call:
     @cached_property
     def common_dtype(self) -> torch.dtype:
         """The dtype to which PyTorch promotes the operands."""
-        first, *rest = sorted(self.operands, key=lambda tensor: tensor.dim() == 0)
-        others: list[Any] = [tensor for tensor in rest if tensor.dtype != first.dtype]
-        for other in others + self.numbers:
-            first = torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, other), device="cpu")
-        return first.dtype
+        return common_dtype(self.operands, self.numbers)
 
     @property
     def is_complex(self) -> bool:
@@ -209,6 +209,15 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def common_dtype(tensors: Iterable[Tensor], numbers: Iterable[complex]) -> torch.dtype:
+    """The dtype to which PyTorch promotes some tensors and Python numbers."""
+    first, *rest = sorted(tensors, key=lambda tensor: tensor.dim() == 0)
+    others: list[Any] = [tensor for tensor in rest if tensor.dtype != first.dtype]
+    for other in (*others, *numbers):
+        first = torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, other), device="cpu")
+    return first.dtype
+
+
 def needs_grad(tensors: Iterable[Tensor]) -> bool:
     """Whether autograd records an op on these tensors."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -227,6 +236,11 @@ def score_bytes(query: Tensor, key: Tensor) -> int:
     return math.prod(map(max, batch)) * math.prod(query.shape[-2:-1] + key.shape[-2:-1]) * query.itemsize
 
 
+def attention_work(query: Tensor, key: Tensor) -> int:
+    """The multiply-adds of the product that makes attention's scores."""
+    return score_bytes(query, key) // query.itemsize * math.prod(query.shape[-1:])
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -236,5 +250,5 @@ def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{dtype_name(value.dtype)}{list(value.shape)}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(describe, value[:8]))}{', ...' if len(value) > 8 else ''}]"
+        return f"[{', '.join(map(describe, value[:9]))}{', ...' if len(value) > 9 else ''}]"
     return repr(value) if isinstance(value, str) else str(value).removeprefix("torch.")

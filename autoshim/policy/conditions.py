@@ -12,7 +12,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim.backends.base import TRAITS, Backend
 from autoshim.errors import PolicyError
-from autoshim.ops.call import Call, score_bytes, tensors_in
+from autoshim.ops.call import MAX_ATTENTION_WORK, Call, attention_work, score_bytes, tensors_in
 from autoshim.policy import values
 
 #: It is asked once for each plan, so it may look only at what the plan's key holds.
@@ -93,10 +93,12 @@ def _long_dim(call: Call) -> bool:
 
 
 def _large_scores(call: Call) -> bool:
-    """Attention's scores take more than a twelfth of the device, or a 32nd if autograd keeps them for each layer."""
+    """Attention's scores take too long for one kernel, or a twelfth of the device, or a 32nd if autograd keeps them."""
     query, key = call.arguments.get("query"), call.arguments.get("key")
     if query is None or key is None or (size := score_bytes(query, key)) < 1 << 20:
         return False
+    if attention_work(query, key) > MAX_ATTENTION_WORK:
+        return True
     is_kept = call.needs_grad
     return size > min(call.backend.capacity(call.device) / (32 if is_kept else 12), call.backend.max_tensor_size / 2)
 

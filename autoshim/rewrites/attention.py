@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import capacity
 from autoshim.errors import Unservable
-from autoshim.ops.call import needs_grad, score_bytes, tensors_in
+from autoshim.ops.call import MAX_ATTENTION_WORK, attention_work, needs_grad, score_bytes, tensors_in
 from autoshim.rewrites.basics import arange, joined, where
 
 # The scores of one slice take at most this share of the device, and this many bytes. A backward pass holds several.
@@ -29,7 +29,8 @@ def attention(
     if min(query.dim(), key.dim(), value.dim()) < 2 or (is_causal and mask is not None):
         raise Unservable("the call looks invalid")
     length = query.shape[-2]
-    rows = max(int(min(capacity(query.device) * SHARE, MOST_BYTES)) * length // max(score_bytes(query, key), 1), 1)
+    by_memory = int(min(capacity(query.device) * SHARE, MOST_BYTES)) * length // max(score_bytes(query, key), 1)
+    rows = max(min(by_memory, MAX_ATTENTION_WORK * length // max(attention_work(query, key), 1)), 1)
     rows = math.ceil(length / math.ceil(length / rows))  # Slices of one size share their compiled kernels.
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, start: int) -> Tensor:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.ops.call import Call
+from autoshim.ops.call import Call, common_dtype
 
 #: A kernel receives a Python number or a 0-dim CPU tensor where the schema says Tensor.
 Operand = Tensor | float
@@ -51,16 +51,7 @@ def dtype_and_device(operands: Sequence[Tensor | complex]) -> tuple[torch.dtype,
     """The dtype to which PyTorch promotes the operands, and the device of their op."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     device = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
-    return _common_dtype(tensors, [operand for operand in operands if not isinstance(operand, Tensor)]), device
-
-
-def _common_dtype(tensors: list[Tensor], numbers: Sequence[complex]) -> torch.dtype:
-    def step(first: Any, second: Any) -> Tensor:
-        return torch.empty((0,) * min(first.dim(), 1), dtype=torch.result_type(first, second), device="cpu")
-
-    first, *rest = sorted(tensors, key=lambda tensor: tensor.dim() == 0)
-    others = [tensor for tensor in rest if tensor.dtype != first.dtype]
-    return functools.reduce(step, [*others, *numbers], first).dtype
+    return common_dtype(tensors, [operand for operand in operands if not isinstance(operand, Tensor)]), device
 
 
 def item(operand: Operand) -> float:

@@ -41,6 +41,14 @@ def is_repeatable(call: Call) -> bool:
 
 def rule_for(call: Call, error: Exception) -> Rule:
     """The rule under which a retry is reported. Its remedy is a policy entry that sends such calls to the CPU."""
+    reason = f"The backend raised {advice.summary(error, call.backend)}"
+    table = cpu_entry(call, reason)
+    remedy = f"To keep this from the start, add to autoshim.toml:\n{to_toml(table)}"
+    return Rule("cpu", reason, remedy=remedy, evidence="learned", source=RETRIED, table=table)
+
+
+def cpu_entry(call: Call, reason: str) -> dict[str, Any]:
+    """A policy entry that sends calls like a failed one to the CPU: the same op, dtypes, rank and unusual layout."""
     dtypes = sorted({dtype_name(tensor.dtype) for tensor in call.operands if not tensor.is_cpu})
     when: dict[str, Any] = {"dtype": dtypes} if dtypes else {}
     if not all(tensor.numel() for tensor in call.inputs):
@@ -48,7 +56,4 @@ def rule_for(call: Call, error: Exception) -> Rule:
     elif not all(tensor.is_contiguous() for tensor in call.inputs):
         when["contiguous"] = False
     when |= {"min_rank": call.rank, "max_rank": call.rank}
-    reason = f"The backend raised {advice.summary(error, call.backend)}"
-    table = {"op": call.op.label, "when": when, "route": "cpu", "reason": reason, "evidence": "learned"}
-    remedy = f"To keep this from the start, add to autoshim.toml:\n{to_toml(table)}"
-    return Rule("cpu", reason, remedy=remedy, evidence="learned", source=RETRIED, table=table)
+    return {"op": call.op.label, "when": when, "route": "cpu", "reason": reason, "evidence": "learned"}

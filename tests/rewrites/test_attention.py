@@ -6,6 +6,10 @@ import torch.nn.functional as F
 from support import assert_same_as_cpu, rand, routes, with_gradients
 
 import autoshim
+from autoshim import ops
+from autoshim.backends.base import Backend
+from autoshim.ops.call import Call
+from autoshim.policy import conditions
 from autoshim.rewrites import attention
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -70,3 +74,21 @@ def test_multihead_attention_is_sliced(device):
     with autoshim.profile() as profile:
         assert_same_as_cpu(device, with_gradients(attend), *leaves((9, 2, 8)), **CLOSE)
     assert routes(profile)["scaled_dot_product_attention"] == "rewrite"
+
+
+def test_no_slice_has_more_work_than_a_slow_gpu_finishes_in_time(monkeypatch):
+    """The VAE of Stable Diffusion at 1024 pixels: one head of 512 channels, whose scores would fit on any large GPU."""
+    image = torch.empty(1, 1, 128 * 128, 512, dtype=torch.float16, device="meta")
+    roomy = Backend("meta", "meta", "Meta")
+    roomy.total_memory = lambda device: 64 << 30
+    assert conditions.FLAGS["large_scores"](Call(roomy, ops.get("scaled_dot_product_attention"), [image] * 3, {}))
+
+    def unfused(query, key, *_):
+        work.append(query.numel() * key.shape[-2])
+        return query, None
+
+    work = []
+    monkeypatch.setattr(attention, "MOST_BYTES", 1 << 28)
+    monkeypatch.setattr(attention, "_unfused", unfused)
+    assert attention.attention(image, image, image, None, 0.0, False).shape == image.shape
+    assert work == [2**34] * 8

@@ -11,9 +11,9 @@ from typing import Any
 from autoshim.backends import descriptors, messages
 from autoshim.diagnosis.crash.analysis import Crash
 from autoshim.diagnosis.crash.recorder import Entry
-from autoshim.diagnosis.isolation import spec
 from autoshim.diagnosis.isolation.spec import TensorSpec
 from autoshim.diagnosis.watching.origins import place
+from autoshim.ops import call as calls
 from autoshim.reporting.sites import Site
 
 _LABEL_WIDTH = 12
@@ -69,7 +69,7 @@ def _argument(name: str, value: Any) -> list[str]:
     if isinstance(value, list) and any(isinstance(item, TensorSpec) for item in value):
         lines = [line for i, item in enumerate(value[:_TENSORS_SHOWN]) for line in _argument(f"{name}[{i}]", item)]
         return lines + ["..."] * (len(value) > _TENSORS_SHOWN)
-    return [f"{name} = {spec.show(value)}"]
+    return [f"{name} = {calls.describe(value)}"]
 
 
 def _meaning(crash: Crash, backend: str) -> list[str]:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch.pytree import tree_leaves, tree_map
+from autoshim._torch.pytree import tree_leaves, tree_map, tree_map_only
+from autoshim.backends.base import Backend
 from autoshim.ops import Op, families
-from autoshim.ops.call import dtype_name
+from autoshim.ops.call import Call, describe, dtype_name
 
 # PyTorch fills these in where the program gave nothing.
 _IMPLIED: dict[str, Any] = {"layout": torch.strided, "pin_memory": False, "memory_format": torch.preserve_format}
@@ -70,7 +71,7 @@ class CallSpec:
     arguments: dict[str, Any]  #: All of them by name, with a `TensorSpec` for each tensor.
 
     def __str__(self) -> str:
-        shown = (f"{name}={show(value)}" for name, value in self.arguments.items() if self.is_shown(name))
+        shown = (f"{name}={describe(value)}" for name, value in self.arguments.items() if self.is_shown(name))
         return f"{self.label}({', '.join(shown)})"
 
     @property
@@ -86,6 +87,16 @@ class CallSpec:
     @property
     def tensors(self) -> list[TensorSpec]:
         return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, TensorSpec)]
+
+    def on_meta(self) -> Call:
+        """The call with tensors that have no data, which is enough for a rule's conditions."""
+
+        def empty(tensor: TensorSpec) -> Tensor:
+            place = "meta" if tensor.on_device else "cpu"
+            return torch.empty_strided(tensor.shape, tensor.stride, dtype=tensor.dtype, device=place)
+
+        arguments = tree_map_only(TensorSpec, empty, self.arguments)
+        return Call(Backend("meta", "meta", "Meta"), ops.get(self.op), (), arguments)
 
     def build(self, device: torch.device, seed: int = 0) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments for `ops.get(spec.op)(*args, **kwargs)`. One seed gives the same values on any device."""
@@ -110,12 +121,6 @@ class CallSpec:
         name, args, kwargs = call
         op = ops.get(name)
         return cls(name, op.defaults | dict(zip(op.positional, args, strict=False)) | kwargs)
-
-
-def show(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(show, value[:9]))}{', ...' if len(value) > 9 else ''}]"
-    return repr(value) if isinstance(value, str) else str(value).removeprefix("torch.")
 
 
 def _encode(value: Any) -> Any:

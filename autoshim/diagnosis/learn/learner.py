@@ -14,12 +14,12 @@ from autoshim.diagnosis.isolation.trial import Fault, Target, round_trip
 from autoshim.diagnosis.isolation.worker import Crashed, WorkerError
 from autoshim.diagnosis.learn.rules import rules_for, stand_ins_for
 from autoshim.diagnosis.learn.search import Search
-from autoshim.ops.call import dtype_name
 from autoshim.policy import to_toml
 from autoshim.reporting import progress
+from autoshim.routing import retry
 
 _HELD_BY_ANY_DEVICE = {torch.float32, torch.int64, torch.bool}
-# Of the plumbing, a route can serve only those that make a new tensor from one other.
+# The only memory ops that a route can serve: each makes a new tensor from one other.
 _ROUTABLE_MEMORY_OPS = ("clone", "_to_copy")
 
 
@@ -73,13 +73,9 @@ def _dtypes(fault: Fault) -> set[torch.dtype]:
 
 
 def _cpu_rule(fault: Fault) -> str | None:
-    """For a failure that depends on more than the call shows: the CPU, for this op at these dtypes and this rank."""
-    call, op = fault.call, ops.get(fault.call.op)
-    if op.is_view or op.family.startswith("empty"):  # No route can replace these.
+    """The last resort, for a failure that made-up values do not show."""
+    call = fault.call.on_meta()
+    if call.op.is_view or call.op.family.startswith("empty"):  # No route can replace these.
         return None
-    inputs = dataclasses.replace(call, arguments={name: call.arguments[name] for name in op.tensor_inputs}).tensors
-    rank = max((len(tensor.shape) for tensor in inputs or call.tensors), default=0)
-    dtypes = sorted({dtype_name(tensor.dtype) for tensor in inputs if tensor.on_device})
-    when = {"min_rank": rank, "max_rank": rank} | ({"dtype": dtypes} if dtypes else {})
     reason = f"{'Avoids a wrong result' if fault.status == 'wrong' else 'Avoids a crash'}: {fault.reason}"
-    return to_toml({"op": op.label, "when": when, "route": "cpu", "reason": reason, "evidence": "learned"})
+    return to_toml(retry.cpu_entry(call, reason))

@@ -8,10 +8,6 @@ from functools import cached_property
 
 import torch
 
-from autoshim import ops
-from autoshim._torch.pytree import tree_map_only
-from autoshim.backends.base import Backend
-from autoshim.diagnosis.isolation.spec import TensorSpec
 from autoshim.diagnosis.isolation.trial import Outcome, Target, attempt
 from autoshim.diagnosis.isolation.worker import Worker
 from autoshim.diagnosis.learn import predicates
@@ -31,16 +27,7 @@ class Sample:
 
     @cached_property
     def on_meta(self) -> Call:
-        """The call with tensors that have no data, which is enough for a rule's conditions."""
-
-        def empty(tensor: TensorSpec) -> torch.Tensor:
-            place = "meta" if tensor.on_device else "cpu"
-            return torch.empty_strided(tensor.shape, tensor.stride, dtype=tensor.dtype, device=place)
-
-        call = self.replay.call
-        return Call(
-            Backend("meta", "meta", "Meta"), ops.get(call.op), (), tree_map_only(TensorSpec, empty, call.arguments)
-        )
+        return self.replay.call.on_meta()
 
     @cached_property
     def candidates(self) -> list[Predicate]:

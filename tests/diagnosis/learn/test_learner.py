@@ -17,4 +17,4 @@ def test_a_fault_that_outlasts_its_search_goes_to_the_cpu_unless_it_may_be_the_p
     learner.searched.add(str(call))
     entries = learner.entries([Fault(call, status, "Why.")], Target())
     assert [rule.route for rule in reader.parse("".join(entries), "learned").rules] == routes
-    assert all('min_rank = 2, max_rank = 2, dtype = ["float16"]' in entry for entry in entries)
+    assert all('dtype = ["float16"], min_rank = 2, max_rank = 2' in entry for entry in entries)
