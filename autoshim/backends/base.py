@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -147,3 +147,14 @@ def require_fit(size: int, limit: float, unit: str) -> None:
 def span(size: Sequence[int], stride: Sequence[int]) -> int:
     """The elements from a view's first to its last, gaps included."""
     return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+def merged_axes(axes: Iterable[Sequence[int]]) -> list[tuple[int, ...]]:
+    """The fewest axes that visit the same elements in the same order. Each is a size, and every tensor's stride."""
+    merged: list[tuple[int, ...]] = []
+    for size, *strides in axes:
+        if merged and all(outer == step * size for outer, step in zip(merged[-1][1:], strides, strict=True)):
+            merged[-1] = (merged[-1][0] * size, *strides)
+        elif size != 1:
+            merged.append((size, *strides))
+    return merged

@@ -63,6 +63,25 @@ class Op:
         """Every parameter in order, with its default or None."""
         return {p.name: p.default for p in self.parameters}
 
+    def with_defaults(self, function: dispatch.Kernel, by_position: bool = False) -> dispatch.Kernel:
+        """A kernel that calls a function with every argument, since the dispatcher leaves out those at their default.
+
+        Keyword-only arguments are passed by name, or with `by_position` after the others.
+        """
+        defaults = [self.defaults[name] for name in self.positional]
+        keywords = {p.name: p.default for p in self.parameters if p.keyword_only}
+        tails = [(*defaults[count:], *keywords.values()) for count in range(len(defaults) + 1)]
+
+        def by_name(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, *defaults[len(args) :], **keywords | kwargs)
+
+        def in_order(*args: Any, **kwargs: Any) -> Any:
+            if kwargs:
+                return function(*args, *defaults[len(args) :], *(keywords | kwargs).values())
+            return function(*args + tails[len(args)])
+
+        return in_order if by_position else by_name
+
     @cached_property
     def tensor_inputs(self) -> tuple[str, ...]:
         """The parameters, other than `out=`, that take a tensor or a list of them."""

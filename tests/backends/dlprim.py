@@ -40,6 +40,12 @@ def draws_repeat(x):
     return first == second
 
 
+def running_variance(x):
+    """Not the normalized values, in which the CPU itself loses digits."""
+    F.batch_norm(x, x.new_zeros(1), variance := x.new_ones(1), training=True)
+    return variance
+
+
 def second_derivative(x, weight):
     (slope,) = torch.autograd.grad(F.linear(x, weight).relu().pow(2).sum(), x, create_graph=True)
     return torch.autograd.grad(slope.sum(), weight)
@@ -75,10 +81,7 @@ FAULTS = {
     "argmax of a masked row": (lambda x: x.argmax(1), torch.tensor([[-math.inf, -math.inf], [0, 1]])),
     "relu of NaN": trained(F.relu, torch.tensor([math.nan, -1, 1], requires_grad=True)),
     "layer_norm beside a large mean": (lambda x: F.layer_norm(x, [4]), torch.tensor([[0.0, 1, 2, 5]]) + 8192),
-    "batch_norm beside a large mean": (
-        lambda x: F.batch_norm(x, None, None, training=True),
-        torch.tensor([[0.0], [1], [2], [5]]) + 8192,
-    ),
+    "batch_norm beside a large mean": (running_variance, torch.tensor([[0.0], [1], [2], [5]]) + 8192),
     "hardswish at its corners": trained(F.hardswish, torch.tensor([-3.0, 3], requires_grad=True)),
     "max_pool2d of NaN": (lambda x: F.max_pool2d(x, (1, 2)), torch.tensor([[[[1, math.nan, -math.inf, -math.inf]]]])),
     "relu6 at its bounds": trained(F.relu6, torch.tensor([0.0, 3, 6], requires_grad=True)),

@@ -50,9 +50,12 @@ def test_where_lets_nothing_of_the_other_side_through(route, device, enable):
     assert routes(profile) == {"where": route}
 
 
-def test_checkpointing_replays_the_same_dropout(device):
+@pytest.mark.parametrize("policy", ["", WITHOUT_KERNELS], ids=["kernels", "no kernels"])
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_checkpointing_replays_the_same_dropout(is_reentrant, policy, device, enable):
+    enable(policy)
     x = torch.ones(256, device=device, requires_grad=True)
-    kept = checkpoint(F.dropout, x, use_reentrant=True)
+    kept = checkpoint(F.dropout, x, use_reentrant=is_reentrant)
     kept.sum().backward()
     assert 0 < kept.count_nonzero() < 256
     assert torch.equal(x.grad, kept)
@@ -119,10 +122,23 @@ def test_the_gradient_of_the_greatest_distance(device):
     assert_same_as_cpu(device, with_gradients(lambda x, y: torch.cdist(x, y, torch.inf)), *points)
 
 
-def test_an_index_out_of_range_raises_at_the_next_download(device):
-    rows = F.embedding(torch.tensor([1, 4], device=device), torch.ones(4, 2, device=device))
-    with pytest.raises(IndexError, match="out of range"):
-        rows.cpu()
+@pytest.mark.parametrize("policy", ["", WITHOUT_KERNELS], ids=["kernels", "no kernels"])
+@pytest.mark.parametrize("read", [torch.Tensor.cpu, lambda x: x.sum().item(), lambda x: x.equal(x), torch.unique])
+def test_an_index_out_of_range_raises_by_the_next_download(read, policy, device, enable):
+    enable(policy)
+    with pytest.raises(IndexError, match=r"out of (range|bounds)"):
+        read(F.embedding(torch.tensor([1, 4], device=device), torch.ones(4, 2, device=device)))
+    with pytest.raises(IndexError, match=r"out of (range|bounds)"):
+        read(F.nll_loss(torch.ones(2, 3, device=device), torch.tensor([1, 3], device=device)))
+    read(torch.ones(2, device=device))
+
+
+def test_packed_weights_compute_as_on_the_cpu(device, enable):
+    enable('stand_in = [{ dtype = "bfloat16", store = "packed" }]')
+    x, weight = rand(2, 8, dtype=torch.bfloat16), rand(5, 8, dtype=torch.bfloat16, seed=1)
+    assert weight.to(device).untyped_storage().nbytes() == weight.nbytes
+    with autoshim.profile(max_cpu_calls=0):
+        assert_same_as_cpu(device, lambda x, w, i: (F.linear(x, w), F.embedding(i, w)), x, weight, torch.tensor([4, 0]))
 
 
 def test_a_users_rule_comes_before_a_kernel(device, enable):

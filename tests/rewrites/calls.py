@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoshim import ops, rewrites
 from autoshim._torch import opinfo
+from autoshim.dispatch.implementations import Kind
 from autoshim.ops.call import Call
 
 aten = torch.ops.aten
@@ -39,7 +40,8 @@ def _size(sample):
 
 
 def _entries():
-    families = {ops.family_of(name) for name in rewrites.table()} | set(INDIRECT)
+    rewritten = (name for name, found in rewrites.table().items() if any(each.kind != Kind.KERNEL for each in found))
+    families = {*map(ops.family_of, rewritten), *INDIRECT}
     for name, function in opinfo.names().items():
         if function.removeprefix("nn.functional.").replace(".", "_") in families:
             yield opinfo.Entry(name)

@@ -59,7 +59,8 @@ def overloads_by_backend():
     """The general formulas, and then each backend's corrections."""
     for folder in ("", *CORRECTED):
         for name, formulas in sorted(rewrites.table(CORRECTED.get(folder, Backend)).items()):
-            kinds = {formula.kind == Kind.COMPLEX_FORMULA for formula in formulas if (formula.backend or "") == folder}
+            own = [each for each in formulas if (each.backend or "") == folder and each.kind != Kind.KERNEL]
+            kinds = {formula.kind == Kind.COMPLEX_FORMULA for formula in own}
             for of_complex in sorted(kinds) if _is_on_the_cpu(name) and ops.find(name) else ():
                 yield pytest.param(folder, name, of_complex, id=f"{folder}{'complex' * of_complex} {name}".strip())
 

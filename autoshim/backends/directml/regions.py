@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autoshim.backends.base import span
+from autoshim.backends.base import merged_axes, span
 from autoshim.backends.directml import native
 
 #: A length, and the axis's stride in each of two tensors.
@@ -48,12 +48,8 @@ class Region(NamedTuple):
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
     """The axes along which the first tensor moves, outermost first, merged where both tensors allow it."""
-    result: list[Axis] = []
-    for length, first, second in sorted((axis for axis in axes if axis[0] > 1 and axis[1]), key=lambda axis: -axis[1]):
-        if result and result[-1][1:] == (length * first, length * second):
-            length *= result.pop()[0]
-        result.append((length, first, second))
-    return result
+    moving = sorted((axis for axis in axes if axis[0] > 1 and axis[1]), key=lambda axis: -axis[1])
+    return merged_axes(moving)  # type: ignore[return-value]
 
 
 def is_nested(size: Sequence[int], stride: Sequence[int]) -> bool:

@@ -29,7 +29,7 @@ class Search:
         self.label = label
         self.thorough = thorough
         self.has_rewrite = any(
-            formula.kind != Kind.COMPLEX_FORMULA
+            formula.kind in (Kind.CORRECTION, Kind.FORMULA)
             for descriptor in descriptors.DESCRIPTORS
             for formula in rewrites.table(discovery.backend_class(descriptor)).get(label, ())
         )

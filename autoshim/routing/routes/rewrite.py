@@ -39,18 +39,15 @@ def _into_out(formula: Kernel, /, *args: Any, out: Tensor, **kwargs: Any) -> Ten
 
 
 def _as_one_kernel(op: Op, formulas: Sequence[Implementation]) -> Kernel | None:
-    """A kernel that tries an overload's formulas in turn. It fills in the defaults, which the dispatcher leaves out."""
+    """A kernel that tries an overload's formulas in turn."""
     if not (kernels := [each.kernel for each in formulas if each.op == op.name]):
         return None
     *preferred, last = kernels
-    defaults = [op.defaults[name] for name in op.positional]
-    keywords = {p.name: p.default for p in op.parameters if p.keyword_only}
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = (*args, *defaults[len(args) :]), keywords | kwargs
         for formula in preferred:
             with contextlib.suppress(Unservable):
                 return formula(*args, **kwargs)
         return last(*args, **kwargs)
 
-    return kernel
+    return op.with_defaults(kernel if preferred else last)

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoshim import ops
 from autoshim.backends.base import Backend
-from autoshim.backends.dlprim import kernels
+from autoshim.backends.dlprim.kernels import planning
+from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.ops.call import Call
 
 META = Backend("meta", "meta", "Meta")
@@ -22,7 +23,7 @@ class Host:
         self.tensor = tensor
 
 
-class PlainQueue(kernels.Queue):
+class PlainQueue(Queue):
     def __init__(self):
         context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
         super().__init__(cl.CommandQueue(context), self._empty)
@@ -72,7 +73,7 @@ def run(name, /, *args, **kwargs):
     """What the kernel returns, and afterwards holds in its arguments' storages."""
     (args, kwargs), storages = _placed((args, kwargs), queue().upload)
     where = {"device": torch.device("meta")} if "device" in kwargs else {}
-    result = kernels.plan(queue(), Call(META, ops.get(name), args, kwargs | where))(*args, **kwargs | where)
+    result = planning.plan(queue(), Call(META, ops.get(name), args, kwargs | where))(*args, **kwargs | where)
     return tree_map_only(torch.Tensor, queue().download, (result, storages))
 
 

@@ -15,7 +15,7 @@ from backends.opencl.buffers import Host, check, queue, run
 
 from autoshim import ops
 from autoshim.backends.dlprim import sharing
-from autoshim.backends.dlprim.kernels import PLANNERS, pointwise
+from autoshim.backends.dlprim.kernels import planning, pointwise
 from autoshim.errors import Unservable
 
 pytestmark = [pytest.mark.vulkan, pytest.mark.dlprim]  # One of CI's environments is enough.
@@ -40,7 +40,7 @@ def strided(tensor):
 
 def overload(family):
     """The functional one with the most tensors."""
-    served = [op for op in ops.family(family) if op in PLANNERS and op.functional is op]
+    served = [op for op in ops.family(family) if op in planning.records() and op.functional is op]
     return max(served, key=lambda op: (len(op.tensor_inputs), -len(op.parameters)))
 
 

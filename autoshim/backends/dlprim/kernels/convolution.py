@@ -14,9 +14,9 @@ from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim.kernels.planning import kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.reductions import reducer
-from autoshim.backends.dlprim.kernels.registry import kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.template import Operand, Position, compiled, example
 from autoshim.rewrites.taps import window_count
 

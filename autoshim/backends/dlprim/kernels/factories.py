@@ -9,8 +9,8 @@ import torch
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import mapping
+from autoshim.backends.dlprim.kernels.planning import kernel, require
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.registry import kernel, require
 from autoshim.backends.dlprim.kernels.template import Number, Position, example
 
 

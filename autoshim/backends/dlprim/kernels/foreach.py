@@ -17,9 +17,9 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim.kernels.planning import kernel, require
 from autoshim.backends.dlprim.kernels.pointwise import FOR_ANY_DTYPE, FOR_FLOATS
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.registry import kernel, require
 from autoshim.backends.dlprim.kernels.template import PRELUDE
 from autoshim.ops import Op
 

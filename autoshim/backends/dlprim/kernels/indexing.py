@@ -16,11 +16,14 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import cloner, mapping, preserving, writer
 from autoshim.backends.dlprim.kernels.ordering import sorter
+from autoshim.backends.dlprim.kernels.planning import Planner, axis, kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.registry import Planner, axis, kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.template import TYPES, Launch, Number, Position, compiled, example
+from autoshim.errors import DeviceIndexError
 from autoshim.ops.call import broadcast_shape, tensors_in
 from autoshim.rewrites.basics import with_size
+
+OUT_OF_RANGE = DeviceIndexError, "index out of range in an embedding, a loss, or another op that gathers or scatters"
 
 
 class Selection(NamedTuple):
@@ -30,7 +33,6 @@ class Selection(NamedTuple):
     picked: Sequence[int]  #: The axes along which only the indices tell one element from another.
     indices: Sequence[Tensor]  #: They broadcast to the shape.
     axes: Sequence[tuple[int, int]]  #: For each index, the size and the stride of the table's axis.
-    error: type[Exception]
     wraps: bool = False  #: Whether a negative index counts from the end.
 
     def compiled(self, queue: Queue, then: str, shape: Sequence[int], operands: dict[str, Any]) -> Launch:
@@ -43,20 +45,16 @@ class Selection(NamedTuple):
             body += f"chosen = chosen * size{n} + k;"
             constants |= {f"size{n}": size, f"step{n}": stride}
         operands = operands | {f"index{n}": index for n, index in enumerate(self.indices)}
-        return compiled(queue, body + then, shape, operands, constants, error=out_of_range(self.error))
-
-
-def out_of_range(kind: type[Exception]) -> tuple[type[Exception], str]:
-    return kind, "index out of range in an embedding, a loss, or another op that gathers or scatters"
+        return compiled(queue, body + then, shape, operands, constants, error=OUT_OF_RANGE)
 
 
 def _require_indices(*indices: Tensor) -> None:
     require(all(index.dtype in (torch.int64, torch.int32) and not index.is_cpu for index in indices))
 
 
-def _along(tensor: Tensor, dim: int, index: Tensor, shape: Sequence[int], error: Any, wraps: bool = False) -> Selection:
+def _along(tensor: Tensor, dim: int, index: Tensor, shape: Sequence[int], wraps: bool = False) -> Selection:
     table = example(shape, tensor.dtype, with_size(tensor.stride(), dim, 0))
-    return Selection(table, [dim], [index], [(tensor.shape[dim], tensor.stride(dim))], error, wraps)
+    return Selection(table, [dim], [index], [(tensor.shape[dim], tensor.stride(dim))], wraps)
 
 
 def _elements(tensor: Tensor, dim: int, index: Tensor) -> Selection:
@@ -64,7 +62,7 @@ def _elements(tensor: Tensor, dim: int, index: Tensor) -> Selection:
     dim = axis(dim, tensor)
     require(index.dtype == torch.int64 and index.dim() == tensor.dim())
     require(all(index.shape[other] <= tensor.shape[other] for other in range(tensor.dim()) if other != dim))
-    return _along(tensor, dim, index, index.shape, RuntimeError)
+    return _along(tensor, dim, index, index.shape)
 
 
 def _slices(tensor: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Selection:
@@ -73,7 +71,7 @@ def _slices(tensor: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Sel
     _require_indices(index)
     require(index.dim() <= 1)
     shape = with_size(tensor.shape, dim, index.numel())
-    return _along(tensor, dim, index.view(-1, *[1] * (tensor.dim() - dim - 1)), shape, IndexError, wraps)
+    return _along(tensor, dim, index.view(-1, *[1] * (tensor.dim() - dim - 1)), shape, wraps)
 
 
 def _subscript(tensor: Tensor, indices: Sequence[Tensor | None]) -> Selection:
@@ -89,7 +87,7 @@ def _subscript(tensor: Tensor, indices: Sequence[Tensor | None]) -> Selection:
     table = example([size for size, _ in laid], tensor.dtype, [stride for _, stride in laid])
     spread = [index[(..., *[None] * (len(rest) - at))] for index in given.values()]
     axes = [(tensor.shape[dim], tensor.stride(dim)) for dim in dims]
-    return Selection(table, range(at, at + len(common)), spread, axes, IndexError, wraps=True)
+    return Selection(table, range(at, at + len(common)), spread, axes, wraps=True)
 
 
 def _reader(queue: Queue, selection: Selection) -> Kernel:
@@ -169,7 +167,7 @@ def _require_fit(value: Any, dtype: torch.dtype) -> None:
         require(not isinstance(value, complex) and (is_special or limits.min <= value <= limits.max))
 
 
-def _adder(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Tensor, error: Any, value: str) -> Launch:
+def _adder(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Tensor, value: str) -> Launch:
     """A launch of the tensor, the source, the index and a number `alpha`. The index broadcasts to the source.
 
     The index is sorted, and each element of the tensor sets itself to `value`, given the `total` of its own run.
@@ -191,7 +189,7 @@ def _adder(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Tensor
         y = low;"""
     operands: dict[str, Any] = {"key": keys.narrow(dim, 0, 1), "place": Position.on(dim, narrow)}
     settings = constants | {"entries": count, "size": size}
-    find = mapping(queue, body, starts, operands, constants=settings, error=out_of_range(error))
+    find = mapping(queue, body, starts, operands, constants=settings, error=OUT_OF_RANGE)
 
     shape = with_size(source.shape, dim, size)
     body = f"""
@@ -264,7 +262,7 @@ def scatter_(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Any)
 def scatter_add_(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Kernel:
     def make(tensor: Tensor, source: Tensor, index: Tensor) -> Launch:
         (along,) = _elements(tensor, dim, index).picked
-        return _adder(queue, tensor, along, index, _covered(source, index), RuntimeError, "y + alpha * total")
+        return _adder(queue, tensor, along, index, _covered(source, index), "y + alpha * total")
 
     return _along_a_dim(queue, make, tensor, index, source)
 
@@ -294,7 +292,7 @@ def index_add_(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Te
         table, (along,), (laid,), *_ = _slices(tensor, dim, index)
         require(source.shape == table.shape and (tensor.is_floating_point() or isinstance(alpha, int)))
         _require_fit(alpha, tensor.dtype)
-        return _adder(queue, tensor, along, laid, source, IndexError, "y + alpha * total")
+        return _adder(queue, tensor, along, laid, source, "y + alpha * total")
 
     return _along_a_dim(queue, make, tensor, index, source, alpha)
 
@@ -325,7 +323,7 @@ def embedding_backward(queue: Queue, grad: Tensor, ids: Tensor, rows: int, paddi
     copies = [each.is_contiguous() or cloner(queue, copy, each) for each, copy in zip((grad, ids), flat, strict=True)]
     result = example((rows, grad.shape[-1]), grad.dtype)
     value = f"place == {padding} ? 0 : total" + " / MAX((&start)[next] - start, 1)" * by_frequency
-    add = _adder(queue, result, 0, flat[1].view(-1, 1), flat[0].view(-1, grad.shape[-1]), IndexError, value)
+    add = _adder(queue, result, 0, flat[1].view(-1, 1), flat[0].view(-1, grad.shape[-1]), value)
     new = queue.allocator(result)
 
     def run(*values: Any) -> Tensor:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import mapping
-from autoshim.backends.dlprim.kernels.indexing import out_of_range
+from autoshim.backends.dlprim.kernels.indexing import OUT_OF_RANGE
+from autoshim.backends.dlprim.kernels.planning import kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.reductions import reducer
-from autoshim.backends.dlprim.kernels.registry import kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.template import Position, compiled, example
 
 _NONE, _MEAN = 0, 1
@@ -45,7 +45,7 @@ def _forward(
     constants |= {"step": scores.stride(1), "half_way": rows.numel()}
     code += "(&y)[half_way] = share;" * (reduction != _NONE)
     operands = {"y": example(rows.shape, _FLOAT), **operands}
-    each = compiled(queue, code, rows.shape, operands, constants, error=out_of_range(IndexError))
+    each = compiled(queue, code, rows.shape, operands, constants, error=OUT_OF_RANGE)
     if reduction == _NONE:
         new, zero = queue.allocator(example(target.shape, _FLOAT)), mapping(queue, "y = 0;", scalar, {})
 
@@ -86,9 +86,7 @@ def _backward(
     code += f"y = counts && place == target ? -share * (grad{' / total' * (reduction == _MEAN)}) : 0;"
     operands |= {"grad": grad.unsqueeze(1) if grad.dim() else grad, "total": total}
     operands |= {"place": Position.on(1, scores.shape)}
-    run = mapping(
-        queue, code, example(scores.shape, _FLOAT), operands, constants=constants, error=out_of_range(IndexError)
-    )
+    run = mapping(queue, code, example(scores.shape, _FLOAT), operands, constants=constants, error=OUT_OF_RANGE)
     return lambda grad, scores, target, weight, reduction, ignored, total: run(target, weight, grad, total)
 
 

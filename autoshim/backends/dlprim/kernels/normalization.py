@@ -12,9 +12,9 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import mapping
+from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.reductions import lanes_and_parts, mean_of, reducer
-from autoshim.backends.dlprim.kernels.registry import axis, kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.template import Launch, Number, Position, compiled, example
 
 _FLOAT = torch.float32

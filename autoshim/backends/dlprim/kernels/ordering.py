@@ -9,8 +9,8 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import cloner
+from autoshim.backends.dlprim.kernels.planning import axis, kernel, require
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.registry import axis, kernel, require
 from autoshim.backends.dlprim.kernels.template import Number, Operand, Position, compiled, example
 from autoshim.rewrites.basics import with_size
 

@@ -19,10 +19,10 @@ from autoshim import ops
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.backends.dlprim.kernels.copies import dense, miniature, writer
+from autoshim.backends.dlprim.kernels.planning import kernel, require
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.registry import kernel, require
 from autoshim.backends.dlprim.kernels.template import TYPES, Launch, Number, Operand, compiled, converted, example
-from autoshim.errors import Unservable
+from autoshim.errors import AutoshimError, Unservable
 from autoshim.ops import Op, families
 from autoshim.ops.call import Call, broadcast_shape, map_tensors
 
@@ -184,7 +184,7 @@ def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
                 lines.append(f"const {TYPES[kind]} {letter} = {loaded};")
         value = f"({TYPES[small.dtype]})({expression})"
         lines.append(f"y = {converted(value, small.dtype, result.dtype)};")
-        error = (RuntimeError, "ZeroDivisionError") if "FAIL" in expression else None
+        error = (AutoshimError, "ZeroDivisionError") if "FAIL" in expression else None
         return compiled(queue, "\n".join(lines), shape, operands, error=error)
 
     if op.outs or op.is_in_place:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim.kernels.planning import kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.registry import kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.template import TYPES, Number, Operand, Position, compiled, example
 from autoshim.ops.call import broadcast_shape
 

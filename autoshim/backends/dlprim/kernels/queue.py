@@ -87,7 +87,7 @@ class Queue:
             return self._errors.index((kind, message)) + 1
 
     def raise_if_failed(self) -> None:
-        """To be called once the program has waited for the device anyway."""
+        """Raise the error that a kernel has left. It is an `AutoshimError`, so no route retries the call that reads."""
         if not self.may_have_failed:
             return
         code = np.zeros(1, np.int32)

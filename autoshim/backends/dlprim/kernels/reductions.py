@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.registry import axis, kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.template import (
     STORED,
     TYPES,

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autoshim.backends.base import merged_axes
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.errors import Unservable
 
@@ -172,12 +173,7 @@ def _strides(operand: Tensor | Position, shape: Sequence[int]) -> Sequence[int]:
 
 def _merged(axes: list[tuple[int, ...]], operands: int) -> list[tuple[int, ...]]:
     """Axes, each a size and the operands' strides, made as few as can be and then padded to share programs."""
-    merged: list[tuple[int, ...]] = []
-    for size, *strides in axes:
-        if merged and all(last == step * size for last, step in zip(merged[-1][1:], strides, strict=True)):
-            merged[-1] = (merged[-1][0] * size, *strides)
-        elif size != 1:
-            merged.append((size, *strides))
+    merged = merged_axes(axes)
     rank = next((rank for rank in (1, 3, 5) if rank >= len(merged)), len(merged))
     return [(1,) + (0,) * operands] * (rank - len(merged)) + merged
 

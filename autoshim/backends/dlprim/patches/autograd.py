@@ -21,7 +21,8 @@ Sizes = list[int] | tuple[int, ...]
 
 
 def install(installation: Installation) -> None:
-    installation.take_over("linear", dispatch.kernel_at(ops.get("linear").overload, dispatch.IMPLICIT))
+    composite = dispatch.kernel_at(ops.get("linear").overload, dispatch.IMPLICIT)
+    installation.take_over("linear", lambda *args: composite(*args))
     installation.take_over("relu", lambda tensor: tensor.clone().relu_())
     installation.hook("max_pool2d", _pool)
 

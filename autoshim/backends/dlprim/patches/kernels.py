@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
 import logging
@@ -15,17 +16,14 @@ from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim import DEVICE_TYPE
-from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
 
 if TYPE_CHECKING:
-    from autoshim.backends.dlprim.kernels import Queue
+    from autoshim.backends.dlprim.kernels.queue import Queue
 
 log = logging.getLogger("autoshim")
-
-_REASON = "Avoids a missing, wrong or slow kernel, with autoshim's own in OpenCL."
 
 #: Their kernels take the place of these parts, so a user's rule for one of the parts turns the kernel off.
 _COMPOSITES = {"aten::linear": ("mm", "addmm"), "aten::scaled_dot_product_attention": ("bmm", "_softmax")}
@@ -38,7 +36,7 @@ def install(installation: Installation) -> None:
     if not importlib.util.find_spec("pyopencl"):
         return None
     try:
-        from autoshim.backends.dlprim import kernels
+        from autoshim.backends.dlprim.kernels import planning
     except ImportError as error:
         return log.warning("autoshim's OpenCL kernels are not used, since pyopencl does not load: %s", error)
 
@@ -51,14 +49,14 @@ def install(installation: Installation) -> None:
         is_served = installation.is_registered and call.device.type == DEVICE_TYPE
         if not is_served or not (queue := _queue(max(call.device.index or 0, 0), empty)):
             raise Unservable("there is no queue to launch on")
-        return kernels.plan(queue, call)
+        return planning.plan(queue, call)
 
     users_rules = installation.router.resolver.users_rules
-    for op in kernels.PLANNERS:
+    for op, record in planning.records().items():
         is_composite, parts = installation.table.is_above_autograd(op), _COMPOSITES.get(op.name)
         if not is_composite or (parts and not any(users_rules(ops.get(part)) for part in parts)):
             when = _records_no_gradient if is_composite else None
-            installation.add_kernel(Implementation(op.name, plan, Kind.KERNEL, "dlprim", when, _REASON))
+            installation.add_kernel(dataclasses.replace(record, op=op.name, kernel=plan, when=when))
     installation.hook("_copy_from", _checked)
 
 
@@ -67,7 +65,8 @@ def _records_no_gradient(call: Call) -> bool:
 
 
 def _queue(index: int, empty: Kernel) -> Queue | None:
-    from autoshim.backends.dlprim import kernels, sharing
+    from autoshim.backends.dlprim import sharing
+    from autoshim.backends.dlprim.kernels.queue import Queue
 
     with _lock:
         if index not in _queues:
@@ -75,7 +74,7 @@ def _queue(index: int, empty: Kernel) -> Queue | None:
             any_tensor = empty([1], [1], dtype=torch.float32)
             synchronize = functools.partial(getattr(torch, DEVICE_TYPE).synchronize, index)
             try:
-                _queues[index] = kernels.Queue(sharing.command_queue(any_tensor.data_ptr(), synchronize), empty)
+                _queues[index] = Queue(sharing.command_queue(any_tensor.data_ptr(), synchronize), empty)
             except Unservable as error:
                 log.warning("autoshim's OpenCL kernels are not used on %s:%d: %s.", DEVICE_TYPE, index, error)
                 _queues[index] = None

@@ -1,4 +1,4 @@
-"""The table of planners.
+"""Planners: the form that a `Kind.KERNEL` record of this backend has in the table of implementations.
 
 A planner takes the queue and its op's arguments as the schema orders them, with a meta tensor for each that is on the
 device. It does all the work that depends only on a call's key, and returns a function of the same arguments which
@@ -8,46 +8,45 @@ op's other routes then raise PyTorch's own error.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim import kernels
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.template import TYPES, example
+from autoshim.dispatch import implementations
+from autoshim.dispatch.implementations import Implementation, Kind, implements
 from autoshim.errors import Unservable
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.routing.routes import results
 
 Planner = Callable[..., Kernel]
-P = TypeVar("P", bound=Planner)
 
-#: None for an `out=` form that is made from the functional one.
-PLANNERS: dict[Op, Planner | None] = {}
+_REASON = "Avoids a missing, wrong or slow kernel, with autoshim's own in OpenCL."
+
+#: `@implements`, for a planner.
+kernel = functools.partial(implements, backend="dlprim", kind=Kind.KERNEL, reason=_REASON)
 
 
-def kernel(*overloads: str) -> Callable[[P], P]:
-    """Register a planner for those of the overloads that this torch has."""
-
-    def register(planner: P) -> P:
-        for op in filter(None, map(ops.find, overloads)):
-            PLANNERS[op] = planner
-            for form in op.variants:
-                if form.outs and form.functional is op:
-                    PLANNERS.setdefault(form, None)
-        return planner
-
-    return register
+@functools.cache
+def records() -> dict[Op, Implementation]:
+    """The table's kernels for this backend. An `out=` overload that has none gets that of its functional variant."""
+    implementations.load(kernels)
+    listed = (each for entries in implementations.TABLE.values() for each in entries if each.kind == Kind.KERNEL)
+    own = {op: each for each in listed if each.backend == "dlprim" and (op := ops.find(each.op))}
+    return {form: own[op] for op in own for form in op.variants if form.outs and form.functional is op} | own
 
 
 def plan(queue: Queue, call: Call) -> Kernel:
     """A kernel for calls like this one."""
-    op, planner, device = call.op, PLANNERS[call.op], call.device
-    if planner is None:
+    op, record, device = call.op, records()[call.op], call.device
+    if record.op != op.name:
         functional = call.as_functional()
         require(all(out.device == device for out in call.tensors(op.outs)) and functional is not None)
         return results.through_functional(call, plan(queue, functional))  # type: ignore[arg-type]
@@ -57,17 +56,8 @@ def plan(queue: Queue, call: Call) -> Kernel:
             require(tensor.dim() == 0 and not tensor.is_complex() and (op.is_pointwise or "values" in op.defaults))
         else:
             require(tensor.device == device and tensor.dtype in TYPES and (tensor.numel() or op.family == "cat"))
-    run = planner(queue, *(map_tensors(_without_data, value) for value in call.arguments.values()))
-    defaults = [op.defaults[name] for name in op.positional]
-    keywords = {p.name: p.default for p in op.parameters if p.keyword_only}
-    rest = [*defaults, *keywords.values()]
-
-    def with_defaults(*args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            return run(*args, *defaults[len(args) :], *(keywords | kwargs).values())
-        return run(*args, *rest[len(args) :])
-
-    return with_defaults
+    run = record.kernel(queue, *(map_tensors(_without_data, value) for value in call.arguments.values()))
+    return op.with_defaults(run, by_position=True)
 
 
 def _without_data(tensor: Tensor) -> Tensor:
