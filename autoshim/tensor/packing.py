@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import memory
+from autoshim._torch import door, memory
 from autoshim.dispatch.reroute import upload
 from autoshim.tensor import shim
 
@@ -65,6 +65,7 @@ def bits_of(values: Tensor, dtype: torch.dtype, kernels: Any) -> Tensor:
 
 
 @functools.cache
+@door.constant
 def _table(source: torch.dtype, target: torch.dtype, as_bits: bool, device: torch.device) -> Tensor:
     """What the CPU converts each bit pattern of `source` to."""
     with memory.inference_mode(False):

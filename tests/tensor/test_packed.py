@@ -236,7 +236,7 @@ def test_the_kernels_of_each_step_are_few(device):
     assert kernels(lambda: x + x) <= 8
     assert kernels(weight.float) <= 2
     assert kernels(lambda: F.linear(x, weight)) <= 11
-    assert kernels(lambda: F.embedding(ids, weight)) == 1
+    assert kernels(lambda: F.embedding(ids, weight)) <= 2  # One is the check of the indices.
 
 
 @pytest.mark.directml

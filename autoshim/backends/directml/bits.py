@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, memory
+from autoshim._torch import dispatch, door, memory
 from autoshim.backends.directml import converting, copying, native
 
 _and, _or, _add, _mul, _gather = (
@@ -46,7 +46,7 @@ def _constants(device: torch.device) -> list[Tensor]:
         masks = torch.tensor([0x0001FFFF, 0x3F808000, 0xFFFF0000], device="cpu").int().view(torch.float32)
         numbers = torch.tensor([1.5, 1 + 64 * _ULP, -97 * _ULP], dtype=torch.float32, device="cpu")
         pairs = (each.repeat(2) for each in (masks[0], *numbers, *masks[1:]))
-        return [native.alias(copying.upload(pair, device), (), ()) for pair in pairs]
+        return [door.constant(native.alias)(copying.upload(pair, device), (), ()) for pair in pairs]
 
 
 def look_up(table: Tensor, codes: Tensor) -> Tensor:

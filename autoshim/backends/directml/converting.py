@@ -5,8 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshim import ops
+from autoshim._torch import dispatch
 from autoshim.backends.directml import aliasing, native
 from autoshim.backends.directml.regions import Region
+
+_remainder = dispatch.backend_kernel(ops.get("remainder.Tensor_out").overload, "PrivateUse1")
 
 _ON_THE_HOST = (torch.bool, torch.uint8)
 _MARGIN = 8  # Elements, since a window reads whole words.
@@ -36,7 +40,10 @@ def convert(vector: Tensor, dtype: torch.dtype) -> Tensor:
     if {vector.dtype, dtype} == {torch.uint8, torch.int8}:
         return reinterpret(vector, dtype)
     if vector.dtype == torch.uint8:
-        wide = torch.int16 if dtype in (torch.int16, torch.float16, torch.float32) else torch.int32
+        if dtype in (torch.float16, torch.float32):
+            signed = _cast(reinterpret(vector, torch.int8), dtype)
+            return _remainder(signed, native.constant(256, dtype, vector.device), out=signed)
+        wide = torch.int16 if dtype == torch.int16 else torch.int32
         signed = _cast(reinterpret(vector, torch.int8), wide)
         return _cast(native.bitwise_and_(signed, native.constant(255, wide, vector.device)), dtype)
     if not dtype.is_floating_point:  # The low end of each word.

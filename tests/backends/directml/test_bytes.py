@@ -1,4 +1,4 @@
-"""Shifts, masks and casts of uint8 and int8 are exact, and cheap enough to unpack weights at each use."""
+"""Shifts, masks and casts of small integers are exact, and cheap enough to unpack weights at each use."""
 
 import operator
 
@@ -29,6 +29,44 @@ def test_every_pair_of_bytes_gives_the_cpus_result(device, name, dtype):
         assert_same_as_cpu(device, program, torch.arange(256).to(dtype), **EXACT)
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32], ids=str)
+@pytest.mark.parametrize("name", ["and_", "or_", "xor", "lshift", "rshift"])
+def test_words_are_masked_and_shifted_exactly(device, name, dtype):
+    function, limits = getattr(operator, name), torch.iinfo(dtype)
+    words = torch.randint(limits.min, limits.max, (40,), generator=torch.Generator().manual_seed(0), dtype=dtype)
+    words[:4] = torch.tensor([limits.min, limits.max, -1, 0])
+
+    def program(x, counts):
+        numbers = 0, 1, 4, 14, 15, 16, 30, 31, 32, -1, limits.max - 2, limits.min + 1
+        by_tensors = function(x[:, None], counts), function(x, counts[5].to(torch.uint8)), function(x, x.flip(0))
+        return by_tensors, [function(x, number) for number in numbers], function(-77, counts)
+
+    for _ in range(3):
+        assert_same_as_cpu(device, program, words, torch.arange(-2, 35, dtype=dtype), **EXACT)
+
+
+@every_dtype
+def test_bytes_beside_other_operands_give_the_cpus_result(device, dtype):
+    def program(x):
+        scale, rank_6 = x[:16, None].half() / 7, x.view(2, 2, 2, 2, 4, 4).transpose(1, 4)
+        promoted = (
+            scale * x,
+            x * scale.float(),
+            scale * x.float(),
+            scale * (x > 3),
+            x * 0.5,
+            x + x.short(),
+            x - scale,
+            (x > 3) * x,
+            x & x.long(),
+        )
+        wide_out = torch.mul(x, x, out=torch.empty_like(x, dtype=torch.int32))
+        return promoted, wide_out, x.add(x, alpha=3), x.sub(5, alpha=3), rank_6 * rank_6, rank_6 & 15, x[:0] - 1
+
+    for _ in range(3):
+        assert_same_as_cpu(device, program, torch.arange(256).to(dtype), **EXACT)
+
+
 @every_dtype
 def test_every_byte_is_converted_exactly(device, dtype):
     targets = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32)
@@ -39,9 +77,13 @@ def test_every_byte_is_converted_exactly(device, dtype):
     assert_same_as_cpu(device, program, torch.arange(256).to(dtype), **EXACT)
 
 
-@pytest.mark.parametrize("function", [lambda x: x >> 4, lambda x: x << 2, lambda x: x & 15, lambda x: x - 8])
-def test_an_op_with_a_number_is_one_pass(device, function):
-    x = torch.zeros(4096, dtype=torch.uint8).to(device)
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [(torch.uint8, each) for each in (lambda x: x >> 4, lambda x: x << 2, lambda x: x & 15, lambda x: x - 8)]
+    + [(torch.int32, each) for each in (lambda x: x << 8, lambda x: x & 15)],
+)
+def test_an_op_with_a_number_is_one_pass(device, dtype, function):
+    x = torch.zeros(4096, dtype=dtype).to(device)
     function(x), function(x)
     with device_traffic() as spent:
         function(x)

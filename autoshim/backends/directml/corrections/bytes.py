@@ -1,19 +1,19 @@
-"""Arithmetic on uint8 and int8 at one byte an element, by which quantized weights are unpacked.
+"""The integer arithmetic by which quantized weights are unpacked, without widening the operands.
 
-The plugin's `add`, `mul`, `div` and bitwise kernels are exact for these dtypes, and wrap as PyTorch's do, if both
-operands are tensors on the device. So a number becomes such a tensor, and a shift becomes a product or a quotient.
+The plugin's `add`, `mul`, `div` and bitwise kernels are exact for integers of up to 32 bits, and wrap as PyTorch's do,
+if both operands are tensors on the device. So a number becomes such a tensor, and a shift becomes a product or a
+quotient.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, memory
+from autoshim._torch import dispatch, door, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import aliasing, copying, native
 from autoshim.backends.directml.records import is_native, shares_a_buffer
@@ -27,17 +27,40 @@ _add, _mul, _div, _and, _or, _xor = (
     for name in ("add.out", "mul.out", "div.out", *(f"bitwise_{each}.Tensor_out" for each in ("and", "or", "xor")))
 )
 
+_BYTES = (torch.uint8, torch.int8)
+
+
+def _computes_in(call: Call, *dtypes: torch.dtype) -> bool:
+    if not call.operands or call.arguments.get("alpha", 1) != 1 or call.rank > native.MAX_RANK:
+        return False
+    return call.common_dtype in dtypes and all(out.dtype == call.common_dtype for out in call.tensors(call.op.outs))
+
 
 def _is_on_bytes(call: Call) -> bool:
-    is_plain = call.arguments.get("alpha", 1) == 1 and call.rank <= native.MAX_RANK
-    dtypes = {call.common_dtype, *(out.dtype for out in call.tensors(call.op.outs))} if call.operands else set()
-    return is_plain and dtypes in ({torch.uint8}, {torch.int8})
+    """uint8 and int8."""
+    return _computes_in(call, *_BYTES)
+
+
+def _is_on_small_integers(call: Call) -> bool:
+    """Integers of up to 32 bits."""
+    return _computes_in(call, *_BYTES, torch.int16, torch.int32)
+
+
+def _masks_words(call: Call) -> bool:
+    """int16 or int32, and a number."""
+    return _computes_in(call, torch.int16, torch.int32) and sum(map(_is_on_the_device, call.operands)) == 1
+
+
+def _scales_a_narrower_tensor(call: Call) -> bool:
+    """Two tensors of different dtypes whose product is float16 or float32, as of quantized values and their scales."""
+    dtypes = {each.dtype for each in call.operands if each.dim() and not each.is_cpu}
+    return len(dtypes) == 2 and _computes_in(call, torch.float16, torch.float32)
 
 
 def _on_the_device(*operands: Operand) -> list[Tensor]:
     dtype, device = dtype_and_device(operands)
     tensors = [
-        each.to(dtype) if _is_on_the_device(each) else _constant(int(item(each)), dtype, device)  # type: ignore[union-attr]
+        each.to(dtype) if _is_on_the_device(each) else native.constant(_wrapped(int(item(each)), dtype), dtype, device)  # type: ignore[union-attr]
         for each in operands
     ]
     if not all(map(is_native, tensors)):
@@ -49,9 +72,9 @@ def _is_on_the_device(operand: Operand) -> bool:
     return isinstance(operand, Tensor) and not operand.is_cpu
 
 
-def _constant(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    least = torch.iinfo(dtype).min
-    return native.constant((value - least) % 256 + least, dtype, device)
+def _wrapped(value: int, dtype: torch.dtype) -> int:
+    limits = torch.iinfo(dtype)
+    return (value - limits.min) % 2**limits.bits + limits.min
 
 
 def _apply(kernel: Kernel, first: Operand, second: Operand, alpha: float = 1, out: Tensor | None = None) -> Tensor:
@@ -71,64 +94,64 @@ def _is_writable(out: Tensor, operands: list[Tensor]) -> bool:
     return is_native(out) and out.is_contiguous() and not any(shares_a_buffer(out, each) for each in operands)
 
 
-def _sub(minuend: Operand, subtrahend: Operand, alpha: float, out: Tensor | None = None) -> Tensor:
+@implements("sub.Tensor", "sub.out", when=_is_on_bytes, backend="directml")
+def subtract(minuend: Operand, subtrahend: Operand, alpha: float, out: Tensor | None = None) -> Tensor:
     if not _is_on_the_device(subtrahend):
         return _apply(_add, minuend, -int(item(subtrahend)), out=out)
     minuend, subtrahend = _on_the_device(minuend, subtrahend)
     return _apply(_add, minuend, _apply(_mul, subtrahend, -1), out=out)
 
 
-implements("sub.Tensor", "sub.out", when=_is_on_bytes, backend="directml")(_sub)
-for _name, _kernel in {"add": _add, "mul": _mul, "bitwise_and": _and, "bitwise_or": _or, "bitwise_xor": _xor}.items():
-    _overloads = f"{_name}.Tensor", f"{_name}.Tensor_out" if "bitwise" in _name else f"{_name}.out"
-    implements(*_overloads, when=_is_on_bytes, backend="directml")(functools.partial(_apply, _kernel))
+implements("add.Tensor", "add.out", when=_is_on_bytes, backend="directml")(functools.partial(_apply, _add))
+for _when in (_is_on_bytes, _scales_a_narrower_tensor):
+    implements("mul.Tensor", "mul.out", when=_when, backend="directml")(functools.partial(_apply, _mul))
+for _name, _kernel in {"bitwise_and": _and, "bitwise_or": _or, "bitwise_xor": _xor}.items():
+    for _when, _reason in {_is_on_bytes: "", _masks_words: "Avoids the 20 kernels that a number takes."}.items():
+        _register = implements(f"{_name}.Tensor", f"{_name}.Tensor_out", when=_when, backend="directml", reason=_reason)
+        _register(functools.partial(_apply, _kernel))
 
 
-@implements(
-    "bitwise_left_shift.Tensor", "__lshift__.Tensor", "__lshift__.Scalar", when=_is_on_bytes, backend="directml"
-)
-def left_shift(tensor: Operand, places: Operand) -> Tensor:
-    return _shift(tensor, places, "left")
+def _steps(is_left: bool, dtype: torch.dtype, places: int) -> list[tuple[Kernel, int]]:
+    """The kernels that shift by 0 to all of the dtype's bits, each with its second operand."""
+    limits = torch.iinfo(dtype)
+    if is_left:
+        return [(_mul, 2**places)]
+    # `div` truncates, so the bits to be dropped are cleared first. A signed value keeps its sign bit, and the least
+    # value divided by the greatest is -1.
+    kept = -(2 ** min(places, limits.bits - dtype.is_signed))
+    return [(_and, kept), (_div, min(2**places, limits.max))]
 
 
-@implements(
-    "bitwise_right_shift.Tensor", "__rshift__.Tensor", "__rshift__.Scalar", when=_is_on_bytes, backend="directml"
-)
-def right_shift(tensor: Operand, places: Operand) -> Tensor:
-    return _shift(tensor, places, "signed" if dtype_and_device([tensor, places])[0].is_signed else "unsigned")
-
-
-#: For each kind of shift, its kernels. Each comes with its second operand for a shift by `n` places, where `n` is read
-#: as unsigned, and with the operand that would change nothing. `div` truncates, and 128 is no int8.
-_STEPS: dict[str, list[tuple[Kernel, Callable[[int], int], int]]] = {
-    "left": [(_mul, lambda n: 2**n % 256, 1)],
-    "unsigned": [(_and, lambda n: -1 if n < 8 else 0, -1), (_div, lambda n: 2 ** min(n, 7), 1)],
-    "signed": [
-        (_and, lambda n: -(2 ** min(n, 7)), -1),
-        (_div, lambda n: 2 ** min(n, 6), 1),
-        (_div, lambda n: 2 if n > 6 else 1, 1),
-    ],
-}
-
-
-def _shift(tensor: Operand, places: Operand, kind: str) -> Tensor:
-    steps = _STEPS[kind]
-    result, on_the_device = _on_the_device(tensor, places)
+def _shift(is_left: bool, tensor: Operand, places: Operand) -> Tensor:
+    """A negative or excessive count shifts every bit out."""
+    result, counts = _on_the_device(tensor, places)
+    dtype, bits = result.dtype, torch.iinfo(result.dtype).bits
     if _is_on_the_device(places):
-        # DirectML counts a negative index from the end, which is where the count lies if it is read as unsigned.
-        index = native.view(copying.packed(on_the_device, torch.int32), (-1,))
-        for (kernel, _, _), table in zip(steps, _tables(kind, result.dtype, result.device), strict=True):
-            operands = native.gather_into(native.empty(index.shape, table.dtype, table.device), table, index)
-            result = _apply(kernel, result, native.view(operands, on_the_device.shape))
+        # DirectML counts a negative index from the table's end, so every int8 is a valid index.
+        index = native.view(copying.packed(counts.to(torch.int8) if bits == 8 else counts, torch.int32), (-1,))
+        index = index if bits == 8 else index.clamp(-1, bits)
+        for step, (kernel, _) in enumerate(_steps(is_left, dtype, 0)):
+            table = _table(is_left, step, dtype, result.device)
+            operands = native.gather_into(native.empty(index.shape, dtype, table.device), table, index)
+            result = _apply(kernel, result, native.view(operands, counts.shape))
         return result
-    count = int(item(places)) % 256
-    for kernel, operand, _ in [step for step in steps if step[1](count) != step[2]] or steps[:1]:
-        result = _apply(kernel, result, operand(count))
+    count = _wrapped(int(item(places)), dtype)
+    steps = _steps(is_left, dtype, count if 0 <= count < bits else bits)
+    is_truncation_right = not dtype.is_signed and count < bits
+    for kernel, operand in steps[-1:] if is_truncation_right else steps:
+        result = _apply(kernel, result, operand)
     return result
 
 
 @functools.cache
-def _tables(kind: str, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+@door.constant
+def _table(is_left: bool, step: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The second operand of one of a shift's kernels, for the counts from 0 to 255."""
+    operands = [_steps(is_left, dtype, min(places, torch.iinfo(dtype).bits))[step][1] for places in range(256)]
     with memory.inference_mode(False):
-        tables = ([operand(count) % 256 for count in range(256)] for _, operand, _ in _STEPS[kind])
-        return [copying.upload(torch.tensor(table, device="cpu").to(dtype), device) for table in tables]
+        return copying.upload(torch.tensor(operands, device="cpu").to(dtype), device)
+
+
+for _side, _operator in {"left": "__lshift__", "right": "__rshift__"}.items():
+    _names = f"bitwise_{_side}_shift.Tensor", f"{_operator}.Tensor", f"{_operator}.Scalar"
+    implements(*_names, when=_is_on_small_integers, backend="directml")(functools.partial(_shift, _side == "left"))
