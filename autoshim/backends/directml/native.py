@@ -39,8 +39,6 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 reserved: list[str] = []
 #: Every device on which a tensor has been allocated.
 devices_in_use: set[torch.device] = set()
-#: Each is called with the bytes and the device, before a megabyte or more is allocated.
-before_large_allocation: list[Callable[[int, torch.device], None]] = []
 
 
 def _kernel(name: str) -> Kernel:
@@ -90,19 +88,23 @@ def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Te
         device = torch.empty(0, device="cpu", dtype=torch.float32).to(device).device
     devices_in_use.add(device)
     count, dtype = math.prod(size), options.get("dtype") or torch.get_default_dtype()
-    if count * dtype.itemsize >= _LARGE_BYTES:
-        _make_room(count * dtype.itemsize, device)
+    if (nbytes := count * dtype.itemsize) < _LARGE_BYTES:
+        return _new(size, count, dtype, device, options)
+    require_fit(nbytes, MAX_BYTES, "bytes")
+    return allocate_large(functools.partial(_new, size, count, dtype, device, options), nbytes, device)
+
+
+def allocate_large(new: Callable[[], Tensor], size: int, device: torch.device) -> Tensor:
+    """Run a function that allocates a megabyte or more. `queue.py`, which needs this module, puts its own here."""
+    return new()
+
+
+def _new(size: Sequence[int], count: int, dtype: torch.dtype, device: torch.device, options: Any) -> Tensor:
     if len(size) > _MAX_ALLOCATED_RANK:
         return view(_allocate((count,), device=device, **options), size)
     if dtype == torch.float16 and count and min(size, default=1) > 0 and not any(map(options.get, _SPECIAL_OPTIONS)):
         return _allocate_unfilled(size, packed_strides(size), _receiver(device))
     return _allocate(size, device=device, **options)
-
-
-def _make_room(size: int, device: torch.device) -> None:
-    require_fit(size, MAX_BYTES, "bytes")
-    for action in before_large_allocation:
-        action(size, device)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

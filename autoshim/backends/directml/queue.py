@@ -10,10 +10,13 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from autoshim.backends.directml import memory, mirrors, native, records
 
@@ -53,6 +56,7 @@ def wait(device: torch.device) -> None:
         time.sleep(_POLL_SECONDS)  # The plugin's thread may need the GIL.
 
 
+_allocating = threading.RLock()
 _allocated_since_look: Counter[torch.device] = Counter()
 _least_since_wait: Counter[torch.device] = Counter()  #: The fewest bytes that were seen in use.
 
@@ -72,7 +76,18 @@ def _throttle(size: int, device: torch.device) -> None:
         _least_since_wait[device] = memory.in_use(device.index)[0]
 
 
-native.before_large_allocation.append(_throttle)
+def _allocate_large(new: Callable[[], Tensor], size: int, device: torch.device) -> Tensor:
+    """When two threads make the heaps grow at once, the plugin may tell one of them that memory has run out."""
+    with _allocating:
+        _throttle(size, device)
+        with contextlib.suppress(RuntimeError):
+            return new()
+        with contextlib.suppress(RuntimeError):  # Waiting takes a few bytes, which a full device may not have.
+            drain(device)
+        return new()
+
+
+native.allocate_large = _allocate_large
 
 
 def _drain_at_exit(process: int) -> None:

@@ -111,6 +111,22 @@ def test_the_process_waits_for_queued_work_before_it_exits(tmp_path):
     assert output_of(tmp_path, source) == ["True"]
 
 
+def test_threads_can_make_the_heaps_grow_at_once(tmp_path):
+    """transformers loads weights on four threads."""
+    source = """
+        import autoshim, concurrent.futures, threading, torch, torch_directml
+        autoshim.enable(report=False)
+        device, start = torch_directml.device(), threading.Barrier(4)
+
+        def allocate(_):
+            start.wait(60)
+            return torch.empty(2 * 10**7, device=device)
+
+        print(len([*concurrent.futures.ThreadPoolExecutor(4).map(allocate, range(48))]))
+    """
+    assert output_of(tmp_path, source, **DRY) == ["48"]
+
+
 FILLING = """
     import autoshim, softdml, torch, torch_directml
     autoshim.enable(report=False)
