@@ -6,23 +6,36 @@ was made earlier goes on updating the old ones.
 
 from __future__ import annotations
 
-import warnings
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autoshim._torch import framework
 from autoshim._torch.identity import become, can_become, passing_for_parameters
+from autoshim.errors import AutoshimError
 from autoshim.routing.installation import Installation
 from autoshim.tensor import packing
 
 _REPLACED = (
-    "autoshim: while the profiler records a Parameter, moving its module replaces it. "
-    "Make the optimizer after the move."
+    "This Parameter was replaced when its module moved, because the profiler was recording its shape. "
+    "Move the module before the profiler starts, or take its parameters and make its optimizer after the move."
 )
+
+
+class _Replaced(nn.Parameter):
+    """What an optimizer or a list still holds. Using it would leave the module's own Parameter untouched."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise AutoshimError(_REPLACED)
+
+
+class _Move(threading.local):
+    #: During a module's conversion, the Parameters that could not change, and their successors, by the former's id.
+    replaced: dict[int, tuple[Tensor, Tensor]] | None = None
 
 
 def install(installation: Installation) -> None:
@@ -32,18 +45,26 @@ def install(installation: Installation) -> None:
         # A move to or from `meta` replaces the Parameter on every device, and loaders count on it.
         return {old.device.type, new.device.type} - {"cpu"} == {device_type}
 
-    replacements = WeakIdKeyDictionary()
+    move = _Move()
 
     def successor(old: Tensor, new: Tensor) -> Tensor:
         """The old Parameter with the new values. If it cannot change, one new Parameter for all who shared it."""
         if can_become(old):
             become(old, new, new.grad)
             return old
-        warnings.warn(_REPLACED, stacklevel=1)
-        earlier = replacements.get(old)
-        if earlier is None or (earlier.device, earlier.dtype) != (new.device, new.dtype):
-            replacements[old] = new
-        return replacements[old]
+        assert move.replaced is not None
+        return move.replaced.setdefault(id(old), (old, new))[1]
+
+    def apply_outermost(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if move.replaced is not None:
+            return apply(wrapped, module, args, kwargs)
+        move.replaced = {}
+        try:
+            return apply(wrapped, module, args, kwargs)
+        finally:
+            replaced, move.replaced = move.replaced, None
+            for old, _ in replaced.values():
+                old.__class__ = _Replaced
 
     def apply(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         parameters = framework.own_parameters(module)
@@ -61,7 +82,7 @@ def install(installation: Installation) -> None:
                 if not torch.__future__.get_overwrite_module_params_on_conversion():
                     parameters[name] = successor(old, new)
 
-    installation.patch(*framework.MODULE_APPLY, apply)
+    installation.patch(*framework.MODULE_APPLY, apply_outermost)
 
     data: Any = Tensor.data
 

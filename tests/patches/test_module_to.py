@@ -129,9 +129,13 @@ def test_a_scripted_module_moves_and_trains(device):
 
 
 @pytest.mark.directml
-def test_ties_survive_a_move_under_the_profiler(device):
-    with torch.profiler.profile(record_shapes=True), pytest.warns(UserWarning, match="after the move"):
-        model = tied().to(device)
+def test_ties_survive_a_move_under_the_profiler_and_an_earlier_optimizer_is_refused(device):
+    model = tied()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with torch.profiler.profile(record_shapes=True):
+        model.to(device)
+    with pytest.raises(RuntimeError, match="after the move"):
+        train(model, optimizer, device)
     assert model[0].weight is model[2].weight
     torch.testing.assert_close(model(rand(4, 3).to(device)).cpu(), tied()(rand(4, 3)))
 
