@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
@@ -31,6 +33,19 @@ _capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New",
 def tensor_at(address: int) -> Tensor:
     """The tensor whose `c10::TensorImpl` is at an address. Something else must be keeping it alive."""
     return _C._wrap_tensor_impl(_capsule(address, None, None))  # type: ignore[attr-defined]
+
+
+def live_tensors() -> list[Tensor]:
+    """Every tensor that has a Python object. It takes some tens of milliseconds."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+
+
+def held(tensor: Tensor) -> Tensor:
+    """Make one of `live_tensors` safe to keep. Otherwise C++ may own its Python object, and free it."""
+    tensor._fix_weakref()
+    return tensor
 
 
 @contextlib.contextmanager

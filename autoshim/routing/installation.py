@@ -78,7 +78,7 @@ class Installation(Patcher):
 
     def register_at(self, name: str, key: str, kernel: Kernel) -> None:
         """Put a kernel on another key than the backend's own, such as its autograd or autocast key."""
-        self._when_registered(functools.partial(self._hooks.register, name, kernel, key))
+        self.when_registered(functools.partial(self._hooks.register, name, kernel, key))
 
     def defer(self, names: Iterable[str]) -> Callable[[], None]:
         """Leave ops unhooked until the returned function is called, unless more than a patch needs them.
@@ -93,7 +93,7 @@ class Installation(Patcher):
                 self._register(filter(self._is_deferred, waiting))
                 waiting.clear()
 
-        return lambda: self._when_registered(register) if waiting else None
+        return lambda: self.when_registered(register) if waiting else None
 
     def kernel(self, op: Op, original: Original) -> Kernel:
         """The kernel of an op's hook: it looks up the plan for each call, and runs that."""
@@ -158,7 +158,7 @@ class Installation(Patcher):
     def _is_deferred(self, op: Op) -> bool:
         return op in self._deferred and all(level == Level.PATCH for level, _ in self._layers.get(op, ()))
 
-    def _when_registered(self, register: Callable[[], None]) -> None:
+    def when_registered(self, register: Callable[[], None]) -> None:
         if self.is_registered:
             with dispatch.overriding_quietly():
                 register()
@@ -168,7 +168,7 @@ class Installation(Patcher):
     def _register_library(self, namespace: str) -> None:
         before = self.hooked
         self.add_router(namespace)
-        self._when_registered(functools.partial(self._register, self.hooked - before))
+        self.when_registered(functools.partial(self._register, self.hooked - before))
 
     def _register(self, hooked: Iterable[Op]) -> None:
         for op in hooked:

@@ -70,6 +70,12 @@ def shares_a_buffer(first: Tensor, second: Tensor) -> bool:
     return _word_at(one + fields.buffer).value == _word_at(other + fields.buffer).value
 
 
+def own_buffer(tensor: Tensor) -> int:
+    """The buffer that a kernel would be given. For a window, that is its copy and not its parent's."""
+    fields = _found or _fields(tensor.device)
+    return _word_at(_word_at(memory.address_of(tensor) + fields.record).value + fields.buffer).value
+
+
 def locate(tensor: Tensor) -> Place:
     """Where a tensor of the plugin's lies."""
     fields = _found or _fields(tensor.device)

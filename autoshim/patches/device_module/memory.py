@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call
 from autoshim.patches.device_module.part import Device, Part
@@ -125,8 +125,8 @@ class Memory(Part):
 def _held_by_tensors(device: torch.device) -> int:
     """The bytes of the tensors that Python knows of, for a backend that keeps no count."""
     sizes: dict[int, int] = {}
-    for each in gc.get_objects():
-        if issubclass(type(each), Tensor) and each.device == device:
+    for each in memory.live_tensors():
+        if each.device == device:
             with contextlib.suppress(RuntimeError):  # Sparse, fake and wrapper tensors have no memory of their own.
                 storage = each.untyped_storage()
                 if storage.device == device:

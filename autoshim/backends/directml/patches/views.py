@@ -11,7 +11,16 @@ from torch import Tensor, is_inference_mode_enabled
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import aliasing, mirrors, native, reinterpreting, resizing, slicing, view_gradients
+from autoshim.backends.directml import (
+    aliasing,
+    existing_views,
+    mirrors,
+    native,
+    reinterpreting,
+    resizing,
+    slicing,
+    view_gradients,
+)
 from autoshim.backends.directml.aliasing import has_windows
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.dispatch import hooks
@@ -36,6 +45,12 @@ def install(installation: Installation) -> None:
     if aliasing.anchors:
         hook_views()
     view_gradients.install(installation)
+
+    def take_existing_views() -> None:
+        existing_views.adopt()
+        installation.undo.callback(existing_views.hand_back)
+
+    installation.when_registered(take_existing_views)
 
 
 def _making_windows(call: Call, inner: Kernel) -> Kernel:

@@ -1,0 +1,72 @@
+"""Slices that are alive when autoshim is switched on or off.
+
+The plugin keeps a slice in step with the very tensor that it was taken from, and autoshim with its buffer's anchor.
+Each would miss the other's writes, so at the switch every live slice is rebound to the kind that follows.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from autoshim._torch import dispatch, memory
+from autoshim.backends.directml import aliasing, mirrors, native, queue, records
+from autoshim.backends.directml.records import locate
+from autoshim.tensor.shim import ShimTensor, unwrapped
+
+
+def adopt() -> None:
+    """Give the anchor to the windows that the bare plugin has made, and to the views that it has cut off from them."""
+    with dispatch.no_torch_function():
+        tensors = [each for each in _live_tensors() if records.is_native(each)]
+        windows = {records.own_buffer(each): each for each in tensors if records.is_window(each)}
+
+        def place(tensor: Tensor) -> tuple[Tensor, int]:
+            buffer, offset, parent = locate(tensor)
+            above = memory.tensor_at(parent) if parent else windows.get(buffer)
+            root, start = (tensor, 0) if above is None else place(above)
+            return root, start + offset
+
+        places = [(each, *place(each)) for each in tensors if records.own_buffer(each) in windows]
+        for tensor, root, offset in places:
+            if not (hasattr(root, "anchor") and records.is_window(tensor)):
+                aliasing.rebind(tensor, aliasing.view(root, tensor.size(), native.strides(tensor), offset))
+
+
+def hand_back() -> None:
+    """Make each slice a window on its base, as the bare plugin would have. ShimTensors keep their own views right."""
+    mirrors.sweep()
+    if not aliasing.has_windows():
+        return
+    with dispatch.no_torch_function():
+        live = _live_tensors()
+        inner = [unwrapped(each) for each in live if isinstance(each, ShimTensor)]
+        shimmed = {_storage(each) for each in inner if records.is_native(each)}
+        bases = [base for base in map(memory.base_of, live) if base is not None]
+        tensors = [each for each in live + bases if records.is_native(each) and _storage(each) not in shimmed]
+        slices = {id(each): each for each in tensors if records.is_window(each) or mirrors.is_mirrored(each)}
+        candidates = (each for each in tensors if id(each) not in slices)
+        owners = {_storage(each): each for each in sorted(candidates, key=_claim_to_its_buffer)}
+        for tensor in slices.values():
+            owner, (offset, size, stride) = owners.get(_storage(tensor)), mirrors.origin(tensor)[1]
+            # Autograd has recorded a mirror's own strides.
+            is_fixed = mirrors.is_mirrored(tensor) and tensor.grad_fn is not None
+            if owner is not None and owner.dtype == tensor.dtype and tensor.numel() and not is_fixed:
+                with memory.inference_mode(tensor.is_inference()):
+                    view = native.window(owner, size, stride, offset) if offset else native.alias(owner, size, stride)
+                    aliasing.rebind(tensor, view)
+
+
+def _storage(tensor: Tensor) -> int:
+    return locate(mirrors.origin(tensor)[0]).buffer
+
+
+def _claim_to_its_buffer(tensor: Tensor) -> tuple[int, bool]:
+    """The greatest is that of the tensor which the program most likely writes."""
+    return tensor.numel(), memory.base_of(tensor) is None
+
+
+def _live_tensors() -> list[Tensor]:
+    devices = {each.device for each in memory.live_tensors() if records.is_native(each)}
+    for device in devices:  # The plugin's thread must not release a tensor while Python takes hold of it.
+        queue.wait(device)
+    return [memory.held(each) for each in memory.live_tensors() if each.device in devices] if devices else []

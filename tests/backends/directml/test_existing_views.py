@@ -1,0 +1,55 @@
+"""A slice stays a view of its base when autoshim is switched on or off."""
+
+import pytest
+import torch
+from support import rand
+
+import autoshim
+
+pytestmark = pytest.mark.directml
+
+
+def assert_equal(got, want):
+    torch.testing.assert_close([each.detach().cpu() for each in got], [each.detach() for each in want], rtol=0, atol=0)
+
+
+def test_slices_from_before_enable_share_every_later_write(device, enable):
+    def views(x):
+        row = x[1]
+        return x, row, row[1:], row.view(2, 2), x[:, 2], x[2].detach()
+
+    got, want = views(rand(3, 4).to(device)), views(rand(3, 4))
+    enable()
+    for tensors in (got, want):
+        tensors[0][1, 1] = 5
+        tensors[0].t().mul_(2)
+        for number, tensor in enumerate(tensors):
+            tensor.add_(number + 1)
+    assert_equal(got, want)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_slices_outlive_disable_as_the_bare_backends_own(device, mode):
+    def views(x):
+        return x, x[1], x[:, 3:5], x[2:][1]  # The columns are a mirror.
+
+    with mode():
+        with autoshim.enable(report=False):
+            got, want = views(rand(200, 256).to(device)), views(rand(200, 256))
+        for number, (there, here) in enumerate(zip(got, want, strict=True)):
+            there.mul_(number + 2), here.mul_(number + 2)
+        assert_equal(got, want)
+        with autoshim.enable(report=False):
+            for tensors in (got, want):
+                tensors[0][:4, 4] = 7
+                tensors[2].neg_()
+            assert_equal(got, want)
+
+
+def test_slices_of_a_stand_in_outlive_disable(device):
+    with autoshim.enable(report=False):
+        got, want = ((x, x[1], x[:, 1]) for x in (rand(3, 4).to(device, torch.bfloat16), rand(3, 4).bfloat16()))
+    for tensors in (got, want):
+        tensors[0][1:].mul_(2)
+        tensors[2].neg_()
+    assert_equal(got, want)
