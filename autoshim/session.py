@@ -39,7 +39,15 @@ from autoshim.routing.router import Router
 
 #: What every backend gets with no entry in a policy, and what every out-of-tree one does.
 _COMMON_PATCHES = ("printing",)
-_DEFAULT_PATCHES = (*_COMMON_PATCHES, "device_module", "pinned_memory", "queues", "distributed", "library_ops")
+_DEFAULT_PATCHES = (
+    *_COMMON_PATCHES,
+    "device_module",
+    "pinned_memory",
+    "queues",
+    "distributed",
+    "library_ops",
+    "recurrent_cells",
+)
 
 #: Adds layers of its own to a backend's hooks, to watch the calls.
 Instrument = Callable[[Installation], None]

@@ -82,6 +82,7 @@ PATCHES = {
     "pinned_memory": "autoshim.patches.pinned_memory",
     "printing": "autoshim.patches.printing",
     "queues": "autoshim.patches.queues",
+    "recurrent_cells": "autoshim.patches.recurrent_cells",
     "safetensors": "autoshim.patches.safetensors",
     "saving": "autoshim.patches.saving",
     "torchscript": "autoshim.patches.torchscript",

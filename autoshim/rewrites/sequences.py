@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from autoshim._torch import dispatch
 from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import arange, constant, one_minus, require_floating, upcast
@@ -116,8 +117,8 @@ def _direction(kind: _Kind, x: Tensor, first: list[Tensor], weights: Sequence[Te
     input_bias, state_bias = rest[:2] if has_biases else (None, of_state.new_zeros(len(of_state)))
     projection = rest[2 * has_biases :]
     arguments = linear(x, of_input, input_bias), of_state, state_bias, *first, *projection
-    # Autocast would give backward other dtypes than forward.
-    is_plain = not projection and not torch.is_autocast_enabled(x.device.type)
+    # `_Steps` has no rule for forward-mode AD or `torch.func`, and under autocast its two passes would differ in dtype.
+    is_plain = not projection and not torch.is_autocast_enabled(x.device.type) and not dispatch.is_transformed()
     return _Steps.apply(kind, *arguments) if is_plain else kind.forward(*arguments)
 
 
