@@ -79,6 +79,7 @@ conformance: directml-env
 harm: directml-env
 	$(DIRECTML) tests/harm/cpu_sweep.py
 	$(DIRECTML) tests/harm/random_programs.py --count 5000
+	AUTOSHIM_TEST_SAMPLES=10000 $(DIRECTML) $(PYTEST) tests/harm/test_modules.py
 	$(HARSH) $(DIRECTML) $(PYTEST) tests/rewrites
 	for seed in 1 2 3; do AUTOSHIM_TEST_SEED=$$seed $(DIRECTML) $(PYTEST) tests/rewrites/test_magnitudes.py || exit; done
 
