@@ -19,6 +19,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim._torch.lookup import Missing
 from autoshim.dispatch.hooks import Hooks, Original
 from autoshim.dispatch.implementations import Implementation, Kind
+from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.patcher import Patcher
@@ -50,6 +51,7 @@ class Installation(Patcher):
         self._deferred: set[Op] = set()
         self._pending: list[Callable[[], None]] = []
         self._routed: set[str] = set()
+        self._library_watchers: list[Callable[[KernelTable], None]] = []
         self._lock = threading.RLock()
 
     @property
@@ -131,6 +133,11 @@ class Installation(Patcher):
         if torch.is_inference_mode_enabled():
             action()
 
+    def for_each_library(self, action: Callable[[KernelTable], None]) -> None:
+        """Act on the backend's kernels for ATen, and on those for another library once that is imported."""
+        action(self.table)
+        self._library_watchers.append(action)
+
     def add_router(self, namespace: str = "aten") -> None:
         """Add the router's layer to the ops of a library that the rules need it on."""
         if namespace not in self._routed:
@@ -168,6 +175,8 @@ class Installation(Patcher):
     def _register_library(self, namespace: str) -> None:
         before = self.hooked
         self.add_router(namespace)
+        for action in self._library_watchers:
+            action(self.router.resolver.table(namespace))
         self.when_registered(functools.partial(self._register, self.hooked - before))
 
     def _register(self, hooked: Iterable[Op]) -> None:

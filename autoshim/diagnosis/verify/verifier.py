@@ -19,12 +19,13 @@ from autoshim.diagnosis.comparison.compare import Difference
 from autoshim.diagnosis.isolation.spec import CallSpec
 from autoshim.diagnosis.verify.reference import Reference
 from autoshim.diagnosis.watching.origins import Origin, Origins
+from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
 
-# The plumbing that has values to get wrong.
+# The memory ops whose values can be wrong.
 _COPIES = ("clone", "_to_copy", "copy")
 
 _INDICES = frozenset({"index", "indices", "target"})
@@ -67,14 +68,17 @@ class Verifier:
         self._thread = _ThisThread()
 
     def install(self, installation: Installation) -> None:
-        def wraps_out(op: Op) -> bool:
-            """Its kernel only calls the `out=` form, where the router and the backend's kernel are."""
-            is_structured = installation.table.composite(op) == dispatch.STRUCTURED and op not in installation.table.own
-            return is_structured and installation.backend.uncallable.isdisjoint(form.name for form in op.variants)
+        def hook_kernels(table: KernelTable) -> None:
+            def wraps_out(op: Op) -> bool:
+                """Whether its kernel only calls the `out=` variant, where the router and the backend's kernel are."""
+                is_structured = table.composite(op) == dispatch.STRUCTURED and op not in table.own
+                return is_structured and installation.backend.uncallable.isdisjoint(each.name for each in op.variants)
 
-        for op in installation.table.own | installation.hooked:
-            if (not op.is_memory_op or op.family in _COPIES) and not (self._level < Level.ROUTER and wraps_out(op)):
-                installation.hook(op, self._checked, self._level)
+            for op in table.own | {op for op in installation.hooked if op.name.startswith(f"{table.namespace}::")}:
+                if (not op.is_memory_op or op.family in _COPIES) and not (self._level < Level.ROUTER and wraps_out(op)):
+                    installation.hook(op, self._checked, self._level)
+
+        installation.for_each_library(hook_kernels)
 
     def _checked(self, call: Call, inner: Kernel) -> Kernel:
         backend, op, seen = call.backend, call.op, self._seen

@@ -165,3 +165,13 @@ def test_a_write_that_does_not_reach_the_base_is_named(enable, device):
 def test_a_share_out_of_range_is_refused(share):
     with pytest.raises(autoshim.AutoshimError, match="between 0 and 1"):
         autoshim.enable(verify=share)
+
+
+@pytest.mark.directml
+def test_another_librarys_kernel_is_checked_too(verify, device):
+    from torchvision.ops import roi_align
+
+    _, found = verify(builtin=False)
+    thin_box = torch.tensor([[0, 4, 4, 4.3, 4.4]])
+    roi_align(rand(1, 2, 12, 12).to(device), thin_box.to(device), 3, sampling_ratio=2)
+    assert [mismatch.call.op for mismatch in found] == ["torchvision::roi_align"]
