@@ -9,14 +9,12 @@ from typing import Any
 from torch import _C, Tensor, jit
 from torch.utils._pytree import tree_map_only
 
-from autoshim._torch import subclass
+from autoshim._torch import dispatch, subclass
 
 is_tracing = _C._is_tracing
 
 #: Stops a traced module from keeping its example inputs, which would be saved with it.
 WITHOUT_EXAMPLE_INPUTS = {"_store_inputs": False}
-
-from autoshim._torch import dispatch
 
 
 class _Constant(Tensor):

@@ -98,7 +98,11 @@ def _rules(title: str, overloads: Iterable[Op], resolver: Resolver) -> Renderabl
             grid.add_row(plain("" if position else "\n".join(labels), "bold"), *_cells(line))
     notes = [plain("Some dtypes have stand-ins, which come first: see `autoshim explain to`.", "dim")]
     heading = plain(f"{title}. The first line that matches a call decides.", "bold")
-    declined = plain("A route that declines a call hands it on, last to the CPU. The report then says why.", "dim")
+    declined = plain(
+        "A route that declines a call hands it on, last to the CPU. The report then says why. "
+        "Most calls on empty tensors are answered without a kernel.",
+        "dim",
+    )
     return Group(heading, grid, declined, *notes if resolver.policy.stand_ins else ())
 
 
@@ -191,7 +195,7 @@ def _lines(op: Op, resolver: Resolver) -> Iterator[Line]:
         source = f"({text})" if (text := ", ".join(filter(None, [rule.source, rule.evidence]))) else ""
         formulas = [each for each in first.implementations if first.route == "rewrite" and each.op == op.label]
         formulas = [each for each in formulas if each.kind != Kind.COMPLEX_FORMULA]
-        if first.route == "rewrite" and not formulas:
+        if first.route == "rewrite" and not formulas and "empty = true" not in when:
             first, *rest = rest
         if formulas and all(each.when for each in formulas) and when == otherwise:
             yield "; or ".join(each.condition for each in formulas), first.route, _reason(rule), source

@@ -23,8 +23,8 @@ MAX_ATTENTION_WORK = 1 << 34
 
 
 class Call:
-    has_fitting_outs = False  #: True if its `out=` tensors are known to have the results' shapes and dtypes,
-    has_new_outs = False  #: and if they are new too, so that nothing else shares their memory.
+    has_fitting_outs = False  #: Whether its `out=` tensors are known to have the results' shapes and dtypes.
+    has_new_outs = False  #: Whether they were also just allocated, so that nothing else shares their memory.
 
     def __init__(self, backend: Backend, op: Op, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self.backend = backend

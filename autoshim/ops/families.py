@@ -5,7 +5,8 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-PLUMBING = names("""
+# Allocation, copies and queries of memory.
+MEMORY_OPS = names("""
     empty empty_strided empty_like new_empty new_empty_strided empty_permuted _efficientzerotensor from_file
     copy _copy_from _copy_from_and_resize _to_copy _to_cpu clone _local_scalar_dense _pin_memory record_stream
     resize resize_as _resize_output set as_strided _unsafe_view unsafe_split unsafe_split_with_sizes
@@ -30,22 +31,22 @@ REDUCTIONS = names("""
     mode nanmedian nansum norm prod std std_mean sum var var_mean
 """)
 
-# They only compute with their floats, which a program may change at every step, as it does a learning rate.
+# Ops whose float arguments are plain operands. Those may change at every step, so a plan's key leaves out their values.
 ARITHMETIC = names("add sub rsub mul div addcmul addcdiv lerp fill full masked_fill eq ne lt le gt ge")
 
-# They return complex tensors for real ones.
+# Ops that return complex tensors for real ones.
 MAKING_COMPLEX = names("complex view_as_complex polar _fft_r2c linalg_eig _linalg_eigvals")
 
 PRODUCTS = names("mm bmm addmm baddbmm addbmm addmv mv dot vdot")
 
-# They work along `dim`, and treat every other axis alike.
+# Ops that work along `dim`, and treat every other axis alike.
 ALONG_A_DIM = names("""
     _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod cummax cummin _logcumsumexp
     sort topk glu glu_backward cat gather scatter scatter_add scatter_reduce index_select index_add index_copy
     index_fill
 """)
 
-# They work on the last few axes, and treat the ones before as a batch.
+# Ops that work on the last few axes, and treat the ones before as a batch.
 TRAILING_AXES = {
     **dict.fromkeys(names("tril triu"), 2),
     **dict.fromkeys(names("reflection_pad1d reflection_pad1d_backward replication_pad1d"), 2),
@@ -59,7 +60,7 @@ TRAILING_AXES = {
     **dict.fromkeys(names("avg_pool3d avg_pool3d_backward"), 4),
 }
 
-# Doing one of these in place a second time changes nothing, so a failed attempt does no harm.
+# In-place ops that give the same result if they run twice, so that a failed call can be retried.
 IDEMPOTENT = names("""
     fill zero masked_fill masked_scatter index_fill index_copy clamp clamp_min clamp_max hardtanh relu abs tril triu
     ceil floor round trunc sign sgn uniform normal random exponential

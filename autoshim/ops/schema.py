@@ -23,7 +23,7 @@ class Parameter(NamedTuple):
 
 
 def _default(argument: Any) -> Any:
-    """A schema gives a dtype by its number, as for `randint`."""
+    """An argument's default. A schema gives a dtype as its number, as for `randint`, so that is converted."""
     value = argument.default_value
     is_dtype = value is not None and str(argument.real_type) in ("ScalarType", "Optional[ScalarType]")
     return dispatch.overload("aten::empty.memory_format")([0], dtype=value, device="cpu").dtype if is_dtype else value
@@ -115,9 +115,11 @@ class Op:
 
     @cached_property
     def is_memory_op(self) -> bool:
-        """Allocation, copies, views and queries: what the routes themselves stand on."""
+        """Whether it allocates, copies, views or queries memory. The routes are built from these ops."""
         return (
-            self.family in families.PLUMBING or self.is_view or self.family.startswith(families.FOREIGN_LAYOUT_PREFIXES)
+            self.family in families.MEMORY_OPS
+            or self.is_view
+            or self.family.startswith(families.FOREIGN_LAYOUT_PREFIXES)
         )
 
     @cached_property
@@ -141,7 +143,7 @@ class Op:
 
     @cached_property
     def _tags(self) -> frozenset[torch.Tag]:
-        return frozenset(tag for form in self.variants for tag in dispatch.tags(form.name))
+        return frozenset(tag for variant in self.variants for tag in dispatch.tags(variant.name))
 
     @cached_property
     def variants(self) -> tuple[Op, ...]:
@@ -150,14 +152,14 @@ class Op:
 
     @cached_property
     def functional(self) -> Op | None:
-        """The form that returns its results as new tensors, if there is one."""
+        """The variant that returns its results as new tensors, if there is one."""
         if not self.outs and not self.is_in_place:
             return self
         return next((op for op in self.variants if not op.outs and not op.is_in_place), None)
 
     @cached_property
     def label(self) -> str:
-        """The name under which all the forms are reported."""
+        """The name under which all the variants are reported."""
         return (self.functional or self).name
 
     @cached_property
@@ -190,7 +192,7 @@ def _box(number: complex, operands: list[Any]) -> torch.Tensor:
     if peer is None:
         return boxed
     promoted = torch.result_type(peer, number)
-    # Stay wide where that promotes alike: narrowing would overflow in `half % 70000.0`.
+    # Keep the wide dtype unless it would change the result's. A narrow one would overflow in `half % 70000.0`.
     return boxed if torch.result_type(peer, boxed) == promoted else boxed.to(promoted)
 
 

@@ -24,6 +24,7 @@ MAX_ORDER = 16
 
 
 def _is_small(call: Call) -> bool:
+    """Square float32 matrices up to 16 by 16, with pivoting and no `check_errors`."""
     arguments = call.arguments
     matrices = next(arguments[name] for name in ("A", "LU", "LU_data", "self") if name in arguments)
     is_plain = arguments.get("pivot", True) and not arguments.get("check_errors")

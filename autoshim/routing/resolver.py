@@ -88,7 +88,7 @@ class Resolver:
             return [Candidate(route, rule) for route in routes]
         known = self.formulas(op)
         usable = tuple(each for each in known if call is None or each.accepts(call))
-        if usable or (call is not None and call.has_empty_operand):
+        if usable or call is None or call.has_empty_operand:  # The result for an empty operand needs no formula.
             return [Candidate("rewrite", rule, usable), *(Candidate(route, rule) for route in routes[1:])]
         conditions = [each.condition for each in known if each.kind != Kind.COMPLEX_FORMULA and each.when]
         note = f"Its formula is only for: {'; '.join(conditions)}." if conditions else ""

@@ -80,10 +80,8 @@ class Router:
                 except (Unservable, NotImplementedError) as error:
                     if retry.is_the_programs(error, backend):
                         raise
-                    if route == rule.route and str(error):
-                        reroute.note = (
-                            f"The {route} route could not serve it: {str(error).splitlines()[0].rstrip('.')}."
-                        )
+                    if route == rule.route:
+                        reroute.note = _why_declined(rule, error)
                 finally:
                     steps.pop()
             call, reroute.note = Call(backend, op, args, kwargs), note or reroute.note
@@ -213,6 +211,12 @@ class Router:
             return self.with_accounting(op, _SPLIT, serve)(*args, **kwargs)
 
         return kernel
+
+
+def _why_declined(rule: Rule, error: Exception) -> str:
+    if cause := str(error).partition("\n")[0].rstrip("."):
+        return f"The {rule.route} route could not serve it: {cause}."
+    return f"{rule.reason} The {rule.route} route does not cover this call."
 
 
 def _plan_on_device(call: Call, candidate: Candidate) -> Kernel:
