@@ -28,5 +28,6 @@ class Patcher:
     def after_import(self, module: str, action: Callable[[Any], None]) -> None:
         """Act on a module now or when the program imports it, unless this has been undone by then."""
         actions = [action]
-        self.undo.callback(actions.clear)  # wrapt keeps its hook for good, which must not keep this object.
+        # wrapt never drops an import hook, so the hook must not keep this object alive.
+        self.undo.callback(actions.clear)
         wrapt.register_post_import_hook(lambda imported: [act(imported) for act in actions], module)

@@ -37,7 +37,7 @@ from autoshim.routing.installation import Installation, patch
 from autoshim.routing.resolver import Resolver
 from autoshim.routing.router import Router
 
-#: What every backend gets with no entry in a policy, and what every out-of-tree one does.
+#: The patches that need no entry in a policy: for every backend, and for every out-of-tree one.
 _COMMON_PATCHES = ("printing",)
 _DEFAULT_PATCHES = (
     *_COMMON_PATCHES,
@@ -66,7 +66,7 @@ class Diagnostics(Protocol):
 class Settings:
     """The arguments of `enable()`, checked."""
 
-    policies: tuple[Policy, ...]  #: The user's.
+    policies: tuple[Policy, ...]  #: The user's policies, without the shipped ones.
     devices: tuple[str, ...] | None = None
     strict: bool = False
     observe: bool = False
@@ -75,7 +75,7 @@ class Settings:
     instruments: tuple[Instrument, ...] = ()
     diagnostics: Diagnostics | None = None
     builtin: bool = False  #: Whether the shipped policies come after the user's.
-    as_cuda: str = ""  #: As in a `Job`.
+    as_cuda: str = ""  #: The module of the backend to present as CUDA, with any `:index`. Empty if there is none.
     backports: bool = False
     full_report: bool = False
 
@@ -125,7 +125,7 @@ class Session:
             return None
         with self._lock:
             installation = Installation(self._new_router(backend, Settings(tuple(load(builtin=False)), builtin=True)))
-            with installation.undo:  # The layers stay, and whatever a patch does to PyTorch itself goes.
+            with installation.undo:  # Keep the patches' layers, but undo their changes to PyTorch itself.
                 _add_patches(installation, f"{backend.folder}.")
             installation.add_router()
             return installation
@@ -162,17 +162,20 @@ class Session:
         """A backend that aborts leaves one line of C++. Have Python add the stack of each thread."""
         if not faulthandler.is_enabled():
             with suppress(OSError, RuntimeError, ValueError):  # A program with a window may have no stderr.
-                faulthandler.enable(2)  # By number, since `sys.stderr` may be a notebook's.
+                faulthandler.enable(2)  # By file descriptor, since a notebook replaces `sys.stderr`.
                 self._undo.callback(faulthandler.disable)
 
     def _await_backend(self, settings: Settings) -> None:
-        """Hooks go in after the backend's import, or its kernels would replace them."""
+        """Serve the out-of-tree backend now or once it is imported.
+
+        Hooks registered earlier would be replaced by its kernels.
+        """
         self._serve_loaded_backend()
         if "PrivateUse1" in self.installations:
             return
         named = {name for policy in settings.policies for name in policy.backends} - descriptors.OPT_IN.keys()
         for module in (named | descriptors.MODULES.keys()) - self._awaited - sys.modules.keys():
-            self._awaited.add(module)  # wrapt cannot take a hook back, so each module gets one for good.
+            self._awaited.add(module)  # wrapt cannot remove an import hook, so each module gets just one.
             wrapt.register_post_import_hook(lambda _: self._serve_loaded_backend(), module)
 
         def on_unknown_backend(register: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -228,10 +231,12 @@ class Session:
         verdict = self._diagnostics and self._diagnostics.finish()
         if destination is False:
             return
-        if verdict and not (self.job.verify or self.job.record):  # Otherwise the command gives the verdict.
+        # Under `autoshim run --verify` and `debug`, the command prints the verdict.
+        if verdict and not (self.job.verify or self.job.record):
             print(verdict, file=sys.stderr)
         report = self.ledger.report()
-        if report.rows and (self._is_report_full or not self.job.folder):  # The command sums up a job's processes.
+        # Under `autoshim run`, the command prints one summary for all processes.
+        if report.rows and (self._is_report_full or not self.job.folder):
             report.print(file=sys.stderr, full=self._is_report_full)
         # A spawned worker runs its parent's `enable()` again, and so has the same destination.
         if isinstance(destination, Path) and (report.rows or multiprocessing.parent_process() is None):

@@ -8,10 +8,10 @@ from types import FrameType
 from autoshim.backends import descriptors
 
 _FRAMEWORK = {"torch", "autoshim", *descriptors.MODULES}
-#: These ask a tensor on behalf of their own caller, as a subclass's property does.
+#: Functions that only forward a query for their own caller, as a subclass's `device` property does.
 _RELAYS = frozenset({"__torch_function__", "device", "is_cuda", "cuda"})
 
-#: The modules that have been found to be the framework's, for callers that must be quick.
+#: A cache of the modules that belong to torch, a backend or autoshim, for callers that must be quick.
 framework_modules: set[str] = set()
 
 

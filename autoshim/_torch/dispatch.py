@@ -35,7 +35,7 @@ private_device_type = _C._get_privateuse1_backend_name
 
 COMPILER = "torch._dynamo"
 DEVICE_MODULE_REGISTRAR = "_register_device_module"  # The function of `torch` that every out-of-tree backend calls.
-BACKWARD_ENTRY = "_engine_run_backward"  # Where a thread waits while the autograd engine works for it.
+BACKWARD_ENTRY = "_engine_run_backward"  # The function of `torch.autograd` that runs a backward pass.
 
 BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
@@ -142,7 +142,7 @@ def library(namespace: str) -> Iterator[torch.library.Library]:
 
 
 def register(kernels: torch.library.Library, name: str, kernel: Kernel, key: str) -> None:
-    """Also over another Python kernel, as PyTorch has for some ops on MPS, if that one stays reachable."""
+    """Register a kernel. Where torch can save kernels, it may replace another Python one, as MPS has for some ops."""
     options = {"allow_override": True} if CAN_SAVE_KERNELS else {}
     kernels.impl(name, kernel, key, with_keyset=key == BACKEND_SELECT, **options)
 

@@ -38,7 +38,7 @@ def unchecked_sparse_tensors() -> list[Tensor]:
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The table itself, in which an entry can be replaced without running registration hooks."""
+    """A module's `_parameters`, in which an entry can be replaced without running registration hooks."""
     return module._parameters
 
 

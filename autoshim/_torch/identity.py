@@ -28,7 +28,8 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
         if _STATE in vars(tensor) or _STATE in vars(displaced):
             _swap_classes(tensor, displaced)
         for name, table in hooks.items():
-            if table is not None:  # The table stayed with the object, but its registration went with the old tensor.
+            # The hooks stayed with the Python object, but autograd registered them on the old tensor.
+            if table is not None:
                 setattr(tensor, name, table)
         tensor.grad = gradient
         if displaced.requires_grad and displaced._use_count() > 1:  # type: ignore[attr-defined]
@@ -47,7 +48,7 @@ def can_become(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def passing_for_parameters(tensors: Iterable[Tensor | None]) -> Iterator[None]:
-    """`Module.to` replaces nothing but Parameters, and a loaded TorchScript module has plain tensors for them."""
+    """Make a loaded TorchScript module's plain tensors pass for Parameters, since `Module.to` replaces only those."""
     plain = [tensor for tensor in tensors if tensor is not None and not isinstance(tensor, nn.Parameter)]
     for tensor in plain:
         vars(tensor)["_is_param"] = True
@@ -59,7 +60,7 @@ def passing_for_parameters(tensors: Iterable[Tensor | None]) -> Iterator[None]:
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
-    """Those that the program has set on a tensor."""
+    """The Python attributes that the program has set on a tensor."""
     return {name: value for name, value in vars(tensor).items() if name not in (_STATE, "_is_param")}
 
 
@@ -81,7 +82,7 @@ def _swap_classes(tensor: Tensor, other: Tensor) -> None:
 
 
 def _pass_gradient_on(old: Tensor, tensor: Tensor) -> None:
-    """A graph that was built before the change still ends at the old tensor."""
+    """Forward the old tensor's gradient to the new one, for graphs that were built before the swap."""
     assert old.grad is not None
     gradient, old.grad = old.grad.to(tensor), None
     tensor.grad = gradient if tensor.grad is None else tensor.grad + gradient

@@ -43,7 +43,7 @@ def live_tensors() -> list[Tensor]:
 
 
 def held(tensor: Tensor) -> Tensor:
-    """Make one of `live_tensors` safe to keep. Otherwise C++ may own its Python object, and free it."""
+    """Take a strong reference to one of `live_tensors`. Without it, C++ may own the Python object and free it."""
     tensor._fix_weakref()
     return tensor
 

@@ -72,7 +72,7 @@ class Entry:
 
     def samples(self, dtype: torch.dtype, requires_grad: bool, seed: int) -> Iterator[tuple[tuple, dict[str, Any]]]:
         """The arguments of each sample, on the CPU; none if the CPU lacks the dtype."""
-        import numpy  # The catalogue has loaded it, or has said that it is missing.
+        import numpy  # `_catalogue` has imported it already, or has raised a clear error.
 
         if dtype not in self._info.supported_dtypes("cpu"):
             return
@@ -86,7 +86,7 @@ class Entry:
 
 def module_samples(kind: type, dtype: torch.dtype) -> list[tuple[Callable[..., Any], tuple, dict[str, Any]]]:
     """Instances of a module's class on the CPU, each with the arguments of a call. Not every class has any."""
-    _catalogue()  # It says what is missing.
+    _catalogue()  # Raises a clear error if a package that the samples need is missing.
     from torch.testing._internal.common_modules import module_db
 
     return [

@@ -40,14 +40,14 @@ _callbacks: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call a function when the running backward pass is over. Nothing else may keep the function."""
+    """Call a function when the running backward pass is over. The caller must keep no other reference to it."""
     _callbacks.add(callback)
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 @atexit.register
 def _wait_for_autograd() -> None:
-    """Its thread drops a callback some time after `backward` returns, and aborts if Python is finalizing by then."""
+    """Wait until autograd's thread has released our callbacks. If it does so while Python exits, the process aborts."""
     deadline = time.monotonic() + 5
     while _callbacks and time.monotonic() < deadline:
         time.sleep(0.01)

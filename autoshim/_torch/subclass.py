@@ -91,7 +91,7 @@ def passing_only_for_parameter(kind: type[Tensor]) -> Iterator[None]:
 
 def copy_metadata(target: Tensor, source: Tensor) -> None:
     """Give a wrapper another's shape, dtype and device. It keeps its place in the autograd graph."""
-    # Beneath autograd, the question whether the two are alike goes to the subclass.
+    # Below autograd, `.data =` would send its check of compatible types to the subclass.
     with _C.DisableTorchFunction(), _C._AutoDispatchBelowAutograd(), full_dispatch():
         _C.TensorBase.data.__set__(target, source)  # type: ignore[attr-defined]
 

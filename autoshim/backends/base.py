@@ -22,11 +22,11 @@ class Backend:
     folder = ""
     #: Whether kernels that no rule names are hooked too, so that their errors can be retried and explained.
     watched = True
-    #: Families that are not watched all the same, as a step calls them too often.
+    #: Op families that get no such hook, because a training step calls them too often.
     trusted: frozenset[str] = frozenset()
-    #: Ops whose own kernel must stay on the backend's key, because the methods below stand on it.
+    #: Ops whose kernel on the backend's key must not be replaced, because the methods below call it.
     reserved: frozenset[str] = frozenset()
-    #: `out=` kernels that must have no hook, so that their functional forms are hooked instead.
+    #: `out=` kernels that cannot be called from Python. Their functional variants are hooked instead.
     uncallable: frozenset[str] = frozenset()
     #: A module with cheaper forms of the functions in `autoshim.tensor.bits`, if the backend has one.
     bit_kernels: Any = None
@@ -68,7 +68,7 @@ class Backend:
         return None
 
     def total_memory(self, device: torch.device) -> int | None:
-        """The device's bytes, for a backend with no `mem_get_info`."""
+        """The device's memory in bytes, for a backend with no `mem_get_info`."""
         return None
 
     def free_memory(self, device: torch.device, reserved: int) -> int | None:
@@ -76,7 +76,7 @@ class Backend:
         return None
 
     def capacity(self, device: torch.device) -> int:
-        """The device's bytes, or a common GPU's if it does not tell."""
+        """The device's memory in bytes, or 8 GiB if the backend does not report it."""
         tell = self._own("mem_get_info")
         return (tell(device)[1] if tell else self.total_memory(device)) or 8 << 30
 
@@ -98,7 +98,7 @@ class Backend:
         return {}
 
     def adapt(self, call: Any, kernel: Kernel) -> Kernel:
-        """The innermost layer: it makes one of the backend's own kernels fit to be called from a hook."""
+        """Wrap one of the backend's own kernels so that a hook can call it safely. This is a plan's innermost layer."""
         return kernel
 
     def synchronize(self, device: torch.device) -> bool:
@@ -109,7 +109,7 @@ class Backend:
         return wait is not None
 
     def release_memory(self, device: torch.device) -> None:
-        """Wait until the tensors that only queued work needs are gone."""
+        """Wait for queued work, so that the temporaries which it holds are freed."""
         self.synchronize(device)
 
     def host_generator(self, generator: torch.Generator | None) -> torch.Generator | None:
@@ -137,7 +137,10 @@ class Backend:
 
 
 def require_fit(size: int, limit: float, unit: str) -> None:
-    """Refuse a tensor that is too large for a backend, with the error on which applications work in tiles."""
+    """Raise CUDA's OutOfMemoryError for a tensor past a backend's limit.
+
+    Applications catch that error and use tiles.
+    """
     if size > limit:
         raise torch.cuda.OutOfMemoryError(
             f"A tensor of {size:,} {unit} is past the backend's limit of {limit:,} {unit} for one tensor."

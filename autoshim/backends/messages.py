@@ -33,10 +33,10 @@ class Message:
             yield from (f"{code:08x}", str(ctypes.c_int32(code).value), str(code))
 
     def matches(self, text: str) -> bool:
-        # A code is not part of a longer number.
+        # An error code must not match inside a longer number.
         if any(re.search(rf"(?<!\d){re.escape(word)}(?!\d)", text, re.IGNORECASE) for word in self.spellings()):
             return True
-        # Windows words a code as plainly as "Not implemented", so that must be all that the plugin said.
+        # Windows' text for a code can be as common as "Not implemented", so it must match the whole first line.
         said = _first_line(re.sub("^(RuntimeError|UnicodeDecodeError): ", "", text))
         return sys.platform == "win32" and any(
             said == _first_line(ctypes.FormatError(ctypes.c_int32(code).value)) for code in self.hresult
@@ -61,5 +61,5 @@ def find(text: str, folder: str) -> Message | None:
 
 
 def decode(localized: bytes) -> str:
-    """Windows words its errors in the user's code page, which a plugin then fails to read as UTF-8."""
+    """Decode an error text from Windows. It is in the user's code page, which a plugin wrongly reads as UTF-8."""
     return localized.decode(CODE_PAGE, "replace").strip()

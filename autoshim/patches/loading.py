@@ -43,7 +43,7 @@ class _Load:
         become(tensor, self._wholes[key][1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
 
     def send_back(self, tensor: Tensor, device: str) -> None:
-        """Treat a CPU tensor as one that was saved from `device`."""
+        """Map a CPU tensor as if it had been saved from `device`, following `map_location`."""
         elsewhere = self._restore(tensor.untyped_storage(), device)
         if elsewhere.device.type == "cpu":
             self.place(tensor)
@@ -52,7 +52,7 @@ class _Load:
             become(tensor, moved.set_(elsewhere, tensor.storage_offset(), tensor.shape, tensor.stride()))
 
     def fill(self) -> None:
-        """The old file format has the values after everything else."""
+        """Upload the values at the end of the load, since the format before torch 1.6 stores them after the tensors."""
         for source, whole in self._wholes.values():
             whole.copy_(source)
 
@@ -80,7 +80,7 @@ def install(installation: Installation) -> None:
         return result
 
     def storage_to(wrapped: Any, storage: UntypedStorage, args: Any, kwargs: Any) -> Any:
-        """Every form of `map_location` ends here."""
+        """Replaces `Storage.to`, which `torch.load` calls for every kind of `map_location`."""
         load, device = current.get(), kwargs.get("device")
         if load is None or device is None or torch.device(device).type != device_type:
             return wrapped(*args, **kwargs)

@@ -26,7 +26,7 @@ _REPLACED = (
 
 
 class _Replaced(nn.Parameter):
-    """What an optimizer or a list still holds. Using it would leave the module's own Parameter untouched."""
+    """The class of a Parameter that had to be replaced. Using one raises, since the module no longer holds it."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -69,7 +69,7 @@ def install(installation: Installation) -> None:
     def apply(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         parameters = framework.own_parameters(module)
         before = dict(parameters.items())  # A TorchScript module's table is no dict.
-        if args and not isinstance(args[0], _PackingResults):  # A module passes it on to its children.
+        if args and not isinstance(args[0], _PackingResults):  # `_apply` passes the same function on to each child.
             args = (_PackingResults(args[0]), *args[1:])
         try:
             with passing_for_parameters(before.values()):
@@ -92,7 +92,8 @@ def install(installation: Installation) -> None:
         except RuntimeError as error:
             if "incompatible tensor type" not in str(error) or not tensor.is_leaf or not is_ours(tensor, new):
                 raise
-            # PyTorch would leave the gradient behind, but it lets nobody else attach one of another device.
+            # PyTorch leaves the gradient on the old device. Python code cannot attach such a gradient, so it is moved
+            # too.
             gradient = tensor.grad if tensor.shape == new.shape else None
             become(tensor, new, None if gradient is None else gradient.detach().to(new))
 

@@ -36,7 +36,8 @@ class _Copies:
         key = (storage.data_ptr(), storage.nbytes(), source.dtype)
         if key not in self._wholes:
             whole = source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0)
-            self._wholes[key] = (whole, whole.to(device, copy=True))  # Keeping `whole` keeps its address taken.
+            # Holding `whole` stops another buffer from reusing its address, which is the key.
+            self._wholes[key] = (whole, whole.to(device, copy=True))
         return self._wholes[key][1].as_strided(source.shape, source.stride(), source.storage_offset())
 
 
@@ -57,7 +58,8 @@ def install(installation: Installation) -> None:
             return wrapped(*args, **kwargs)
         if isinstance(tensor, ShimTensor) and isinstance(tensor, nn.Parameter):
             return framework.reduce_parameter(tensor)
-        if tensor.layout != torch.strided:  # It is rebuilt from its indices and values, wherever those are.
+        # A sparse tensor is rebuilt from its indices and values, which are pickled on their own.
+        if tensor.layout != torch.strided:
             return map_tensors(lambda part: part.to(tensor.device), wrapped(*args, **kwargs))
         with dispatch.no_torch_function():
             plain = (downloads.get() or _Copies(host)).of(tensor).requires_grad_(tensor.requires_grad)

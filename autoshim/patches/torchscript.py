@@ -14,7 +14,7 @@ from autoshim._torch import subclass, tracer
 from autoshim.routing.installation import Installation
 
 _EXTRA_FILES = "_extra_files"
-_DEVICE_NOTE = "saved_from_device"  # The extra file that names it.
+_DEVICE_NOTE = "saved_from_device"  # The name of the extra file, in a saved archive, that records the device.
 
 
 def install(installation: Installation) -> None:

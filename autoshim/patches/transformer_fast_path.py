@@ -18,9 +18,9 @@ from autoshim.routing.installation import Installation
 
 def install(installation: Installation) -> None:
     device_type = installation.backend.device_type
-    # All three modules compare the device with this name, so the CPU keeps its fast path.
+    # The three modules take the fast path if the device type equals this name. The CPU's check is separate, and stays.
     installation.replace(*framework.FAST_PATH_DEVICE, "")
-    # `torch.norm` asks for that name too, and without it calls an op that takes at most two axes.
+    # `torch.norm` reads that name too, and now calls `frobenius_norm`, whose own kernel takes at most two axes.
     installation.take_over("frobenius_norm.out", _frobenius_norm)
     installation.take_over("_nested_tensor_from_mask_left_aligned", lambda tensor, kept: bool(_is_left_aligned(kept)))
 

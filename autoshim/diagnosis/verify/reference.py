@@ -41,7 +41,10 @@ class Reference:
 
     @classmethod
     def of(cls, call: Call) -> Reference | None:
-        """None for tensors with no plain copy, or if the CPU could only answer by drawing the program's numbers."""
+        """The reference for a call.
+
+        None if a tensor is sparse or a subclass, or if the op would consume the CPU's random numbers.
+        """
         if not all(map(_is_ordinary, tensors_in(call.arguments.values()))):
             return None
         if "generator" not in call.arguments and is_random(call.op.overload, (), call.arguments):
@@ -60,7 +63,10 @@ class Reference:
         return found
 
     def lost_its_write(self) -> bool:
-        """Whether the call changed a view and left all of its base as it was. A backend may not tell the offset."""
+        """Whether the call changed a view but not its base.
+
+        All of the base is compared, as a backend may hide the view's offset.
+        """
 
         def is_still(tensor: Tensor, before: Tensor) -> bool:
             now = _on_host(self._call.backend, tensor)
@@ -109,7 +115,10 @@ class Reference:
 
 
 def _outcome(call: Call, result: Any) -> list[Any]:
-    """What a call gave, and then whatever else it wrote. An `out=` is the result, whatever a kernel returns."""
+    """A call's result, followed by the other arguments that it wrote.
+
+    For an `out=` call, the result is `out` itself.
+    """
     op = call.op
     results = zip(op.returned, result if len(op.returned) > 1 else [result], strict=False)
     given = tuple(call.arguments[name] if name else value for name, value in results)

@@ -18,7 +18,10 @@ _JITTERED_RUNS = 4
 
 
 def without_rounding(call: Call, actual: list[Tensor], expected: list[Tensor], rerun: Rerun) -> list[Tensor]:
-    """The device's results, with the CPU's value for each element that is as good. All of them are on the CPU."""
+    """The device's results, with the CPU's value put in wherever rounding explains the difference.
+
+    All tensors are on the CPU.
+    """
     is_as_good: Callable[[Tensor, Tensor, Tensor], Tensor]
     if call.op.is_memory_op:
         runs, is_as_good = [[call.inputs[-1]]], _is_undefined
@@ -35,7 +38,7 @@ def without_rounding(call: Call, actual: list[Tensor], expected: list[Tensor], r
 
 
 def _is_undefined(got: Tensor, wanted: Tensor, sources: Tensor) -> Tensor:
-    """C++ does not say what becomes of a float that an integer cannot hold."""
+    """Marks the floats that an integer dtype cannot hold, whose conversion C++ leaves undefined."""
     if not sources.is_floating_point() or got.is_floating_point() or got.is_complex() or got.dtype == torch.bool:
         return got == wanted
     limits, source = torch.iinfo(got.dtype), sources[0].double().trunc()
@@ -43,7 +46,7 @@ def _is_undefined(got: Tensor, wanted: Tensor, sources: Tensor) -> Tensor:
 
 
 def _is_next_to_a_step(got: Tensor, wanted: Tensor, nudged: Tensor) -> Tensor:
-    """Rounding decides on which side of a step a result falls, as in `x % 0.1` or at the edge of overflow."""
+    """Marks the results that lie at a discontinuity, where rounding picks the side, as in `x % 0.1` or near overflow."""
     if not got.is_floating_point():
         return got == wanted
     step = (nudged - wanted).abs().nan_to_num(0, 0)
@@ -51,7 +54,7 @@ def _is_next_to_a_step(got: Tensor, wanted: Tensor, nudged: Tensor) -> Tensor:
 
 
 def _is_ill_conditioned(got: Tensor, wanted: Tensor, jittered: Tensor) -> Tensor:
-    """The answer is as near the CPU's as those for inputs that are off by a few roundings."""
+    """Marks the results that differ from the CPU's by no more than a few roundings of the inputs would cause."""
     if got.dtype not in _ROUNDINGS:
         return got == wanted
     return (got - wanted).abs() <= 4 * (jittered - wanted).abs().amax(0).nan_to_num(0, 0)
@@ -61,7 +64,7 @@ def _nudging(target: Tensor, steps: int) -> Callable[[Tensor], Tensor]:
     def nudge(tensor: Tensor) -> Tensor:
         if tensor is not target or tensor.dtype not in _ROUNDINGS:
             return tensor
-        # Whole numbers and halves are exact, and there a step must fall on the right side.
+        # Integers and halves are exact in floating point, so no error is allowed at those.
         return torch.where((2 * tensor).frac() == 0, tensor, tensor * (1 + steps * torch.finfo(tensor.dtype).eps))
 
     return nudge

@@ -62,7 +62,7 @@ class Verifier:
         self._on_lost_write = on_lost_write
         self._share = share
         self._level = level
-        self._random = random.Random(0)  # Its own, to leave the program's random numbers alone.
+        self._random = random.Random(0)  # A separate generator, to leave the program's random numbers alone.
         self._origins = Origins()
         self._seen: Counter[tuple[Any, ...]] = Counter()
         self._thread = _ThisThread()
@@ -109,7 +109,7 @@ class Verifier:
             except (IndexError, RuntimeError) as error:
                 refusal = error
         if refusal and self._level >= Level.ROUTER and _takes_indices(call) and _OUT_OF_RANGE.search(str(refusal)):
-            raise refusal  # A GPU would return numbers.
+            raise refusal  # Raise the CPU's index error at the op itself, and not at the next read-back.
         result = run()
         if reference is None:
             return result

@@ -17,7 +17,7 @@ def install(installation: Installation) -> None:
     _use_one_device(installation)
     # A backend that has collectives of its own is left to them.
     if dist.is_available() and installation.backend.device_type not in dist.Backend.default_device_backend_map:
-        from autoshim.patches.distributed import batch_norm, collectives, reducer  # They need its classes.
+        from autoshim.patches.distributed import batch_norm, collectives, reducer  # They import `torch.distributed`.
 
         _serve_with_gloo(installation)
         collectives.install(installation)
@@ -31,7 +31,7 @@ def _serve_with_gloo(installation: Installation) -> None:
     def new_group(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
         if not torch.cuda.is_available():
-            given.pop("device_id", None)  # Only NCCL has a use for it.
+            given.pop("device_id", None)  # Only NCCL uses `device_id`.
             if not given.get("backend") and not dist.is_initialized():
                 given["backend"] = "gloo"
         return wrapped(**given)

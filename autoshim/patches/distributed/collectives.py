@@ -36,7 +36,7 @@ def install(installation: Installation) -> None:
         trip = Trip(installation.router, name.lstrip("_"))
         options = args[-1]
         averages = hasattr(options, "reduceOp") and options.reduceOp == dist.ReduceOp.AVG
-        if averages:  # NCCL can, and gloo cannot.
+        if averages:  # Gloo has no `ReduceOp.AVG`, so this sums and divides.
             options.reduceOp = dist.ReduceOp.SUM
         with trip.timed():
             first = map_tensors(blank_on_host if name in _FILLING else trip.download, args[0])

@@ -65,7 +65,10 @@ class _HostReducer(reducer.Reducer):
             hook.remove()
 
     def _arrive(self, index: int) -> None:
-        """The running pass may be an inner one, of reentrant checkpointing, so its end alone proves nothing."""
+        """Note that a parameter has its gradient.
+
+        The end of a backward pass is no signal, as reentrant checkpointing nests passes.
+        """
         self._used.add(index)
         if not self._is_expecting:
             return
@@ -108,7 +111,10 @@ class _HostReducer(reducer.Reducer):
 
 
 def _weakly(method: Any, *args: Any) -> Callable[..., None]:
-    """Autograd holds its hooks where the garbage collector cannot see them, so they must not keep the reducer."""
+    """Call a method through a weak reference.
+
+    The garbage collector cannot see autograd's hooks, so they must not own the reducer.
+    """
     reference = weakref.WeakMethod(method)
 
     def call(*_: Any) -> None:

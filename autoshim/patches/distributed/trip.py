@@ -20,7 +20,10 @@ _REASON = "Processes exchange tensors through gloo, which works in the host's me
 
 
 class Trip:
-    """It may end long after it began, so only the time inside `timed` is its own."""
+    """One collective's copies to the CPU and back.
+
+    It may be asynchronous, so only the time inside `timed` is counted.
+    """
 
     def __init__(self, router: Router, name: str) -> None:
         if router.strict:
@@ -45,7 +48,7 @@ class Trip:
             return self._reroute.to_host(tensor.detach()).contiguous()
 
     def write(self, destination: Tensor, source: Tensor) -> None:
-        """As a collective does, it leaves the version counter alone."""
+        """Write a result to the device. Like a real collective, this does not bump the version counter."""
         self._reroute.bytes_to_device += source.nbytes
         destination.data.copy_(source)
 

@@ -80,7 +80,7 @@ def rsub(first: Operand, second: Operand, alpha: complex) -> Tensor:
 
 
 def _pairs_and_factor(operand: Operand, factor: Operand) -> tuple[Tensor, Tensor]:
-    """For an op that applies a real number to both parts."""
+    """The operand as pairs, and a real factor shaped to broadcast over both parts."""
     place = place_of(operand, factor)
     return pairs_of(operand, *place), parts_of(factor, *place)[0].unsqueeze(-1)
 
@@ -101,7 +101,7 @@ def div(first: Operand, second: Operand) -> Tensor:
     (a, b), (c, d) = promoted_parts(first, second)
     is_flat = c.abs() >= d.abs()
     longer = torch.where(is_flat, c, d)
-    # The divisor over its longer part. Zero passes for real, so that the quotient is infinite.
+    # Scale the divisor by its larger part. A zero divisor counts as real, so that the quotient is infinite.
     ratio = where(longer == 0, 0, torch.where(is_flat, d, c) / longer)
     x, y = where(is_flat, 1, ratio), where(is_flat, ratio, 1)
     scale = (c * x).add_(d * y)

@@ -59,7 +59,7 @@ def parts(tensor: Tensor) -> Parts:
 
 
 def parts_of(operand: Operand, dtype: torch.dtype, device: torch.device) -> Parts:
-    """Those of any operand, in a real dtype. Neither may be written to."""
+    """The real and imaginary parts of a tensor or number, in a real dtype. They must not be written to."""
     if not isinstance(operand, Tensor) or operand.device != device:
         number = complex(operand)
         return scalar_tensor(number.real, dtype, device), scalar_tensor(number.imag, dtype, device)

@@ -24,7 +24,7 @@ from autoshim.rewrites.tables import table
 from autoshim.rewrites.taps import cpu_arange
 
 _RADIX = 64
-_MAX_PRIME = 509  # The largest factor whose own matrix costs less than a convolution.
+_MAX_PRIME = 509  # The largest factor for which a DFT matrix is cheaper than Bluestein's convolution.
 
 
 def _roots(steps: Tensor, length: int, sign: int) -> Tensor:
@@ -43,7 +43,7 @@ def _matrix(length: int, sign: int, scale: float, inputs: int, outputs: int) -> 
 
 
 def _as_factors(pairs: Tensor, for_swapped: bool) -> Tensor:
-    """What a number is multiplied by, or what its swapped parts are, to multiply it by these."""
+    """The real factors of a complex product: one for an operand's parts, and one for its parts swapped."""
     return torch.stack([-pairs[..., 1], pairs[..., 1]], -1) if for_swapped else pairs[..., :1]
 
 
@@ -61,7 +61,10 @@ def _twiddles(rest: int, radix: int, sign: int, for_swapped: bool) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _radices(length: int) -> list[int]:
-    """Few factors, of similar size. An even one comes last, which keeps the middle term of a real signal real."""
+    """Split a length into few factors of similar size.
+
+    An even one comes last, which keeps the Nyquist term of a real signal real.
+    """
     primes: list[int] = []
     prime = 2
     while prime * prime <= length:
@@ -120,7 +123,7 @@ def _by_convolution(rows: Tensor, sign: int, scale: float) -> Tensor:
 
 
 def _scale(length: int, normalization: int) -> float:
-    """PyTorch numbers the modes: none, by the root of the length, and by the length."""
+    """The scale for PyTorch's normalization modes: 0 is none, 1 divides by the length's root, and 2 by the length."""
     return length ** (-normalization / 2)
 
 
@@ -147,7 +150,7 @@ def fft_r2c(tensor: Tensor, dims: list[int], normalization: int, onesided: bool)
 
 
 def _multiplicities(length: int) -> Tensor:
-    """How many terms of a real signal's spectrum each of the first half stands for."""
+    """The weight of each term of a one-sided spectrum: 2 if it also stands for its conjugate, and otherwise 1."""
     return 2.0 - (cpu_arange(length // 2 + 1) * 2 % length == 0).double()
 
 

@@ -62,7 +62,8 @@ for _name in _BY_PARTS:
 
 @formula("cat")
 def cat(tensors: list[Tensor], dim: int) -> Tensor:
-    kept = [tensor.shape != (0,) for tensor in tensors]  # PyTorch skips these, whatever the rank of the others.
+    # `cat` skips 1-D empty tensors, whatever the rank of the others.
+    kept = [tensor.shape != (0,) for tensor in tensors]
     pairs = [each for each, is_kept in zip(promoted_pairs(*tensors), kept, strict=True) if is_kept or not any(kept)]
     return as_complex(torch.cat(pairs, dim % (pairs[0].dim() - 1)))
 

@@ -50,7 +50,7 @@ def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 
 @formula("prod.dim_int")
 def prod_along(tensor: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    """By halves."""
+    """Multiplies the two halves of the axis, and repeats until one element is left."""
     shape, dim = reduced_shape(tensor, _axes(tensor, [dim]), keepdim), wrap_dim(dim, tensor)
     factors = clone(torch.atleast_1d(_in_dtype(tensor, dtype)))
     while factors.shape[dim] > 1:

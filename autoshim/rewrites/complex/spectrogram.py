@@ -63,8 +63,12 @@ def istft(
 
 
 def _require_cover(window: Tensor, envelope: Tensor, settings: Hashable) -> None:
-    """The windows must overlap everywhere. One byte is read for that, unless this very window has passed before."""
-    key = settings, object() if window.is_inference() else memory.version_of(window)  # Those count no writes.
+    """Raise if the overlapped windows sum to zero anywhere.
+
+    That reads one byte, unless this window has passed before.
+    """
+    # Inference tensors have no version counter, so their check cannot be cached.
+    key = settings, object() if window.is_inference() else memory.version_of(window)
     if key in _checked.get(window, ()):
         return
     if download(envelope.detach().abs().min() < 1e-11).item():

@@ -17,7 +17,7 @@ _MAX_MULTIPLIED = 8
 
 
 def _scaled(size: Tensor, factor: Tensor) -> Tensor:
-    """The product, in which a zero factor beats a size that has overflowed."""
+    """A product in which 0 times an overflowed magnitude is 0, and not NaN."""
     return where(factor == 0, factor, size * factor)
 
 
@@ -63,7 +63,7 @@ def log1p(tensor: Tensor) -> Tensor:
 
 @formula("sqrt")
 def sqrt(tensor: Tensor) -> Tensor:
-    """The longer part of the root comes from a sum, and the shorter from that, so nothing cancels."""
+    """Computes the larger part of the root from a sum and the smaller part from that, which avoids cancellation."""
     x, y = parts(tensor)
     longer = (tensor.abs() * 0.5 + x.abs() * 0.5).sqrt()
     shorter = where(longer == 0, 0, y.abs() / longer * 0.5)
@@ -125,7 +125,7 @@ def cosh(tensor: Tensor) -> Tensor:
 
 
 def _tanh(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """With `cosh(x) ** 2` divided out, which may overflow."""
+    """The numerator and denominator are divided by `cosh(x) ** 2`, which could overflow."""
     slope, cosine, damping = x.tanh(), y.cos(), x.cosh().reciprocal().square()
     scale = slope.square() + cosine.square() * damping
     return slope / scale, y.sin() * cosine * damping / scale
