@@ -5,6 +5,7 @@ from support import python, script
 PRIVATE_FUNCTIONS = """
     _utils._sparse_tensors_to_validate _utils._get_obj_state _utils._validate_loaded_sparse_tensors
     _utils.set_tensor_metadata serialization._get_restore_location serialization._legacy_load _tensor_str._Formatter
+    _tensor_str._add_suffixes _utils._get_available_device_type _C._swap_tensor_impl _C._is_view_replay_enabled
 """
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.utils._device
-from torch.jit import _builtins
+
+from autoshim._torch.lookup import private
 
 # Each of these is an owner and the name of its attribute.
 #: Runs before PyTorch first puts anything on a real CUDA device.
@@ -18,7 +18,7 @@ INITIALIZER = (torch.cuda, "_lazy_init")
 BUILD_QUERY = (torch.cuda, "_is_compiled")
 FORK_QUERY = (torch.cuda, "_is_in_bad_fork")
 #: Behind `with torch.device(...)` and `torch.set_default_device`.
-DEFAULT_DEVICE = (torch.utils._device.DeviceContext, "__init__")
+DEFAULT_DEVICE = (private("torch.utils._device:DeviceContext"), "__init__")
 #: Makes a subclass's tensor that has a device but no data.
 WRAPPER_SUBCLASS = (torch.Tensor, "_make_wrapper_subclass")
 #: Casts the inputs of `custom_fwd`.
@@ -38,7 +38,7 @@ def forget_triton() -> None:
 
 def factories() -> set[str]:
     """The names of the functions that follow the default device."""
-    return {function.__name__ for function in torch.utils._device._device_constructors()}
+    return {function.__name__ for function in private("torch.utils._device:_device_constructors")()}
 
 
 def is_in_bad_fork(device_module: Any) -> bool:
@@ -47,7 +47,7 @@ def is_in_bad_fork(device_module: Any) -> bool:
 
 def script_op(function: object) -> str | None:
     """The op that TorchScript takes one of torch's functions for."""
-    return _builtins._find_builtin(function)
+    return private("torch.jit._builtins:_find_builtin")(function)
 
 
 @contextlib.contextmanager

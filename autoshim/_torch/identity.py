@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoshim._torch.lookup import private
+
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _STATE = "_shim"  # Where a ShimTensor keeps its values.
 
 #: Exchanges all of two tensors but their Python objects.
-swap = torch._C._swap_tensor_impl
+swap = private("torch._C:_swap_tensor_impl")
 
 
 def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None:

@@ -9,9 +9,10 @@ import torch
 from torch import _C
 
 from autoshim._torch import dispatch
+from autoshim._torch.lookup import private
 
 #: Runs at the first use of `torch.ops.namespace.op`. It is an owner and the name of its attribute.
-LOOKUP = (torch._ops._OpNamespace, "__getattr__")
+LOOKUP = (private("torch._ops:_OpNamespace"), "__getattr__")
 #: An autograd key that no device of autoshim's has. It always has PyTorch's fallback for ops without a derivative.
 FALLBACK_AUTOGRAD = "AutogradOther"
 

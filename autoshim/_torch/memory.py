@@ -12,6 +12,8 @@ from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 import torch
 from torch import _C, Tensor
 
+from autoshim._torch.lookup import private
+
 #: The address of a tensor's `c10::TensorImpl`.
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 #: The tensor that autograd takes a view to be of, or None.
@@ -23,9 +25,9 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 #: `detached_as(cls, tensor)` is `tensor.detach()` as an instance of a subclass.
 detached_as = Tensor._make_subclass
 
-inference_mode = _C._InferenceMode
-replays_views = _C._is_view_replay_enabled
-set_replays_views = _C._set_view_replay_enabled
+inference_mode = private("torch._C:_InferenceMode")
+replays_views = private("torch._C:_is_view_replay_enabled")
+set_replays_views = private("torch._C:_set_view_replay_enabled")
 
 _capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", pythonapi))
 

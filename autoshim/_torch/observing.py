@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import _C
 
-no_autocast = _C._DisableAutocast
+from autoshim._torch.lookup import private
+
+no_autocast = private("torch._C:_DisableAutocast")
 
 
 def is_in_backward() -> bool:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autoshim._torch.dispatch import Overload
+from autoshim._torch.lookup import private
 
 T = TypeVar("T", bound=Tensor)
 
@@ -24,7 +25,7 @@ LAYOUT_QUERY = torch.ops.prim.layout.default
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
 no_torch_dispatch = _C._DisableTorchDispatch
 leaves = tree_leaves
-add_suffixes = torch._tensor_str._add_suffixes
+add_suffixes = private("torch._tensor_str:_add_suffixes")
 
 # The strides and offset that C++ sees. A backend's patch may report others to the program.
 _stride, _storage_offset = _C.TensorBase.stride, _C.TensorBase.storage_offset

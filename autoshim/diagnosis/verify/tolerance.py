@@ -46,7 +46,7 @@ def _is_undefined(got: Tensor, wanted: Tensor, sources: Tensor) -> Tensor:
 
 
 def _is_next_to_a_step(got: Tensor, wanted: Tensor, nudged: Tensor) -> Tensor:
-    """Marks the results that lie at a discontinuity, where rounding picks the side, as in `x % 0.1` or near overflow."""
+    """Marks the results that lie at a discontinuity, where rounding picks the side, as in `x % 0.1`."""
     if not got.is_floating_point():
         return got == wanted
     step = (nudged - wanted).abs().nan_to_num(0, 0)
