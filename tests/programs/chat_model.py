@@ -9,11 +9,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
 
 
-def _answer(on_cuda, **options):
+def _answer(on_cuda, dtype=torch.float32, **options):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, device_map=_device(on_cuda), **options)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, device_map=_device(on_cuda), **options)
     # In training mode, or a CPU with AVX-512 repacks NF4 weights and computes in bfloat16. The model has no dropout.
     model.train()
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt").to(model.device)
@@ -26,6 +26,13 @@ def _answer(on_cuda, **options):
 
 def cuda_chat(on_cuda: bool):
     model, tokens = _answer(on_cuda)
+    return model.device, (tokens,)
+
+
+def chat_in_bfloat16(on_cuda: bool):
+    """The dtype that it is published in."""
+    model, tokens = _answer(on_cuda, dtype="auto")
+    assert model.dtype == torch.bfloat16
     return model.device, (tokens,)
 
 

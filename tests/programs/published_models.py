@@ -3,6 +3,7 @@
 Run it under `autoshim run --as-cuda --backports`: published_models.py NAME FOLDER. It prints what it saw, as JSON.
 """
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -48,6 +49,23 @@ def write_checkpoint(config, folder):
     return end
 
 
+def generate(model, tokens_so_far, tokens):
+    """The length of the text at each step. Dry mode garbles the flag by which `generate` stops, so this stops it."""
+    lengths = []
+
+    def count(ids, scores):
+        lengths.append(ids.shape[1])
+        if len(lengths) == tokens:
+            raise StopIteration
+        return scores
+
+    with contextlib.suppress(StopIteration):
+        while True:
+            mask = torch.ones_like(tokens_so_far)
+            tokens_so_far = model.generate(tokens_so_far, attention_mask=mask, logits_processor=[count], max_length=99)
+    return lengths
+
+
 def load_and_generate(name, folder):
     file_bytes, options = write_checkpoint(MODELS[name], folder), {}
     if name == "nf4":
@@ -56,14 +74,13 @@ def load_and_generate(name, folder):
         )
     model = AutoModelForCausalLM.from_pretrained(folder, device_map="auto", **options)
     held, before = torch.cuda.memory_allocated(), softdml.counters()
-    prompt = torch.ones(1, 16, dtype=torch.int64).to(model.device)
-    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=3, do_sample=False)
+    lengths = generate(model, torch.ones(1, 16, dtype=torch.int64).to(model.device), tokens=3)
     return {
         "file": file_bytes,
         "held": held,
         "reserved": torch.cuda.memory_reserved(),
         "devices": sorted({weight.device.type for weight in model.parameters()}),
-        "new_tokens": tokens.shape[1] - prompt.shape[1],
+        "lengths": lengths,
         "to_host": softdml.counters()["device_to_host_bytes"] - before["device_to_host_bytes"],
     }
 

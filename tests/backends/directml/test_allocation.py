@@ -165,6 +165,24 @@ def test_without_tiled_resources_tensors_are_counted_and_the_cache_is_given_back
     assert held < 40
 
 
+def test_a_slice_of_27_mb_in_187_holds_little_more_than_itself(tmp_path):
+    source = """
+        import autoshim, torch, torch_directml
+        from autoshim.backends.directml import memory, queue
+        autoshim.enable(report=False)
+        device = torch_directml.device()
+        wide, x = (torch.empty(4352, width, dtype=torch.float16, device=device) for width in (21504, 3072))
+        for statement in ("part = wide[:, 3072:6144]", "wide[:, 3072:6144] = x", "wide[:, -3072:] += x"):
+            queue.drain(device)
+            before = memory.in_use(0)[0]
+            exec(statement)
+            print((memory.in_use(0)[0] - before) / x.nbytes)
+            part = None
+    """
+    read, *written = map(float, output_of(tmp_path, source, **DRY))
+    assert 0.99 < read < 1.1 and max(written) < 2.5
+
+
 def test_unpacking_a_layer_takes_few_kernels_and_little_traffic(tmp_path):
     source = """
         import autoshim, fullsize, softdml, torch_directml
