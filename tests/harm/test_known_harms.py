@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from support import assert_same_as_cpu, python, rand, script, with_gradients
 
 import autoshim
-from autoshim.rewrites import registry
+from autoshim import rewrites
+from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.session import session
 
 CPU = torch.device("cpu")
@@ -198,7 +199,7 @@ def test_a_bug_in_a_formula_is_not_a_quiet_trip_to_the_cpu(error, device, enable
         raise error("a bug")
 
     enable('rule = [{ op = "digamma", route = "rewrite" }]')
-    monkeypatch.setitem(registry.FORMULAS, "aten::digamma", [registry.Formula(broken, None, None)])
+    monkeypatch.setitem(rewrites.table(), "aten::digamma", [Implementation("aten::digamma", broken, Kind.FORMULA)])
     with pytest.raises(error, match="a bug"):
         rand(3).to(device).digamma()
 

@@ -51,7 +51,7 @@ def test_a_rule_on_a_floats_value_is_asked_at_every_call(enable, device):
     with autoshim.profile() as profile:
         for alpha in (0.5, 0.5, 0.5, 2.5, 0.5, 3.5):
             torch.testing.assert_close(x.add(x, alpha=alpha).cpu(), rand(3) * (1 + alpha))
-    assert calls(profile) == {("add.Tensor", "cpu"): 2}
+    assert calls(profile)["add.Tensor", "cpu"] == profile.report.cpu_calls == 2
 
 
 def test_a_formula_that_fails_on_a_repetition_hands_the_call_on(enable, device):
@@ -59,7 +59,7 @@ def test_a_formula_that_fails_on_a_repetition_hands_the_call_on(enable, device):
         """
         rule = [
             { op = "lerp", route = "rewrite" },
-            { op = "add", route = "cpu", when = { arg.alpha = { above = 0.2 } } },
+            { op = "mul", route = "cpu", when = { arg.other = { above = 0.2 } } },
         ]
         """
     )
