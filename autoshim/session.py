@@ -47,6 +47,7 @@ _DEFAULT_PATCHES = (
     "distributed",
     "library_ops",
     "recurrent_cells",
+    "replay",
 )
 
 #: Adds layers of its own to a backend's hooks, to watch the calls.
@@ -210,6 +211,8 @@ class Session:
                 self._diagnostics.install(installation, settings.verify)
             for instrument in settings.instruments:
                 instrument(installation)
+            if settings.verify or settings.instruments or settings.observe or self.job.record:
+                installation.replayer = None
             installation.register()
         except BaseException:
             installation.undo.close()

@@ -38,6 +38,9 @@ DEVICE_MODULE_REGISTRAR = "_register_device_module"  # The function of `torch` t
 BACKWARD_ENTRY = "_engine_run_backward"  # The function of `torch.autograd` that runs a backward pass.
 
 BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_ABOVE_KERNELS = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+for _name in ("AutogradFunctionality", "AutogradOther", "AutocastPrivateUse1"):
+    _ABOVE_KERNELS = _ABOVE_KERNELS.add(getattr(_C.DispatchKey, _name))
 
 
 def op_names() -> list[str]:
@@ -120,10 +123,18 @@ def is_above_autograd() -> bool:
 def is_transformed() -> bool:
     """Whether a dispatch mode, `torch.func` or forward-mode autograd expects to see the ops beneath a composite."""
     is_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    modes = (
-        _C._len_torch_dispatch_stack() and door.this_thread.recorder is None
-    )  # The recorder's is never beside others.
-    return is_forward_mode or modes or _C._are_functorch_transforms_active()
+    has_mode = _C._len_torch_dispatch_stack() > 0 and door.this_thread.recorder is None  # Or it is the recorder's.
+    return is_forward_mode or has_mode or _C._are_functorch_transforms_active()
+
+
+def as_in_a_kernel() -> Any:
+    """A context in which ops skip autograd, the tracking of views and autocast, as those that a kernel calls do."""
+    return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """None if autocast is off for the device."""
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
 def hide_from_compiler(compiler: Any) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_CONSTANT = "_is_constant"
+_CONSTANT, _KERNEL = "_is_constant", "_behind_the_door"
 
 
 class _ThisThread(threading.local):
@@ -35,7 +35,13 @@ def launch(kernel: F, op_name: str = "") -> F:
         recorder = this_thread.recorder
         return kernel(*args, **kwargs) if recorder is None else recorder.launch(kernel, op_name, args, kwargs)
 
+    vars(through_the_door)[_KERNEL] = kernel
     return cast(F, through_the_door)
+
+
+def behind(kernel: F) -> F:
+    """The function that `launch` or `allocation` has marked, or any other as it is."""
+    return getattr(kernel, _KERNEL, kernel)
 
 
 def allocation(allocate: F) -> F:
@@ -44,14 +50,15 @@ def allocation(allocate: F) -> F:
 
 
 def constant(make: F) -> F:
-    """Mark a function that returns a device tensor which is cached and never written. A recording may keep it."""
+    """Mark a function that returns a cached device tensor, or a list of them, which is never written."""
 
     @functools.wraps(make)
-    def marking(*args: Any, **kwargs: Any) -> Tensor:
+    def marking(*args: Any, **kwargs: Any) -> Any:
         recorder = this_thread.recorder
-        tensor = make(*args, **kwargs) if recorder is None else recorder.unrecorded(make, args, kwargs)
-        vars(tensor)[_CONSTANT] = True
-        return tensor
+        made = make(*args, **kwargs) if recorder is None else recorder.unrecorded(make, args, kwargs)
+        for tensor in [made] if isinstance(made, Tensor) else made:
+            vars(tensor)[_CONSTANT] = True
+        return made
 
     return cast(F, marking)
 

@@ -32,6 +32,11 @@ set_replays_views = private("torch._C:_set_view_replay_enabled")
 _capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", pythonapi))
 
 
+def storage_address(tensor: Tensor) -> int:
+    """The address of a tensor's `c10::StorageImpl`."""
+    return _C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
 def tensor_at(address: int) -> Tensor:
     """The tensor whose `c10::TensorImpl` is at an address. Something else must be keeping it alive."""
     return _C._wrap_tensor_impl(_capsule(address, None, None))  # type: ignore[attr-defined]

@@ -159,3 +159,16 @@ class Interceptor(TorchDispatchMode):
             yield
         finally:
             _C._pop_torch_dispatch_stack(None)
+
+    @contextlib.contextmanager
+    def inactive(self) -> Iterator[None]:
+        """A block that this mode does not see, if it is the innermost."""
+        depth = _C._len_torch_dispatch_stack()
+        if not depth or _C._get_dispatch_stack_at(depth - 1) is not self:
+            yield
+            return
+        _C._pop_torch_dispatch_stack(None)
+        try:
+            yield
+        finally:
+            _C._push_on_torch_dispatch_stack(self)

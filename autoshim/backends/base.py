@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import math
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 
 TRAITS = ("float64",)
@@ -100,6 +102,28 @@ class Backend:
     def adapt(self, call: Any, kernel: Kernel) -> Kernel:
         """Wrap one of the backend's own kernels so that a hook can call it safely. This is a plan's innermost layer."""
         return kernel
+
+    def buffer_of(self, tensor: Tensor) -> int:
+        """A number that two live tensors have in common just if they share memory."""
+        return memory.storage_address(tensor)
+
+    def offset_of(self, tensor: Tensor) -> int | None:
+        """Where a tensor starts in its buffer. None if that, its sizes and its strides do not tell its values."""
+        return None if tensor.is_neg() or tensor.is_conj() else int(tensor.storage_offset())
+
+    def is_written_alone(self, tensor: Tensor) -> bool:
+        """False if a write to the tensor has to be passed on to views that are copies."""
+        return True
+
+    def allocator(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Kernel:
+        """The quickest way to many new tensors of one layout."""
+        return functools.partial(torch.empty_strided, size, stride, dtype=dtype, device=device)
+
+    def viewer(
+        self, base_offset: int, size: Sequence[int], stride: Sequence[int], offset: int
+    ) -> tuple[Kernel, tuple[Any, ...]] | None:
+        """A function that makes a view of a base, and its arguments after the base. None if that takes more."""
+        return Tensor.as_strided, (size, stride, offset)
 
     def synchronize(self, device: torch.device) -> bool:
         """Wait for the device's queued work, or return False if the backend has no way to."""

@@ -83,6 +83,7 @@ PATCHES = {
     "printing": "autoshim.patches.printing",
     "queues": "autoshim.patches.queues",
     "recurrent_cells": "autoshim.patches.recurrent_cells",
+    "replay": "autoshim.recording",
     "safetensors": "autoshim.patches.safetensors",
     "saving": "autoshim.patches.saving",
     "torchscript": "autoshim.patches.torchscript",

@@ -6,7 +6,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,10 +42,10 @@ class Reroute:
     bytes_to_device = 0
     waited: float | None = None
 
-    def __init__(self, backend: Backend, strict: bool) -> None:
+    def __init__(self, backend: Backend, strict: bool, steps: Iterable[Step] = ()) -> None:
         self.backend = backend
         self.strict = strict
-        self.steps: list[Step] = []  #: Outermost first.
+        self.steps = [*steps]  #: Outermost first.
 
     @property
     def may_use_cpu(self) -> bool:

@@ -10,6 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call, common_dtype
 
@@ -74,7 +75,7 @@ def _new_scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tenso
         return torch.full((), value, dtype=dtype, device=device)
 
 
-_shared_scalar = functools.lru_cache(maxsize=256)(_new_scalar)
+_shared_scalar = functools.lru_cache(maxsize=256)(door.constant(_new_scalar))
 
 
 def constant(value: float, like: Tensor) -> Tensor:

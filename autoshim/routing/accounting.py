@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autoshim._torch import door
 from autoshim._torch.dispatch import Kernel, no_torch_function, profiler_is_running
 from autoshim.dispatch.implementations import Kind
 from autoshim.dispatch.reroute import Reroute, this_thread
@@ -29,6 +30,7 @@ Serve = Callable[[Reroute, tuple[Any, ...], dict[str, Any]], tuple[str, Any]]
 
 class Accountant:
     def __init__(self, resolver: Resolver, ledger: Ledger, strict: bool) -> None:
+        self.reroutes = 0  #: How many have been recorded.
         self._resolver = resolver
         self._ledger = ledger
         self._strict = strict
@@ -64,6 +66,9 @@ class Accountant:
             item, site = self._item(op, route, rule, reroute.note), sites.current(skip=1)
             cost = 1, seconds, reroute.waited or 0.0, reroute.bytes_to_host, reroute.bytes_to_device
             ledger.record(item, site, cost)
+            self.reroutes += 1
+            if recorder := door.this_thread.recorder:
+                recorder.count(item, True, cost)
             if first is None:
                 first = item, site, ledger.epoch, seconds
             elif first:
@@ -81,7 +86,9 @@ class Accountant:
             start = perf_counter()
             result = launch(*args, **kwargs)
             if this_thread.reroute is None:
-                record(item, None, (1, perf_counter() - start, 0.0, 0, 0))
+                record(item, None, cost := (1, perf_counter() - start, 0.0, 0, 0))
+                if recorder := door.this_thread.recorder:
+                    recorder.count(item, False, cost)
             return result
 
         return kernel

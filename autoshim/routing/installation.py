@@ -44,6 +44,8 @@ class Installation(Patcher):
         self.is_registered = False
         #: Gives the error to raise for one that a hooked call has raised.
         self.explain: Callable[[Exception, Call], Exception] = lambda error, call: error
+        self.kernels: dict[Op, Kernel] = {}  #: Each registered hook's, on the backend's key.
+        self.replayer: Any = None  #: The `Replayer`, unless something has to see every call.
         self._hooks = Hooks(self.backend, self.undo)
         self._layers: dict[Op, list[tuple[Level, Layer]]] = defaultdict(list)
         self._overrides = router.resolver.overrides
@@ -105,7 +107,11 @@ class Installation(Patcher):
             lambda args, kwargs: self.plan(Call(self.backend, op, args, kwargs), original),
             functools.partial(self.router.resolver.constants, op),
             lambda error, args, kwargs: self.explain(error, Call(self.backend, op, args, kwargs)),
+            functools.partial(self._on_first_call, op) if self.replayer and not op.is_memory_op else None,
         )
+
+    def _on_first_call(self, op: Op, args: Any, kwargs: Any, plan: Kernel, replace: Any) -> Kernel:
+        return self.replayer.on_first_call(Call(self.backend, op, args, kwargs), plan, replace)
 
     def plan(self, call: Call, original: Original) -> Kernel:
         """The op's layers around its kernel, for calls like this one."""
@@ -180,9 +186,14 @@ class Installation(Patcher):
         self.when_registered(functools.partial(self._register, self.hooked - before))
 
     def _register(self, hooked: Iterable[Op]) -> None:
+        def make(op: Op, original: Original) -> Kernel:
+            kernel = self.kernel(op, original)
+            self.kernels.setdefault(op, kernel)
+            return kernel
+
         for op in hooked:
             needs_original = op not in self._overrides and op not in self._without_original
-            self._hooks.wrap(op, self.router.resolver.table(op), functools.partial(self.kernel, op), needs_original)
+            self._hooks.wrap(op, self.router.resolver.table(op), functools.partial(make, op), needs_original)
 
 
 def _found(op: Op | str) -> Op:

@@ -35,6 +35,9 @@ Layer = Callable[[Call, Kernel], Kernel]
 #: Makes the plan for a call, from its positional and keyword arguments.
 Planner = Callable[[tuple[Any, ...], dict[str, Any]], Kernel]
 
+#: Given a call, its new plan and a function that replaces that plan in the cache, returns the kernel to cache for now.
+FirstCall = Callable[[tuple[Any, ...], dict[str, Any], Kernel, Callable[[Kernel], None]], Kernel]
+
 MAX_PLANS = 512  #: For each op.
 _MAX_TENSORS = 32  # In a list. A `cat` of ever more tensors would fill the memory, so it is planned at each call.
 
@@ -67,6 +70,7 @@ class PlanCache:
         make_plan: Planner,
         constants: Callable[[], Iterable[float] | None] = lambda: None,
         explain: Callable[[Exception, tuple[Any, ...], dict[str, Any]], Exception] = lambda error, args, kwargs: error,
+        on_first_call: FirstCall | None = None,
     ) -> Kernel:
         """A kernel that serves each call of one op by its plan.
 
@@ -85,6 +89,10 @@ class PlanCache:
                 # A variable that held the error would make a cycle, which keeps the call's temporaries alive.
                 raise explain(error, args, kwargs).with_traceback(error.__traceback__) from error.__cause__
 
+        def replace(key: Hashable, plan: Kernel) -> None:
+            if key in plans:
+                plans[key] = plan
+
         def new_plan(key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
             nonlocal bounds, is_first
             if is_first:
@@ -96,6 +104,8 @@ class PlanCache:
                 return functools.partial(overriding.on_plain_tensors, hook)
             with no_torch_function():
                 plan = make_plan(args, kwargs)
+                if key is not None and on_first_call is not None:
+                    plan = on_first_call(args, kwargs, plan, functools.partial(replace, key))
             if key is not None:
                 plans[key] = plan
                 if len(plans) > MAX_PLANS:

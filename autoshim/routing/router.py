@@ -41,8 +41,8 @@ class Router:
         self.ledger = ledger
         self.strict = strict
         self.plans = PlanCache()
-        self._accountant = Accountant(resolver, ledger, strict)
-        self.with_accounting = self._accountant.with_accounting
+        self.accountant = Accountant(resolver, ledger, strict)
+        self.with_accounting = self.accountant.with_accounting
         self._retried: dict[str, Rule] = {}
 
     def plan(self, call: Call, native: Kernel) -> Kernel:
@@ -141,7 +141,7 @@ class Router:
             own = door.launch(candidate.implementations[0].kernel(call))
         except Unservable:
             return otherwise
-        launch = self._accountant.with_count(call.op, candidate.rule, own)
+        launch = self.accountant.with_count(call.op, candidate.rule, own)
         if not self.resolver.table(call.op).is_above_autograd(call.op):
             return launch
 

@@ -85,6 +85,8 @@ class ShimDispatcher:
             kernel = selection.plan(stand_ins, call)
             if not stand_ins.installation.is_registered:
                 kernel = functools.partial(_in_scope, stand_ins, kernel)
+            elif replayer := stand_ins.installation.replayer:
+                kernel = replayer.replayed(call, kernel)
         if not any(map(wrapping.is_wrapped, shims)):
             return kernel
         leaves_device = not all(tensor.is_cpu for tensor in shims)

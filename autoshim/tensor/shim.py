@@ -90,6 +90,12 @@ class ShimTensor(Tensor):
         return wrapped, inner.dtype, inner.is_cpu, storage and storage.format, self.is_neg(), self.is_conj()
 
     @property
+    def _held(self) -> Tensor | None:
+        """For recordings: the inner tensor, if `_plan_key` and that tensor are all that an op on this one reads."""
+        inner, _, storage, wrapped, is_conj, is_neg = self._shim
+        return None if storage is None or storage.mirror or wrapped or is_conj or is_neg or inner.is_cpu else inner
+
+    @property
     def _pairs(self) -> Tensor | None:
         """For formulas: `view_as_real` as a plain tensor, if that is how the values are kept."""
         return self._shim.inner if is_paired(self) else None

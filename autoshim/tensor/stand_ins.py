@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 from autoshim.ops.call import dtype_name
@@ -87,7 +88,7 @@ class StandIns:
                 return inner
             return shim.make(Content(inner, dispatcher, Storage(format, inner)), dtype, device)
 
-        return adopt
+        return door.launch(adopt)
 
     def rule_for(self, stand_in: StandIn) -> Rule:
         """The rule under which the report lists a stand-in's calls."""

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
-from autoshim.backends.directml import bits, copying, corrections, memory, native, outputs, queue, records, resizing
+from autoshim.backends.directml import (
+    aliasing,
+    bits,
+    copying,
+    corrections,
+    memory,
+    mirrors,
+    native,
+    outputs,
+    queue,
+    records,
+    resizing,
+)
 from autoshim.dispatch import implementations
 from autoshim.ops.call import Call
 
@@ -66,6 +79,25 @@ class DirectML(Backend):
 
     def adapt(self, call: Call, kernel: Kernel) -> Kernel:
         return outputs.guard(call, kernel) if call.written and not call.op.is_memory_op else kernel
+
+    def buffer_of(self, tensor: Tensor) -> int:
+        return records.locate(tensor).buffer
+
+    def offset_of(self, tensor: Tensor) -> int | None:
+        if tensor.is_neg() or mirrors.is_mirrored(tensor):
+            return None
+        return records.locate(tensor).offset if records.is_window(tensor) else 0
+
+    def is_written_alone(self, tensor: Tensor) -> bool:
+        return not aliasing.has_windows() or records.locate(tensor).buffer not in aliasing.anchors
+
+    def allocator(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Kernel:
+        return native.allocator(size, stride, dtype, device)
+
+    def viewer(
+        self, base_offset: int, size: Sequence[int], stride: Sequence[int], offset: int
+    ) -> tuple[Kernel, tuple[Any, ...]] | None:
+        return None if base_offset or offset else (native.alias, (tuple(size), tuple(stride)))
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
         if not records.is_native(tensor):  # A rule on a composite op meets wrappers. A ShimTensor counts its own bytes.

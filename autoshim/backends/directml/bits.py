@@ -40,6 +40,7 @@ def round_to_bfloat16(values: Tensor) -> Tensor:
 
 
 @functools.cache
+@door.constant
 def _constants(device: torch.device) -> list[Tensor]:
     """Each is uploaded as two elements: the plugin fills in a single one as a number, which need not keep its bits."""
     with memory.inference_mode(False):

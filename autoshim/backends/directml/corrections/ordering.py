@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.rewrites.basics import (
@@ -31,6 +32,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 @functools.cache
+@door.constant
 def _misread_bit(device: torch.device) -> Tensor:
     """Bit 31 if the device takes it for a sign, and otherwise 0. The host never learns which."""
     bit, zero = (scalar_tensor(value, torch.int64, device) for value in (2**31, 0))

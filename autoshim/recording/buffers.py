@@ -1,0 +1,55 @@
+"""Memory for the temporaries of replays, which is allocated once and shared by liveness."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from autoshim.backends.base import Backend, span
+from autoshim.recording.steps import Value
+
+#: The first and the last step that use a temporary.
+Lifetime = tuple[int, int]
+
+# A backend's kernels may rely on the zeros with which it fills the others, as DirectML's do for 64-bit values.
+REUSABLE = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_SLACK = 8  # A temporary takes no buffer that is more than this many times its size.
+
+
+class Buffer:
+    def __init__(self, vector: Tensor) -> None:
+        self.vector = vector
+        self.length = len(vector)
+        self.kind = vector.dtype, vector.device, vector.is_inference()
+
+
+class Pool:
+    """No temporary outlives its replay, so all recordings share the buffers. A buffer goes with its last recording."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.lock = threading.Lock()  #: Held during a replay that uses the buffers.
+        self._backend = backend
+        self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+    def assign(self, lifetimes: dict[Value, Lifetime]) -> dict[Value, Buffer]:
+        """Give each temporary, largest first, the smallest buffer that is free during its lifetime."""
+        lengths = {value: span(value.layout.shape, value.layout.stride) for value in lifetimes}
+        buffers = sorted(self._buffers, key=lambda buffer: buffer.length)
+        taken: defaultdict[Buffer, int] = defaultdict(int)  # One bit for each step.
+        assigned = {}
+        for value in sorted(lifetimes, key=lengths.__getitem__, reverse=True):
+            (first, last), length, dtype = lifetimes[value], lengths[value], value.layout.dtype
+            steps, kind = (2 << last) - (1 << first), (dtype, value.device, torch.is_inference_mode_enabled())
+            fitting = (each for each in buffers if each.kind == kind and length <= each.length <= length * _MOST_SLACK)
+            buffer = next((each for each in fitting if not taken[each] & steps), None)
+            if buffer is None:
+                buffer = Buffer(self._backend.allocator((length,), (1,), dtype, value.device)())
+                self._buffers.add(buffer)
+                buffers.insert(sum(each.length < length for each in buffers), buffer)
+            taken[buffer] |= steps
+            assigned[value] = buffer
+        return assigned

@@ -1,0 +1,145 @@
+"""Turning a recording into a Python function with one line for each step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+
+from autoshim._torch import door, subclass
+from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
+from autoshim.recording.buffers import REUSABLE, Buffer, Lifetime, Pool
+from autoshim.recording.steps import Kind, Recording, Step, Value, values_in
+
+
+class Program:
+    """`run` takes the inputs, and `source` is its text. With a pool, temporaries and their views are made only once."""
+
+    def __init__(self, recording: Recording, backend: Backend, pool: Pool | None = None) -> None:
+        self._backend = backend
+        self._globals: dict[str, Any] = {"__name__": __name__}
+        self._fixed: dict[Value, Tensor] = {}
+        results = list(values_in([recording.results]))
+        steps = _needed(list(self._with_direct_views(recording.steps, results)), results)
+        #: It keeps them alive.
+        self.buffers: dict[Value, Buffer] = pool.assign(_lifetimes(steps, results)) if pool else {}
+        self.source = "\n    ".join(self._lines(recording, [step for step in steps if not self._make_once(step)]))
+        exec(_compiled(self.source), self._globals)
+        self.run: Kernel = self._globals.pop("replay")
+
+    def _with_direct_views(self, steps: list[Step], results: list[Value]) -> Iterator[Step]:
+        """Make each view from its base in one step. An input's views that are returned keep the ops that made them."""
+        returned = {value.base for value in results if value.base is not None and value.base.kind == Kind.INPUT}
+        for step in steps:
+            views = list(values_in([step.results])) if step.kind == Kind.VIEW else []
+            if not views:
+                yield step
+            elif step.kernel is not None and views[0].base in returned:
+                yield step._replace(kernel=functools.partial(_tracking_views, step.kernel))
+            else:
+                for view in views:
+                    kernel, args = self._viewer(view.owner.layout.offset, view)
+                    yield Step(Kind.VIEW, kernel, (view.base, *args), {}, view)
+
+    def _viewer(self, base_offset: Any, value: Value) -> Any:
+        layout = value.layout
+        return self._backend.viewer(base_offset, layout.shape, layout.stride, layout.offset or 0)
+
+    def _make_once(self, step: Step) -> bool:
+        """Make a reused temporary, or a view of one or of a constant, now. False for any other step."""
+        value = step.results
+        if step.kind not in (Kind.ALLOCATION, Kind.VIEW) or type(value) is not Value:
+            return False
+        buffer = self.buffers.get(value.owner)
+        base = value.owner.constant if buffer is None else buffer.vector
+        if base is not None:
+            kernel, args = self._viewer(value.owner.layout.offset, value)
+            self._fixed[value] = kernel(base, *args)
+        return base is not None
+
+    def _lines(self, recording: Recording, steps: list[Step]) -> Iterator[str]:
+        inputs = recording.inputs
+        firsts = {value: position for position, value in reversed(list(enumerate(inputs)))}
+        yield f"def replay({', '.join(each.name if firsts[each] == i else f'_{i}' for i, each in enumerate(inputs))}):"
+        made = [[*values_in([step.results])] for step in steps]
+        last_use = {value: i for i, step in enumerate(steps) for value in (*made[i], *step.operands)}
+        temporaries = {value for values in made for value in values} - set(values_in([recording.results]))
+        for i, step in enumerate(steps):
+            kernel = step.kernel
+            if kernel is None:
+                layout = step.results.layout
+                kernel = self._backend.allocator(layout.shape, layout.stride, layout.dtype, step.results.device)
+            arguments = [*map(self._text, step.args), *(f"{name}={self._text(x)}" for name, x in step.kwargs.items())]
+            call = f"{self._text(door.behind(kernel))}({', '.join(arguments)})"
+            yield f"{_target(step.results)} = {call}" if made[i] else call
+            dead = [each.name for each in (*made[i], *step.operands) if each in temporaries and last_use[each] == i]
+            if dead:
+                yield f"del {', '.join(dict.fromkeys(dead))}"
+        yield f"return {self._text(recording.results)}"
+
+    def _text(self, item: Any) -> str:
+        if type(item) is Value:
+            fixed = self._fixed.get(item, item.constant)
+            if fixed is not None:
+                self._globals[item.name] = fixed
+            return item.name
+        if type(item) in (list, tuple) and not (item and type(item[0]) is int):
+            inside = "".join(f"{self._text(each)}, " for each in item)
+            return f"[{inside}]" if type(item) is list else f"({inside})"
+        name = f"c{len(self._globals)}"
+        self._globals[name] = item
+        return name
+
+
+def _needed(steps: list[Step], results: list[Value]) -> list[Step]:
+    """Drop the steps that only make or write what nothing reads, such as a norm's statistics in inference."""
+    used, kept = set(results), []
+    read = {value.owner for value in results}
+    # The result of an ordinary call may be a view of its operand, and so show what is written there later.
+    read.update(value.owner for step in steps if step.kind == Kind.CALL for value in step.operands)
+    for step in reversed(steps):
+        made = list(values_in([step.results]))
+        has_effect = step.kind in (Kind.LAUNCH, Kind.CALL) and (
+            step.writes is None
+            or any(each.owner in read or each.owner.kind in (Kind.INPUT, Kind.CALL) for each in step.writes)
+        )
+        if has_effect or not used.isdisjoint(made):
+            kept.append(step)
+            used.update(operands := step.operands)
+            read.update(value.owner for value in operands)
+    return kept[::-1]
+
+
+def _lifetimes(steps: list[Step], results: list[Value]) -> dict[Value, Lifetime]:
+    """Of the allocations that only launches use. An ordinary call may keep one, and an upload fills all of it."""
+    exposed = {value.owner for value in results}
+    lifetimes: dict[Value, Lifetime] = {}
+    for i, step in enumerate(steps):
+        owners = [value.owner for value in step.operands]
+        if step.kind == Kind.ALLOCATION and step.results.layout.dtype in REUSABLE and step.results.layout.buffer:
+            lifetimes[step.results] = i, i
+        elif step.kind == Kind.CALL or (step.args and isinstance(step.args[0], Tensor) and step.args[0].numel() > 1):
+            exposed.update(owners)
+        lifetimes.update((owner, (lifetimes[owner][0], i)) for owner in owners if owner in lifetimes)
+    return {value: lifetime for value, lifetime in lifetimes.items() if value not in exposed}
+
+
+def _target(results: Any) -> str:
+    if type(results) is Value:
+        return results.name
+    return "_" if results is None else f"({''.join(f'{_target(each)}, ' for each in results)})"
+
+
+def _tracking_views(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    with subclass.full_dispatch(tracking_views=True):
+        return kernel(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """Sizes are not in the text, so a growing cache's next recording finds its code here."""
+    return compile(source, f"{__file__}:replay", "exec")

@@ -1,0 +1,361 @@
+"""Watching one call, and listing the steps that would repeat it on other tensors of the same layout.
+
+A dispatch mode shows each op, and the recorder follows it through hooks and composite kernels down to the launches,
+which pass the door. An op that it cannot follow stays in the list as an ordinary call. Anything that could make the
+steps depend on data refuses the whole recording: a read-back, a fallback, a random draw, or a shape that data decides.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from autoshim import ops
+from autoshim._torch import dispatch, door, subclass
+from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch import hooks
+from autoshim.dispatch.reroute import Reroute, this_thread
+from autoshim.ops import Op
+from autoshim.ops.call import Call, map_tensors, tensors_in
+from autoshim.ops.families import names
+from autoshim.recording.steps import Entry, Kind, Layout, Recording, Step, Value, values_in
+from autoshim.reporting.ledger import Cost, Item
+from autoshim.reporting.wording import OFF_DEVICE
+from autoshim.routing.installation import Installation
+from autoshim.routing.routes import results
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_PLAIN = frozenset({Tensor, Parameter})
+_ALLOCATING = names("aten::empty.memory_format aten::empty_strided")
+# They return a number or a flag that the layouts decide.
+_QUERIES = names("is_same_size result_type _fused_sdp_choice prim::layout prim::device")
+# Their schemas do not say that they write their second argument.
+_COPYING = names("_copy_from _copy_from_and_resize")
+
+
+class Recorder:
+    def __init__(self, installation: Installation) -> None:
+        self.recording = Recording()
+        self.refusals: list[str] = []  #: If there is any, the recording may not be replayed.
+        self._installation = installation
+        self._backend = installation.backend
+        self._ledger = installation.router.ledger
+        self._mode = subclass.Interceptor(self._serve)
+        self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}  # By the tensor's `id`.
+        self._made: list[int] = []  # Those keys, in order.
+        self._count = 0
+        self._written: set[int | None] = set()  # Buffers.
+        self._repeated_calls = 0  # The hooked calls that a replay makes again.
+        self._is_paused = False
+        self._kept: list[str] = self.refusals  # Why the innermost op must stay an ordinary call.
+
+    def record(self, function: Kernel, args: Args, kwargs: Kwargs, written: Sequence[Tensor] = ()) -> Any:
+        """Call a function, and return its result. Its inputs are those that `inputs_of` finds in `args`."""
+        recording, inputs = self.recording, [*itertools.chain(*inputs_of(args))]
+        recording.inputs = [self._find(tensor) or self._add(tensor, Kind.INPUT) for tensor in inputs]
+        self._written.update(self._layout(tensor).buffer for tensor in written)
+        calls, start = self._ledger.device_calls, perf_counter()
+        door.this_thread.recorder = self
+        try:
+            with subclass.full_dispatch(), self._mode.active():
+                result = function(*args, **kwargs)
+        finally:
+            door.this_thread.recorder = None
+            del self._mode  # It refers back to this object.
+        recording.seconds = perf_counter() - start
+        recording.device_calls = self._ledger.device_calls - calls - self._repeated_calls
+        recording.results = self._as_values(result)
+        self._written.discard(None)
+        recording.written = [i for i, value in enumerate(recording.inputs) if value.layout.buffer in self._written]
+        if any(tensor.is_cpu for tensor in tensors_in([result])):
+            self.refusals.append("a result is on the CPU")
+        if any(self._find(tensor) is not value for tensor, value in zip(inputs, recording.inputs, strict=True)):
+            self.refusals.append("an input is reshaped in place")
+        return result
+
+    # What the door and the accountant call.
+
+    def launch(self, kernel: Kernel, op_name: str, args: Args, kwargs: Kwargs) -> Any:
+        op = ops.get(op_name) if op_name else None
+        if self._is_paused or (op is not None and self._is_composite(op)):
+            return kernel(*args, **kwargs)
+        operands = self._as_values(args), {name: self._as_values(value) for name, value in kwargs.items()}
+        calls = self._ledger.device_calls
+        result = self.unrecorded(kernel, args, kwargs)
+        if op_name in _ALLOCATING:
+            self._add_step(Kind.ALLOCATION, None, ((), {}), self._add(result, Kind.ALLOCATION))
+        elif args and result is not args[0] and isinstance(result, Tensor) and held_by(result) is args[0]:
+            self._add_step(Kind.CALL, kernel, operands, self._add(result, Kind.CALL), writes=[])  # It makes a stand-in.
+        elif op is not None and _is_view(op):
+            if not self._add_views(kernel, operands, result):
+                self.keep_the_call("it makes a view that only the backend can")
+        else:
+            self._repeated_calls += self._ledger.device_calls - calls
+            self._check(op, args, kwargs, result)
+            self._add_launch(kernel, op, operands, tensors_in((*args, *kwargs.values())), result)
+        return result
+
+    def unrecorded(self, function: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            with self._mode.inactive():
+                return function(*args, **kwargs)
+        finally:
+            self._is_paused = was_paused
+
+    def keep_the_call(self, reason: str) -> None:
+        if not self._is_paused:
+            self._kept.append(reason)
+
+    def count(self, item: Item, has_site: bool, cost: Cost) -> None:
+        if item.route in OFF_DEVICE or any(cost[3:]):
+            self.refusals.append(f"{item.op} copies to or from the CPU")
+        self.recording.entries.append(Entry(item, has_site, cost[1]))
+
+    # Following an op.
+
+    def _serve(self, overload: dispatch.Overload, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        op, tensors = ops.get(subclass.name_of(overload)), tensors_in((*args, *kwargs.values()))
+        places = {tensor.device.type for tensor in tensors} | {getattr(kwargs.get("device"), "type", "cpu")}
+        with subclass.full_dispatch(), dispatch.no_torch_function():
+            if places <= {"cpu", "meta"} or op.family in _QUERIES:  # What they give follows from the key.
+                if op.is_random and not self._is_composite(op):
+                    self.refusals.append(f"{op} is random")
+                return self.unrecorded(op, args, kwargs)
+            if not places <= {"cpu", self._backend.device_type}:
+                self.refusals.append(f"{op} uses another device")
+                return self.unrecorded(op, args, kwargs)
+            if op.written:
+                call = Call(self._backend, op, args, kwargs)
+                written = (held_by(tensor) for tensor in call.tensors(call.written))
+                self._written.update(self._layout(tensor).buffer for tensor in written if tensor is not None)
+            return self._follow(op, tensors, args, kwargs)
+
+    def _follow(self, op: Op, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+        recording, reroute = self.recording, this_thread.reroute
+        operands = self._as_values(args), {name: self._as_values(value) for name, value in kwargs.items()}
+        steps, entries, made = len(recording.steps), len(recording.entries), len(self._made)
+        calls, repeated = self._ledger.device_calls, self._repeated_calls
+        outer, self._kept = self._kept, []
+        try:
+            if (kernel := self._kernel(op, tensors, args, kwargs)) is not None:
+                with self._mode.active():
+                    result = kernel(*args, **kwargs)
+                self._as_values(result)
+                is_followed = not self._kept
+            else:
+                result = self.unrecorded(self._dispatched(op), args, kwargs)
+                is_followed = self._add_directly(op, operands, result)
+        finally:
+            self._kept = outer
+        self._check(op, args, kwargs, result)
+        if not is_followed:
+            del recording.steps[steps:], recording.entries[entries:]
+            while len(self._made) > made:
+                self._known.pop(self._made.pop(), None)
+            self._repeated_calls = repeated + self._ledger.device_calls - calls
+            self._add_call(op, reroute, operands, tensors, result)
+        return result
+
+    def _kernel(self, op: Op, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Kernel | None:
+        """What the dispatcher would run, or None for an op whose inside is not watched."""
+        table = self._installation.router.resolver.table(op)
+        composite = table.composite(op)
+        if not op.name.startswith("aten::") or op.name in _ALLOCATING or any(held_by(x) is None for x in tensors):
+            return None
+        if len(op.returned) > 1 and any(form.name in self._backend.uncallable for form in op.variants):
+            return None
+        if stand_ins := [type(tensor) for tensor in tensors if not _is_plain(tensor)]:
+            serve = functools.partial(stand_ins[0].__torch_dispatch__, op.overload, stand_ins)
+            return None if op.written or _is_view(op) else lambda *args, **kwargs: serve(args, kwargs)
+        if _is_view(op):
+            return hooks.kernel_at(op, composite) if composite == dispatch.IMPLICIT else None
+        if hook := self._installation.kernels.get(op):
+            return hook
+        if op in table.own:
+            return hooks.backend_kernel(table.key, Call(self._backend, op, args, kwargs))
+        if composite is None:
+            self.refusals.append(f"the backend has no kernel for {op}")
+        return None if composite is None else hooks.kernel_at(op, composite)
+
+    def _dispatched(self, op: Op) -> Kernel:
+        """The op, or for an `out=` kernel that would crash if Python called it, its functional variant and a copy."""
+        if len(op.outs) > 1 and op.name in self._backend.uncallable:
+            return Call(self._backend, op, (), {}).kernel(results.into_outs)
+        return op
+
+    def _is_composite(self, op: Op) -> bool:
+        table = self._installation.router.resolver.table(op)
+        return op not in table.own and table.composite(op) is not None and not _is_view(op)
+
+    def _check(self, op: Op | None, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """Refuse what may have let data or chance decide the later steps."""
+        if not _holds_only_device_tensors(result):
+            self.refusals.append(f"{op or 'a kernel'} reads a value back")
+        elif op is not None and not op.name.startswith("aten::"):
+            self.refusals.append(f"{op} is not PyTorch's own")
+        elif op is not None and op.is_random and not self._is_composite(op):
+            self.refusals.append(f"{op} is random")
+        elif op is not None and op.has_tag(torch.Tag.dynamic_output_shape) and not _has_no_mask(op, args):
+            self.refusals.append(f"data decides the shape of {op}")
+
+    # Adding steps.
+
+    def _add_step(self, kind: Kind, kernel: Kernel | None, operands: Any, made: Any, writes: Any = None) -> None:
+        self.recording.steps.append(Step(kind, kernel, operands[0], operands[1], made, writes))
+
+    def _add_directly(self, op: Op, operands: Any, result: Any) -> bool:
+        """Add an allocation or a view, which needs no more than its layout to be made again."""
+        if op.name in _ALLOCATING and _is_plain(result):
+            self._add_step(Kind.ALLOCATION, None, ((), {}), self._add(result, Kind.ALLOCATION))
+            return True
+        return _is_view(op) and self._add_views(None if op.is_in_place else op, operands, result)
+
+    def _add_views(self, kernel: Kernel | None, operands: Any, result: Any) -> bool:
+        source = operands[0][0]
+        if type(source) is not Value or not all(self._can_view(source.owner, each) for each in tensors_in([result])):
+            return False
+        views = map_tensors(functools.partial(self._add, kind=Kind.VIEW, base=source.owner), result)
+        self._add_step(Kind.VIEW, kernel, operands, views)
+        return True
+
+    def _can_view(self, base: Value, tensor: Tensor) -> bool:
+        old, new = base.layout, self._layout(tensor)
+        if old.buffer is None or (old.buffer, old.dtype) != (new.buffer, new.dtype):
+            return False
+        if old.offset is None or new.offset is None:
+            return False
+        return self._backend.viewer(old.offset, new.shape, new.stride, new.offset) is not None
+
+    def _add_launch(self, kernel: Kernel, op: Op | None, operands: Any, tensors: list[Tensor], result: Any) -> None:
+        given = list(values_in((*operands[0], *operands[1].values())))
+        if any(not tensor.is_cpu and self._find(tensor, thoroughly=True) is None for tensor in tensors):
+            return self.keep_the_call("a kernel reshapes its argument")
+        views = []
+
+        def as_result(tensor: Tensor) -> Value | None:
+            if self._find(tensor):
+                return None
+            buffer = self._layout(tensor).buffer
+            base = next((value.owner for value in given if buffer and value.layout.buffer == buffer), None)
+            if base is None:
+                return self._add(tensor, Kind.LAUNCH)
+            if self._can_view(base, tensor):
+                views.append(self._add(tensor, Kind.VIEW, base))
+            else:
+                self.keep_the_call("a kernel returns a view that only the backend can make")
+            return None
+
+        writes = None
+        if op is not None:
+            arguments = dict(zip(op.positional, operands[0], strict=False)) | operands[1]
+            writes = list(values_in(map(arguments.get, ["dst"] if op.family in _COPYING else op.written)))
+        self._add_step(Kind.LAUNCH, kernel, operands, map_tensors(as_result, result), writes)
+        if views:
+            self._add_step(Kind.VIEW, None, ((), {}), views)
+
+    def _add_call(self, op: Op, reroute: Reroute | None, operands: Any, tensors: list[Tensor], result: Any) -> None:
+        on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+        for tensor, value in zip(on_device, values_in((*operands[0], *operands[1].values())), strict=False):
+            if value.layout.buffer not in (None, self._layout(tensor).buffer):
+                self.refusals.append(f"{op} gives a tensor other memory")
+        context = reroute and (reroute.backend, reroute.strict, tuple(reroute.steps))
+        made = map_tensors(lambda each: None if self._find(each, True) else self._add(each, Kind.CALL), result)
+        self._add_step(Kind.CALL, functools.partial(_within, context, self._dispatched(op)), operands, made)
+        for tensor in (*tensors, *tensors_in([result])):
+            if (held := held_by(tensor)) is not None and held is not tensor and self._find(held, True) is None:
+                self._add_step(Kind.CALL, held_by, ((self._as_value(tensor),), {}), self._add(held, Kind.CALL), [])
+
+    # Telling tensors apart.
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        if not _is_plain(tensor) or tensor.is_cpu:
+            return Layout(tensor.shape, (), tensor.dtype, None, None)
+        backend = self._backend
+        buffer = backend.buffer_of(tensor) if tensor.numel() else None
+        return Layout(tensor.shape, tensor.stride(), tensor.dtype, backend.offset_of(tensor), buffer)
+
+    def _add(self, tensor: Tensor, kind: Kind, base: Value | None = None) -> Value:
+        self._count += 1
+        value = Value(self._count, kind, self._layout(tensor), tensor.device)
+        value.base = base
+        self._known[id(tensor)] = weakref.ref(tensor), value
+        self._made.append(id(tensor))
+        return value
+
+    def _find(self, tensor: Tensor, thoroughly: bool = False) -> Value | None:
+        """None also for a tensor that has been changed in a way that no step shows."""
+        reference, value = self._known.get(id(tensor), (None, None))
+        if reference is None or value is None or reference() is not tensor:
+            return None
+        is_unchanged = value.layout == self._layout(tensor) if thoroughly else value.layout.shape == tensor.shape
+        return value if is_unchanged else None
+
+    def _as_values(self, nested: Any) -> Any:
+        return map_tensors(self._as_value, nested)
+
+    def _as_value(self, tensor: Tensor) -> Value | Tensor | None:
+        if tensor.is_cpu:  # No input is on the CPU and nothing is read back, so the key decides its values.
+            return self.unrecorded(Tensor.clone, (tensor,), {})
+        if value := self._find(tensor):
+            return value
+        if not door.is_constant(tensor):
+            self.keep_the_call("a tensor comes from neither an input nor a step")
+            return None
+        value = self._add(tensor, Kind.CONSTANT)
+        value.constant = tensor
+        return value
+
+
+def held_by(tensor: Tensor) -> Tensor | None:
+    """The plain tensor with a tensor's values: itself, or the one inside a stand-in. None for any other kind."""
+    return tensor if _is_plain(tensor) else getattr(tensor, "_held", None)
+
+
+def inputs_of(args: Args) -> tuple[list[Tensor], Sequence[Tensor]]:
+    """The plain tensor for each tensor among the arguments, and then the stand-ins among them."""
+    tensors = tensors_in(args)
+    if _PLAIN.issuperset(map(type, tensors)):
+        return tensors, ()
+    return [getattr(each, "_held", each) for each in tensors], [each for each in tensors if type(each) not in _PLAIN]
+
+
+def _within(context: Any, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Dispatch an op beneath the routes that were at work when it was recorded."""
+    outer, this_thread.reroute = this_thread.reroute, context and Reroute(*context)
+    try:
+        with dispatch.no_torch_function():
+            return op(*args, **kwargs)
+    finally:
+        this_thread.reroute = outer
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and not (tensor.is_neg() or tensor.is_conj())
+
+
+@functools.cache
+def _is_view(op: Op) -> bool:
+    return op.is_view or op.family == "_unsafe_view" or torch.Tag.inplace_view in op.overload.tags
+
+
+def _holds_only_device_tensors(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return all(map(_holds_only_device_tensors, result))
+    return result is None or (isinstance(result, Tensor) and not result.is_cpu)
+
+
+def _has_no_mask(op: Op, args: Args) -> bool:
+    """Indexing has the tag `dynamic_output_shape` for its masks alone."""
+    return op.family == "index" and all(each.dtype not in (torch.bool, torch.uint8) for each in tensors_in(args[1:2]))

@@ -1,0 +1,197 @@
+"""When to record a function, and whether a later call may be replayed."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+
+from autoshim._torch import dispatch, door, tracer
+from autoshim._torch.dispatch import Kernel
+from autoshim.dispatch.reroute import Reroute, this_thread
+from autoshim.ops.call import Call, tensors_in
+from autoshim.recording.buffers import Pool
+from autoshim.recording.program import Program
+from autoshim.recording.recorder import Recorder, held_by, inputs_of
+from autoshim.recording.steps import Recording
+from autoshim.reporting import sites
+from autoshim.routing import retry
+from autoshim.routing.installation import Installation
+from autoshim.routing.plan import key_of
+
+log = logging.getLogger("autoshim")
+
+Tensors = Sequence[Tensor]
+
+#: A plan is recorded at this call. Recording costs as much as several calls, and many shapes come only once or twice.
+RECORDED_CALL = 4
+_MAX_VARIANTS = 16  # For one key. Past that, a float such as a learning rate is taken never to repeat.
+
+#: What a replay returns for a call that it has not served.
+DECLINED = object()
+
+
+class Replayer:
+    def __init__(self, installation: Installation) -> None:
+        self.installation = installation
+        self.pool = Pool(installation.backend)
+
+    def replayed(self, call: Call, plan: Kernel) -> Kernel:
+        """A kernel that runs a plan until it is warm, and from then on replays it."""
+        return self._wrapper(call)(plan) if self._can_record(call) else plan
+
+    def on_first_call(self, call: Call, plan: Kernel, replace: Callable[[Kernel], None]) -> Kernel:
+        """Like `replayed`, for a hook's plan. One call shows whether it does more than launch the backend's kernel."""
+        router = self.installation.router
+        if router.resolver.table(call.op).is_above_autograd(call.op) or not self._can_record(call):
+            return self.replayed(call, plan)
+        wrap = self._wrapper(call)
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            before, result = router.accountant.reroutes, plan(*args, **kwargs)
+            if this_thread.reroute is None:
+                replace(plan if router.accountant.reroutes == before else wrap(plan))
+            return result
+
+        return kernel
+
+    def _can_record(self, call: Call) -> bool:
+        """Whether the key of a call's plan holds all that the launches depend on, but for what `variant` adds."""
+        op, values = call.op, call.arguments
+        if op.is_memory_op or op.outs or (call.needs_grad and dispatch.is_above_autograd()):
+            return False
+        if op.is_random and not self.installation.table.is_above_autograd(op):
+            return False
+        if tensors_in(values[name] for name in values if name not in op.positional):
+            return False
+        tensors = tensors_in(values.values())
+        if op.written and any(held_by(tensor) is not tensor for tensor in tensors):
+            return False
+        return all(map(self.takes, tensors))
+
+    def takes(self, tensor: Tensor) -> bool:
+        """Whether a tensor can be the input of a recording."""
+        held = held_by(tensor)
+        return held is not None and held.device.type == self.installation.backend.device_type
+
+    def _wrapper(self, call: Call) -> Callable[[Kernel], Kernel]:
+        op = call.op
+        floats = (x for value in call.arguments.values() for x in (value if type(value) is list else [value]))
+        has_bucketed_floats = op.is_arithmetic and any(type(x) is float for x in floats)
+        return functools.partial(self._replayed, [op.positional.index(x) for x in call.written], has_bucketed_floats)
+
+    def _replayed(self, written: list[int], has_bucketed_floats: bool, plan: Kernel) -> Kernel:
+        replays: dict[Hashable, Replay | None] = {}
+        calls: Counter[Hashable] = Counter()
+        variant_of = self.variant
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            tensors, stand_ins = inputs_of(args)
+            variant = variant_of(tensors)
+            if has_bucketed_floats and variant is not None:
+                key = key_of(args, kwargs)
+                variant = key and (variant, key)
+            if replay := replays.get(variant):
+                result = replay(tensors, stand_ins)
+                return plan(*args, **kwargs) if result is DECLINED else result
+            if variant is not None and (variant in calls or len(calls) < _MAX_VARIANTS):
+                calls[variant] += 1
+                if calls[variant] == RECORDED_CALL:
+                    recorder = Recorder(self.installation)
+                    result = recorder.record(plan, args, kwargs, tensors_in(args[i] for i in written if i < len(args)))
+                    replays[variant] = self.replay(recorder, tensors, stand_ins)
+                    return result
+            return plan(*args, **kwargs)
+
+        return kernel
+
+    def variant(self, tensors: Tensors) -> Hashable:
+        """What launches depend on that a plan's key lacks. None while something else has to see each op."""
+        if this_thread.reroute is not None or door.this_thread.recorder is not None:
+            return None
+        if dispatch.is_transformed() or tracer.is_tracing() or dispatch.profiler_is_running():
+            return None
+        backend = self.installation.backend
+        offsets = tuple(map(backend.offset_of, tensors))
+        if None in offsets:
+            return None
+        return (offsets, dispatch.autocast_dtype(backend.device_type)) if dispatch.is_autocast_on() else offsets
+
+    def replay(
+        self, recorder: Recorder, tensors: Tensors, stand_ins: Tensors, reuses_buffers: bool = False
+    ) -> Replay | None:
+        """The replay of what has just been recorded on these tensors, if it may have one."""
+        if recorder.refusals:
+            log.debug("Not recorded: %s.", recorder.refusals[0])
+            return None
+        try:
+            replay = Replay(self.installation, recorder.recording, self.pool if reuses_buffers else None)
+        except RuntimeError as error:  # The buffers do not fit.
+            if not reuses_buffers or retry.is_the_programs(error, self.installation.backend):
+                raise
+            return self.replay(recorder, tensors, stand_ins)
+        return replay if replay.suits(tensors, stand_ins) else None
+
+
+class Replay:
+    """Runs a recording, and enters its rerouted calls in the report."""
+
+    def __init__(self, installation: Installation, recording: Recording, pool: Pool | None) -> None:
+        self._backend, self._router = installation.backend, installation.router
+        with dispatch.as_in_a_kernel():
+            self.program = Program(recording, installation.backend, pool)
+        self.written = recording.written
+        self._lock = pool.lock if pool and self.program.buffers else None
+        self._device_calls = recording.device_calls
+        firsts: dict[Any, int] = {}
+        pairs = ((firsts.setdefault(value, i), i) for i, value in enumerate(recording.inputs))
+        self._repeated = [(first, again) for first, again in pairs if first != again]
+        self._distinct = list(firsts.values())
+        shares: defaultdict[Any, list[float]] = defaultdict(list)
+        for item, has_site, seconds in recording.entries:
+            shares[item, has_site].append(seconds / recording.seconds)
+        self._entries = [(item, has_site, len(each), sum(each)) for (item, has_site), each in shares.items()]
+        self._needs_site = any(has_site for _, has_site in shares)
+
+    def suits(self, tensors: Tensors, stand_ins: Tensors) -> bool:
+        """Whether the inputs alias as the recording assumes: one that is written shares memory with no other."""
+        inputs, backend = (*tensors, *stand_ins), self._backend
+        if any(inputs[first] is not inputs[again] for first, again in self._repeated):
+            return False
+        if not self.written:
+            return True
+        buffers = [*map(backend.buffer_of, tensors)]
+        holders = Counter(buffers[i] for i in self._distinct if i < len(buffers))
+        return all(holders[buffers[i]] == 1 and backend.is_written_alone(tensors[i]) for i in self.written)
+
+    def __call__(self, tensors: Tensors, stand_ins: Tensors) -> Any:
+        if (self.written or self._repeated) and not self.suits(tensors, stand_ins):
+            return DECLINED
+        if self._lock is not None and not self._lock.acquire(blocking=False):
+            return DECLINED  # Another thread is using the buffers.
+        start = perf_counter()
+        try:
+            # Any op that a kernel calls is in the recording's entries already.
+            this_thread.reroute = Reroute(self._backend, self._router.strict)
+            with dispatch.as_in_a_kernel():
+                result = self.program.run(*tensors, *stand_ins)
+        except RuntimeError as error:
+            if self.written or retry.is_the_programs(error, self._backend):
+                raise
+            return DECLINED  # As a rule memory has run out. The plan can work in pieces, or explain the error.
+        finally:
+            this_thread.reroute = None
+            if self._lock is not None:
+                self._lock.release()
+        ledger = self._router.ledger
+        ledger.device_calls += self._device_calls
+        if self._entries:
+            seconds, site = perf_counter() - start, sites.current(skip=2) if self._needs_site else None
+            for item, has_site, calls, share in self._entries:
+                ledger.record(item, site if has_site else None, (calls, seconds * share, 0.0, 0, 0))
+        return result

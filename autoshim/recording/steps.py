@@ -1,0 +1,93 @@
+"""A recording, as data."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from autoshim._torch.dispatch import Kernel
+from autoshim.reporting.ledger import Item
+
+
+class Kind(enum.Enum):
+    """How a tensor came to be. The last four are also the kinds of step."""
+
+    INPUT = enum.auto()
+    CONSTANT = enum.auto()
+    ALLOCATION = enum.auto()
+    VIEW = enum.auto()
+    LAUNCH = enum.auto()
+    CALL = enum.auto()  #: An op that is dispatched again at each replay, since it does more than launch kernels.
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int | None  #: None for a tensor that is more than a stretch of one buffer.
+    buffer: int | None  #: Identifies its memory during the recording. None if it has none of its own.
+
+
+class Value:
+    """Takes a tensor's place in a recording, which keeps no tensor alive but its constants."""
+
+    __slots__ = ("base", "constant", "device", "kind", "layout", "name")
+
+    def __init__(self, number: int, kind: Kind, layout: Layout, device: torch.device) -> None:
+        self.name = f"v{number}"
+        self.kind = kind
+        self.layout = layout
+        self.device = device
+        self.base: Value | None = None  #: For a view, the value that it is a view of. That is never a view itself.
+        self.constant: torch.Tensor | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def owner(self) -> Value:
+        return self.base or self
+
+
+class Step(NamedTuple):
+    kind: Kind
+    kernel: Kernel | None  #: None for an allocation, and for a view that no single call has made.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: Any  #: Nested as the kernel returns them, with None for each that is not new.
+    writes: list[Value] | None = None  #: None if the step may have any effect.
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(values_in((*self.args, *self.kwargs.values())))
+
+
+class Entry(NamedTuple):
+    """A rerouted call, which the report counts again at each replay."""
+
+    item: Item
+    has_site: bool
+    seconds: float
+
+
+@dataclass
+class Recording:
+    inputs: list[Value] = field(default_factory=list)  #: A tensor that was passed twice is here twice.
+    steps: list[Step] = field(default_factory=list)
+    results: Any = None
+    written: list[int] = field(default_factory=list)  #: The positions of the inputs that are written.
+    entries: list[Entry] = field(default_factory=list)
+    device_calls: int = 0  #: Those that the report would lose, as a replay passes no hook.
+    seconds: float = 0.0
+
+
+def values_in(items: Iterable[Any]) -> Iterator[Value]:
+    for item in items:
+        if type(item) is Value:
+            yield item
+        elif type(item) in (list, tuple):
+            yield from values_in(item)
