@@ -1,4 +1,4 @@
-"""Calls that stay on the device: on wrapped tensors as they are, and on stand-ins in the dtype that stores them."""
+"""Plans that compute on the device, on the inner tensors of wrapped tensors and stand-ins."""
 
 from __future__ import annotations
 
@@ -177,7 +177,7 @@ def _requiring_grad(lower: Convert, tensor: Tensor) -> Tensor:
 
 
 def _narrowing(stand_ins: StandIns, call: Call, lowering: dict[str, Convert], dtype: torch.dtype) -> dict[str, Convert]:
-    """For the arguments that PyTorch converts to the narrow dtype before it computes, so that `x == 0.1` can hold."""
+    """Converters that round the arguments which PyTorch rounds before it computes, so that `x == 0.1` can hold."""
     store = stand_ins.store(dtype, call.device) or dtype
     narrow = min(dtype, store, key=lambda each: each.itemsize)
 

@@ -124,7 +124,7 @@ def _as_complex(adopt: Kernel, like: Tensor, source: Tensor, *args: Any) -> Tens
 
 
 def _shaped(source: ShimTensor, like: Tensor) -> Tensor:
-    """The view that `like` is of a tensor with the source's geometry and no offset."""
+    """View the source as `like` views a meta tensor that has the source's geometry and no offset."""
     if like.is_complex():
         shift = like.storage_offset()
         return _as_strided(source, like.shape, like.stride(), source.storage_offset() + shift if shift else None)

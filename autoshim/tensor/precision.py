@@ -1,4 +1,4 @@
-"""Families of ops by what they mean for a stand-in."""
+"""Op families that need special handling when an operand is a stand-in."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""The policy without hooks: the same layers, reached through a dispatch mode that lasts for one call."""
+"""Applying a policy without hooks, through a dispatch mode that lasts for one call."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Scope:
 
     def _kernel(self, op: Op) -> Kernel | None:
         """The op's layers around its kernel, or None if the op has neither."""
-        if op.family == "detach":  # Its kernel calls the mode again, which would never end.
+        if op.family == "detach":  # The kernel of `detach` enters the mode again, which would recurse forever.
             return None
         installation, backend = self._installation, self._backend
         if op.name in backend.uncallable:

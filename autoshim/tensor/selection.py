@@ -1,4 +1,4 @@
-"""The plan for a call that a ShimTensor takes part in, or would come out of."""
+"""Choosing the plan for a call that has a ShimTensor among its operands or results."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a stand-in and its views share."""
+"""The state that a stand-in shares with its views."""
 
 from __future__ import annotations
 

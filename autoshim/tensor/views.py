@@ -106,7 +106,7 @@ def reshape_in_place(call: Call) -> Tensor:
 
 
 def ask_inner(call: Call) -> Any:
-    """An op on where its operands lie. A tensor that it returns is laid out, and so stored, as the last of them."""
+    """Serve an op about memory layout from the inner tensors. A tensor result is stored like the last operand."""
     last = call.inputs[-1]
     result = call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
     if not isinstance(result, Tensor) or not isinstance(last, ShimTensor):

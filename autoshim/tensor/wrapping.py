@@ -65,7 +65,7 @@ def _wrap_in_place(tensor: Tensor, dispatcher: Dispatcher) -> Tensor:
 
 
 class _Crossing(torch.autograd.Function):
-    """The identity, into or out of `wrap()`. Gradients cross the other way."""
+    """An identity function that wraps or unwraps a tensor, and does the opposite to its gradient."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, dispatcher: Dispatcher, wrapped: bool) -> Tensor:
@@ -95,7 +95,8 @@ class _Forward:
     def _wrapped(self, value: Any) -> Any:
         # Lengths and the like stay on the CPU, where PyTorch reads their memory directly.
         if all(tensor.is_cpu or is_wrapped(tensor) for tensor in subclass.nested_tensors(value)):
-            return value  # The very object, as a module may fill a list or a dict that it is given.
+            # The caller's own object is passed on, since a module may fill a list or a dict that it is given.
+            return value
         return subclass.map_nested_tensors(lambda x: x if x.is_cpu else _wrap_input(x, self._dispatcher), value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:

@@ -23,7 +23,6 @@ if __name__ == "__main__":
         after, got, want = softdml.counters(), result.cpu(), unpack(blocks, *sizes)
         # Random bytes make scales of every size. DirectML rounds a product just past float16's range to infinity.
         is_at_the_limit = (want.abs() == torch.finfo(torch.float16).max) & (got == want * 2)
-        is_equal = got.dtype == want.dtype and bool(
-            ((got == want) | got.isnan() & want.isnan() | is_at_the_limit).all()
-        )
+        matches = (got == want) | (got.isnan() & want.isnan()) | is_at_the_limit
+        is_equal = got.dtype == want.dtype and bool(matches.all())
         print(layout.name, is_equal, *(after[key] - before[key] for key in ("dispatches", "bytes_bound")))

@@ -27,6 +27,9 @@ from autoshim.routing.routes.cpu import run_on_host
 
 CORRECTED = {"directml": DirectML, "dlprim": Dlprim}
 
+#: These cannot run on CPU tensors. `tests/backends/directml/test_bytes.py` tests them.
+CALLING_THE_PLUGIN = ("directml/corrections/bytes.py",)
+
 # What these return after their first result is for their own backward, and differs between PyTorch's devices too.
 PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only", "_linalg_det")
 
@@ -60,7 +63,7 @@ def overloads_by_backend():
     for folder in ("", *CORRECTED):
         for name, formulas in sorted(rewrites.table(CORRECTED.get(folder, Backend)).items()):
             own = [each for each in formulas if (each.backend or "") == folder and each.kind != Kind.KERNEL]
-            kinds = {formula.kind == Kind.COMPLEX_FORMULA for formula in own}
+            kinds = {each.kind == Kind.COMPLEX_FORMULA for each in own if each.source not in CALLING_THE_PLUGIN}
             for of_complex in sorted(kinds) if _is_on_the_cpu(name) and ops.find(name) else ():
                 yield pytest.param(folder, name, of_complex, id=f"{folder}{'complex' * of_complex} {name}".strip())
 

@@ -49,7 +49,8 @@ class Anchor:
     def mirrors_of(self, region: Region, but: mirrors.Mirror | None) -> list[mirrors.Mirror]:
         """The mirrors in use that a write to a region may concern."""
         found = [each for each in [*self.mirrors.values()] if each is not but and each.region.may_overlap(region)]
-        # A slice that only queued work holds seems to be in use. Refreshing ever more of those would feed on itself.
+        # A dropped slice looks alive while queued work holds it, and refreshing it queues more such work. So wait for
+        # the queue once there are many.
         must_wait = len(found) > self._most_mirrors
         if must_wait:
             queue.wait(self.element.device)

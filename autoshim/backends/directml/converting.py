@@ -22,7 +22,8 @@ def is_native(source: torch.dtype, target: torch.dtype) -> bool:
         return True
     if source in _ON_THE_HOST or target in _ON_THE_HOST:
         return False
-    # To these it saturates, at least on some devices, where PyTorch wraps. From float64 to float16 it gives garbage.
+    # The plugin saturates to int8 and int16 on some devices, where PyTorch wraps. From float64 to float16 it gives
+    # garbage.
     return target not in (torch.int8, torch.int16) and (source, target) != (torch.float64, torch.float16)
 
 

@@ -58,7 +58,7 @@ def free(index: int, reserved: int) -> int | None:
 
 
 def _held_back(budget: int) -> int:
-    """What the plugin leaves of the budget to the driver."""
+    """The part of the budget that the plugin leaves to the driver."""
     return 225 << 20 if budget < 2 << 30 else max(budget // 20, 300 << 20)
 
 

@@ -98,7 +98,10 @@ def compact(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: i
 
 @functools.lru_cache(maxsize=1024)
 def _layout(size: tuple[int, ...], stride: tuple[int, ...]) -> Layout | None:
-    """It depends on nothing else, since autograd repeats a slice on a gradient and expects the same strides."""
+    """The layout of a slice's mirror, or None if a window will do.
+
+    Only sizes and strides may decide it, since autograd repeats a slice on a gradient and expects the same strides.
+    """
     spanned = span(size, stride)
     if spanned - math.prod(size) < 1:
         return None

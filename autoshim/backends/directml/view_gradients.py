@@ -35,7 +35,8 @@ def install(installation: Installation) -> None:
 
 def _replayed(differentiable: Kernel, family: str) -> Kernel:
     def kernel(*args: Any) -> Tensor:
-        if family == "as_strided":  # The program's own. Those that make up `t` and `expand` start beneath autograd.
+        # Only the program's own calls get here: `t` and `expand` call `as_strided` beneath autograd.
+        if family == "as_strided":
             aliasing.before_a_window()
         if not torch.is_grad_enabled() or memory.replays_views():
             return differentiable(*args)
@@ -49,7 +50,7 @@ def _replayed(differentiable: Kernel, family: str) -> Kernel:
 
 
 def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -> Tensor:
-    """A replay would give a view the shape that it had when it was made. So the tensor becomes a view of that view."""
+    """Reshape a view in place. View replay would restore its first shape, so the tensor becomes a view of that view."""
     if memory.base_of(tensor) is None or type(tensor) is not Tensor or not identity.can_become(tensor):
         return in_place(tensor, *args)
     with torch.enable_grad():

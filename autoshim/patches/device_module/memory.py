@@ -37,9 +37,10 @@ class Memory(Part):
         return allocated, reserved
 
     def _follow(self, device: torch.device) -> None:
-        """From now on, watch each allocation. That has a cost, so it waits until a program asks for a peak.
+        """Start tracking the peak at each allocation.
 
-        For the time before, the size that the allocator has grown to must do.
+        That is slow, so it waits until a program asks for a peak. For the time before, the allocator's reserved bytes
+        serve as the peak.
         """
         if self._is_following or (figures := self._backend.memory_in_use(device)) is None:
             return
@@ -68,7 +69,7 @@ class Memory(Part):
         return self._read(place)[0]
 
     def _release(self, device: torch.device) -> None:
-        """Queued work holds on to the buffers of tensors that are gone."""
+        """Wait for queued work, which holds the buffers of tensors that are gone."""
         try:
             self._module.synchronize(device)
             self._backend.release_memory(device)

@@ -56,7 +56,8 @@ def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: An
         given = {key: value for key, value in kwargs.items() if key != "input"}
         given["storage_offset"] = mirrors.origin(held)[1].offset if wanted is None else wanted
         owner = _on_its_storage(tensor, in_place=name == "as_strided_")
-        if owner is not memory.base_of(tensor):  # It is a vector from the storage's start, so no number needs a change.
+        # The owner is a vector from the storage's start, so the arguments need no translation.
+        if owner is not memory.base_of(tensor):
             aliasing.before_a_window()
             return getattr(torch.ops.aten, name)(owner, *args[position - 2 : position], **given)
         return owner.as_strided(*args[position - 2 : position], **given)

@@ -1,4 +1,7 @@
-"""A program's own `out=`. The kernels take its shape and dtype on trust, as PyTorch's own calls have them right."""
+"""Resizing and converting a program's `out=` tensors.
+
+The plugin's kernels assume that their shape and dtype are right.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,8 @@ def install(installation: Installation) -> None:
     backend, table = installation.backend, installation.table
     own = [op for op in table.own if op.outs and not op.is_memory_op and not table.composite(op) and op.tensor_inputs]
     # PyTorch's own calls start beneath autograd, so they do not pay for a hook there.
-    for op in (*own, ops.get("diag.out")):  # That one is a composite too, which leaves it no autograd kernel.
+    # `diag.out` is a composite, so it is not among `own`, and it has no autograd kernel either.
+    for op in (*own, ops.get("diag.out")):
         installation.register_at(
             op.name, f"Autograd{backend.key}", functools.partial(_through_a_new_tensor, backend, op)
         )

@@ -1,6 +1,6 @@
-"""What reaches for a tensor's memory: the plugin's fused functions, and `data_ptr` and `untyped_storage`.
+"""Functions that access a tensor's memory: the plugin's fused functions, `data_ptr` and `untyped_storage`.
 
-Libraries use the last two to find and size shared weights, and that much is served.
+Libraries call the last two to find and size shared weights, which is all that they are good for here.
 """
 
 from __future__ import annotations
@@ -102,7 +102,7 @@ def _zeros_laid_out_as(tangent: Tensor, primal: Tensor, *, self_num_batch_dims: 
 
 
 def _itemsize(tensor: Tensor) -> int:
-    """The bytes that the program takes each element of the buffer for. A stand-in's may be narrower, or half of one."""
+    """The size of a buffer's element as the program sees it. For a stand-in it may differ from the inner tensor's."""
     return tensor.itemsize // 2 if is_paired(tensor) else tensor.itemsize
 
 
@@ -112,7 +112,7 @@ def _untyped_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> An
         return wrapped(*args, **kwargs)
     root, base = mirrors.origin(held)[0], memory.base_of(held)
     if base is not None and root is not held and records.locate(base).buffer == records.locate(root).buffer:
-        root = base  # It knows the padding.
+        root = base  # The plugin's own size includes the padding.
     elements = _elements(root) * root.itemsize // held.itemsize
     return _storage(held.device, records.locate(root).buffer * _ADDRESSES_PER_BUFFER, elements, _itemsize(tensor))
 
@@ -138,5 +138,5 @@ def _is_shared(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> bool:
 
 
 def _share_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
-    """It does nothing, as for a CUDA tensor."""
+    """`share_memory_` does nothing, as for a CUDA tensor."""
     return tensor if records.is_native(unwrapped(tensor)) else wrapped(*args, **kwargs)

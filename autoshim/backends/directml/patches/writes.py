@@ -28,7 +28,7 @@ def install(installation: Installation) -> None:
 
 
 def _allocate(call: Call, inner: Kernel) -> Kernel:
-    """The key holds all that decides an allocation, so the plan need not look at its arguments again."""
+    """Plan an allocation. The plan's key has every argument, so the kernel ignores them."""
     arguments, device = call.arguments, call.device
     size, dtype = arguments["size"], arguments["dtype"] or torch.get_default_dtype()
     if arguments.get("stride") == [native.HANDOVER_STRIDE] and size == [1]:
@@ -58,7 +58,7 @@ def _copy_on_the_device(call: Call, inner: Kernel) -> Kernel:
     is_dense = call.arguments.get("layout") in (None, torch.strided) and not call.arguments.get("pin_memory")
     if not (is_packed and is_dense and source.numel()) or torch.float64 in (dtype, source.dtype):
         return inner
-    # Not now: a layer above may take the call, if the device cannot hold the dtype.
+    # The packer is made lazily, since a stand-in's layer takes the call if the device cannot hold the dtype.
     pack = functools.cache(functools.partial(copying.packer, source.shape, source.dtype, dtype, source.device))
     return lambda tensor, **options: inner(tensor, **options) if tensor.is_neg() else pack()(tensor)
 
