@@ -42,11 +42,21 @@ def tensor_at(address: int) -> Tensor:
     return _C._wrap_tensor_impl(_capsule(address, None, None))  # type: ignore[attr-defined]
 
 
-def live_tensors() -> list[Tensor]:
-    """Every tensor that has a Python object. It takes some tens of milliseconds."""
+def live_tensors(device_type: str) -> list[Tensor]:
+    """Every tensor on such a device that has a Python object. It takes some tens of milliseconds.
+
+    C++ owns some of those objects. If it frees one meanwhile, PyTorch warns, so finish a backend's queued work first.
+    """
+
+    def is_wanted(tensor: Tensor) -> bool:
+        try:
+            return tensor.device.type == device_type
+        except RuntimeError:  # It was freed so.
+            return False
+
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
-    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+    return list(filter(is_wanted, itertools.compress(objects, map(kinds.__contains__, map(type, objects)))))
 
 
 def held(tensor: Tensor) -> Tensor:

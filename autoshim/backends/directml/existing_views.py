@@ -6,6 +6,9 @@ Each would miss the other's writes, so at the switch every live slice is rebound
 
 from __future__ import annotations
 
+import contextlib
+
+import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
@@ -66,7 +69,16 @@ def _claim_to_its_buffer(tensor: Tensor) -> tuple[int, bool]:
 
 
 def _live_tensors() -> list[Tensor]:
-    devices = {each.device for each in memory.live_tensors() if records.is_native(each)}
-    for device in devices:  # The plugin's thread must not release a tensor while Python takes hold of it.
-        queue.wait(device)
-    return [memory.held(each) for each in memory.live_tensors() if each.device in devices] if devices else []
+    """The plugin's thread must not release a tensor while Python takes hold of it, so this waits for each device."""
+    waited: set[torch.device] = set()
+    devices = set(native.devices_in_use)  # Those that only the bare plugin has used are found by their tensors.
+    while True:
+        for device in devices - waited:
+            with contextlib.suppress(RuntimeError):  # A device that is full, or was removed, takes no command.
+                queue.wait(device)
+        waited |= devices
+        tensors = memory.live_tensors(native.DEVICE_TYPE)
+        devices = {each.device for each in tensors if records.is_native(each)}
+        if devices <= waited:
+            return list(map(memory.held, tensors))
+        del tensors

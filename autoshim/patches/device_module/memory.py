@@ -126,7 +126,7 @@ class Memory(Part):
 def _held_by_tensors(device: torch.device) -> int:
     """The bytes of the tensors that Python knows of, for a backend that keeps no count."""
     sizes: dict[int, int] = {}
-    for each in memory.live_tensors():
+    for each in memory.live_tensors(device.type):
         if each.device == device:
             with contextlib.suppress(RuntimeError):  # Sparse, fake and wrapper tensors have no memory of their own.
                 storage = each.untyped_storage()

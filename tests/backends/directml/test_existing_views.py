@@ -46,6 +46,15 @@ def test_slices_outlive_disable_as_the_bare_backends_own(device, mode):
             assert_equal(got, want)
 
 
+def test_the_switch_passes_over_slices_that_only_queued_work_holds(device, capfd):
+    for _ in range(3):
+        with autoshim.enable(report=False):
+            x = rand(200, 200).to(device)
+            total = sum((x @ x)[row] for row in range(1, 9))
+    torch.testing.assert_close(total.cpu(), (x.cpu() @ x.cpu())[1:9].sum(0), rtol=1e-4, atol=1e-4)
+    assert "Deallocating" not in capfd.readouterr().err
+
+
 def test_slices_of_a_stand_in_outlive_disable(device):
     with autoshim.enable(report=False):
         got, want = ((x, x[1], x[:, 1]) for x in (rand(3, 4).to(device, torch.bfloat16), rand(3, 4).bfloat16()))
