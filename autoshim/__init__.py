@@ -32,6 +32,8 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+# Without a level of its own, a program that logs at INFO would get a line for each workaround.
+logging.getLogger(__name__).setLevel(logging.getLogger(__name__).level or logging.WARNING)
 
 
 def __getattr__(name: str) -> Any:

@@ -24,8 +24,9 @@ def run(*arguments, executable=PYTHON, env=None, **options):
     """The output of a Python that finds the current libraries first."""
     assert PYTHON.exists() and LIBRARIES.exists(), "run `make current-env`"
     path = os.pathsep.join(map(str, [LIBRARIES, ROOT, RUNNER.parent, *filter(None, [os.environ.get("PYTHONPATH")])]))
-    variables = {"PYTHONPATH": path, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", **(env or {})}
-    finished = python(*arguments, executable=executable, env=variables, **options)
+    # The libraries are installed without bytecode, so let the first import cache it.
+    variables = {"PYTHONPATH": path, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONDONTWRITEBYTECODE": ""}
+    finished = python(*arguments, executable=executable, env=variables | (env or {}), **options)
     assert finished.returncode == 0, finished.stderr[-5000:]
     return finished.stdout
 

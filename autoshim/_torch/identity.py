@@ -48,6 +48,14 @@ def can_become(tensor: Tensor) -> bool:
     return True
 
 
+def hand_over(old: Tensor, new: Tensor) -> None:
+    """Give a leaf's attributes and hooks to the leaf that replaces it."""
+    vars(new).update(attributes(old))
+    for name in _HOOKS:
+        if (table := getattr(old, name)) is not None:
+            setattr(new, name, table.copy())
+
+
 @contextlib.contextmanager
 def passing_for_parameters(tensors: Iterable[Tensor | None]) -> Iterator[None]:
     """Make a loaded TorchScript module's plain tensors pass for Parameters, since `Module.to` replaces only those."""

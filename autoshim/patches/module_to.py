@@ -6,7 +6,6 @@ was made earlier goes on updating the old ones.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,28 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from autoshim._torch import framework
-from autoshim._torch.identity import become, can_become, passing_for_parameters
+from autoshim._torch.identity import become, can_become, hand_over, passing_for_parameters
 from autoshim.errors import AutoshimError
 from autoshim.routing.installation import Installation
 from autoshim.tensor import packing
 
-_REPLACED = (
-    "This Parameter was replaced when its module moved, because the profiler was recording its shape. "
-    "Move the module before the profiler starts, or take its parameters and make its optimizer after the move."
-)
-
 
 class _Replaced(nn.Parameter):
-    """The class of a Parameter that had to be replaced. Using one raises, since the module no longer holds it."""
+    """A Parameter that a move had to replace. Any use raises, or an earlier optimizer would train it to no effect."""
+
+    successor: Tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        raise AutoshimError(_REPLACED)
-
-
-class _Move(threading.local):
-    #: During a module's conversion, the Parameters that could not change, and their successors, by the former's id.
-    replaced: dict[int, tuple[Tensor, Tensor]] | None = None
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise AutoshimError(
+            "This Parameter was replaced when its module moved, because torch.profiler was recording it. "
+            "Move the module before the profiler starts, or make the optimizer after the move."
+        )
 
 
 def install(installation: Installation) -> None:
@@ -45,30 +39,12 @@ def install(installation: Installation) -> None:
         # A move to or from `meta` replaces the Parameter on every device, and loaders count on it.
         return {old.device.type, new.device.type} - {"cpu"} == {device_type}
 
-    move = _Move()
-
-    def successor(old: Tensor, new: Tensor) -> Tensor:
-        """The old Parameter with the new values. If it cannot change, one new Parameter for all who shared it."""
-        if can_become(old):
-            become(old, new, new.grad)
-            return old
-        assert move.replaced is not None
-        return move.replaced.setdefault(id(old), (old, new))[1]
-
-    def apply_outermost(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if move.replaced is not None:
-            return apply(wrapped, module, args, kwargs)
-        move.replaced = {}
-        try:
-            return apply(wrapped, module, args, kwargs)
-        finally:
-            replaced, move.replaced = move.replaced, None
-            for old, _ in replaced.values():
-                old.__class__ = _Replaced
-
     def apply(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         parameters = framework.own_parameters(module)
         before = dict(parameters.items())  # A TorchScript module's table is no dict.
+        for name in before:
+            while isinstance(before[name], _Replaced):  # It is tied to one in a module that has moved already.
+                parameters[name] = before[name] = before[name].successor
         if args and not isinstance(args[0], _PackingResults):  # `_apply` passes the same function on to each child.
             args = (_PackingResults(args[0]), *args[1:])
         try:
@@ -80,9 +56,9 @@ def install(installation: Installation) -> None:
                 if old is None or new is None or new is old or not is_ours(old, new):
                     continue
                 if not torch.__future__.get_overwrite_module_params_on_conversion():
-                    parameters[name] = successor(old, new)
+                    parameters[name] = _moved(old, new)
 
-    installation.patch(*framework.MODULE_APPLY, apply_outermost)
+    installation.patch(*framework.MODULE_APPLY, apply)
 
     data: Any = Tensor.data
 
@@ -98,6 +74,19 @@ def install(installation: Installation) -> None:
             become(tensor, new, None if gradient is None else gradient.detach().to(new))
 
     installation.replace(Tensor, "data", property(data.__get__, set_data))
+
+
+def _moved(old: Tensor, new: Tensor) -> Tensor:
+    """The old Parameter with the new values, or the new one if the old cannot change."""
+    if can_become(old):
+        become(old, new, new.grad)
+        return old
+    hand_over(old, new)
+    if old.requires_grad:  # For a graph that was built before the move.
+        old.register_post_accumulate_grad_hook(_Replaced.__torch_function__)
+    old.__class__ = _Replaced
+    vars(old)["successor"] = new
+    return new
 
 
 class _PackingResults:

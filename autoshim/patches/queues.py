@@ -32,18 +32,18 @@ def install(installation: Installation) -> None:
             isinstance(tensor, nn.Parameter),
         )
 
-    def share_memory(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> nn.Module:
-        if any(parameter.device.type == backend.device_type for parameter in module.parameters()):
+    def share_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
+        if tensor.device.type == backend.device_type:
             raise AutoshimError(
                 f"{backend} cannot share memory between processes, so none would see the others' updates. "
-                "To send each a copy of the module, leave share_memory() out."
+                "To send each a copy, leave share_memory() out."
             )
         return wrapped(*args, **kwargs)
 
     for kind in (Tensor, nn.Parameter):  # A subclass is pickled as for a file.
         ForkingPickler.register(kind, reduce)
         installation.undo.callback(ForkingPickler.register, kind, reduce_tensor)
-    installation.patch(nn.Module, "share_memory", share_memory)
+    installation.patch(Tensor, "share_memory_", share_memory)
 
 
 def _rebuild(backend: str, values: bytes, device: str, requires_grad: bool, is_parameter: bool) -> Tensor:

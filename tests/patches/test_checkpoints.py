@@ -218,9 +218,3 @@ def test_torchscript_is_saved_from_the_device_and_loaded_onto_it(device):
     assert all(parameter.device == device for parameter in on_device.parameters())
     loaded = torch.jit.load(io.BytesIO(file.getvalue()), device)
     torch.testing.assert_close(loaded(rand(4, 3).to(device)).cpu(), want)
-
-
-def test_sharing_memory_does_nothing_as_on_cuda(device):
-    layer = nn.Linear(2, 2).to(device)
-    with pytest.warns(UserWarning, match="cannot share memory"):
-        assert layer.share_memory().weight.device == device

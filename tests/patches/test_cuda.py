@@ -333,6 +333,14 @@ def test_autocast_and_custom_fwd_cast_as_on_cuda():
     assert torch.amp.GradScaler().is_enabled() and torch.amp.GradScaler("cuda").is_enabled()
 
 
+@pytest.mark.filterwarnings("ignore:torchvulkan")
+def test_autocast_to_bfloat16_casts():
+    x = rand(2, 2).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        y = x @ x
+    torch.testing.assert_close(y.cpu(), rand(2, 2).bfloat16() @ rand(2, 2).bfloat16())
+
+
 def test_a_scaled_step_stays_on_the_device():
     weight, scaler = torch.ones(2, device="cuda", requires_grad=True), torch.amp.GradScaler()
     scaler.scale((weight * 3).sum()).backward()

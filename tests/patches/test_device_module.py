@@ -200,9 +200,12 @@ def test_a_stand_in_reaches_another_process_as_one(module, device):
     assert x.device == device and torch.equal(x.cpu(), rand(3, dtype=torch.bfloat16))
 
 
-def test_sharing_a_module_warns_that_each_process_gets_a_copy(module, device):
-    with pytest.warns(UserWarning, match="cannot share memory"):
-        nn.Linear(2, 2).to(device).share_memory()
+def test_sharing_device_memory_raises(module, device):
+    tensors = rand(2).to(device), rand(2, dtype=torch.bfloat16).to(device)
+    for share in (nn.Linear(2, 2).to(device).share_memory, *(each.share_memory_ for each in tensors)):
+        with pytest.raises(autoshim.AutoshimError, match="cannot share memory"):
+            share()
+    assert nn.Linear(2, 2).share_memory().weight.is_shared()
 
 
 def test_data_parallel_uses_the_one_device(module, device):

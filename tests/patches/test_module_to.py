@@ -7,6 +7,8 @@ import torch
 from support import rand
 from torch import nn
 
+from autoshim import AutoshimError
+
 pytestmark = pytest.mark.usefixtures("shimmed")
 
 
@@ -129,15 +131,28 @@ def test_a_scripted_module_moves_and_trains(device):
 
 
 @pytest.mark.directml
-def test_ties_survive_a_move_under_the_profiler_and_an_earlier_optimizer_is_refused(device):
-    model = tied()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def test_ties_and_hooks_survive_a_move_under_the_profiler(device):
+    def run(place):
+        with torch.profiler.profile(record_shapes=True):
+            model = tied()
+            model[0].weight.label = "no decay"
+            model[0].weight.register_hook(lambda gradient: gradient * 2)
+            model.to(place).cpu().to(place)
+        assert model[0].weight is model[2].weight and model[0].weight.label == "no decay"
+        return train(model, torch.optim.SGD(model.parameters(), lr=0.1), place)
+
+    torch.testing.assert_close(run(device), run("cpu"))
+
+
+@pytest.mark.directml
+def test_an_optimizer_or_graph_from_before_a_move_under_the_profiler_raises(device):
     with torch.profiler.profile(record_shapes=True):
+        model = tied()
+        optimizer, loss = torch.optim.SGD(model.parameters(), lr=0.1), model(rand(4, 3)).sum()
         model.to(device)
-    with pytest.raises(RuntimeError, match="after the move"):
-        train(model, optimizer, device)
-    assert model[0].weight is model[2].weight
-    torch.testing.assert_close(model(rand(4, 3).to(device)).cpu(), tied()(rand(4, 3)))
+    for use in (optimizer.step, optimizer.zero_grad, loss.backward):
+        with pytest.raises(AutoshimError, match="Move the module before the profiler starts"):
+            use()
 
 
 def test_a_module_can_be_made_and_converted_in_inference_mode(device):

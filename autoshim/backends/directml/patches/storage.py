@@ -72,7 +72,6 @@ def install(installation: Installation) -> None:
         installation.patch(owner, "data_ptr", _data_ptr)
     installation.patch(*framework.TYPED_STORAGE, _typed_storage)
     installation.patch(Tensor, "is_shared", _is_shared)
-    installation.patch(Tensor, "share_memory_", _share_memory)
     for name in _FUSED_FUNCTIONS:
         installation.patch(sys.modules["torch_directml_native"], name, _on_plain_tensors)
     # Forward-mode autograd lays a tangent out in its buffer as the primal lies in its own.
@@ -135,8 +134,3 @@ def _typed_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Any:
 
 def _is_shared(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> bool:
     return not records.is_native(unwrapped(tensor)) and wrapped(*args, **kwargs)
-
-
-def _share_memory(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> Tensor:
-    """`share_memory_` does nothing, as for a CUDA tensor."""
-    return tensor if records.is_native(unwrapped(tensor)) else wrapped(*args, **kwargs)
