@@ -65,6 +65,8 @@ def result_dtypes(call: Call) -> Dtypes:
             raise Unservable(f"the CPU does not implement it: {error}") from error
         return ()  # There is no meta kernel.
     except Exception as error:
+        if not op.name.startswith("aten::"):  # A library's meta kernel also raises where the shape depends on the data.
+            return ()
         raise Unservable(f"the call looks invalid: {error}") from error
     return tuple(getattr(item, "dtype", None) for item in (result if isinstance(result, tuple) else (result,)))
 
