@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,7 @@ MAX_ATTENTION_WORK = 1 << 34
 class Call:
     has_fitting_outs = False  #: Whether its `out=` tensors are known to have the results' shapes and dtypes.
     has_new_outs = False  #: Whether they were also just allocated, so that nothing else shares their memory.
+    in_place_form: Op | None = None  #: The overload that the program called, if `out=` is the first argument.
 
     def __init__(self, backend: Backend, op: Op, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self.backend = backend
@@ -225,7 +226,11 @@ def needs_grad(tensors: Iterable[Tensor]) -> bool:
 
 def broadcast_shape(tensors: Iterable[Tensor]) -> tuple[int, ...] | None:
     """The shape to which tensors broadcast, or None if they do not."""
-    columns = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    return broadcast_sizes(tensor.shape for tensor in tensors)
+
+
+def broadcast_sizes(shapes: Iterable[Sequence[int]]) -> tuple[int, ...] | None:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     sizes = [set(column) - {1} or {1} for column in columns]
     return None if any(len(size) > 1 for size in sizes) else tuple(size.pop() for size in reversed(sizes))
 

@@ -51,8 +51,8 @@ def mish(x: Tensor) -> Tensor:
     """tanh(softplus(x)) as a ratio of exponentials, which keeps its precision where the result is tiny."""
     x = upcast(x)
     e = clamp_max(x, 20).exp()
-    n = e * (e + 2)
-    return x * (n / (n + 2))
+    n = e.mul_(e + 2)
+    return n.div_(n + 2).mul_(x)
 
 
 @implements("_prelu_kernel_backward")
@@ -105,6 +105,15 @@ def _shrinks_nan_to_zero(dtype: torch.dtype) -> bool:
 def shrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
     grad, x = promote(grad, x)
     return where(x.abs() <= lambd, 0, grad)
+
+
+@implements("softplus")
+def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    require_floating(x)
+    x = upcast(x)
+    scaled = x if beta == 1 else x * beta
+    curve = scaled.exp().log1p_()
+    return torch.where(scaled > threshold, x, curve if beta == 1 else curve.div_(beta))
 
 
 @implements("softplus_backward")

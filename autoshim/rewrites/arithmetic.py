@@ -69,6 +69,18 @@ def add_(tensor: Tensor, other: Tensor, alpha: float) -> Tensor:
     return tensor.add_(other * alpha)
 
 
+def _counts(call: Call) -> bool:
+    """an int32 or int64 tensor plus a whole number"""
+    tensor, step = call.arguments["self"], call.arguments["other"]
+    return tensor.dtype in (torch.int32, torch.int64) and type(step) is int and call.arguments["alpha"] == 1
+
+
+@implements("add_.Tensor", when=_counts)
+def count_(tensor: Tensor, step: int, alpha: float) -> Tensor:
+    """A counter's step, as in batch norm, in a form that needs no copy."""
+    return tensor.add_(constant(step, tensor))
+
+
 @implements("sub.Tensor", "sub.Scalar")
 def sub(minuend: Operand, subtrahend: Operand, alpha: float) -> Tensor:
     return add(minuend, subtrahend, -alpha)
@@ -173,6 +185,8 @@ _SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 def float_to_a_number(base: Tensor, exponent: float) -> Tensor:
     if exponent == 2 and base.is_floating_point():
         return base * base
+    if exponent == 3 and base.dtype == torch.float16:  # The square overflows only if the cube does.
+        return (base * base).mul_(base)
     (x,) = promote(base, floating=True)
     if exponent in _SIMPLE_POWERS:
         return _SIMPLE_POWERS[exponent](x)

@@ -14,6 +14,7 @@ from autoshim.rewrites.basics import (
     clamp_max,
     clamp_min,
     clone,
+    constant,
     indicator,
     is_floating,
     promote,
@@ -22,12 +23,16 @@ from autoshim.rewrites.basics import (
     where,
 )
 
+_LARGEST_HALF = torch.finfo(torch.float16).max
+
 
 def _bounded(limit: Callable[[Tensor, Tensor], Tensor], tensor: Operand, bound: Operand) -> Tensor:
-    may_be_nan = isinstance(bound, Tensor) or math.isnan(bound)
+    number = math.nan if isinstance(bound, Tensor) else bound
+    if isinstance(tensor, Tensor) and tensor.dtype == torch.float16 and abs(number) <= _LARGEST_HALF:
+        return limit(tensor, constant(number, tensor))  # Rounding the bound first gives the same, with no casts.
     tensor, bound = promote(tensor, bound)
     result = limit(tensor, bound)
-    return torch.where(bound.isnan(), bound, result) if may_be_nan and bound.is_floating_point() else result
+    return torch.where(bound.isnan(), bound, result) if math.isnan(number) and bound.is_floating_point() else result
 
 
 @implements("clamp_min", "clamp_min.Tensor", "maximum")

@@ -24,7 +24,6 @@ ALLOWED = (
     "mish_backward",
     "mse_loss_backward",
     "silu",
-    "softplus",
     "vdot",
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -162,7 +163,17 @@ def training_batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     result *= rstd if weight is None else rstd * upcast(weight).reshape(rstd.shape)
     if bias is not None:
         result += upcast(bias).reshape(rstd.shape)
-    for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-        if running is not None:
-            running.copy_(upcast(running) * (1 - momentum) + new.view(-1) * momentum)
+    update_running_statistics((running_mean, running_var), mean.view(-1), variance.view(-1), count, momentum)
     return result.view(x.shape), mean.view(-1), rstd.view(-1)
+
+
+def update_running_statistics(
+    running: Sequence[Tensor | None], mean: Tensor, variance: Tensor, count: int, momentum: float
+) -> None:
+    """Move batch norm's running mean and variance towards those of a batch with `count` values in each channel."""
+    shares = momentum, momentum * count / (count - 1) if count > 1 else math.nan
+    for old, new, share in zip(running, (mean, variance), shares, strict=True):
+        if old is not None and old.dtype == new.dtype:
+            old.mul_(1 - momentum).add_(new * share)
+        elif old is not None:
+            old.copy_((old.to(new.dtype) * (1 - momentum)).add_(new * share))

@@ -6,18 +6,21 @@ falls short of a whole number that it should reach.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from autoshim.errors import Unservable
-from autoshim.rewrites.basics import clamp_max, constant, indicator, where
+from autoshim.rewrites.basics import chunks, clamp_max, constant, indicator, where
 from autoshim.rewrites.integers import LongDivision
 from autoshim.rewrites.tables import table
 
 SCALES = 129  # One for each power of 4 in float32's range.
 BIAS = 76
+_BYTES_FOR_AN_ELEMENT = 128  # Of the temporaries that are alive at once.
 _WHOLE_ABOVE = 15  # Past this gap between the operands' scales, a quotient is too large to have a fraction.
 
 
@@ -73,6 +76,24 @@ class _Operands:
         return self.is_divided & (self.gap <= constant(_WHOLE_ABOVE, self.gap)), *self.divided(self.dividend * shift)
 
 
+def _in_chunks(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """The long division holds many int64 temporaries, so large operands are divided a chunk at a time."""
+
+    @functools.wraps(divide)
+    def chunked(dividend: Tensor, divisor: Tensor) -> Tensor:
+        shape = torch.broadcast_shapes(dividend.shape, divisor.shape)
+        count = shape.numel()
+        parts = chunks(count, count * _BYTES_FOR_AN_ELEMENT, 10 * count * dividend.itemsize)
+        if len(parts) < 2:
+            return divide(dividend, divisor)
+        operands = [each.expand(shape).reshape(-1) if each.dim() else each for each in (dividend, divisor)]
+        results = [divide(*(each[part] if each.dim() else each for each in operands)) for part in parts]
+        return torch.cat(results).view(shape)
+
+    return chunked
+
+
+@_in_chunks
 def remainder(dividend: Tensor, divisor: Tensor) -> Tensor:
     """With the dividend's sign, as `fmod` has it. `4 ** gap` is taken modulo the divisor, by squaring twice."""
     operands = _Operands(dividend, divisor)
@@ -88,6 +109,7 @@ def remainder(dividend: Tensor, divisor: Tensor) -> Tensor:
     return torch.where(operands.is_smaller, dividend, where(operands.is_divided, rest, math.nan))
 
 
+@_in_chunks
 def floored(dividend: Tensor, divisor: Tensor) -> Tensor:
     """The floor of the exact quotient."""
     operands, estimate = _Operands(dividend, divisor), dividend / divisor
@@ -98,6 +120,7 @@ def floored(dividend: Tensor, divisor: Tensor) -> Tensor:
     return torch.where(is_known, whole.mul_(operands.sign), torch.where(operands.is_smaller, small, estimate))
 
 
+@_in_chunks
 def truncated(dividend: Tensor, divisor: Tensor) -> Tensor:
     """The correctly rounded quotient, without its fraction. So 1 / 0.1 gives 10, although 0.1 is a little more."""
     operands, estimate = _Operands(dividend, divisor), dividend / divisor

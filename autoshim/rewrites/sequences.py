@@ -40,6 +40,7 @@ def _lstm_backward(grads: Any, inputs: Tensor, hidden: Tensor, weight: Tensor, b
     i, f, g, o, squashed = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid(), after[1].tanh()
     slopes = [g * (i - i * i), before[1] * (f - f * f), i - i * g * g, squashed * (o - o * o)]
     steps = (*grads, o - o * squashed * squashed, f, torch.stack(slopes, 2))
+    del i, g, o, squashed, slopes
     is_output_gate = (arange(4, inputs, torch.float32) == 3).view(4, 1)
     of_h, of_c, of_gates = constant(0, inputs), constant(0, inputs), []
     for from_h, from_c, through_h, forget, slope in reversed(

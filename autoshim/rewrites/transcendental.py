@@ -93,22 +93,21 @@ def expm1(tensor: Tensor) -> Tensor:
     return torch.where(x.abs() < constant(0.03, x), polynomial(x, (1, 1 / 2, 1 / 6)).mul_(x), x.exp().add_(-1))
 
 
-def _with_log1p_series(x: Tensor, elsewhere: Tensor, unit: float = 1) -> Tensor:
-    """`log1p(x) / unit` near 0, by the series of 2 atanh(x / (2 + x))."""
-    ratio = x / (x + 2)
-    series = polynomial(ratio * ratio, (2 / unit, 2 / 3 / unit)).mul_(ratio)
-    return torch.where(x.abs() < constant(0.06, x), series, elsewhere)
+def _log1p_series(x: Tensor, unit: float = 1) -> tuple[Tensor, Tensor]:
+    """Where `x` is near 0, and `log1p(x) / unit` there, by the series of 2 atanh(x / (2 + x))."""
+    is_near, ratio = x.abs() < constant(0.06, x), x / (x + 2)
+    return is_near, (ratio * ratio).mul_(2 / 3 / unit).add_(2 / unit).mul_(ratio)
 
 
 @implements("log1p")
 def log1p(tensor: Tensor) -> Tensor:
     x = single(tensor)
-    return _with_log1p_series(x, (x + 1).log_())
+    return torch.where(*_log1p_series(x), (x + 1).log_())
 
 
 def _logarithm(name: str, base: float, tensor: Tensor) -> Tensor:
     x = single(tensor)
-    return _with_log1p_series(x + -1, natively(name, x), math.log(base))
+    return torch.where(*_log1p_series(x + -1, math.log(base)), natively(name, x))
 
 
 for _name, _base in (("log", math.e), ("log2", 2), ("log10", 10)):
@@ -152,8 +151,7 @@ def _with_asymptote(size: Tensor, nearer: Tensor) -> Tensor:
 @implements("asinh")
 def asinh(tensor: Tensor) -> Tensor:
     x = single(tensor)
-    size = x.abs()
-    result = _with_asymptote(size, (x * x).add_(1).sqrt_().add_(size).log_()).mul_(x.sign())
+    result = _with_asymptote(x.abs(), (x * x).add_(1).sqrt_().add_(x.abs()).log_()).mul_(x.sign())
     return _with_odd_series(x, 0.15, (1, -1 / 6, 3 / 40), result)
 
 

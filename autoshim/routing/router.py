@@ -65,6 +65,7 @@ class Router:
         routes, last_step = [each.route for each in candidates], Step(op.family, "cpu", rule)
         note = candidates[-1].note and f"{rule.reason} {candidates[-1].note}"
         kernels: dict[str, Kernel] = {}
+        has_new_outs, in_place_form = call.has_new_outs, call.in_place_form
 
         def serve(reroute: Reroute, args: Args, kwargs: Kwargs) -> tuple[str, Any]:
             steps = reroute.steps
@@ -75,7 +76,9 @@ class Router:
                 steps.append(step)
                 try:
                     if route not in kernels:
-                        kernels[route] = _plan_on_device(Call(backend, op, args, kwargs), candidate)
+                        first = Call(backend, op, args, kwargs)
+                        first.has_new_outs, first.in_place_form = has_new_outs, in_place_form
+                        kernels[route] = _plan_on_device(first, candidate)
                     return route, kernels[route](*args, **kwargs)
                 except (Unservable, NotImplementedError) as error:
                     if retry.is_the_programs(error, backend):

@@ -156,6 +156,11 @@ def _unsampled():
     for name, gates, state in (("lstm", 4, [x[None], x[None]]), ("gru", 3, x[None])):
         weights = [rand(gates * 4, 2), rand(gates * 4, 4, seed=1)]
         yield f"{name}.input", (rand(5, 3, 2), state, weights, False, 1, 0.0, False, False, False), {}
+    yield "silu_", (x.half(),), {}
+    yield "silu", (x.half(),), {}
+    yield "sub_.Tensor", (x, x * x), {}
+    yield "addcmul_", (x, x * 2, x[0] * x[1]), {}
+    yield "add_.Tensor", (torch.tensor([2**40, 3]), 1), {}
     yield "leaky_relu_backward", (x, x.round(), 0.2, False), {}
     yield "clamp_min", (x, 0.2), {}
     yield "clamp_max", (x, 0.2), {}

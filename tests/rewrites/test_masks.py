@@ -38,6 +38,7 @@ def test_a_selection_and_its_gradient_are_the_cpus(name, mask, device, shimmed):
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_the_values_stay_on_the_device(name, device, shimmed):
     x, mask = rand(4, 6, 1000).to(device).requires_grad_(), MASKS["some"].to(device)
+    mask.cpu()  # It reads the index checks that earlier tests have queued.
     with device_traffic() as traffic, autoshim.profile(max_cpu_calls=0):
         SELECTIONS[name](x, mask).sum().backward()
     assert traffic["device_to_host_bytes"] == 4 * traffic["device_to_host_copies"]

@@ -94,7 +94,7 @@ def test_sampling_gives_the_cpus_tokens_and_reads_a_few_bytes(device):
             tokens = sample(on_device)
         torch.manual_seed(seed)
         assert tokens.tolist() == sample(logits).tolist()
-        assert traffic["device_to_host_bytes"] <= 4
+        assert traffic["device_to_host_bytes"] <= 8  # A flag for the weights, and one for `scatter`'s indices.
 
 
 @pytest.mark.parametrize("weights", [[0.0, 0.0], [1.0, -0.5], [1.0, torch.nan], [1.0, torch.inf]])

@@ -213,14 +213,6 @@ def relu(tensor: Tensor) -> Tensor:
     return _relu(tensor, out=empty(shape, dtype, device))
 
 
-def relu_by_selection(tensor: Tensor) -> Tensor:
-    """Two passes, which keep NaN."""
-    shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
-    bound = zero(dtype, device)
-    is_negative = _less(tensor, bound, out=empty(shape, torch.bool, device))
-    return _where(is_negative, bound, tensor, out=empty(shape, dtype, device))
-
-
 @functools.cache
 @door.constant
 def zero(dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -75,7 +75,13 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     heeds_strides = op.is_pointwise and not op.family.endswith("_backward") and op.family not in _IGNORING_STRIDES
     many, first = len(op.returned) > 1, arguments[names[0]]
     # A kernel that has an in-place form can write over its first operand, unless it compares bools.
+    # `mul_` by a number puts that operand second.
     rereads = first.dtype == torch.bool and op.family in _COMPARISONS
+    overwritable = () if rereads else (0, 1) if op.family == "mul" else (0,)
+
+    def is_overwritten(args: tuple[Any, ...], position: int, destination: Tensor) -> bool:
+        is_allowed = args[position] is destination and position in overwritable
+        return not is_allowed and shares_a_buffer(args[position], destination)
 
     def into_a_new_tensor(*args: Any, **kwargs: Any) -> Any:
         destination, written = kwargs[names[0]], inner(*args, **kwargs)
@@ -91,7 +97,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
                 _size_outputs(op, args, kwargs)
             if _is_writable(wanted, heeds_strides):
                 for position in read:
-                    if (position or args[0] is not wanted or rereads) and shares_a_buffer(args[position], wanted):
+                    if is_overwritten(args, position, wanted):
                         args = _with(args, position, copying.packed(args[position], args[position].dtype))
             elif isinstance(slot, str):
                 given = kwargs[slot] = native.empty(wanted.shape, wanted.dtype, wanted.device)
@@ -111,7 +117,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     def in_place(*args: Any, **kwargs: Any) -> Any:
         destination = kwargs[names[0]] if op.outs else args[0]
         for position in read:
-            if (position or args[0] is not destination or rereads) and shares_a_buffer(args[position], destination):
+            if is_overwritten(args, position, destination):
                 return kernel(*args, **kwargs)
         written = inner(*args, **kwargs)
         if written is not destination or aliasing.has_windows():

@@ -13,7 +13,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import door, observing
 from autoshim._torch.dispatch import Kernel
-from autoshim.dispatch.reroute import this_thread
+from autoshim.dispatch.reroute import Step, this_thread
 from autoshim.ops.call import Call
 from autoshim.patches.indices import bounds
 from autoshim.patches.indices.pending import PendingChecks
@@ -70,6 +70,12 @@ def install(installation: Installation) -> None:
 def _is_the_programs_call() -> bool:
     """False for the indices that a formula computes, and for those that autograd has saved from a checked call."""
     reroute = this_thread.reroute
-    if reroute is not None and any(step.route != "in pieces" for step in reroute.steps):
+    if reroute is not None and not all(map(_passes_indices_on, reroute.steps)):
         return False
     return not observing.is_in_backward() or sites.site_of(sys._getframe()) is not None
+
+
+def _passes_indices_on(step: Step) -> bool:
+    """A split call does, and so does a stand-in's indexing formula, which is the only rewrite under a cast rule."""
+    is_for_a_stand_in = step.route == "rewrite" and getattr(step.rule, "route", None) == "cast"
+    return step.route == "in pieces" or (is_for_a_stand_in and step.family in bounds.FAMILIES)

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
-from autoshim.dispatch.reroute import unreported
+from autoshim.dispatch.reroute import natively, unreported
 from autoshim.errors import DeviceIndexError
 from autoshim.patches.indices.bounds import Bounds
+from autoshim.rewrites.basics import constant, where
 
 # Past either limit the copies are reduced to flags, since a program may never read anything back.
 _MAX_COPIES = 64
 _MAX_ELEMENTS = 1 << 20
+_MAX_COPIED = 1 << 14  # Of a longer index, only the extremes are kept.
 _MAX_FLAGS = 16
 _MAX_MESSAGES = 8
 _EXACT_IN_FLOAT32 = 2**22  # With room for half of a sum of two such numbers.
@@ -47,6 +49,8 @@ class PendingChecks:
             queue = self._queues[index.device]
             if 0 in index.stride():  # `gather` and `scatter` are often given an expanded index.
                 index = index[tuple(slice(None if step else 1) for step in index.stride())]
+            if index.numel() > _MAX_COPIED and bounds.ignored is None and bounds.high < _EXACT_IN_FLOAT32:
+                index = _extremes(index)
             for values, limits in _in_float32(index, bounds):
                 queue.copies[limits].append(values.view(-1))
                 queue.count, queue.elements = queue.count + 1, queue.elements + values.numel()
@@ -76,6 +80,12 @@ class PendingChecks:
             yield
 
 
+def _extremes(index: Tensor) -> Tensor:
+    """The least and the greatest. Backends' own kernels are right for int32, and for floats without NaN."""
+    values = (index if index.dtype == torch.int32 else index.float()).reshape(-1)
+    return torch.stack([natively("min", values), natively("max", values)])
+
+
 def _in_float32(index: Tensor, bounds: Bounds) -> list[tuple[Tensor, Bounds]]:
     """Copies that are within their bounds just if the indices are. Backends compare floats best."""
 
@@ -96,22 +106,24 @@ def _reduce(queue: _Queue) -> None:
     """Replace the copies with a flag for each set of bounds."""
     for (low, high, message, ignored), copies in queue.copies.items():
         values = _joined(copies)
-        is_outside = (values + -(low + high) / 2).abs() > (high - low) / 2
+        distances = (values + -(low + high) / 2).abs_()
         if ignored is not None:
-            is_outside &= values != ignored
-        queue.flags.append((_flag(is_outside.float()), [message]))
+            distances = where(values == ignored, 0, distances)
+        queue.flags.append((_flag(distances, (high - low) / 2), [message]))
     queue.copies.clear()
     queue.count = queue.elements = 0
     if len(queue.flags) > _MAX_FLAGS:
         flags, messages = zip(*queue.flags, strict=True)
         distinct = list(dict.fromkeys(message for each in messages for message in each))
         kept = distinct if len(distinct) <= _MAX_MESSAGES else ["an index is out of bounds"]
-        queue.flags = [(_flag(_joined(list(flags))), kept)]
+        queue.flags = [(_flag(_joined(list(flags)), 0), kept)]
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:
     return torch.cat(vectors) if vectors[1:] else vectors[0]
 
 
-def _flag(failures: Tensor) -> Tensor:
-    return failures.sum(0, keepdim=True).sign() * _FAILED
+def _flag(values: Tensor, limit: float) -> Tensor:
+    """Whether any value is past the limit."""
+    greatest = natively("max", values).view(1) if len(values) > 1 else values
+    return where(greatest > limit, constant(_FAILED, values), 0)

@@ -41,7 +41,7 @@ def result_dtypes(call: Call) -> Dtypes:
     if op.name in families.DEVICE_ONLY:  # PyTorch has checked the call, and their meta kernels fail without a bias.
         return ()
     # On meta tensors these run every step in Python, or need data. Their formulas check and cast.
-    if op.family in ("lstm", "gru", "istft"):
+    if op.family in ("lstm", "gru", "istft", "scaled_dot_product_attention") or op.name == "torchvision::nms":
         return ()
     if op.family in ("native_layer_norm", "native_batch_norm") and len({tensor.dtype for tensor in call.inputs}) == 1:
         return (call.inputs[0].dtype,) * 3  # The meta kernel gives CUDA's float32 statistics, and not the CPU's.

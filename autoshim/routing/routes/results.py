@@ -24,13 +24,23 @@ def through_functional(call: Call, functional: Kernel) -> Kernel:
     op, accumulation = call.op, call.accumulation
     if not op.outs and not op.is_in_place:
         return functional
+    may_replace = call.has_new_outs and len(op.outs) == 1
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         written = [kwargs.pop(name) for name in op.outs] or args[:1]
-        deliver(tensors_in(written), tensors_in([functional(*args, **kwargs | accumulation)]), may_resize=bool(op.outs))
+        result = functional(*args, **kwargs | accumulation)
+        if may_replace and _stands_for(result, written[0]):
+            return result
+        deliver(tensors_in(written), tensors_in([result]), may_resize=bool(op.outs))
         return None if not op.returned else tuple(written) if len(written) > 1 else written[0]
 
     return kernel
+
+
+def _stands_for(result: Tensor, out: Tensor) -> bool:
+    """Whether a result can be returned in place of a new `out=` tensor, which saves copying it there."""
+    is_alike = (type(result), result.dtype, result.shape) == (type(out), out.dtype, out.shape)
+    return is_alike and result.device == out.device and result.is_contiguous() and out.is_contiguous()
 
 
 def into_outs(call: Call) -> Any:

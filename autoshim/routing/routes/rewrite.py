@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autoshim import rewrites
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.implementations import Implementation
 from autoshim.errors import Unservable
@@ -20,6 +21,8 @@ from autoshim.routing.routes import empties, meta, results
 def plan(call: Call, formulas: Sequence[Implementation]) -> Kernel:
     """A formula for the call's own overload serves it directly. One for the functional variant serves any variant."""
     op, functional, is_empty = call.op, call.as_functional(), call.has_empty_operand
+    if call.in_place_form and not is_empty and (in_place := _in_place(call, call.in_place_form)):
+        return in_place
     direct = None if functional is call or is_empty else _as_one_kernel(op, formulas)
     if direct is not None and op.outs:  # A factory, whose formula learns its dtype and device from `out=`.
         return functools.partial(_into_out, direct)
@@ -31,6 +34,16 @@ def plan(call: Call, formulas: Sequence[Implementation]) -> Kernel:
     if (compute := empties.plan(functional) if is_empty else _as_one_kernel(functional.op, formulas)) is None:
         raise Unservable
     return results.through_functional(call, meta.in_result_dtypes(functional, compute))
+
+
+def _in_place(call: Call, op: Op) -> Kernel | None:
+    """For an `out=` call that stands for an in-place one, the formula of that form, which needs no copy."""
+    arguments = {name: value for name, value in call.arguments.items() if name not in call.op.outs}
+    formula = _as_one_kernel(op, rewrites.find(Call(call.backend, op, (), arguments)))
+    if formula is None:
+        return None
+    (out,) = call.op.outs
+    return lambda *args, **kwargs: formula(*args, **{name: value for name, value in kwargs.items() if name != out})
 
 
 def _into_out(formula: Kernel, /, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:

@@ -109,6 +109,7 @@ FAULTS = {
     "sort with a NaN": (lambda x: (x.sort(), x.topk(2), x.argmax()), torch.tensor([3.0, math.nan, 1.0, 2.0])),
     "add of int64 with alpha": (lambda x: x.add(x, alpha=3), BIG),
     "int64 plus a number": (lambda x: x + 1, BIG),
+    "int64 times a number": (lambda x: x * 3, BIG),
     "bools and a host scalar": (lambda x: (x & True, x | False, x ^ True), rand(6, dtype=torch.bool)),
     "arange past 2**24": (lambda x: torch.arange(2**40, 2**40 + 3, device=x.device), rand(1)),
     "arange to a fraction": (lambda x: torch.arange(3.1, dtype=torch.int64, device=x.device), rand(1)),
@@ -147,7 +148,7 @@ FAULTS = {
     "istft": (lambda x, w: torch.istft(torch.view_as_complex(x), 8, 2, window=w), rand(5, 6, 2), rand(8).abs() + 1),
     "linspace into an empty tensor": (lambda out: torch.linspace(0, 1, 5, out=out), rand(0)),
     "triu of infinities": (lambda x: x.triu(1), torch.full((3, 3), -math.inf)),
-    "layer_norm over one element": (lambda x, w: F.layer_norm(x, [1], w), rand(9, 1) * 9, rand(1) * 9),
+    "layer_norm over one element": (lambda x, w: F.layer_norm(x, [1], w) * 1e6, rand(1) * 9, rand(1) * 9),
     "layer_norm with no weight": trained(lambda x: F.layer_norm(x, [4]), leaf(3, 4)),
     "baddbmm that ignores its addend": (
         lambda a, x: torch.baddbmm(a, x, x, beta=0),

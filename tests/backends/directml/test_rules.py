@@ -33,8 +33,8 @@ def test_a_fault_is_mended_and_leaves_the_device_only_where_its_rule_says(name, 
     assert bytes_to_host == sum(row.bytes_to_host for row in rows)
 
 
-#: Its fault needs gigabytes, and is shown in dry mode by `tests/routing/test_large_work.py`.
-DRY = {"large_scores": True}
+#: One rule's fault needs gigabytes: `tests/routing/test_large_work.py`. `test_forms.py` counts the other's kernels.
+ATTENTION = "scaled_dot_product_attention"
 #: Their fault needs `SOFTDML_COARSE_SINE=1`, under which `make test` runs `tests/rewrites/test_magnitudes.py`.
 COARSE = ["cos", "sin", "sinc", "tan"]
 
@@ -46,7 +46,7 @@ def shipped_rules():
 def test_every_rule_has_a_fault(device):
     used = {row.rule for fault in FAULTS.values() for row in rows_and_host_bytes(device, *fault)[0]}
     unused = [rule.table for rule in shipped_rules() if rule.source not in used and rule.route != "native"]
-    assert [table for table in unused if table.get("when") != DRY and table["op"] != COARSE] == []
+    assert [table for table in unused if table["op"] not in (ATTENTION, COARSE)] == []
 
 
 def test_every_fault_goes_wrong_on_the_bare_backend():

@@ -39,12 +39,14 @@ def views_are_hooked():
 
 def test_a_steady_step_passes_one_hook_for_each_op_that_computes(hooks_passed, device):
     step = overhead.trainer(device, "mse_loss", torch.nn.Sigmoid)
-    for _ in range(2):
+    for _ in range(5):
         step()
     hooks_passed.clear()
     with autoshim.profile() as profile:
         step()
-    assert len(hooks_passed) == profile.report.device_calls == 16
+    # `linear` has a hook for recording, and SGD's four updates each launch two kernels.
+    assert len([name for name in hooks_passed if name != "aten::linear"]) == 16, hooks_passed
+    assert profile.report.device_calls == 20
 
 
 def test_a_step_on_the_cpu_passes_no_hook(hooks_passed):

@@ -2,52 +2,99 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from autoshim.backends.directml import copying, native
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
+from autoshim.errors import Unservable
 from autoshim.ops.call import Call
-from autoshim.rewrites.basics import flatten_around
-from autoshim.rewrites.normalization import training_batch_norm
-
-_packer = functools.lru_cache(maxsize=256)(copying.packer)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Between float16 and float32, past the hooks: a diffusion model has a hundred norms, and the host is its limit."""
-    if type(tensor) in (Tensor, Parameter) and not tensor.is_cpu and tensor.numel():
-        return _packer(tensor.shape, tensor.dtype, dtype, tensor.device)(tensor)
-    return tensor.to(dtype)
+from autoshim.rewrites.basics import flatten_around, upcast
+from autoshim.rewrites.normalization import moments, update_running_statistics
+from autoshim.rewrites.tables import table
 
 
 def _upcast_all(*arguments: Any) -> list[Any]:
-    return [_cast(x, torch.float32) if isinstance(x, Tensor) and x.dtype == torch.float16 else x for x in arguments]
+    return [upcast(each) if isinstance(each, Tensor) else each for each in arguments]
 
 
 def _is_half(call: Call) -> bool:
-    return call.arguments["input"].dtype == torch.float16 and call.rank < native.MAX_RANK
+    """float16 throughout"""
+    return {each.dtype for each in call.inputs} == {torch.float16}
 
 
-def _in_float32(name: str, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_cast(each, torch.float16) for each in natively(name, *_upcast_all(*arguments)))
+def _filled(value: float, count: int) -> Tensor:
+    return torch.full((count,), value, dtype=torch.float32, device="cpu")
 
 
-for _name in ("native_group_norm", "native_layer_norm"):
-    implements(_name, when=_is_half, backend="directml")(functools.partial(_in_float32, _name))
+def _normalized(centred: Tensor, weight: Tensor | None, bias: Tensor | None, variance: Tensor, eps: float) -> Tensor:
+    """Divide, scale and shift along the middle of three axes. Batch norm's kernel for inference does it in one pass."""
+    zeros = table(variance, _filled, 0.0, len(variance))
+    return torch.native_batch_norm(centred, weight, bias, zeros, variance, False, 0.0, eps)[0]
 
 
-def _trains_in_half(call: Call) -> bool:
-    return call.arguments["training"] and call.arguments["input"].dtype == torch.float16
+# A form in float16 alone would lose digits for a large mean, and overflow for a large deviation. So these work on one
+# float32 copy, and round once.
 
 
-# It works on one float32 copy of the input, where the kernel would hold four.
-implements("native_batch_norm", when=_trains_in_half, backend="directml")(training_batch_norm)
+@implements("native_layer_norm", when=_is_half, backend="directml")
+def layer_norm(
+    x: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    count, width = len(normalized_shape), math.prod(normalized_shape)
+    shapes = {x.shape[-count:], *(each.shape for each in (weight, bias) if each is not None)}
+    if shapes != {tuple(normalized_shape)}:
+        raise Unservable("the shapes do not match")
+    normal, mean, rstd = torch.native_layer_norm(_widened(x).view(-1, width), [width], None, None, eps)
+    shape = (*x.shape[:-count], *[1] * count)
+    if weight is not None or bias is not None:
+        weight, bias = (each if each is None else _widened(each).view(width) for each in (weight, bias))
+        normal = _normalized(normal.view(-1, width, 1), weight, bias, table(normal, _filled, 1.0, width), 0.0)
+    return normal.view(x.shape), mean.view(shape), rstd.view(shape)
+
+
+@implements("native_group_norm", when=_is_half, backend="directml")
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each channel of each image is given to batch norm as a channel of its own."""
+    centred = _widened(x).view(batch, groups, -1)
+    mean = centred.mean(2, keepdim=True)
+    length = torch.linalg.vector_norm(centred.sub_(mean), 2, 2, keepdim=True)
+    squares, share, count = length.mul_(length), groups / (channels * area), batch * channels
+    variance = (squares.expand(-1, -1, channels // groups) * share).reshape(count)
+    weight, bias = (each if each is None else _widened(each.expand(batch, -1)).view(count) for each in (weight, bias))
+    result = _normalized(centred.view(1, count, area), weight, bias, variance, eps)
+    return result.view(x.shape), mean.view(batch, groups), (squares * share).add_(eps).rsqrt_().view(batch, groups)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.float32, memory_format=torch.contiguous_format)
+
+
+def _trains(call: Call) -> bool:
+    """training in float16 or float32, with more than one channel"""
+    x = call.arguments["input"]
+    is_held = x.dtype in (torch.float16, torch.float32) and call.arguments["training"] and x.dim() > 1
+    return is_held and 1 < x.shape[1] < x.numel() and all(each.shape == x.shape[1:2] for each in call.inputs[1:])
+
+
+@implements("native_batch_norm", when=_trains, backend="directml", reason="Avoids half of its kernels and passes.")
+def train_batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics_then_settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    *running, _, momentum, eps = statistics_then_settings
+    rows = flatten_around(x, 1)
+    centred, mean, variance = moments(rows, [0, 2])
+    mean, variance = mean.view(-1), variance.view(-1)
+    weight, bias = _upcast_all(weight, bias)
+    result = _normalized(centred, weight, bias, variance, eps)
+    rstd = (variance + eps).rsqrt_()
+    update_running_statistics(running, mean, variance, rows.numel() // len(mean), momentum)
+    return result.view(x.shape), mean, rstd
 
 
 @implements("native_batch_norm", backend="directml")

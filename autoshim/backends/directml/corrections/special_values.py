@@ -7,20 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from autoshim.backends.directml import native
-from autoshim.backends.directml.records import is_native
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
 from autoshim.rewrites import arithmetic
-from autoshim.rewrites.basics import Operand, clamp_min, is_floating, where
-
-
-@implements("relu", when=is_floating, backend="directml")
-def relu(tensor: Tensor) -> Tensor:
-    """Past the hooks where it can be, since most training steps have many."""
-    is_plain = is_native(tensor) and tensor.dim() < native.MAX_RANK and tensor.numel() and tensor.is_contiguous()
-    return native.relu_by_selection(tensor) if is_plain and tensor.itemsize < 8 else clamp_min(tensor, 0)
+from autoshim.rewrites.basics import Operand, clamp_min, where
 
 
 @implements("hardsigmoid", backend="directml")
@@ -39,7 +30,7 @@ def power_of_one(base: float, exponent: Tensor) -> Tensor:
 def log_softmax(tensor: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """For a line with NaN or infinity, the kernel gives NaN in that place alone. Other results are at most 0."""
     result = natively("_log_softmax", tensor, dim, half_to_float)
-    return result.add_(relu(result.sum(dim, keepdim=True)))
+    return result.add_(clamp_min(result.sum(dim, keepdim=True), 0))
 
 
 def _may_add_to_a_float16_mask(call: Call) -> bool:

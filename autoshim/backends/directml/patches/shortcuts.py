@@ -45,7 +45,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
     dim = call.arguments["dim"] % call.rank if op.family == "cat" and call.rank else None
     allocate: Callable[[], Tensor] | None = None
     write: Kernel | None = None
-    calls = 0
+    calls, in_place_form = 0, call.op
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         if write is None:
@@ -64,7 +64,9 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
                 if result.numel() and not result.is_cpu:
                     direct = Call(backend, op, args if dim is None else (args[0], dim), kwargs | {out: result})
                     direct.has_fitting_outs, direct.has_new_outs = True, not is_in_place
-                    if not is_in_place:
+                    if is_in_place:
+                        direct.in_place_form = in_place_form
+                    else:
                         allocate = native.allocator(result.shape, result.stride(), result.dtype, result.device)
                     write = installation.plan(direct, functools.partial(hooks.backend_kernel, backend.key))
         return result

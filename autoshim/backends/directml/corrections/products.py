@@ -1,0 +1,104 @@
+"""Batched products and attention. DirectML's `bmm` takes a kernel for each matrix, and its `baddbmm` one for all."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from autoshim.dispatch.implementations import implements
+from autoshim.errors import Unservable
+from autoshim.ops.call import Call, broadcast_sizes
+from autoshim.policy.conditions import FLAGS
+from autoshim.rewrites import attention
+from autoshim.rewrites.basics import constant
+
+_HELD = (torch.float16, torch.float32)
+
+
+def _is_a_batch_of_matrices(call: Call) -> bool:
+    """a batch of float matrices, neither of which is a vector"""
+    first, second = call.arguments["self"], call.arguments["mat2"]
+    is_valid = first.dim() == second.dim() == 3 and first.dtype == second.dtype
+    return is_valid and first.dtype in _HELD and min(*first.shape[:2], second.shape[2]) > 1
+
+
+@implements("bmm", when=_is_a_batch_of_matrices, backend="directml", reason="Avoids a kernel for each matrix.")
+def batched_product(first: Tensor, second: Tensor) -> Tensor:
+    return torch.baddbmm(constant(0, first), first, second)
+
+
+def _is_inference(call: Call) -> bool:
+    """no gradient and no dropout"""
+    return not call.needs_grad and not call.arguments["dropout_p"] and not call.has_empty_operand
+
+
+def _is_short_inference(call: Call) -> bool:
+    """no gradient and no dropout, with scores that fit"""
+    return _is_inference(call) and not FLAGS["large_scores"](call)
+
+
+def _is_long_inference(call: Call) -> bool:
+    """no gradient and no dropout, with scores too large to hold"""
+    return _is_inference(call) and FLAGS["large_scores"](call)
+
+
+def _stacked(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """The matrices along one axis. It is a view if the strides allow."""
+    matrix = tensor.shape[-2:]
+    return (tensor if tensor.shape[:-2] == batch else tensor.expand(*batch, *matrix)).reshape(-1, *matrix)
+
+
+def _addend(mask: Tensor, batch: tuple[int, ...], query: Tensor) -> Tensor:
+    """An additive mask in a shape that broadcasts to the stacked scores."""
+    mask = mask.to(query.dtype).view(1, -1) if mask.dim() < 2 else mask.to(query.dtype)
+    return mask.view(mask.shape[-2:]) if math.prod(mask.shape[:-2]) == 1 else _stacked(mask, batch)
+
+
+def _scores(addend: Tensor | None, query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """The product is scaled before it is rounded, so float16 overflows only if a score does."""
+    # For a single matrix, DirectML adds in a second kernel, which rounds `finfo.min` plus a score to -inf.
+    if addend is None or len(query) > 1:
+        return torch.baddbmm(constant(0, query) if addend is None else addend, query, key, alpha=scale)
+    return _scores(None, query, key, scale).add_(addend)
+
+
+def attend(
+    is_sliced: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+) -> Tensor:
+    """The scale and the mask are applied by the first product. DirectML does not allow a softmax in place."""
+    attention.require_valid(query, key, value, mask, is_causal)
+    dtype, length, width = query.dtype, *query.shape[-2:]
+    batch = broadcast_sizes(each.shape[:-2] for each in (query, key, value))
+    if batch is None or width != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise Unservable("the shapes do not match")
+    shape = (*batch, length, key.shape[-2])
+    if mask is not None and broadcast_sizes([mask.shape, shape]) != shape:
+        raise Unservable("the mask does not suit the scores")
+    if dtype not in _HELD:  # A stand-in is then rounded once.
+        query, key, value = query.float(), key.float(), value.float()
+    queries, keys, values = _stacked(query, batch), _stacked(key, batch).transpose(1, 2), _stacked(value, batch)
+    factor = width**-0.5 if scale is None else scale
+
+    def of_rows(rows: range) -> Tensor:
+        added = attention.additive_mask(query, key, mask, is_causal, rows)
+        part = queries[:, rows.start : rows.stop] if len(rows) < length else queries
+        addend = added if added is None else _addend(added, batch, query)
+        return _scores(addend, part, keys, factor).softmax(2).bmm(values)
+
+    result = attention.in_slices(of_rows, query, key) if is_sliced else of_rows(range(length))
+    return result.view(*batch, length, -1).to(dtype)
+
+
+for _when, _is_sliced in ((_is_short_inference, False), (_is_long_inference, True)):
+    implements("scaled_dot_product_attention", when=_when, backend="directml")(functools.partial(attend, _is_sliced))
