@@ -20,6 +20,10 @@ StrPath = str | os.PathLike[str]
 
 T = TypeVar("T")
 
+PACKAGE = Path(__file__).parent
+#: A wheel has this folder inside the package, and a checkout has it beside.
+SHIPPED_POLICIES = PACKAGE / "policies" if (PACKAGE / "policies").is_dir() else PACKAGE.parent / "policies"
+
 _PAUSES = (0.01, 0.04, 0.15, 0.3, 0.5, 1, 1)  # Seconds between tries at a file that another program holds.
 _LINE_END = re.compile("\r\n?|\n")
 _BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xfe\xff\0"

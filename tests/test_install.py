@@ -44,6 +44,9 @@ def test_an_installed_copy_runs_the_demo_and_a_script_that_would_abort(source, t
         """,
     )
     (command,) = site.glob("bin/autoshim*")
+    assert python("--version", executable=command, **outside).stdout.split()[0] == "autoshim"
+    (entry_points,) = site.glob("autoshim-*.dist-info/entry_points.txt")
+    assert "pyinstaller40" in entry_points.read_text(encoding="utf-8")
     done = python("run", "--report", "cost.json", program, executable=command, **outside)
     assert done.stdout.split() == [os.fspath(site / "autoshim" / "__init__.py"), "2.0"], done.stderr
     rows = json.loads((tmp_path / "cost.json").read_text(encoding="utf-8"))["rows"]

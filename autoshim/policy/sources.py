@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from pathlib import Path
 
 from autoshim.backends.descriptors import DESCRIPTORS
 from autoshim.errors import PolicyError
-from autoshim.files import StrPath, policy_paths
+from autoshim.files import SHIPPED_POLICIES, StrPath, policy_paths
 from autoshim.policy.model import Policy
 from autoshim.policy.reader import parse, read
 
@@ -23,14 +22,11 @@ def load(paths: Iterable[StrPath] = (), builtin: bool = True, ambient: bool = Tr
 @functools.cache
 def shipped(backend: str | None = None) -> tuple[Policy, ...]:
     """All of them, or one backend's: `enable()` has no time to parse the others."""
-    package = Path(__file__).parents[1]
-    # The wheel carries the folder inside the package; a checkout has it beside.
-    folder = package / "policies" if (package / "policies").is_dir() else package.parent / "policies"
-    paths = [folder / file for name, file in _SHIPPED.items() if backend in (None, name)]
+    paths = [SHIPPED_POLICIES / file for name, file in _SHIPPED.items() if backend in (None, name)]
     for path in paths:
         if not path.is_file():
             raise PolicyError(
                 f"{path} is missing, and without its rules the backend would give wrong results. Install autoshim "
-                "again. A frozen application must bundle autoshim's data files."
+                "again. A frozen application must bundle autoshim's data files, as its hook for PyInstaller does."
             )
     return tuple(parse(path.read_text("utf-8"), path.name, shipped=True) for path in paths)
