@@ -25,7 +25,7 @@ from autoshim._torch import dispatch
 from autoshim.backends import descriptors, discovery
 from autoshim.backends.base import Backend
 from autoshim.errors import AutoshimError
-from autoshim.launch import cuda_requests
+from autoshim.launch import cuda_requests, stacks, windows
 from autoshim.launch.job import Job
 from autoshim.launch.saving import save_report
 from autoshim.policy import Policy, load
@@ -139,6 +139,8 @@ class Session:
             return
         self._diagnostics = settings.diagnostics or self._diagnostics
         self._trace_aborts()
+        if sys.platform == "win32" and torch.distributed.is_available():
+            patch(torch.distributed.TCPStore, "__init__", windows.store_without_libuv, self._undo)
         if settings.backports:  # First, so that the patches of `as_cuda` find what the backports add.
             backports.install(self._undo)
         for name in dict.fromkeys(settings.devices or ()):
@@ -161,7 +163,11 @@ class Session:
 
     def _trace_aborts(self) -> None:
         """A backend that aborts leaves one line of C++. Have Python add the stack of each thread."""
-        if not faulthandler.is_enabled():
+        if faulthandler.is_enabled():
+            return
+        if sys.platform == "win32":  # There it also dumps handled exceptions, so only `autoshim run` shows a dump.
+            stacks.keep(self.job.folder)
+        else:
             with suppress(OSError, RuntimeError, ValueError):  # A program with a window may have no stderr.
                 faulthandler.enable(2)  # By file descriptor, since a notebook replaces `sys.stderr`.
                 self._undo.callback(faulthandler.disable)

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -92,6 +94,15 @@ def python(*arguments, env=None, timeout=600, executable=sys.executable, **optio
         check=False,
         **options,
     )
+
+
+def torchrun(program, *options, **keywords):
+    """Run a program by the manual's own command for two processes, on a free port."""
+    manual = "".join(page.read_text(encoding="utf-8") for page in sorted((ROOT / "docs").glob("*.md")))
+    words = re.search(r"autoshim run (?:--as-cuda )?(-m torch\.distributed\.run .*?) train\.py", manual)[1].split()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        env = {"GLOO_SOCKET_IFNAME": "lo", "PET_MASTER_PORT": str(server.getsockname()[1])}
+    return python("-m", "autoshim", "run", *options, *words, program, env=env, timeout=240, **keywords)
 
 
 def embedded_python(folder, *lines):

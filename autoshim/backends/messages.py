@@ -24,6 +24,7 @@ class Message:
     advice: str = ""
     fatal: bool = False
     out_of_memory: bool = False
+    device_lost: bool = False
     text: Sequence[str] = ()
     hresult: Sequence[int] = ()
 

@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         status = ending.status
 
     hint = program.hint(job, ending, report)
-    if report is not None and (report.rows or not (status or hint)):  # "No call needed help" would mislead.
+    if report is not None and (report.rows or not (status or hint)):  # An empty report misleads after a failure.
         report.print(file=sys.stderr, full=args.full_report)
     if ending.crash and not args.learn:
         cure = f"To find the op, and rerun the program with a rule that avoids it:\n  {_debug(args)}"

@@ -19,22 +19,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from autoshim.launch import windows
+from autoshim.launch import stacks, windows
 from autoshim.launch.job import Job
 from autoshim.launch.startup import sitecustomize
 
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 _CRASHES = ("SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGKILL")
-_WINDOWS_CRASHES = {
-    0xC0000005: "an access violation",
-    0xC000001D: "an illegal instruction",
-    0xC0000094: "a division by zero",
-    0xC00000FD: "a stack overflow",
-    0xC0000374: "a corrupt heap",
-    0xC0000409: "an abort",
-    0x80000003: "a failed check",
-}
-_WINDOWS_ABORT = 3  # Where SIGABRT has a handler, such as that of faulthandler.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -43,19 +33,16 @@ class Ending:
     status: int  #: As `subprocess` gives it: negative for a signal.
     pid: int
     interrupted: bool = False  #: Whether someone asked the program to stop.
-    stderr: str = ""  #: The end of it, if it was kept.
-    asked_for_cuda: bool = False  #: And got none.
+    stderr: str = ""  #: The last part of the program's stderr, if `keep_stderr` was set.
+    asked_for_cuda: bool = False  #: Whether the program asked for CUDA and found none.
     is_abrupt: bool = False  #: Whether it is known to have ended without shutting down.
-    tracebacks: str = ""  #: Of the exceptions that ended any of its processes.
+    tracebacks: str = ""  #: The tracebacks of the uncaught exceptions in any of its processes.
 
     @property
     def crash(self) -> str | None:
         """What killed the process, if it neither exited nor was asked to stop."""
-        if self.status in _WINDOWS_CRASHES:
-            return f"{_WINDOWS_CRASHES[self.status]}, 0x{self.status:X}"
-        if self.status == _WINDOWS_ABORT and self.is_abrupt:
-            return f"an abort, exit status {self.status}"
-        return next((name for name in _CRASHES if getattr(signal, name, None) == -self.status), None)
+        by_signal = next((name for name in _CRASHES if getattr(signal, name, None) == -self.status), None)
+        return by_signal or windows.crash(self.status, self.is_abrupt)
 
 
 def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: int | None = None) -> Ending:
@@ -77,12 +64,14 @@ def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: in
         status = child.wait()
     if child.stderr is not None:
         copier.join(1)  # A process that the program left behind may hold the pipe open.
-    stderr = b"".join(chunks.copy()).decode("utf-8", "replace")
-    return Ending(status, child.pid, relay.heard, stderr, job.cuda_request.exists(), job.ended_abruptly, job.tracebacks)
+    if not job.record:  # Otherwise the supervisor explains the crash. In a plain run, only Windows leaves these files.
+        print(*stacks.read(Path(job.folder)).values(), sep="", end="", file=sys.stderr)
+    stderr, asked_for_cuda = b"".join(chunks.copy()).decode("utf-8", "replace"), job.cuda_request.exists()
+    return Ending(status, child.pid, relay.was_signalled, stderr, asked_for_cuda, job.ended_abruptly, job.tracebacks)
 
 
 def _python() -> list[str]:
-    """This Python, in such a way that it takes part in the job. Portable bundles start theirs with `-s`."""
+    """The command that starts this Python with the shim. It keeps `-s`, which portable bundles rely on."""
     bootstrap = [sitecustomize.BOOTSTRAP] if sitecustomize.needs_bootstrap(sys.executable) else []
     return [sys.executable, *["-s"] * sys.flags.no_user_site, *["-Xutf8"] * sys.flags.utf8_mode, *bootstrap]
 
@@ -100,7 +89,7 @@ def exit_status(status: int) -> int:
         import resource
 
         sys.stdout.flush()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the program's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core dump would overwrite the program's.
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
@@ -142,29 +131,29 @@ def _copy_to_stderr(pipe: IO[bytes], chunks: deque[bytes]) -> None:
 class _SignalRelay(contextlib.ExitStack):
     """Makes each signal reach the child exactly once, while this process lives on to report.
 
-    Ctrl-C goes to the whole process group, and `kill` to this process alone. A signal does not say which it was, so
-    an idle process in the group stands witness: if it survives, the child has not had the signal either.
+    Ctrl-C goes to the whole process group, and `kill` to this process alone. A handler cannot tell which it got, so we
+    keep an idle process in the group. If the signal does not kill that one, the child missed it too, and we forward it.
     """
 
     child: subprocess.Popen[bytes] | None = None
-    heard = False
+    was_signalled = False
 
     def __enter__(self) -> _SignalRelay:
-        self._witness = self.enter_context(_idle_process()) if sys.platform != "win32" else None
+        self._sentinel = self.enter_context(_idle_process()) if sys.platform != "win32" else None
         for number in (getattr(signal, name) for name in _RELAYED if hasattr(signal, name)):
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under `nohup`; the child inherits that.
                 self.callback(signal.signal, number, signal.signal(number, self._relay))
         return self
 
     def _relay(self, number: int, frame: object) -> None:
-        self.heard = True
+        self.was_signalled = True
         if self.child is None:
             raise KeyboardInterrupt
-        if self._witness is None:  # A Windows console tells all of its processes.
+        if self._sentinel is None:  # A Windows console sends the event to all of its processes.
             return
         try:
-            self._witness.wait(0.2)
-            self._witness = self.enter_context(_idle_process())
+            self._sentinel.wait(0.2)
+            self._sentinel = self.enter_context(_idle_process())
         except subprocess.TimeoutExpired:
             self.child.send_signal(number)
 

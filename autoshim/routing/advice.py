@@ -27,6 +27,11 @@ def is_out_of_memory(error: Exception, backend: Backend) -> bool:
     return message is not None and message.out_of_memory
 
 
+def is_device_lost(error: Exception, backend: Backend) -> bool:
+    message = known_message(error, backend)
+    return message is not None and message.device_lost
+
+
 def summary(error: Exception, backend: Backend) -> str:
     """An error on one line, with its meaning where that is known."""
     message = known_message(error, backend)

@@ -6,6 +6,7 @@ import pytest
 from support import posix_signals, python, script
 
 from autoshim.cli import main
+from autoshim.policy import reader
 
 pytestmark = pytest.mark.directml
 
@@ -105,6 +106,27 @@ def test_a_crash_in_a_child_gets_a_rule_to_paste_and_a_script_without_the_data(d
     source = (tmp_path / "bug.py").read_text(encoding="utf-8")
     assert "dies too, without autoshim" in said and source in said
     assert "argmax" in source and "123456" not in source
+
+
+FROZEN_NORM = """
+    def slope(place):
+        x = torch.arange(32.0).view(4, 8).sin().to(place).requires_grad_()
+        normed = torch.nn.LayerNorm(8).requires_grad_(False).to(place)(x)
+        normed.exp().sum().backward()
+        return (x.grad * 2).cpu()
+
+    torch.testing.assert_close(slope(device), slope("cpu"))
+"""
+
+
+def test_the_op_that_removes_the_device_is_named_and_mended_though_a_later_one_raises(debug, tmp_path):
+    status, said = debug(PRELUDE + FROZEN_NORM, "--learn", "rules.toml")
+    assert "the program lost the device in aten::native_layer_norm_backward" in said
+    found = sections(said)
+    assert "output_mask = [True, False, False]" in found["Arguments"] and found["Forward"].startswith("script.py:6")
+    assert status == 0 and "finished on run 2" in said
+    (rule,) = reader.read(tmp_path / "rules.toml").rules
+    assert rule.table["op"] == "aten::native_layer_norm_backward"
 
 
 def test_a_death_outside_any_op_blames_none_and_teaches_nothing(debug, tmp_path):

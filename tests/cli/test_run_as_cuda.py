@@ -5,7 +5,7 @@ import cuda_scripts
 import pytest
 import torch
 import zoo
-from support import LOOPBACK, ROOT, python, script
+from support import ROOT, python, script, torchrun
 
 from autoshim import Report
 from autoshim.cli import main
@@ -72,9 +72,7 @@ RANKS = """
 
 @pytest.mark.directml
 def test_two_nccl_ranks_share_the_device(tmp_path):
-    torchrun = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0".split()  # noqa: SIM905
-    command = "-m", "autoshim", "run", "--as-cuda=directml", *torchrun, "--local-addr=127.0.0.1"
-    finished = python(*command, script(tmp_path, RANKS), env=LOOPBACK, timeout=240)
+    finished = torchrun(script(tmp_path, RANKS), "--as-cuda")
     assert (finished.returncode, finished.stdout) == (0, "True 1.5\n" * 2), finished.stderr
 
 

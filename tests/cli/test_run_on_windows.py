@@ -103,6 +103,32 @@ def test_a_process_that_outlives_the_program_and_holds_its_costs_does_not_fail_t
     assert finished.returncode == 0, finished.stderr
 
 
+#: ctypes handles the exception and raises OSError. The first is one that COM raises in healthy programs.
+HANDLED = """
+    import contextlib, ctypes, os, sys, torch, torch_directml, autoshim
+    autoshim.enable()
+    torch.ones(2).to(torch_directml.device()).neg()
+    for code in (0x8001010D, 0xC0000005):
+        with contextlib.suppress(OSError):
+            ctypes.windll.kernel32.RaiseException(code, 0, 0, None)
+    os.abort() if sys.argv[1:] else sys.exit(1)
+"""
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize("command", [[], ["-m", "autoshim", "run"], ["-m", "autoshim", "debug"]])
+def test_a_handled_exception_is_no_crash(tmp_path, command):
+    finished = python(*command, script(tmp_path, HANDLED))
+    assert finished.returncode == 1 and "Traceback" not in finished.stderr
+    assert "fatal exception" not in finished.stderr and "died" not in finished.stderr
+
+
+@pytest.mark.windows
+def test_a_crash_after_a_handled_exception_shows_its_own_stack_alone(tmp_path):
+    said = python("-m", "autoshim", "run", script(tmp_path, HANDLED), "abort").stderr
+    assert "Fatal Python error: Aborted" in said and 'script.py", line 8' in said and "fatal exception" not in said
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "cp936"])
 def test_a_path_with_spaces_and_other_letters_survives_any_code_page(tmp_path, encoding):
     (folder := tmp_path / FOLDER).mkdir()

@@ -61,7 +61,9 @@ def test_uv_is_advised_only_where_there_is_no_pip(pip, start, monkeypatch):
 
 
 def test_setuptools_can_be_imported_after_a_command_is_advised():
-    done = python("-c", "from autoshim.diagnosis import versions; versions.pip_install('torch'); import setuptools")
+    done = python(
+        "-c", "from autoshim.diagnosis.commands import versions; versions.pip_install('torch'); import setuptools"
+    )
     assert done.returncode == 0, done.stderr
 
 

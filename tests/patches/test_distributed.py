@@ -7,20 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from reports_open import _group_of_one
-from support import LOOPBACK, python, rand
+from support import rand, torchrun
 from torch import nn
 
 import autoshim
 
 pytestmark = pytest.mark.usefixtures("out_of_tree")
 
-TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-
 
 def test_two_processes_under_torchrun_reach_the_cpus_weights(tmp_path):
     program = Path(__file__).with_name("two_processes.py")
-    command = "-m", "autoshim", "run", "--report", "report.json", *TORCHRUN, "--local-addr=127.0.0.1", program
-    finished = python(*command, cwd=tmp_path, env=LOOPBACK, timeout=240)
+    finished = torchrun(program, "--report", "report.json", cwd=tmp_path)
     assert (finished.returncode, finished.stdout) == (0, "same\n" * 2), finished.stderr
     rows = {row["op"]: row for row in json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))["rows"]}
     assert (rows["c10d::send"]["calls"], rows["c10d::send"]["bytes_to_host"]) == (2, 16)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoshim.diagnosis.crash import analysis, report, reproducer
-from autoshim.diagnosis.crash.analysis import Crash
+from autoshim.diagnosis.crash.analysis import DEVICE_LOST, Crash
 from autoshim.diagnosis.isolation.trial import Fault, Target
 from autoshim.diagnosis.learn.learner import Learner
 from autoshim.diagnosis.watching import findings
@@ -54,7 +54,8 @@ class Attempt:
         crash = self.crash
         if crash is None or not crash.calls or crash.was_killed:
             return None
-        return Fault(crash.culprit.call, "aborted", crash.message or crash.cause)
+        reason = f"{crash.cause} ({crash.message})" if crash.cause == DEVICE_LOST else crash.message or crash.cause
+        return Fault(crash.culprit.call, "aborted", reason)
 
     @property
     def faults(self) -> list[Fault]:
@@ -95,10 +96,11 @@ def advise(attempt: Attempt, offer_rule: bool) -> str | None:
         _say(_SEARCHING)
         if entries := Learner().entries([attempt.fatal], attempt.target):
             _say("To fix it, put this in autoshim.toml, or run again with --learn autoshim.toml:", *entries)
-    source = reproducer.script(attempt.fatal.call, attempt.backend)
+    is_lost = attempt.crash is not None and attempt.crash.cause == DEVICE_LOST
+    source = reproducer.script(attempt.fatal.call, attempt.backend, reads_back=is_lost)
     with progress.waiting("Checking the script"):
         status = reproducer.status_of(source)
-    if status in (0, 1, None):
+    if status in (0, None) or (status == 1 and not is_lost):
         note = "makes the same call. It survives here, so the data or an earlier op must matter"
     else:
         note = "dies too, without autoshim and without your data"

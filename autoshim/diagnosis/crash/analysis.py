@@ -10,17 +10,16 @@ from pathlib import Path
 
 from autoshim.diagnosis.crash import last_words, recorder
 from autoshim.diagnosis.crash.recorder import Entry, Recording
+from autoshim.launch import stacks
 from autoshim.launch.process import Ending
 from autoshim.reporting.sites import Site
 
-STACK_SUFFIX = ".stack"
-
-# faulthandler's dump, as CPython's Modules/faulthandler.c and Python/traceback.c write it. From Python 3.14 a thread's
+# faulthandler's dump, as CPython's Python/traceback.c writes it. From Python 3.14 a thread's
 # name follows its number. A frame whose line is unknown has "???" for it.
-_CAUSE = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (.*)", re.MULTILINE)
 _DYING_THREAD = re.compile(r"^Current thread 0x([0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in')
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")
+DEVICE_LOST = "lost the device"  #: The cause for a process that lives on, and can no longer use its device.
 _KILLS = ("SIGKILL", "SIGTERM")
 
 
@@ -29,7 +28,7 @@ class Crash:
     cause: str
     message: str  #: The backend's message, if it left one.
     in_child: bool  #: Whether it was a process that the program started.
-    calls: tuple[Entry, ...]  #: The dying thread's open calls, outermost first. None if it died outside any op.
+    calls: tuple[Entry, ...]  #: The dying thread's open calls, outermost first. Empty if it died outside any op.
     before: tuple[Entry, ...]  #: The last calls to return.
     elsewhere: tuple[Entry, ...]  #: What other threads were in the middle of.
     stack: tuple[Site, ...]  #: The dying thread's Python frames, innermost first.
@@ -45,26 +44,28 @@ class Crash:
 
 
 def examine(folder: Path, ending: Ending) -> Crash | None:
-    """The first of a job's processes to die, if any did."""
+    """The first of a job's processes to lose its device or to die, if any did."""
     recordings = recorder.read(folder)
-    paths = sorted(folder.glob(f"*{STACK_SUFFIX}"), key=lambda path: path.stat().st_mtime)
-    dumps = {int(path.stem): path.read_text("utf-8", "replace") for path in paths}
+    if losses := [each for each in recordings if each.lost]:
+        first = losses[0]
+        return Crash(DEVICE_LOST, first.lost, False, first.open, first.finished, elsewhere=(), stack=())
+    dumps = stacks.read(folder)
     cause = "SIGTERM" if ending.status == -signal.SIGTERM else ending.crash
-    # On Windows, an exception that someone went on to handle leaves a dump as well.
+    # On Windows, a process that handled an exception and was later terminated has a dump too.
     dead = [pid for pid, dump in dumps.items() if "Fatal Python error" in dump or (dump and ending.status)]
     if not dead and cause is None:
         return None
     # On Windows, a virtual environment's python.exe is not the process that runs the script.
     pid = dead[0] if dead else ending.pid if ending.pid in dumps else next(iter(dumps), ending.pid)
     # A program that sets up faulthandler for itself, as pytest does, sends the dump to stderr.
-    dump = dumps.get(pid) or (ending.stderr if ending.crash and _DYING_THREAD.search(ending.stderr) else "")
+    dump = dumps.get(pid) or (stacks.last_crash(ending.stderr) if ending.crash else "")
     threads = [recording for recording in recordings if recording.pid == pid]
     dying = _dying_thread(threads, dump)
     finished = [each.finished for each in threads if each.finished and each is not dying]
     in_child = pid != ending.pid and (ending.pid in dumps or cause is None)
     frames = _FRAME.findall(found[-1][1]) if (found := _DYING_THREAD.findall(dump)) else []
     return Crash(
-        cause=cause if cause and not in_child else "".join(_CAUSE.findall(dump)[-1:]).lower(),
+        cause=cause if cause and not in_child else stacks.cause(dump),
         message=last_words.fatal_message(ending.stderr),
         in_child=in_child,
         calls=dying.open if dying else (),
@@ -83,5 +84,5 @@ def _dying_thread(threads: list[Recording], dump: str) -> Recording | None:
 
 
 def _unescaped(path: str) -> str:
-    """faulthandler writes ASCII alone. A Windows path may look like one of its escapes."""
+    """Undo faulthandler's escapes of non-ASCII letters, unless the path exists: a backslash may be a separator."""
     return path if os.path.exists(path) else _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), path)

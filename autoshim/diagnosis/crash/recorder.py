@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
@@ -21,15 +23,17 @@ from autoshim.files import StrPath
 from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.reporting import mapped
+from autoshim.routing import advice
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
 
-# A result that has passed through Python can no longer be made a subclass, and `as_subclass` stands on these.
+# `as_subclass` calls these, and fails if a Python hook has already wrapped their result as a plain tensor.
 _UNHOOKABLE = ("alias", "detach")
 
 _SUFFIX = ".buffer"
 _MAX_DEPTH = 12
 _HISTORY = 8
+_LOSS_SLOT = _MAX_DEPTH + _HISTORY + 1  # After the ring. It holds the error by which a lost device showed.
 _SLOT_BYTES = 1 << 13
 _HEADER = struct.Struct("<QQQQd")  # Process, thread, open calls, finished calls, time of the last call.
 _SLOT_HEAD = struct.Struct("<?I")  # Whether the backend's own kernel got the call, and the length of its text.
@@ -54,16 +58,17 @@ class Recording:
     thread: int
     time: float
     open: tuple[Entry, ...]  #: The calls that had not returned, outermost first.
-    finished: tuple[Entry, ...]  #: The last outermost calls that had, oldest first.
+    finished: tuple[Entry, ...]  #: The last outermost calls that had returned, oldest first.
+    lost: str = ""  #: The backend's error, if the device was lost during the open calls. Nothing later is recorded.
 
 
 def culprit(calls: Sequence[Entry]) -> Entry:
     """Of a dying thread's open calls, the one to blame."""
-    # A view or a copy is only a step of the call that makes it, but an allocation dies of its own dtype.
+    # Views and copies are skipped in favour of their caller. Allocations are not: a dtype alone can be fatal.
     working = [i for i, entry in enumerate(calls) if not entry.op.is_memory_op or _allocates(entry.op)]
     blamed = working[-1] if working else len(calls) - 1
     if not calls[blamed].op.is_memory_op:
-        # A kernel answers for the calls that it makes. They may be nonsense, which a rule would only hide.
+        # Blame the outermost native kernel: its inner calls may be invalid, and a rule for those would hide that.
         blamed = next((i for i in working if calls[i].is_native), blamed)
     entry, caller = calls[blamed], calls[max(blamed - 1, 0)]
     return caller if entry.op.outs and not caller.op.outs and caller.op.label == entry.op.label else entry
@@ -77,9 +82,10 @@ class _Buffer:
     """A header, a slot for each open call, and a ring of slots. A slot is counted only once it is whole."""
 
     def __init__(self, folder: StrPath) -> None:
-        self._memory = mapped.create(folder, _SUFFIX, _start_of(_MAX_DEPTH + _HISTORY + 1))
+        self._memory = mapped.create(folder, _SUFFIX, _start_of(_LOSS_SLOT + 1))
         self._owner = os.getpid(), threading.get_ident()
         self._depth = self._finished = 0
+        self.is_paused = False
 
     def enter(self, text: bytes) -> None:
         self._write(min(self._depth, _MAX_DEPTH - 1), text)
@@ -90,11 +96,19 @@ class _Buffer:
         self._memory[_start_of(min(self._depth, _MAX_DEPTH) - 1)] = True
 
     def leave(self, text: bytes, is_notable: bool) -> None:
+        if self.is_paused:
+            return
         self._depth -= 1
         if is_notable and not self._depth:
             self._write(_ring_slot(self._finished), text)
             self._finished += 1
         self._publish()
+
+    def stop_at_loss(self, error: str) -> None:
+        """Keep the open calls as they are now, since every later call fails for the same reason."""
+        if not self.is_paused:
+            self._write(_LOSS_SLOT, error.encode("utf-8", "replace"))
+            self.is_paused = True
 
     def close(self) -> None:
         self._memory.close()
@@ -121,7 +135,7 @@ class Recorder:
     def __init__(self, folder: StrPath) -> None:
         self._folder = folder
         self._origins = Origins()
-        self._buffers: dict[int, _Buffer] = {}  # The system reuses threads' numbers, and so their buffers.
+        self._buffers: dict[int, _Buffer] = {}  # By thread id. A new thread may reuse an id, and its buffer.
         mapped.after_fork(self._buffers.clear)
 
     def install(self, installation: Installation) -> None:
@@ -137,7 +151,7 @@ class Recorder:
             if op.family not in _UNHOOKABLE or op in installation.hooked:
                 installation.hook(op, self._recorded, Level.PROGRAM)
             if op in table.own and not op.is_memory_op:
-                installation.hook(op, self._marked, Level.NATIVE)
+                installation.hook(op, self._native, Level.NATIVE)
 
     def close(self) -> None:
         """Let go of the files, which Windows cannot delete while they are mapped."""
@@ -145,26 +159,48 @@ class Recorder:
             self._buffers.popitem()[1].close()
 
     def _recorded(self, call: Call, inner: Kernel) -> Kernel:
-        op = call.op
+        op, backend = call.op, call.backend
         is_notable = not (op.is_view or _allocates(op) or op.family == "_unsafe_view")
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             thread = threading.get_ident()
             buffer = self._buffers.get(thread) or self._buffers.setdefault(thread, _Buffer(self._folder))
+            if buffer.is_paused:
+                return inner(*args, **kwargs)
             self._origins.note_forward()
             text = _serialized(op, args, kwargs, self._origins.current())
             buffer.enter(text)
             try:
                 return inner(*args, **kwargs)
+            except Exception as error:
+                # On one of PyTorch's own devices, a loss comes from the program's mistake, such as a bad index.
+                if backend.key == "PrivateUse1" and advice.is_device_lost(error, backend):
+                    buffer.stop_at_loss(advice.own_words(error).strip().partition("\n")[0][:200])
+                raise
             finally:
                 buffer.leave(text, is_notable)
 
         return kernel
 
-    def _marked(self, call: Call, inner: Kernel) -> Kernel:
+    def _native(self, call: Call, inner: Kernel) -> Kernel:
+        """Mark the call as the backend's own, and then wait for it: a lost device shows only at the next read."""
+        backend, device = call.backend, call.device
+        waits = backend.key == "PrivateUse1" and device.type == backend.device_type
+
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            self._buffers[threading.get_ident()].mark_native()
-            return inner(*args, **kwargs)
+            buffer = self._buffers[threading.get_ident()]
+            if buffer.is_paused:
+                return inner(*args, **kwargs)
+            buffer.mark_native()
+            result = inner(*args, **kwargs)
+            if waits:
+                buffer.is_paused = True  # The read is not one of the program's calls.
+                try:
+                    with dispatch.no_torch_function():
+                        backend.to_host(torch.empty(1, dtype=torch.float32, device=device))
+                finally:
+                    buffer.is_paused = False
+            return result
 
         return kernel
 
@@ -188,17 +224,20 @@ def read(folder: StrPath) -> list[Recording]:
 
 
 def _recording(buffer: bytes) -> Recording | None:
-    if len(buffer) < _HEADER.size:
+    if len(buffer) < _start_of(_LOSS_SLOT + 1):
         return None
     pid, thread, depth, finished, when = _HEADER.unpack_from(buffer)
 
+    def content(slot: int) -> tuple[bool, bytes]:
+        is_native, length = _SLOT_HEAD.unpack_from(buffer, _start_of(slot))
+        start = _start_of(slot) + _SLOT_HEAD.size
+        return is_native, buffer[start : start + length]
+
     def entries(slots: Iterable[int]) -> tuple[Entry, ...]:
         found = []
-        for slot in slots:
-            is_native, length = _SLOT_HEAD.unpack_from(buffer, _start_of(slot))
-            start = _start_of(slot) + _SLOT_HEAD.size
+        for is_native, text in map(content, slots):
             try:
-                call, origin = spec.loads(buffer[start : start + length].decode("ascii"))
+                call, origin = spec.loads(text.decode("ascii"))
             except ValueError:  # The thread is still running, and was writing this slot.
                 continue
             if ops.find(call[0]):
@@ -206,4 +245,5 @@ def _recording(buffer: bytes) -> Recording | None:
         return tuple(found)
 
     ring = map(_ring_slot, range(max(finished - _HISTORY, 0), finished))
-    return Recording(pid, thread, when, entries(range(min(depth, _MAX_DEPTH))), entries(ring))
+    lost = content(_LOSS_SLOT)[1].decode("utf-8", "replace")
+    return Recording(pid, thread, when, entries(range(min(depth, _MAX_DEPTH))), entries(ring), lost)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autoshim.backends import descriptors, messages
-from autoshim.diagnosis.crash.analysis import Crash
+from autoshim.diagnosis.crash.analysis import DEVICE_LOST, Crash
 from autoshim.diagnosis.crash.recorder import Entry
 from autoshim.diagnosis.isolation.spec import TensorSpec
 from autoshim.diagnosis.watching.origins import place
@@ -19,12 +19,14 @@ from autoshim.reporting.sites import Site
 _LABEL_WIDTH = 12
 _TENSORS_SHOWN = 8
 _FRAMES_SHOWN = 6
-_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
+_OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
 
 
 def describe(crash: Crash, backend: str) -> str:
     who = "a process that the program started" if crash.in_child else "the program"
     how = f"was killed by {crash.cause}" if crash.was_killed else f"died ({crash.cause})"
+    if crash.cause == DEVICE_LOST:
+        how = DEVICE_LOST
     if crash.calls:
         headline = f"{who} {how} {'while it was in' if crash.was_killed else 'in'} {crash.culprit.call.label}."
         sections = dict(_culprit(crash))
@@ -76,7 +78,7 @@ def _meaning(crash: Crash, backend: str) -> list[str]:
     if message := messages.find(
         crash.message, descriptors.MODULES[backend].name if backend in descriptors.MODULES else ""
     ):
-        return [message.meaning, *filter(None, [message.advice])]
+        return [message.meaning, *filter(None, ["" if message.device_lost else message.advice])]
     if crash.was_killed:
         return ["It was stopped from outside. If not by you, then probably by the system, for lack of memory."]
     if crash.calls and not crash.message:

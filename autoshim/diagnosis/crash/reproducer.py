@@ -17,7 +17,8 @@ _SECONDS = 120
 _ANY_BACKEND = "privateuseone"  # PyTorch takes this name for an out-of-tree device, whatever its own.
 
 
-def script(call: CallSpec, backend: str) -> str:
+def script(call: CallSpec, backend: str, reads_back: bool = False) -> str:
+    """With `reads_back`, the script ends with a read from the device, which fails if the call has lost it."""
     op = ops.get(call.op)
     namespace, _, name = op.name.partition("::")
     modules = dict.fromkeys(["torch", backend, namespace])
@@ -45,6 +46,8 @@ def script(call: CallSpec, backend: str) -> str:
             text = f"torch.tensor({text})"
         arguments.append(f"{parameter.name}={text}" if parameter.keyword_only else text)
     lines.append(f"torch.ops.{namespace}.{name if '.' in name else name + '.default'}({', '.join(arguments)})")
+    if reads_back:
+        lines.append("torch.ones(1).to(device).cpu()")
     return "\n".join(lines) + "\n"
 
 

@@ -18,6 +18,7 @@ from autoshim.backends import discovery
 from autoshim.backends.base import Backend
 from autoshim.diagnosis.comparison.compare import Difference, compare
 from autoshim.diagnosis.crash import recorder
+from autoshim.diagnosis.crash.analysis import DEVICE_LOST
 from autoshim.diagnosis.isolation import spec
 from autoshim.diagnosis.isolation.spec import CallSpec
 from autoshim.diagnosis.isolation.worker import Crashed, Worker
@@ -84,8 +85,8 @@ def attempt(worker: Worker, target: Target, packed: bytes) -> Outcome:
         outcome = worker.call(_attempt, target, packed)
     except Crashed as crash:
         return _crash_outcome(crash)
-    if outcome.status == "raised":
-        _restart_if_lost(worker, target)
+    if outcome.status == "raised" and _restart_if_lost(worker, target):
+        return Outcome("aborted", f"{DEVICE_LOST} ({outcome.reason})")
     return outcome
 
 
@@ -98,6 +99,9 @@ def trace(worker: Worker, target: Target, packed: bytes) -> Fault | None:
         except Crashed as crash:
             busy = [recording.open for recording in recorder.read(folder) if recording.open]
             return Fault(recorder.culprit(busy[-1]).call, _crash_outcome(crash).status, str(crash)) if busy else None
+        for each in recorder.read(folder):
+            if each.lost and each.open:
+                found = [(recorder.culprit(each.open).call, "aborted", f"{DEVICE_LOST} ({each.lost})")]
     _restart_if_lost(worker, target)
     return Fault(*found[0]) if found else None
 
@@ -122,11 +126,13 @@ def _crash_outcome(crash: Crashed) -> Outcome:
     return Outcome("hung" if crash.hung else "aborted", str(crash))
 
 
-def _restart_if_lost(worker: Worker, target: Target) -> None:
-    """An error can leave a device lost, after which every call would fail through no fault of its own."""
+def _restart_if_lost(worker: Worker, target: Target) -> bool:
+    """Replace a worker whose device no longer responds, or every later call would fail too. True if it was lost."""
     with contextlib.suppress(Crashed):
-        if not worker.call(_responds, target):
-            worker.restart()
+        if worker.call(_responds, target):
+            return False
+        worker.restart()
+    return True
 
 
 # What follows runs in the worker.

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import faulthandler
 import functools
-import os
-from pathlib import Path
 from typing import Any
 
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
-from autoshim.diagnosis.crash import analysis
 from autoshim.diagnosis.crash.recorder import Recorder
 from autoshim.diagnosis.isolation.spec import CallSpec
 from autoshim.diagnosis.verify.verifier import Mismatch, Verifier
 from autoshim.diagnosis.watching.findings import Finding, Log
 from autoshim.diagnosis.watching.origins import Origin
+from autoshim.launch import stacks
 from autoshim.launch.job import Job
 from autoshim.ops import Op
 from autoshim.reporting import mapped
@@ -25,16 +22,15 @@ from autoshim.routing.plan import Level
 
 
 class Instruments:
-    """They last as long as the process, through any number of calls to `enable()`."""
+    """One instance serves the whole process, so its findings survive further calls to `enable()`."""
 
     def __init__(self, job: Job) -> None:
-        self._folder = job.folder
         self._log = Log(job.folder)
         self._verifiers: list[Verifier] = []
         self._recorder = Recorder(job.folder) if job.record else None
         if job.record:
-            self._keep_last_stack()
-            mapped.after_fork(self._keep_last_stack)
+            stacks.keep(job.folder)  # The dump tells the supervisor which process died, and in which thread.
+            mapped.after_fork(functools.partial(stacks.keep, job.folder))
 
     def install(self, installation: Installation, verify: float) -> None:
         if verify:
@@ -52,12 +48,6 @@ class Instruments:
         self._log.close(sum(verifier.checked for verifier in self._verifiers))
         return self._log.findings.verdict() if self._verifiers else None
 
-    def _keep_last_stack(self) -> None:
-        """The dump tells the supervisor which process died, and in which thread."""
-        if os.path.isdir(self._folder):
-            path = Path(self._folder, f"{os.getpid()}{analysis.STACK_SUFFIX}")
-            faulthandler.enable(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
-
     def _on_mismatch(self, mismatch: Mismatch) -> None:
         self._log.add(Finding(mismatch.call, str(mismatch.difference), mismatch.origin))
 
@@ -67,7 +57,7 @@ class Instruments:
         )
 
     def _on_error(self, backend: Backend, op: Op, args: Any, kwargs: Any, error: Exception) -> None:
-        """The router will retry the call or raise. Either way, a rule can be learned from it."""
+        """Log a kernel's error, so that a rule can be learned from it even if the router retries the call."""
         if not advice.is_fatal(error, backend):
             with dispatch.no_torch_function():
                 call = CallSpec.of(op, args, kwargs)
