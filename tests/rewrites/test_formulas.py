@@ -1,4 +1,4 @@
-"""Every rewrite in the registry against the CPU's own kernel. One that has no call to serve fails.
+"""Every rewrite in the registry against the CPU's own kernel. One that declines a call fails, unless it may.
 
 A formula does not depend on the device, so these run it on CPU tensors, where thousands of calls take seconds. The
 conformance run and test_training.py show the rewrites at work on a backend.
@@ -8,7 +8,7 @@ import pytest
 import torch
 from rewrites.calls import recorded
 from support import assert_same_as_cpu, rand, with_gradients
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import autoshim
 from autoshim import ops, rewrites
@@ -32,6 +32,48 @@ CALLING_THE_PLUGIN = ("directml/corrections/bytes.py",)
 
 # What these return after their first result is for their own backward, and differs between PyTorch's devices too.
 PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only", "_linalg_det")
+
+
+def _first(call):
+    return call.inputs[0]
+
+
+def _has_floats(call):
+    return _first(call).is_floating_point()
+
+
+def _has_integers(call):
+    return not _has_floats(call)
+
+
+def _is_no_small_square(call):
+    rows, columns = _first(call).shape[-2:]
+    return rows != columns or rows > 16 or _first(call).dtype != torch.float32
+
+
+def _is_plain_2d(call):
+    return _first(call).dim() == 4 and not call.arguments["transposed"]
+
+
+# The calls that a formula may decline, by its op's family. It must serve every other one that has elements.
+MAY_DECLINE = {
+    **dict.fromkeys(("avg_pool2d", "avg_pool3d", "hardtanh", "native_dropout_backward"), _has_integers),
+    **dict.fromkeys(("max_pool2d_with_indices", "max_pool3d_with_indices"), _has_integers),
+    **dict.fromkeys(("bmm", "ceil", "mm"), _has_floats),
+    **dict.fromkeys(("convolution_overrideable", "convolution_backward_overrideable"), _is_plain_2d),
+    **dict.fromkeys(("linalg_lu_factor_ex", "lu_unpack"), _is_no_small_square),
+    "_embedding_bag": lambda call: call.arguments["mode"] == 2,
+    "_embedding_bag_dense_backward": lambda call: call.arguments["mode"] == 2 or call.arguments["scale_grad_by_freq"],
+    "constant_pad_nd": lambda call: min(call.arguments["pad"]) < 0 and not run_on_host(call).numel(),
+    "index_select": lambda call: call.is_complex and not _first(call).dim(),
+    "multinomial": lambda call: call.arguments["replacement"] and call.arguments["num_samples"] > 1,
+    "native_batch_norm": lambda call: not call.arguments["training"] or call.rank < 2,
+}
+
+
+def may_decline(call):
+    is_outside_the_fault = call.backend.folder and not rewrites.find(call)  # A correction is as narrow as its fault.
+    return is_outside_the_fault or call.has_empty_operand or MAY_DECLINE.get(call.op.family, lambda _: False)(call)
 
 
 def by_rewrite(call):
@@ -78,14 +120,48 @@ def assert_rewrites_as_the_cpu(folder, name, calls):
     backend.folder = folder
     for args, kwargs in calls:
         call = Call(backend, ops.get(name), args, kwargs)
-        try:
-            got = outcome(by_rewrite, call)
-        except Unservable:
-            continue
-        served += 1
-        want = outcome(run_on_host, call)
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True, msg=f"{call}: {{}}".format)
+        if (got := rewritten(call)) is not None:
+            served += 1
+            assert_close(call, got, outcome(run_on_host, call), 1e-4)
+            if not call.is_complex and any(tensor.dtype == torch.float32 for tensor in call.inputs):
+                assert_right_in_float16(call)
     assert served
+
+
+def rewritten(call):
+    try:
+        return outcome(by_rewrite, call)
+    except Unservable as error:
+        assert may_decline(call), f"{call} is declined ({error}), and MAY_DECLINE does not allow that"
+        return None
+
+
+def assert_close(call, got, want, tolerance):
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=f"{call}: {{}}".format)
+
+
+def converted(call, old, new):
+    return call.replace(**tree_map_only(torch.Tensor, lambda x: x.to(new) if x.dtype == old else x, call.arguments))
+
+
+def assert_right_in_float16(call):
+    """To four units in the last place. The CPU's float16 kernels may round at each step, so its float32 counts too."""
+    call = converted(call, torch.float32, torch.float16)
+    if call.op.family == "hardswish_backward":  # At its kinks, the CPU's slope depends on the element's position.
+        call = call.replace(self=call.arguments["self"].masked_fill(call.arguments["self"].abs() == 3, 2))
+    try:
+        want = outcome(run_on_host, call)
+    except RuntimeError:  # The CPU has no such kernel for float16.
+        return
+    if (got := rewritten(call)) is None:
+        return
+    if call.op.family == "_weight_norm_interface":  # PyTorch's meta and CPU kernels disagree on the norms' dtype.
+        got[0][1] = got[0][1].to(want[0][1].dtype)
+    try:
+        assert_close(call, got, want, 4e-3)
+    except AssertionError:
+        wide = outcome(run_on_host, converted(call, torch.float16, torch.float32))
+        assert_close(call, got, tree_map(lambda exact, own: exact.to(own.dtype), wide, want), 4e-3)
 
 
 @pytest.mark.parametrize("name", decompositions.ALLOWED)
