@@ -11,6 +11,10 @@ HARSH := SOFTDML_RECIPROCAL=1 SOFTDML_COARSE_SINE=1 SOFTDML_POISON=1
 # Current torch with torchvulkan, on Mesa's software driver.
 VULKAN_HOME := $(CACHE)/autoshim/vulkan
 VULKAN := AUTOSHIM_TEST_DEVICE=vulkan $(VULKAN_HOME)/bin/python
+# The same Python with no backend loaded, and the tests that need none.
+NO_DEVICE := AUTOSHIM_TEST_DEVICE=none TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(VULKAN_HOME)/bin/python
+QUICK := tests/policy tests/reporting tests/rewrites/test_formulas.py tests/cli/test_options.py tests/test_docs.py \
+	tests/diagnosis/crash/test_endings.py tests/diagnosis/crash/test_last_words.py
 SOFTWARE_DRIVERS := mesa-vulkan-drivers libvulkan1 pocl-opencl-icd
 CURRENT_LIBRARIES := transformers==5.27.1 accelerate==1.16.0
 # Current libraries without a torch. The backports' tests put them first on the path of both environments.
@@ -35,19 +39,28 @@ export OMP_NUM_THREADS := 1
 
 .PHONY: demo test lint test-directml test-vulkan test-windows test-windows-core test-newest-torch conformance harm
 .PHONY: backports-sweep backports-chat directml-env zoo-env current-env vulkan-env windows-env
+.PHONY: quick ci lint-linux conformance-sample test-frozen python-env
 .NOTPARALLEL:
 
 demo: directml-env
 	$(DIRECTML) examples/frame_interpolation.py
 
-test: lint test-vulkan test-directml test-windows-core
+quick: lint-linux
+	$(NO_DEVICE) -m pytest --quiet $(QUICK)
 
-lint: vulkan-env
-	$(VULKAN) -m ruff check
-	$(VULKAN) -m ruff format --check
+test: lint test-vulkan test-directml
+
+# All that a change must pass before it is merged. The tests under Wine need micromamba.
+ci: test conformance-sample test-windows-core
+
+lint: lint-linux
+	$(NO_DEVICE) -m mypy --platform win32 --cache-dir .mypy_cache/win32
+
+lint-linux: python-env
+	$(NO_DEVICE) -m ruff check
+	$(NO_DEVICE) -m ruff format --check
 	$(VULKAN_HOME)/bin/lint-imports --no-cache
-	$(VULKAN) -m mypy
-	$(VULKAN) -m mypy --platform win32
+	$(NO_DEVICE) -m mypy
 
 test-vulkan: vulkan-env
 	$(VULKAN) $(PYTEST)
@@ -72,9 +85,17 @@ test-newest-torch:
 	$(CACHE)/autoshim/newest/bin/python $(PIP_INSTALL) --upgrade torch pytest .
 	$(CACHE)/autoshim/newest/bin/python -m pytest --quiet --noconftest tests/test_later_torch.py
 
+# Freezes a program with PyInstaller and runs it. It takes 6 GB for a few minutes.
+test-frozen: directml-env
+	$(DIRECTML) $(PIP_INSTALL) pyinstaller
+	$(DIRECTML) -m pytest --quiet tests/frozen.py
+
 conformance: directml-env
 	$(DIRECTML) -m autoshim probe --columns float32 backward strided in-place int64 bool float16 --fail-under 99.5
 	$(DIRECTML) -m autoshim probe --columns float64 bfloat16 complex64 --fail-under 99
+
+conformance-sample: directml-env
+	$(DIRECTML) -m autoshim probe --quick --slice 0.15 --fail-under 99
 
 harm: directml-env
 	$(DIRECTML) tests/harm/cpu_sweep.py
@@ -111,9 +132,14 @@ windows-env:
 	@dpkg -s $(WINE) >/dev/null 2>&1 || ($(APT_INSTALL) --no-install-recommends $(WINE))
 	tests/softdml/setup-windows.sh -r tests/requirements.txt
 
-vulkan-env:
+vulkan-env: python-env
 	@dpkg -s $(SOFTWARE_DRIVERS) >/dev/null 2>&1 || ($(APT_INSTALL) $(SOFTWARE_DRIVERS))
+
+python-env: $(VULKAN_HOME)/installed
+
+$(VULKAN_HOME)/installed: Makefile tests/requirements.txt tests/requirements-lint.txt
 	@python3 -c 'import ensurepip' || ($(APT_INSTALL) python3-venv)
 	@test -x $(VULKAN_HOME)/bin/pip || python3 -m venv $(VULKAN_HOME)
 	$(VULKAN) $(PIP_INSTALL) torch==2.13.0 torchvulkan==0.2.1 $(CURRENT_LIBRARIES) \
 		-r tests/requirements.txt -r tests/requirements-lint.txt
+	@touch $@

@@ -1,8 +1,10 @@
 """Every test runs on the real backend that is installed. One marked for another backend or system is deselected.
 
-`AUTOSHIM_TEST_DEVICE` names the backend, and then its absence is an error.
+`AUTOSHIM_TEST_DEVICE` names the backend, and then its absence is an error. With `none`, or with no backend installed,
+the tests that use a backend are deselected.
 """
 
+import importlib.util
 import os
 import sys
 
@@ -10,9 +12,11 @@ import pytest
 from hypothesis import settings
 
 import autoshim
-from autoshim.backends import discovery
+from autoshim.backends import descriptors, discovery
 
-BACKEND = discovery.load(os.environ.get("AUTOSHIM_TEST_DEVICE"))
+HAS_A_BACKEND = any(map(importlib.util.find_spec, descriptors.MODULES))
+CHOSEN = os.environ.get("AUTOSHIM_TEST_DEVICE") or ("" if HAS_A_BACKEND else "none")
+BACKEND = None if CHOSEN == "none" else discovery.load(CHOSEN)
 MARKERS = {"directml": "torch_directml", "vulkan": "torchvulkan", "dlprim": "pytorch_ocl", "cuda": "cuda"}
 
 os.environ.pop("AUTOSHIM_POLICY", None)
@@ -30,6 +34,8 @@ def pytest_collection_modifyitems(config, items):
         wanted = {MARKERS[mark.name] for mark in item.iter_markers() if mark.name in MARKERS}
         if item.get_closest_marker("windows") and sys.platform != "win32":
             return False
+        if BACKEND is None:
+            return not wanted and {"backend", "device"}.isdisjoint(item.fixturenames)
         return not wanted or BACKEND.name in wanted
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
@@ -43,26 +49,26 @@ def backend():
 
 
 @pytest.fixture(scope="session")
-def device():
-    return BACKEND.device()
+def device(backend):
+    return backend.device()
 
 
 @pytest.fixture(scope="module")
-def shimmed():
+def shimmed(backend):
     """`enable()` with the shipped policy, for all of a module's tests."""
-    with autoshim.enable(devices=[BACKEND.device_type], report=False):
+    with autoshim.enable(devices=[backend.device_type], report=False):
         yield
 
 
 @pytest.fixture
-def enable(tmp_path):
+def enable(tmp_path, backend):
     """`enable(toml_text, **options)`, undone after the test."""
     restorers = []
 
     def start(policy=None, **options):
         path = tmp_path / f"policy{len(restorers)}.toml"
         path.write_text(policy or "", encoding="utf-8")
-        restorers.append(autoshim.enable(path, **{"devices": [BACKEND.device_type], "report": False, **options}))
+        restorers.append(autoshim.enable(path, **{"devices": [backend.device_type], "report": False, **options}))
 
     yield start
     if restorers:

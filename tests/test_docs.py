@@ -1,10 +1,12 @@
 """The manual's policies and report can be read, and its links lead somewhere."""
 
+import inspect
 import re
 
 import pytest
 from support import ROOT
 
+import autoshim
 from autoshim import Report
 from autoshim.policy import conditions, reader
 
@@ -47,3 +49,12 @@ def test_a_report_in_the_documented_format_opens(tmp_path):
     (tmp_path / "cost.json").write_text(block, encoding="utf-8")
     (row,) = Report.load(tmp_path / "cost.json").to_dict()["rows"]
     assert (row["op"], row["bytes_to_host"], row["sites"][0]["line"]) == ("aten::digamma", 96, 31)
+
+
+def test_the_interface_page_has_each_public_name_and_argument():
+    page = text(ROOT / "docs" / "api.md")
+    members = [name for name in vars(Report) if not name.startswith("_")]
+    assert [name for name in (*autoshim.__all__, *members) if not re.search(rf"[`.]{name}\b", page)] == []
+    for function in (autoshim.enable, autoshim.profile):
+        defaults = [f"{name}={each.default}" for name, each in inspect.signature(function).parameters.items()]
+        assert [each for each in defaults if each not in page] == []

@@ -8,6 +8,7 @@ from support import rand, routes
 
 import autoshim
 from autoshim import ops
+from autoshim.backends.base import Backend
 from autoshim.ops.call import Call
 from autoshim.policy import reader, sources, to_toml
 
@@ -85,13 +86,13 @@ def test_an_installed_backend_may_have_any_name(tmp_path, monkeypatch):
     assert read(tmp_path, 'backend = "torch_vulkan"').backends == ("torch_vulkan",)
 
 
-def test_letter_case_does_not_matter(tmp_path, backend, device):
+def test_letter_case_does_not_matter(tmp_path):
     text = 'FORMAT = 1\n[[Rule]]\nOP = "Sum"\nWhen = { DType = "Torch.Float32", Min_Rank = 2 }\nRoute = "CPU"'
     (rule,) = read(tmp_path, text).rules
     op = ops.get("sum.dim_IntList")
     assert rule.route == "cpu"
     assert rule.selects(op)
-    calls = [Call(backend, op, (rand(*shape).to(device), [0]), {}) for shape in ([2], [2, 2])]
+    calls = [Call(Backend("meta", "meta", "Meta"), op, (rand(*shape).to("meta"), [0]), {}) for shape in ([2], [2, 2])]
     assert [rule.matches(call) for call in calls] == [False, True]
 
 
