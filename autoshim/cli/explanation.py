@@ -197,6 +197,8 @@ def _lines(op: Op, resolver: Resolver) -> Iterator[Line]:
         formulas = [each for each in formulas if each.kind != Kind.COMPLEX_FORMULA]
         if first.route == "rewrite" and not formulas and "empty = true" not in when:
             first, *rest = rest
+        if files := {each.source for each in formulas} - {rule.source}:
+            source = f"{source} By {', '.join(sorted(files))}."
         if formulas and all(each.when for each in formulas) and when == otherwise:
             yield "; or ".join(each.condition for each in formulas), first.route, _reason(rule), source
             yield "otherwise", rest[0].route, "No formula is for these calls.", ""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from autoshim import rewrites
+from autoshim._torch.dispatch import STRUCTURED
 from autoshim.backends.base import Backend
 from autoshim.dispatch import implementations
 from autoshim.dispatch.implementations import Implementation, Kind
@@ -28,7 +29,7 @@ class Candidate(NamedTuple):
     route: str  #: One of a policy's routes, or "kernel", or "fallback" for the backend's own CPU fallback.
     rule: Rule  #: It says for which calls, and why.
     implementations: tuple[Implementation, ...] = ()  #: What the route runs, in the order in which they are tried.
-    note: str = ""  #: On a later route of a rule: why the rule's own route is not a candidate.
+    note: str = ""  #: More on why it is the candidate, such as why the rule's own route is not.
 
     def __str__(self) -> str:
         return f"{self.route}: {self.rule.reason} {self.note}".strip()
@@ -158,7 +159,10 @@ class Resolver:
     def _native(self, op: Op) -> Candidate:
         if override := self.overrides.get(op):
             return Candidate("native", Rule("native", override.reason, source=override.source), (override,))
-        return Candidate("native", _OWN_KERNEL if op in self.table(op).own else _COMPOSITE)
+        if op in self.table(op).own:
+            return Candidate("native", _OWN_KERNEL)
+        outs = [variant.name for variant in op.variants if variant.outs and self.table(op).composite(op) == STRUCTURED]
+        return Candidate("native", _COMPOSITE, note=f"Resolve {outs[0]}, which it calls." if outs else "")
 
     def _rule_for_missing(self, op: Op) -> Rule:
         route = "native" if self.observe else "rewrite"
