@@ -43,7 +43,8 @@ def install(installation: Installation) -> None:
         parameters = framework.own_parameters(module)
         before = dict(parameters.items())  # A TorchScript module's table is no dict.
         for name in before:
-            while isinstance(before[name], _Replaced):  # It is tied to one in a module that has moved already.
+            # A tied one, whose other module has moved already. `isinstance` would accept any Parameter of a subclass.
+            while type(before[name]) is _Replaced:
                 parameters[name] = before[name] = before[name].successor
         if args and not isinstance(args[0], _PackingResults):  # `_apply` passes the same function on to each child.
             args = (_PackingResults(args[0]), *args[1:])
