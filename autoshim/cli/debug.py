@@ -36,5 +36,5 @@ def main(args: argparse.Namespace) -> int:
         )
     if line := program.hint(job, attempt.ending, attempt.report):
         print(line, file=sys.stderr)
-    # This command has done its job, so it does not die as the program did.
+    # Unlike `run`, `debug` exits with a status and does not re-raise the signal that killed the program.
     return process.as_shell_status(attempt.status)

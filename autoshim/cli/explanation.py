@@ -88,7 +88,7 @@ def of(name: str, device: str | None, paths: Sequence[str], builtin: bool) -> Re
 
 
 def _rules(title: str, overloads: Iterable[Op], resolver: Resolver) -> RenderableType:
-    # Overloads that are served alike are shown together.
+    # Overloads with the same routes share one row.
     groups: dict[tuple[Line, ...], dict[str, None]] = {}
     for op in overloads:
         groups.setdefault(tuple(_lines(op, resolver)), {})[op.label.removeprefix("aten::")] = None

@@ -120,7 +120,7 @@ def _probe(args: argparse.Namespace) -> int:
             finder = RuleFinder(suite, target)
             try:
                 results = finder.run(known)
-            finally:  # Not sooner, as the workers read this file.
+            finally:  # Write only at the end, because the workers read this file as a policy.
                 output.write(backend, finder.entries)
                 print(f"New entries in {args.out}: {len(finder.entries)}.")
         else:

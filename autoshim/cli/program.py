@@ -47,14 +47,14 @@ def add_parser(subparsers: Any, name: str, summary: str) -> argparse.ArgumentPar
 
 
 def _parse(parse: Any, words: list[str], namespace: argparse.Namespace | None = None) -> Any:
-    """`--as-cuda` has a value only after `=`. Left to itself, argparse would take the script for one."""
+    """Let `--as-cuda` take a value only after `=`. argparse would otherwise take the script's name as its value."""
     args, unknown = parse([f"{word}=" if word == _AS_CUDA else word for word in words], namespace)
     args.program = words[len(words) - len(args.program) :]
     return args, unknown
 
 
 def arguments(args: argparse.Namespace) -> list[str]:
-    """What to give Python."""
+    """The arguments for the program's Python: a script or `-m MODULE`, and what follows it."""
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not program:
         raise AutoshimError("name a script to run, or a module after -m")
@@ -67,7 +67,7 @@ def arguments(args: argparse.Namespace) -> list[str]:
 
 
 def output(path: str | None, args: argparse.Namespace) -> Path | None:
-    """Where an option says to write. It is refused now if it cannot be written, or is one of the inputs."""
+    """An output option's path. It is refused before the run if it is unwritable, or is one of the inputs."""
     if path is None:
         return None
     destination = files.require_writable(path)
@@ -81,7 +81,7 @@ def job(args: argparse.Namespace, **options: Any) -> Job:
     """The job that the options describe. A mistake in them is refused now, and not once the program has begun."""
     paths = files.policy_paths(args.policy)
     learned = [files.require_writable(Path(args.learn).expanduser())] if args.learn is not None else []
-    # The file to learn in need not exist yet, even if it is named as a policy too.
+    # The `--learn` file need not exist yet, even if `--policy` names it too.
     paths = [path for path in dict.fromkeys(learned + paths) if path.exists() or path not in learned]
     devices: tuple[str, ...] = ()
     if paths or args.device:  # Checking needs torch, which is slow to import.

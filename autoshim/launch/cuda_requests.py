@@ -15,7 +15,7 @@ from autoshim.routing.installation import patch
 
 
 def watch(job: Job, undo: ExitStack) -> None:
-    """The public functions stay as they are, since `torch.compile` knows them by identity."""
+    """Patch the private helpers of `torch.cuda`. `torch.compile` knows the public functions by identity."""
 
     def note() -> None:
         with contextlib.suppress(OSError):  # The command may have ended.

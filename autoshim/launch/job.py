@@ -1,4 +1,4 @@
-"""What a command asks of every process of a program. It travels in the environment."""
+"""The settings that a command passes to every process of a program, in an environment variable."""
 
 from __future__ import annotations
 
@@ -44,12 +44,12 @@ class Job:
 
     @property
     def tracebacks(self) -> str:
-        """Those of the exceptions that have ended a process."""
+        """The tracebacks of the uncaught exceptions in the job's processes."""
         path = Path(self.folder, sitecustomize.UNCAUGHT)
         return path.read_text(encoding="utf-8", errors="replace") if self.folder and path.exists() else ""
 
     def watch_for_abort(self) -> None:
-        """On Windows, an abort under faulthandler has the status of `sys.exit(3)`. Only the latter runs `atexit`."""
+        """Leave marker files, to tell an abort from `sys.exit(3)`. On Windows only `atexit` tells them apart."""
 
         def note(name: str) -> bool:
             with contextlib.suppress(OSError):  # Another process came first, or the command has ended.
@@ -72,7 +72,7 @@ class Job:
 
     @contextlib.contextmanager
     def inherited(self) -> Iterator[None]:
-        """Have the Python processes that this one starts take part."""
+        """Set the environment so that child Python processes join this job."""
         variables = self._variables()
         earlier = {name: os.environ[name] for name in variables if name in os.environ}
         os.environ.update(variables)
@@ -89,6 +89,6 @@ class Job:
 
     @classmethod
     def current(cls) -> Job:
-        """The job that this process is part of. It has no folder if there is no command, or none any longer."""
+        """This process's job. Its folder is empty if no command started the process, or if that command has ended."""
         job = cls(**json.loads(os.environ.get(_VARIABLE) or "{}"))
         return job if os.path.isdir(job.folder) else dataclasses.replace(job, folder="", record=False)

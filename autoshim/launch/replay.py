@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 
 class Replay:
-    """A file is wound back, and what comes through a pipe is kept. At a terminal, the user types again."""
+    """Rewinds a redirected file, and buffers a pipe's input for later runs. At a terminal, the user types again."""
 
     def __init__(self) -> None:
         try:
@@ -19,7 +19,7 @@ class Replay:
             mode = 0
         self._start = os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(mode) else None
         self._is_pipe = stat.S_ISFIFO(mode)
-        self._chunks: list[bytes] = []  # An empty one ends the input.
+        self._chunks: list[bytes] = []  # An empty chunk marks the end of the input.
         self._reading = threading.Lock()
 
     @contextlib.contextmanager

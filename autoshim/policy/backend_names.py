@@ -26,7 +26,7 @@ def parse(value: Any) -> str:
         return descriptors.ALIASES.get(name, name)
     if name.isidentifier() and any(map(importlib.util.find_spec, (name, f"torch_{name}"))):
         return name
-    # The prefix that many backends share makes them all look alike, so whole names must be closer than the rest.
+    # Most backends' names start with "torch_", so a match on the whole name needs a stricter cutoff.
     close = difflib.get_close_matches(name, _KNOWN, cutoff=0.85)
     if close := close or difflib.get_close_matches(re.sub("^(py)?torch_?", "", name), _SHORT, cutoff=0.75):
         raise PolicyError(f"unknown backend {value!r}. Did you mean {close[0]!r}?")

@@ -15,7 +15,7 @@ from autoshim.errors import PolicyError
 from autoshim.ops.call import MAX_ATTENTION_WORK, Call, attention_work, score_bytes, tensors_in
 from autoshim.policy import values
 
-#: It is asked once for each plan, so it may look only at what the plan's key holds.
+#: A condition's answer is cached with the plan, so it may depend only on what is in the plan's key.
 Condition = Callable[[Call], bool]
 DeviceTest = Callable[[Backend, torch.device], bool]
 
@@ -189,7 +189,7 @@ def _is_given(value: Any) -> bool:
 
 
 def _is_one_of(given: Any, options: list[Any]) -> bool:
-    """A list argument is a value if each of its items is, so `padding = 0` matches `[0, 0]`."""
+    """A list argument matches a value if all of its items do, so `padding = 0` matches `[0, 0]`."""
     items = given if isinstance(given, list | tuple) else [given]
     return all(not isinstance(item, Tensor) and item in options for item in items)
 

@@ -41,8 +41,8 @@ class Rule:
     to: torch.dtype | None = None  #: The dtype for `cast`, where the rule chooses it.
     remedy: str = ""
     evidence: str = ""
-    source: str = ""  #: Where it is written: `directml.toml, rule 3`.
-    table: dict[str, Any] = field(default_factory=dict)  #: As it is written.
+    source: str = ""  #: The file and entry, such as `directml.toml, rule 3`.
+    table: dict[str, Any] = field(default_factory=dict)  #: The entry as parsed from TOML.
     origin: Origin = Origin.BUILT_IN
 
     def selects(self, op: Op) -> bool:
@@ -52,7 +52,7 @@ class Rule:
 
     @cached_property
     def _families(self) -> frozenset[str | None]:
-        """None stands for a class of ops. `enable()` asks about every op, so most must be turned away quickly."""
+        """The families that the rule names, with None for a class of ops. It lets `selects` reject most ops quickly."""
         return frozenset(selector.family for selector in self.ops)
 
     def matches(self, call: Call) -> bool:
@@ -99,7 +99,7 @@ class Policy:
     """One file's entries, or several files' in order of precedence."""
 
     files: tuple[str, ...] = ()
-    backends: tuple[str, ...] = ()  #: Those that it is for; none means any.
+    backends: tuple[str, ...] = ()  #: The backends that it applies to. Empty means all.
     rules: tuple[Rule, ...] = ()
     stand_ins: tuple[StandIn, ...] = ()
     patches: tuple[Patch, ...] = ()
@@ -113,7 +113,7 @@ class Policy:
         return cls(**{part: tuple(item for policy in chosen for item in getattr(policy, part)) for part in parts})
 
     def enabled_patches(self) -> list[str]:
-        """The first entry for a name decides."""
+        """The patches to install. If several entries name one patch, the first wins."""
         first: dict[str, Patch] = {}
         for patch in self.patches:
             first.setdefault(patch.name, patch)

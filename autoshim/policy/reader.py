@@ -24,7 +24,7 @@ else:
 MAX_BYTES = 1 << 20
 MAX_NESTING = 16
 
-# The parser takes quadratic time over a long dotted key, so one is refused unread.
+# tomllib takes quadratic time on a long dotted key, so such a file is refused before it is parsed.
 _DEEP_KEY = re.compile(rf"""\.(?:[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.){{{MAX_NESTING}}}""")
 _TOO_DEEP = f"is nested more deeply than the limit of {MAX_NESTING} levels"
 _NO_BREAK_SPACE = "\xa0"  # Rules that are pasted from a web page have these for spaces.

@@ -41,7 +41,7 @@ class Selector:
         return self.overload is None or any(_overload_name(variant) == self.overload for variant in op.variants)
 
     def overloads(self) -> list[Op]:
-        """What a name selects. A class is not enumerated."""
+        """The overloads that the name selects. Empty for a class of ops, such as `pointwise`."""
         return [op for op in ops.family(self.family) if self.selects(op)] if self.family else []
 
 

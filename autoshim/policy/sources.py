@@ -21,7 +21,7 @@ def load(paths: Iterable[StrPath] = (), builtin: bool = True, ambient: bool = Tr
 
 @functools.cache
 def shipped(backend: str | None = None) -> tuple[Policy, ...]:
-    """All of them, or one backend's: `enable()` has no time to parse the others."""
+    """The shipped policies, or only one backend's, which keeps `enable()` quick."""
     paths = [SHIPPED_POLICIES / file for name, file in _SHIPPED.items() if backend in (None, name)]
     for path in paths:
         if not path.is_file():

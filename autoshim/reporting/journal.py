@@ -51,7 +51,7 @@ class Journal:
             self._page = mapped.create(self._folder, _SUFFIX, max(size, grown))
         start = self._page.tell()
         self._page.write(bytes(_HEAD.size) + text)
-        _HEAD.pack_into(self._page, start, len(text), 0, 0, 0, 0, 0)  # Last, so that half an entry is no entry.
+        _HEAD.pack_into(self._page, start, len(text), 0, 0, 0, 0, 0)  # Written last: readers stop at length 0.
         return memoryview(self._page)[start + 8 : start + _HEAD.size].cast("d")
 
 

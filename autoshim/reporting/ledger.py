@@ -14,7 +14,7 @@ from autoshim.reporting.report import Report
 
 
 class Item(NamedTuple):
-    """What a row of the report is about."""
+    """The identity of a row of the report."""
 
     op: str
     route: str
@@ -50,7 +50,7 @@ class Ledger:
         self._totals: list[Totals] = []
         self._unposted: deque[tuple[Item, sites.Site | None, Cost]] = deque()
         self._extra_bytes: Counter[tuple[str, str]] = Counter()
-        self._facts: dict[Key, None] = {}  #: The entries that every region's report has.
+        self._facts: dict[Key, None] = {}  #: Backends and adapters, which every report names.
         self._begin()
         if folder:
             mapped.after_fork(self._begin)
@@ -80,7 +80,7 @@ class Ledger:
             self.flush()
 
     def refund(self, item: Item, site: sites.Site | None, epoch: int, seconds: float) -> None:
-        """Take back some of the time of a call that was recorded in an epoch."""
+        """Subtract time from a call that is already recorded, in the regions that were open at `epoch`."""
         with self._lock:
             self.flush()
             for totals in self._totals:

@@ -39,11 +39,11 @@ def _kind(filename: str) -> int:
 def current(skip: int = 0) -> Site | None:
     """The innermost line of the program's own code, or failing that of a library other than torch.
 
-    `skip` frames, from the caller's on, are known to be autoshim's. Python makes an object for each that is looked at.
+    The first `skip` frames are known to be autoshim's. Skipping them spares Python making their frame objects.
     """
     try:
         site = site_of(sys._getframe(1 + skip))
-    except ValueError:  # There are no others.
+    except ValueError:  # The stack has no frame beyond the skipped ones.
         site = None
     if site is None:
         # The autograd engine's thread has no frames of the program: they belong to the thread that waits for it.
@@ -57,7 +57,7 @@ def site_of(frame: FrameType | None) -> Site | None:
     in_library = None
     while frame is not None:
         filename = frame.f_code.co_filename
-        if filename not in _framework_files:  # Most are, and every reroute passes them all.
+        if filename not in _framework_files:  # A cache: most frames are torch's or autoshim's.
             kind = _kind(filename)
             if kind == _PROGRAM:
                 return filename, frame.f_lineno

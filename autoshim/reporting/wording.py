@@ -14,7 +14,7 @@ AMOUNT_HEADERS = ("Calls", "Time", "To host", "To device")
 OFF_DEVICE = ("cpu", "fallback", "host")
 ON_DEVICE = ("rewrite", "reshape", "cast", "kernel")
 
-# From these on, time on the CPU and the stand-ins' memory count in the verdict.
+# The verdict calls CPU time negligible below this share, and omits stand-ins' memory below this size.
 _NOTABLE_SHARE = 0.01
 _NOTABLE_BYTES = 100e6
 

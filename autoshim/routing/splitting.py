@@ -14,7 +14,7 @@ from autoshim.ops.call import Call, broadcast_shape, tensors_in
 from autoshim.routing import advice
 from autoshim.routing.routes import results
 
-_SMALL = 1 << 18  # Elements. Smaller calls are not what fills a device, and are spared the check.
+_SMALL = 1 << 18  # In elements. Smaller calls cannot fill a device, so they skip the check.
 
 #: Ops that treat each item of their first axis by itself, with the arguments that have that axis.
 _BATCHED = {
@@ -63,10 +63,10 @@ def largest(call: Call) -> int:
 
 
 def require_within_limits(call: Call) -> None:
-    """Kernels that allocate by themselves would wrap a size that is too large."""
+    """Refuse an oversized call, since a kernel that allocates its own result would overflow the size silently."""
     limit, count = call.backend.max_tensor_size, largest(call)
     require_fit(count, limit, "elements")
-    if count > max((tensor.numel() for tensor in tensors_in(call.arguments.values())), default=0):  # The result's.
+    if count > max((tensor.numel() for tensor in tensors_in(call.arguments.values())), default=0):  # The result.
         dtype = call.arguments.get("dtype") or (call.operands[0].dtype if call.operands else torch.get_default_dtype())
         require_fit(count * dtype.itemsize, limit, "bytes")
 

@@ -37,7 +37,7 @@ class Attempt:
 
     @property
     def status(self) -> int:
-        """The program's own, unless it hides a wrong answer or the crash of a child."""
+        """The program's exit status, or 1 if that is 0 despite a wrong answer, a lost device or a child's crash."""
         return self.ending.status or int(bool(self.crash or self.findings.mismatches))
 
     @property
@@ -59,13 +59,13 @@ class Attempt:
 
     @property
     def faults(self) -> list[Fault]:
-        """What a rule might fix. A write is lost where its view is made, which no route changes."""
+        """The faults that a rule might fix. Lost writes are left out: they come from views, which no route changes."""
         survived = [Fault(each.call, each.kind, each.problem) for each in self.findings.items if each.kind != "lost"]
         return [*survived, self.fatal] if self.fatal else survived
 
 
 def supervise(arguments: Sequence[str], job: Job, learn: str | None, max_runs: int) -> Attempt:
-    """Run the program, and with a file to learn in, as often as that takes. Returns the last run."""
+    """Run the program once, or with a `learn` file, until it needs no more rules. Returns the last run."""
     if learn is not None:
         return _learn(arguments, job, Path(learn).expanduser().resolve(), max_runs)
     attempt = _watch(arguments, job)
@@ -127,9 +127,7 @@ def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Att
             _say(f"autoshim: the program finished{outcome}.")
             break
         if not added:
-            hint = (
-                "" if job.builtin else " The shipped policy, which --no-builtin leaves out, also fixes what is no op."
-            )
+            hint = "" if job.builtin else " --no-builtin also leaves out patches, which no rule can replace."
             _say(f"autoshim: stopping, with no progress: there is no new rule to learn from this run.{hint}")
             break
         if run == max_runs:

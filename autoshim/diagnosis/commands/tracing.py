@@ -23,18 +23,18 @@ from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
 from autoshim.session import session
 
-_SAMPLES = 8  # Of each entry in PyTorch's catalogue.
+_SAMPLES = 8  # The most samples to run for each OpInfo entry.
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bool)  # The first that has samples is used.
 
 Sample = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class Trace(NamedTuple):
-    samples: int  #: Those that ran to the end.
+    samples: int  #: How many samples ran without an error.
     dtype: str
     report: Report
     native: list[str]  #: The ops that went to the backend's own kernels.
-    errors: list[str]  #: Of the samples that run on the CPU, and raised on the device.
+    errors: list[str]  #: The errors of the samples that fail on the device and pass on the CPU.
 
 
 def trace(target: Target, name: str) -> Trace | None:
@@ -106,7 +106,7 @@ def _function_samples(name: str, dtype: torch.dtype) -> Iterator[Sample]:
 
 
 def _spread(samples: list[Sample]) -> list[Sample]:
-    """A few of them, without those on empty tensors, which have rules of their own and say little of a program."""
+    """A few evenly spaced samples. Those with empty tensors are left out, since they take atypical routes."""
     usual = [sample for sample in samples if all(tensor.numel() for tensor in nested_tensors(sample[1:]))] or samples
     return usual[:: -(-len(usual) // _SAMPLES) or 1]
 

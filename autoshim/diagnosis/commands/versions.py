@@ -46,7 +46,7 @@ def installed() -> dict[str, Package]:
 
 
 def problems(packages: Mapping[str, Package]) -> list[Problem]:
-    """What does not fit torch-directml if that is installed, and otherwise what does not fit the installed torch."""
+    """The packages that conflict with torch-directml or, if it is absent, with the installed torch."""
     pins = _pins(packages)
     found = []
     for name, wanted in pins.items():
@@ -66,7 +66,7 @@ def problems(packages: Mapping[str, Package]) -> list[Problem]:
         elif backports.apply_to(torch) and version in releases:
             found.append(Problem(f"{name} {version} {failure} on torch {torch}.", f"{name}=={fixed}"))
         elif need is not None and not (backports.apply_to(torch) and _is_lower_bound(need)):
-            # Left without a version, pip chooses the newest that takes the pinned torch.
+            # No version is named, so pip picks the newest release that accepts the pinned torch.
             requirement = f"{name}[torch]" if _is_extra(need) else name
             found.append(Problem(f"{name} {version} needs torch{need.specifier}.", requirement))
     return found
@@ -123,7 +123,7 @@ def _unmet(package: Package, torch: str) -> Iterator[Requirement]:
 
 
 def _is_lower_bound(need: Requirement) -> bool:
-    """Whether it asks for some later torch. A package that names one release has been compiled against it."""
+    """Whether a requirement is a minimum version. An exact one means that the package is compiled against it."""
     operators = {each.operator for each in need.specifier}
     return not operators & {"==", "===", "~="} and any(
         need.specifier.contains(f"2.{minor}.1") for minor in range(5, 99)
@@ -156,7 +156,7 @@ def get_directml() -> list[str]:
 
 
 def pip_install(*arguments: str) -> str:
-    """For this very interpreter: a bare `pip` often belongs to another, above all beside a portable bundle."""
+    """A pip command for this interpreter. A bare `pip` often belongs to another, especially with a portable bundle."""
     # Not `find_spec("pip")`: setuptools takes that for pip being run, and cannot be imported afterwards.
     if shutil.which("uv") and "pip" not in installed():
         return _uv_install(*arguments)

@@ -47,7 +47,7 @@ _SCRATCH_AFTER_FIRST = (
     "log_sigmoid_forward", "multilabel_margin_loss_forward", "_embedding_bag", "_embedding_bag_forward_only",
     "_ctc_loss",
 )  # fmt: skip
-# Singular vectors and eigenvectors have no one sign, so of these only the values are judged.
+# The sign of a singular vector or an eigenvector is arbitrary, so only these ops' values are compared.
 _SPECTRA = {"_linalg_svd": 1, "_linalg_eigh": 0}
 _UNINITIALISED = ("empty", "new_empty", "resize", "_resize_output")
 
@@ -148,14 +148,14 @@ def _magnitude(tensor: torch.Tensor) -> float:
 
 
 def _rounding(output: torch.Tensor, inputs: list[torch.Tensor]) -> Tolerance:
-    """Errors in proportion to the largest output, plus what is left when a long sum of the inputs cancels."""
+    """A tolerance relative to the largest output, widened for cancellation in a long sum of the inputs."""
     if not _inexact(output):
         return Tolerance(0, 0)
     coarsest = max((tensor.dtype for tensor in (output, *inputs)), key=lambda dtype: torch.finfo(dtype).eps)
     rtol, atol = tolerance_for(coarsest)
     terms = max((tensor.numel() for tensor in inputs), default=1) / output.numel()
     cancelled = 16 * torch.finfo(coarsest).eps * max(map(_magnitude, inputs), default=0) * math.sqrt(max(terms, 1))
-    # The cap keeps one huge input, such as an attention mask, from excusing everything.
+    # Cap the tolerance, or one huge input, such as an attention mask, would let any result pass.
     return Tolerance(rtol, rtol * _magnitude(output) + min(cancelled, atol * math.sqrt(max(terms, 1))))
 
 

@@ -61,7 +61,7 @@ def _culprit(crash: Crash) -> Iterator[tuple[str, list[str]]]:
 
 
 def _distinct(entries: Sequence[Entry]) -> list[str]:
-    """A call passes through several forms of its op, which read alike."""
+    """The calls as text, without the repeats that an op's functional and `out=` variants would give."""
     return list(dict.fromkeys(str(entry.call) for entry in entries))
 
 

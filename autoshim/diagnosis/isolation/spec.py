@@ -17,7 +17,7 @@ from autoshim.backends.base import Backend
 from autoshim.ops import Op, families
 from autoshim.ops.call import Call, describe, dtype_name
 
-# PyTorch fills these in where the program gave nothing.
+# The values that PyTorch passes for these arguments when the program omits them.
 _IMPLIED: dict[str, Any] = {"layout": torch.strided, "pin_memory": False, "memory_format": torch.preserve_format}
 
 

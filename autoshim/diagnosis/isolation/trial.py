@@ -51,7 +51,7 @@ class Target:
     policy: tuple[str, ...] = ()
     builtin: bool = True
     draft: str = ""  #: Entries in TOML, which come after the user's files and before the shipped ones.
-    retry: bool = True  #: False lets a kernel's error through, where the router would hide it and remember it.
+    retry: bool = True  #: False raises a kernel's error, in place of retrying the call on the CPU.
 
     def worker(self, seconds: float = 60) -> Worker:
         return Worker(functools.partial(open_device, self), seconds=seconds)
@@ -61,9 +61,9 @@ class Target:
 class Outcome:
     status: Status
     reason: str = ""
-    on_device: bool | None = None  #: Only the shim can tell.
+    on_device: bool | None = None  #: Whether it stayed on the device. None on a bare backend.
     routes: list[str] = field(default_factory=list)  #: Such as `aten::lerp.Scalar rewrite`.
-    retried: list[str] = field(default_factory=list)  #: Errors that no rule foresaw, which the CPU then made good.
+    retried: list[str] = field(default_factory=list)  #: Kernel errors that were retried on the CPU.
 
     @property
     def crashed(self) -> bool:
@@ -80,7 +80,7 @@ class Fault:
 
 
 def attempt(worker: Worker, target: Target, packed: bytes) -> Outcome:
-    """Run a pickled `Runnable`, and leave the worker fit for the next."""
+    """Run a pickled `Runnable`. The worker is restarted if that kills it or loses its device."""
     try:
         outcome = worker.call(_attempt, target, packed)
     except Crashed as crash:
@@ -107,7 +107,7 @@ def trace(worker: Worker, target: Target, packed: bytes) -> Fault | None:
 
 
 def round_trip(dtype: torch.dtype, worker: Worker, target: Target) -> Outcome:
-    """What becomes of merely moving a tensor of this dtype to the device and back."""
+    """The outcome of copying a tensor of this dtype to the device and back."""
     return attempt(worker, target, pickle.dumps(_RoundTrip(dtype)))
 
 
@@ -172,7 +172,7 @@ def backend_of(target: Target) -> Backend:
 
 
 class _KernelError(AutoshimError):
-    """The router retries none of autoshim's own errors."""
+    """A kernel's error, wrapped in an `AutoshimError` so that the router does not retry the call."""
 
     def __init__(self, call: CallSpec, error: Exception) -> None:
         self.call, self.reason = call, _first_line(error)
@@ -194,7 +194,7 @@ def _attempt(target: Target, packed: bytes) -> Outcome:
     status, reason, report = _run_once(case, device)
     if not target.shim:
         return Outcome(status, reason)
-    if status == "right":  # A first call makes the plan, and a program's later ones take it from the cache.
+    if status == "right":  # Run it again, since a call with a cached plan takes another path.
         status, reason, warm = _run_once(case, device)
         reason, report = reason and f"{reason}, on a second call", report + warm
     return Outcome(

@@ -23,11 +23,11 @@ from autoshim.launch.process import Ending
 T = TypeVar("T")
 
 _START_SECONDS = 300
-_PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # faulthandler's, after the backend's words.
+_PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # It follows the backend's message.
 
 
 class Crashed(Exception):
-    """The worker died during a call. The message is the cause of death, and its last line of output."""
+    """The worker died during a call. The message has the signal or status, and its last line of output."""
 
     def __init__(self, message: str, hung: bool = False) -> None:
         super().__init__(message)
@@ -65,7 +65,7 @@ class _Process:
     def _message(self) -> str:
         self.process.join(10)
         status = self.process.exitcode or 0
-        # A worker has no exit of its own with a status, so on Windows 3 is an abort.
+        # A worker never exits with a nonzero status by itself, so on Windows a status of 3 means an abort.
         crash = Ending(status, 0, is_abrupt=sys.platform == "win32").crash
         ending = crash or (signal.Signals(-status).name if status < 0 else f"exit status {status:#x}")
         log = ""
@@ -105,11 +105,11 @@ class Worker:
                 process.pipe.send((function, args))
             return process.receive(self._seconds)
         except Crashed:
-            self.restart()  # This raises if `close` was the killer, for which the call must not be blamed.
+            self.restart()  # If `close` killed the worker, this raises WorkerError in place of Crashed.
             raise
 
     def restart(self) -> None:
-        """Replace the process. One crash promises more, so from now on a spare warms up in the background."""
+        """Replace the process. More crashes are likely, so from now on a spare one starts in the background."""
         with self._lock:
             self._current().stop()
             self._processes = self._processes[1:] or [_Process(self._setup)]
@@ -135,12 +135,12 @@ class Worker:
 
 
 def _set_up(setup: Callable[[], object] | None) -> None:
-    """Its result stays here: it may name a device that the parent does not know."""
+    """Run `setup` and drop its result, which may name a device that the parent cannot unpickle."""
     if setup:
         setup()
 
 
-def _follow_the_parent(log: str) -> NoReturn:
+def _exit_with_the_parent(log: str) -> NoReturn:
     """Exit once the parent has, even in the middle of a call that hangs."""
     if parent := multiprocessing.parent_process():
         parent.join()
@@ -160,12 +160,12 @@ def _serve(pipe: Any, log: str) -> None:
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    threading.Thread(target=_follow_the_parent, args=(log,), daemon=True).start()
+    threading.Thread(target=_exit_with_the_parent, args=(log,), daemon=True).start()
     while True:
         try:
             function, args = pipe.recv()
         except EOFError:
-            _follow_the_parent(log)
+            _exit_with_the_parent(log)
         os.ftruncate(output, 0)
         try:
             pipe.send((True, function(*args)))

@@ -33,7 +33,7 @@ class Evidence:
 
     def __init__(self, holds: dict[Predicate, int], failed: int, passed: int, common: int = 0) -> None:
         self.holds, self.failed, self.passed = holds, failed, passed
-        self.common = common  #: Those that programs make all the time, and that a rule should leave alone if it can.
+        self.common = common  #: The everyday calls, which a rule should avoid matching.
 
     def suspects(self, position: int, edge_cases: Collection[Predicate]) -> list[int]:
         """For each smallest cause that would explain one call's crash and no passing call refutes, what it covers.
@@ -61,7 +61,7 @@ class Evidence:
             causes = simpler
 
     def _total_cost(self, causes: Sequence[Cause]) -> float:
-        """A failure that was not asked about may be the same fault, on the program's next input."""
+        """The rules' cost, plus a penalty for each failing variation that they miss: the program may hit it next."""
         return self._cost(causes) + _MISSED_COST * (self.failed & ~self.union(causes)).bit_count()
 
     def _cost(self, causes: Sequence[Cause]) -> float:

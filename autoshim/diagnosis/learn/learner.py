@@ -24,10 +24,10 @@ _ROUTABLE_MEMORY_OPS = ("clone", "_to_copy")
 
 
 class Learner:
-    """Proposes the narrowest entries for a fault, and if it comes back all the same, a rule for the CPU."""
+    """Proposes the narrowest entries for a fault. If the fault recurs in a later run, it proposes a `cpu` rule."""
 
     def __init__(self) -> None:
-        self.searched: set[str] = set()  #: The calls that have had their narrowest entries.
+        self.searched: set[str] = set()  #: The calls for which a search has already run.
 
     def entries(self, faults: Sequence[Fault], target: Target) -> list[str]:
         """Policy entries as TOML, in order."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from autoshim.ops.call import Call, dtype_name
 from autoshim.policy import conditions
 
-# A fault seldom needs a call to be ordinary, so a flag in its ordinary state makes a poor explanation.
+# The flags that are true of most calls. A flag's usual value rarely explains a fault, so it gets a high cost.
 _ORDINARILY_TRUE = ("contiguous", "contiguous_out")
 _ALL_RANKS = range(10)
 
@@ -23,7 +23,7 @@ class Predicate:
 
     path: tuple[str, ...]
     value: Any
-    cost: float  #: How far-fetched it is as an explanation.
+    cost: float  #: The higher it is, the less likely the condition is to be a fault's real cause.
 
     def holds(self, call: Call) -> bool:
         try:
@@ -64,7 +64,7 @@ def candidates_for(call: Call) -> Iterator[Predicate]:
         yield Predicate(("max_rank",), rank, 2 if rank == 0 else 4)
     for name in conditions.FLAGS:
         for value in (True, False):
-            if value or name != "empty":  # Nearly any kernel is right about nothing at all.
+            if value or name != "empty":  # `empty = false` would fit nearly every fault.
                 yield Predicate((name,), value, 6 if value == (name in _ORDINARILY_TRUE) else 2)
     yield from dtypes_of(call)
     yield from (Predicate(("dtype",), group, 2.5) for group in ("floating", "integer", "complex"))
@@ -88,5 +88,5 @@ def _tests_of(name: str, call: Call) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, bool | str):
         yield "is", value
     elif isinstance(value, int | float | list) and name not in ("dim", "dims", "output_size", "input_size"):
-        # Only the numbers that tend to choose a code path: a rule for some other would fit one sample and no more.
+        # Test only 0 and 1, which often select a code path. A rule on any other number would overfit one sample.
         yield from (("is", 0), ("is", 1), ("not", 0), ("not", 1), ("below", 0), ("above", 1))

@@ -22,11 +22,11 @@ from autoshim.routing.routes.cpu import run_on_host
 
 @dataclass(frozen=True)
 class Replay:
-    """It holds the call as JSON, since the parent process cannot name the device."""
+    """A call to repeat. It is held as JSON, since the parent process has not loaded the backend's device type."""
 
     text: str
     seed: int = 0
-    extreme: bool = False  #: Whether it is also made with values that few kernels get right by luck.
+    extreme: bool = False  #: Whether to repeat it with extreme values, which expose a loss of precision.
 
     @property
     def call(self) -> CallSpec:
@@ -76,7 +76,7 @@ def _on_host(call: CallSpec, seed: int) -> Call:
 
 
 def _is_exact(call: CallSpec, results: list[torch.Tensor]) -> bool:
-    """Whether rounding cannot explain a difference. Not where a large value could ask for a large tensor."""
+    """Whether the results are integers, so extreme inputs can be judged. Data-dependent shapes are left out."""
     if ops.get(call.op).has_tag(torch.Tag.dynamic_output_shape):
         return False
     return not any(result.is_floating_point() or result.is_complex() for result in results)

@@ -23,8 +23,8 @@ _MAX_PASSES = 4
 _CALLS_SCORED = 10  # Calls by which a route is chosen.
 _MAX_CHECKS = 100  # Calls on which the chosen route is then checked.
 _OPENINGS = {"aborted": "Avoids a crash: ", "hung": "Avoids a hang: ", "raised": "Avoids ", "wrong": "Avoids a "}
-# The CPU is right whatever else is wrong. A rewrite should get a call only once other rules have made it ordinary.
-_PLACES = {"cpu": 0, "reshape": 1, "cast": 1, "rewrite": 2}
+# The order of rules by route. `cpu` is always right, so it is first. `rewrite` is last, after any reshape or cast.
+_ROUTE_ORDER = {"cpu": 0, "reshape": 1, "cast": 1, "rewrite": 2}
 
 
 class _Rule(NamedTuple):
@@ -37,13 +37,13 @@ def rules_for(search: Search, worker: Worker, target: Target, evidence: str) -> 
     """The op's rules as TOML, in order. Each was seen to fix calls, unless made-up values cannot show its fault."""
     rule_set = _RuleSet(search, worker, target)
     for sample, outcome in search.irreproducible.items():
-        # Where the values matter, variations say nothing, and the dtype is the only condition that can be trusted.
+        # This fault depends on the data, so variations with made-up values cannot narrow it beyond the dtype.
         rule_set.add(_Rule(frozenset(dtypes_of(sample.on_meta)[:1]), "cpu", _reason({sample: outcome})))
     causes, preface = search.causes(), ""
     for _ in range(_MAX_PASSES):
         if not [cause for i, cause in enumerate(causes) if rule_set.add_for(cause, causes[i + 1 :], preface)]:
             break
-        # What a route gets wrong has causes too, such as a fault in a kernel on which a rewrite leans.
+        # A route can fail too, as when a rewrite calls another faulty kernel. Look for those failures' causes.
         causes, preface = rule_set.remaining_causes(), "The later rules do not fix this. "
     tables = _with_dtypes_merged([_table(search.label, rule) for rule in rule_set.rules])
     return [to_toml(table | {"evidence": evidence}) for table in tables]
@@ -70,7 +70,7 @@ class _RuleSet:
         self._outcomes = dict(search.outcomes)
 
     def add_for(self, cause: Cause, later: Sequence[Cause], preface: str) -> bool:
-        """Add a rule for a cause, if any route fixes it. A call that has a later cause too waits for that one."""
+        """Add a rule for a cause, if any route fixes it. Calls that match a `later` cause are left for that rule."""
         covered = [s for s in self._outcomes if s.matches(cause) and not any(map(s.matches, later))]
         failures = {s: self._outcomes[s] for s in covered if self._outcomes[s].status != "right"}
         plainest = sorted(failures, key=lambda s: (len(s.edge_cases), not s.is_original))
@@ -95,7 +95,7 @@ class _RuleSet:
         return causes_in(self._outcomes, self._is_wanted)
 
     def _is_wanted(self, sample: Sample) -> bool:
-        """Whether the rules must get it right. They may never spoil a call that was right without them."""
+        """Whether the rules must get a sample right. That includes every sample that passed without them."""
         return self._search.thorough or sample.is_original or self._search.outcomes[sample].status == "right"
 
     def _best_route(self, cause: Cause, failures: Sequence[Sample]) -> str | None:
@@ -117,7 +117,7 @@ class _RuleSet:
         kept = unfixed = 0
         for sample in failures:
             outcome = sample.attempt(self._worker, target)
-            served = any(route.endswith(f" {rule.route}") for route in outcome.routes)  # It may have passed it on.
+            served = any(route.endswith(f" {rule.route}") for route in outcome.routes)  # A route may decline.
             kept += outcome.status == "right" and bool(outcome.on_device) and served
             unfixed += outcome.status != "right"
             if 2 * unfixed > len(failures):
@@ -127,9 +127,9 @@ class _RuleSet:
         return kept
 
     def _with(self, rule: _Rule) -> list[_Rule]:
-        """The rules with a new one in its place, and without those that it leaves nothing to do."""
+        """The rules in order with a new one added, less those that it makes unreachable."""
         others = [other for other in self.rules if not (rule.route == "cpu" and rule.cause <= other.cause)]
-        return sorted([rule, *others], key=lambda each: _PLACES[each.route])
+        return sorted([rule, *others], key=lambda each: _ROUTE_ORDER[each.route])
 
     def _under(self, rules: Sequence[_Rule]) -> Target:
         drafts = [to_toml(_table(self._search.label, rule)) for rule in rules]

@@ -44,7 +44,7 @@ class Sample:
 
     @cached_property
     def is_empty(self) -> bool:
-        """With no element, even a faulty kernel is likely to be right."""
+        """Whether an input is empty. Passing then proves little, since even a faulty kernel usually does."""
         return any(tensor.numel() == 0 for tensor in self.on_meta.inputs)
 
     def holds(self, predicate: Predicate) -> bool:

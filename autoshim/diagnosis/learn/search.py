@@ -52,10 +52,10 @@ class Search:
                 return
 
     def causes(self) -> list[Cause]:
-        """Those to write rules for."""
+        """The causes to write rules for."""
         causes = causes_in(self.outcomes, self._is_wanted)
         by_option = [cause for cause in causes if {predicate.path[0] for predicate in cause} == {"arg"}]
-        # A kernel that mishandles its options in two ways is likely to in a third, which no variation has shown.
+        # If two different options fail, assume that untried ones do too, and write one rule with no conditions.
         if len(by_option) > 1 and self.has_rewrite:
             return [*(cause for cause in causes if cause and cause not in by_option), frozenset()]
         return causes
@@ -72,7 +72,7 @@ class Search:
                     self.outcomes[replica] = outcome
                     return
         elif fault.status == "raised" and not self.thorough:
-            return  # The program's own mistake.
+            return  # The CPU refuses the call too, so the program is at fault.
         self.irreproducible[replicas[0]] = outcome
 
     def _batch(self, causes: list[Cause], worker: Worker, target: Target) -> list[Sample]:
@@ -90,7 +90,7 @@ class Search:
         return batch
 
     def _drafts(self, causes: list[Cause]) -> Iterator[Sample]:
-        """Once there is an explanation, variations are mostly those that could widen or narrow it."""
+        """Random variations of the failures. Once causes are known, most are chosen to test those causes' limits."""
         random = self._random
         failures = [sample for sample, outcome in self.outcomes.items() if outcome.status != "right"]
         originals = [sample for sample in failures if sample.is_original]

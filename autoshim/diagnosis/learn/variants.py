@@ -1,4 +1,4 @@
-"""Random changes to a call, which show what its failure depends on. Many make no sense; the CPU weeds those out."""
+"""Random changes to a call, to find why it fails. Invalid ones are dropped once the CPU refuses them."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ class _Arguments:
         self.map(lambda t: t if t.dtype == torch.bool else replace(t, bounds=(0, last)), selectors)
 
     def resize(self) -> None:
-        """Other sizes in the same order, since an op may need one to be no larger than another."""
+        """Change the sizes but keep their relative order, since an op may need one to be no larger than another."""
         sizes = sorted({size for tensor in self.tensors() for size in tensor.shape if size != 1})
         choices = range(2, max(_SMALL - self.rank, 2 + len(sizes)) + 1)
         self.map_sizes(dict(zip(sizes, sorted(self.random.sample(choices, len(sizes))), strict=True)))
@@ -234,7 +234,7 @@ class _Arguments:
             self.change_one(lambda t: shaped(t, [self.random.choice((1, size)) for size in t.shape]))
 
     def simplify(self) -> None:
-        """Take away several things at once, since a call may fail for more than one of them."""
+        """Remove several unusual features at once, since each of them alone may make the call fail."""
         self.change_dtype(torch.float32)
         self.change_rank(min(self.rank, 4))
         self.map(lambda tensor: replace(shaped(tensor, tensor.shape), on_device=True))

@@ -57,13 +57,13 @@ class Case:
             return [
                 new for old, new in zip(originals, tree_leaves((args, kwargs)), strict=False) if torch.is_tensor(old)
             ]
-        # What was written is judged beside what was returned: a kernel may get either wrong alone.
+        # Mutated arguments are compared as well as results: a kernel may get one right and the other wrong.
         if self.form == "in-place":
             return args[0], result
         return result if self.form == "forward" else (kwargs["out"], result)
 
     def solved(self) -> Case | None:
-        """This case with the CPU's answer; None if the CPU refuses it or has no one answer."""
+        """This case with the CPU's answer, or None if the CPU raises or its answer is not repeatable."""
         case = replace(self)
         try:
             case.expected = case.run(CPU)
@@ -98,7 +98,7 @@ class Case:
             self.ties = ties_of(op, args, kwargs) or self.ties
             return op(*args, **kwargs)
 
-        # This is a run of its own, because a mode can change results. The few ops that refuse one are judged strictly.
+        # Use a separate run, since a dispatch mode can change results. Ops that fail under one count as deterministic.
         with contextlib.suppress(Exception), Watch(around):
             self.run(CPU)
 

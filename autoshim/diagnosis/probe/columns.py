@@ -20,7 +20,7 @@ class Column:
 
     @property
     def tolerance(self) -> Tolerance | None:
-        """None where dtypes are mixed: it then depends on the sample."""
+        """The column's tolerance, or None if it mixes dtypes and so each sample has its own."""
         if self.variation is variations.mixed_dtypes:
             return None
         return Tolerance(2e-3, 1e-3) if self.form == "backward" else tolerance_for(self.dtype)

@@ -24,11 +24,11 @@ from autoshim.errors import AutoshimError
 T = TypeVar("T")
 R = TypeVar("R")
 
-#: Passes items through while it shows how far the work is. It gets them, a label and their number.
+#: A progress bar: it takes the items, a label and their count, and yields the items.
 Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
 _ORACLE_SECONDS = 300
-_MAX_FIRST_CRASHES = 5  # An op that opens a column with this many crashes is not tried further there.
+_MAX_FIRST_CRASHES = 5  # If an op's first samples in a column all crash, the rest are skipped.
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Selection:
 
     ops: Sequence[str] = ()
     columns: Sequence[str] = tuple(COLUMNS)
-    samples: int | None = None  #: At most so many for each op and column.
-    share: float = 1  #: Of the pairs of op and column.
+    samples: int | None = None  #: The most samples for each op and column.
+    share: float = 1  #: The fraction of the (op, column) pairs to run.
 
 
 class WorkerPair:
@@ -113,7 +113,7 @@ class Suite:
         ]
 
     def round_trips(self, target: Target) -> dict[torch.dtype, Outcome]:
-        """For each dtype of the selection, what becomes of merely moving such a tensor to the device and back."""
+        """For each selected dtype, the outcome of copying such a tensor to the device and back."""
         if target not in self._round_trips:
             dtypes = dict.fromkeys(COLUMNS[column].dtype for _, column in self._pairs)
             self._round_trips[target] = {d: round_trip(d, self.pool.first.device, target) for d in dtypes}

@@ -55,10 +55,10 @@ def _cases(op: str, name: str, seed: int) -> list[Case]:
                 args = (args[0], OnHost(args[1]), *args[2:])
             tolerance = column.tolerance or (None if entry.binary else _loosest_for(nested_tensors((args, kwargs))))
             cases.append(Case(function, args, kwargs, column.form, column.layout, tolerance))
-    # A variation makes many samples alike.
+    # A variation can turn different samples into the same call, so drop the duplicates.
     return list({case.describe(): case for case in cases}.values()) if column.variation else cases
 
 
 def _loosest_for(tensors: list[torch.Tensor]) -> Tolerance:
-    """An op of several steps may take some in its coarsest input's dtype, however fine its result's is."""
+    """The tolerance of the least precise input, since a composite op may compute some steps in that dtype."""
     return max(tolerance_for(tensor.dtype) for tensor in tensors)

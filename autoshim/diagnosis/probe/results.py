@@ -60,7 +60,7 @@ class Result:
 
 
 class Results:
-    """The first line of the file holds the settings; each later line is one sample, and the last word on it counts."""
+    """The file's first line holds the settings. Each later line is a sample's result, and replaces earlier ones."""
 
     def __init__(self, path: Path | None = None, **settings: Any) -> None:
         self.damaged = 0  #: Lines of the file that could not be read. Their samples run again.
@@ -77,7 +77,7 @@ class Results:
         return self._known.get(key)
 
     def copy(self) -> Results:
-        """The same results, apart from the file."""
+        """The same results in memory only, so that additions are not written to the file."""
         other = Results()
         other._known = dict(self._known)
         return other

@@ -14,8 +14,8 @@ from autoshim.diagnosis.probe.measure import Suite, WorkerPair
 from autoshim.diagnosis.probe.results import Key, Result, Results
 
 _MAX_ROUNDS = 12
-_MAX_TRACES = 3  # Of one sample, which can hold several faults.
-_TRACES_PER_KIND = 2  # In one round, for one op. The rules that these yield fix most of the others.
+_MAX_TRACES = 3  # For each sample, since one sample can hit several faults.
+_TRACES_PER_KIND = 2  # For each op and round. The rules from these traces fix most similar failures.
 _FAILED_TRACES_PER_KIND = 4
 
 
@@ -37,7 +37,7 @@ class RuleFinder:
     def run(self, known: Results) -> list[Result]:
         """Learn the entries, and return every sample's result with all of them in force."""
         suite = self._suite
-        # A crash costs seconds and one rule prevents most, so an op is put off after its first few.
+        # Skip an op's remaining samples after a few crashes: each costs seconds, and one rule prevents most.
         results = suite.run(self._target, known, crashes_per_op=1)
         self._stand_ins = list(stand_ins_for(suite.round_trips(self._target), "probed").values())
         known = known.copy()
@@ -47,7 +47,7 @@ class RuleFinder:
                 self._learn(suspects)
                 results = suite.run(self._drafted(), known, self._is_open, crashes_per_op=2**number)
                 continue
-            if self.entries != checked:  # A rule can also spoil what was right.
+            if self.entries != checked:  # Run every sample again: a new rule can break one that passed.
                 known, checked = Results(), self.entries
             results = suite.run(self._drafted(), known)
             if not self._to_trace(results):
@@ -67,7 +67,7 @@ class RuleFinder:
         kinds = defaultdict(list)
         for result in filter(self._is_open, results):
             kinds[result.op, result.kind].append(result)
-        # A crash has the same cause more often than a wrong value does, and costs more to trace.
+        # Trace only one crash of each kind: crashes often share a cause, and cost more to trace than wrong values.
         return [r for alike in kinds.values() for r in alike[: 1 if alike[0].crashed else _TRACES_PER_KIND]]
 
     def _learn(self, suspects: Sequence[Result]) -> None:

@@ -67,7 +67,7 @@ def failures(results: Sequence[Result]) -> Iterator[Text]:
 
 
 def shortfall(results: Sequence[Result], percent: float) -> str | None:
-    """Why the results miss a target, if they do. No share makes up for a dead process."""
+    """Why the results miss a target, if they do. Any crash is a miss, whatever the share that is right."""
     right = sum(not result.failed for result in results)
     if 100 * right < percent * len(results):
         return f"{_percent(right, len(results))} of the samples are right, and the target is {percent:g}%"

@@ -109,7 +109,7 @@ def high_rank(entry: Entry, sample: Arguments, number: int) -> Iterator[Argument
             def lift(tensor: torch.Tensor, leading: tuple = leading) -> torch.Tensor:
                 if tensor.dim() != first.dim():
                     return tensor
-                # Rolled copies stay in the op's domain, yet differ, so that a mix-up of the new axes shows.
+                # Fill the new axes with rolled copies: the values stay valid, and a kernel that swaps axes is caught.
                 copies = [tensor.flatten().roll(shift) for shift in range(math.prod(leading))]
                 return torch.stack(copies).reshape(*leading, *tensor.shape)
 

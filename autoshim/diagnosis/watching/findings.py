@@ -68,7 +68,7 @@ class Log:
         self._lock = threading.Lock()
 
     def add(self, finding: Finding) -> None:
-        """Keep a few calls of each op that differ in dtype or rank: a loop would repeat one without end."""
+        """Keep only a few findings for each op, which differ in dtype or rank, so that a loop cannot flood the log."""
         call = finding.call
         subject = call.label, finding.kind
         kind_of_call = subject, *((tensor.dtype, len(tensor.shape)) for tensor in call.tensors)
@@ -90,7 +90,7 @@ class Log:
 
     def _write(self, item: Any) -> None:
         if os.path.isdir(self._folder):
-            # One file for all keeps the order, and the system does not interleave short appends.
+            # All processes append to one file, which keeps the findings in order. Short appends are atomic.
             with open(Path(self._folder, _FILE), "ab", buffering=0) as file:
                 file.write(spec.dumps(item).encode("ascii") + b"\n")
 

@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def from_list(cls, fields: list[Any]) -> Origin:
-        """Undo what JSON does to it."""
+        """Rebuild an origin from JSON, which turns its tuples into lists."""
         return cls(*(tuple(field) if isinstance(field, list) else field for field in fields))  # type: ignore[arg-type]
 
 
@@ -41,7 +41,7 @@ class Origins:
         self._made: dict[int, dict[int, tuple[int, Site | None]]] = {}  # Each thread numbers its nodes from 0.
 
     def note_forward(self) -> None:
-        """To be called from each kernel. The first after a new node is that of the node's own op."""
+        """Call this from every kernel. The first kernel after autograd makes a node belongs to that node's op."""
         number, made = observing.newest_node_number(), self._made.setdefault(threading.get_ident(), {})
         known = made.get(number % _NODES_REMEMBERED)
         if known is None or known[0] != number:

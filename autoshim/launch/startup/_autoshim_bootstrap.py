@@ -31,7 +31,7 @@ def _put_first(folder: str) -> None:
 
 def _program(main: types.ModuleType) -> "tuple[Any, ...]":
     """Set `sys.argv` and `sys.path` as Python would. Returns the function that runs the program, and its arguments."""
-    run_module = vars(runpy)["_run_module_as_main"]  # Python's own way, which keeps `__main__` to the end.
+    run_module = vars(runpy)["_run_module_as_main"]  # What `python -m` calls. It keeps `__main__` alive.
     first = sys.argv[0]
     if first[:2] in ("-c", "-m"):
         value = first[2:] or sys.argv.pop(1)
@@ -59,7 +59,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 if __name__ == "__main__":
     _start_shim()
     del sys.argv[0]
-    _bootstrap = sys.modules["__main__"]  # Kept alive.
+    _bootstrap = sys.modules["__main__"]  # Keep this module's globals alive once it is replaced.
     sys.modules["__main__"] = types.ModuleType("__main__")
     vars(sys.modules["__main__"]).update(__builtins__=builtins, __annotations__={})
     try:
@@ -67,5 +67,5 @@ if __name__ == "__main__":
         _run(*_arguments)
     except BaseException as error:
         while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
-            error.__traceback__ = error.__traceback__.tb_next  # The traceback is the program's alone.
+            error.__traceback__ = error.__traceback__.tb_next  # Hide this file's frames.
         raise

@@ -23,7 +23,7 @@ UNCAUGHT = "uncaught"
 class _TorchWatcher:
     """An import finder that finds nothing itself, and acts when torch's import is over.
 
-    If autoshim or a backend is what imports torch, it waits for them too: neither works half imported.
+    If autoshim or a backend is importing torch, it waits for that import too: neither works half imported.
     """
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class _TorchWatcher:
         others = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         execute = getattr(spec and spec.loader, "exec_module", None)
-        if spec is None or execute is None or not hasattr(spec.loader, "path"):  # Only a file's loader is its own.
+        if spec is None or execute is None or not hasattr(spec.loader, "path"):  # Other loaders are shared.
             return spec
 
         def exec_module(module: object) -> None:
@@ -72,7 +72,7 @@ class _TorchWatcher:
 
 
 def _import_autoshim() -> None:
-    """Where this interpreter has no autoshim of its own, lend it the command's."""
+    """If autoshim is not installed in this interpreter, import it from the command's own folder."""
     if "autoshim" not in sys.modules and importlib.util.find_spec("autoshim") is None:
         spec: Any = importlib.util.spec_from_file_location("autoshim", os.path.join(_PACKAGE, "__init__.py"))
         module = sys.modules["autoshim"] = importlib.util.module_from_spec(spec)
@@ -145,7 +145,7 @@ def _note_uncaught_exception(job: str) -> None:
 
 
 def start() -> None:
-    """Take part in the job. Only the first call counts."""
+    """Arrange for the shim to start once torch is imported. Later calls do nothing."""
     if any(type(finder).__name__ == _TorchWatcher.__name__ for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _TorchWatcher())
@@ -165,7 +165,7 @@ def start() -> None:
         vars(_winapi)["CreateProcess"] = create_process
 
 
-def _give_way() -> None:
+def _run_shadowed_sitecustomize() -> None:
     """Leave `sys.path` as the user had it, and run the `sitecustomize` that this one hides."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     ours = sys.modules.pop(__name__)
@@ -178,4 +178,4 @@ def _give_way() -> None:
 
 if __name__ == "sitecustomize":
     start()
-    _give_way()
+    _run_shadowed_sitecustomize()
