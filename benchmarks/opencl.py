@@ -1,4 +1,4 @@
-"""pytorch_dlprim bare, shimmed and the CPU, side by side: `python -m benchmarks.opencl [NAME ...]`.
+"""Steps on pytorch_dlprim, bare and shimmed, beside CUDA and the CPU: `python -m benchmarks.opencl [NAME ...]`.
 
 It takes the backend as it is installed, and needs transformers, torchvision and diffusers. Weights are random and
 float32. Each model's first results are compared with the CPU's, and then bare and shimmed take turns.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import statistics
 import sys
 import time
@@ -20,44 +21,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import autoshim
-from autoshim._torch.dispatch import Kernel
 from autoshim.backends import discovery
-from autoshim.ops.call import Call
-from autoshim.session import session
 from benchmarks.table import print_table
 
 Step = Callable[[], Tensor]
 #: A model, and what makes a step for a copy of it on a device.
 Work = tuple[nn.Module, Callable[[nn.Module, torch.device], Step]]
 
-PROMPT, TOKENS = 32, 16
+HAS_CUDA = torch.cuda.is_available()
 ROUNDS = 3
 SECONDS_PER_TURN = 0.7
-
-
-def llama(width: int, inner: int, layers: int, heads: int) -> Work:
-    """A step is some greedy tokens, each read by the host. It goes on from the last, so no cache length comes twice."""
-    from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=heads, num_key_value_heads=4)).eval()
-    prompt = torch.randint(32000, (1, PROMPT))
-
-    def on(model: nn.Module, device: torch.device) -> Step:
-        ids, cache = prompt.to(device), DynamicCache()
-
-        @torch.no_grad()
-        def step() -> Tensor:
-            nonlocal ids
-            tokens = []
-            for _ in range(TOKENS):
-                ids = model(ids, past_key_values=cache, logits_to_keep=1).logits[0].argmax(1, keepdim=True)
-                tokens.append(ids.item())
-            return torch.tensor(tokens, dtype=torch.float32)
-
-        return step
-
-    return model, on
 
 
 def training(model: nn.Module, loss: Callable[..., Tensor], *inputs: Tensor) -> Work:
@@ -86,11 +59,11 @@ def inference(model: nn.Module, output: Callable[..., Tensor], *inputs: Tensor) 
     return model.eval(), on
 
 
-def resnet() -> Work:
-    from torchvision.models import resnet18
+def classifier(name: str, images: int, **options: float) -> Work:
+    from torchvision.models import get_model
 
-    batch = torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))
-    return training(resnet18(), lambda model, x, y: functional.cross_entropy(model(x), y), *batch)
+    batch = torch.randn(images, 3, 224, 224), torch.randint(1000, (images,))
+    return training(get_model(name, **options), lambda model, x, y: functional.cross_entropy(model(x), y), *batch)
 
 
 def bert() -> Work:
@@ -127,9 +100,8 @@ def unet() -> Work:
 
 
 WORK: dict[str, Callable[[], Work]] = {
-    "llama-155m": lambda: llama(1024, 2816, 8, 16),
-    "llama-1.1b": lambda: llama(2048, 5632, 22, 32),
-    "resnet-18": resnet,
+    "resnet-18": lambda: classifier("resnet18", 32),
+    "convnext-t": lambda: classifier("convnext_tiny", 16, stochastic_depth_prob=0.0),
     "bert": bert,
     "gpt-2": gpt2,
     "vit": vit,
@@ -162,6 +134,7 @@ def bare() -> Iterator[None]:
 
 
 def seconds(step: Step) -> float:
+    step()  # It compiles kernels, and `enable()` starts with no plans.
     times: list[float] = []
     while sum(times) < SECONDS_PER_TURN:
         start = time.perf_counter()
@@ -170,17 +143,19 @@ def seconds(step: Step) -> float:
     return statistics.median(times)
 
 
-def bytes_to_host(step: Step) -> int:
-    """All that a shimmed step downloads, whether the program or a route asks for it."""
-    sizes = []
+def heading() -> str:
+    """What the figures were measured on."""
+    backend = discovery.load("ocl")
+    return f"{backend.adapters()[0]}, torch {torch.__version__}, {torch.get_num_threads()} CPU threads"
 
-    def counting(call: Call, inner: Kernel) -> Kernel:
-        size = call.arguments["self"].nbytes * call.arguments["dst"].is_cpu
-        return lambda *args: (sizes.append(size), inner(*args))[1]
 
-    with autoshim.enable(report=False), session.instrumented(lambda each: each.hook("_copy_from", counting)):
-        step()
-    return sum(sizes)
+def unless_it_raises(measure: Callable[[], float]) -> float:
+    """NaN for a program that a baseline cannot run."""
+    try:
+        return measure()
+    except RuntimeError as error:
+        print(f"A baseline raises: {str(error).splitlines()[0]}", file=sys.stderr)
+        return math.nan
 
 
 def measure(name: str, device: torch.device) -> list[str]:
@@ -194,6 +169,8 @@ def measure(name: str, device: torch.device) -> list[str]:
             steps[way] = on(copy.deepcopy(model).to(device), device)
             results[way] = steps[way]()
     with bare():
+        cuda = torch.device("cuda")
+        on_cuda = unless_it_raises(lambda: seconds(on(copy.deepcopy(model).to(cuda), cuda))) if HAS_CUDA else math.nan
         on_the_cpu = on(model, torch.device("cpu"))
         want, cpu = on_the_cpu().double(), seconds(on_the_cpu)
     errors = [f"{(results[way] - want).norm() / want.norm():.0e}" for way in ways]
@@ -201,18 +178,15 @@ def measure(name: str, device: torch.device) -> list[str]:
     times: dict[str, list[float]] = {way: [] for way in ways}
     for way in [*ways] * ROUNDS:
         with ways[way]():
-            if way == "shimmed":
-                steps[way]()  # `enable()` starts with no plans.
             times[way].append(seconds(steps[way]))
-    row = cpu, *map(statistics.median, times.values())
-    shown = [f"{TOKENS / each:.1f} tokens/s" if name.startswith("llama") else f"{each * 1e3:,.0f} ms" for each in row]
-    return [name, *shown, f"{row[1] / row[2]:.2f}", *errors, f"{bytes_to_host(steps['shimmed']):,}"]
+    row = cpu, on_cuda, *map(statistics.median, times.values())
+    return [name, *(f"{each * 1e3:,.0f}" for each in row), f"{row[3] / row[2]:.2f}", *errors]
 
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - WORK.keys():
         sys.exit(f"There is no work called {unknown.pop()}. Choose from: {', '.join(WORK)}.")
     device = discovery.load("ocl").device()
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads")
-    header = ["Work", "CPU", "Bare", "Shimmed", "Speed-up", "Error, bare", "Error, shimmed", "Bytes to the host"]
+    print(heading())
+    header = ["Step, ms", "CPU", "CUDA", "Bare", "Shimmed", "Of bare's time", "Error, bare", "Error, shimmed"]
     print_table(header, (measure(name, device) for name in sys.argv[1:] or WORK))

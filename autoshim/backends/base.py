@@ -16,7 +16,8 @@ from torch import Tensor
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 
-TRAITS = ("float64",)
+#: `half_precision` is for holding float16 and bfloat16 in two bytes, and `gpu` for a device that is not a CPU.
+TRAITS = ("float64", "half_precision", "gpu")
 
 
 class Backend:
@@ -68,6 +69,10 @@ class Backend:
     def memory_in_use(self, device: torch.device) -> tuple[int, int] | None:
         """The bytes that tensors hold and that the allocator has taken, for a backend with no `memory_allocated`."""
         return None
+
+    def allocation_size(self, size: int) -> int:
+        """The bytes that the allocator takes for a storage, if the backend has no `memory_in_use`."""
+        return size
 
     def total_memory(self, device: torch.device) -> int | None:
         """The device's memory in bytes, for a backend with no `mem_get_info`."""

@@ -77,7 +77,8 @@ def _examine(worker: Worker, args: argparse.Namespace) -> set[str]:
                 is_well, lines = worker.call(_answer, question, *arguments)
         except Crashed as crash:
             is_well, lines = False, [f"the process {'hung' if crash.hung else 'crashed'} ({crash})"]
-        _show(label, lines if is_well else f"FAILED: {lines[0]}".splitlines())
+        verdict = "needs autoshim" if label == "Bare" else "FAILED"
+        _show(label, lines if is_well else f"{verdict}: {lines[0]}".splitlines())
         if not is_well:
             failed.add(label)
         return is_well
@@ -92,6 +93,7 @@ def _examine(worker: Worker, args: argparse.Namespace) -> set[str]:
     if not ask("Backend", "backend", args.device):
         ask("Policies", "all_policies", *policies)
     elif all([ask("Adapters", "adapters", args.device), ask("Policies", "policies", args.device, *policies)]):
+        ask("GPU", "gpu", args.device)
         ask("Bare", "smoke_test", args.device, None)
         ask("Shimmed", "smoke_test", args.device, *policies)
     return failed - {"Bare"}  # Its failure is what the shim is for.

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from autoshim._torch import dispatch, framework, identity
 from autoshim.ops.call import map_tensors
 from autoshim.routing.installation import Installation
+from autoshim.tensor import shim
 from autoshim.tensor.shim import ShimTensor
 
 #: Starts the key, in a pickled tensor's metadata, that names its device.
@@ -35,7 +36,10 @@ class _Copies:
         storage = source.untyped_storage()
         key = (storage.data_ptr(), storage.nbytes(), source.dtype)
         if key not in self._wholes:
-            whole = source.as_strided((storage.nbytes() // source.itemsize,), (1,), 0)
+            # A real storage holds a stand-in's inner tensor, whose elements may have another size.
+            is_inner = type(storage) is torch.UntypedStorage and not shim.is_paired(source)
+            itemsize = (shim.unwrapped(source) if is_inner else source).itemsize
+            whole = source.as_strided((storage.nbytes() // itemsize,), (1,), 0)
             # Holding `whole` stops another buffer from reusing its address, which is the key.
             self._wholes[key] = (whole, whole.to(device, copy=True))
         return self._wholes[key][1].as_strided(source.shape, source.stride(), source.storage_offset())

@@ -48,14 +48,19 @@ class Replayer:
     def on_first_call(self, call: Call, plan: Kernel, replace: Callable[[Kernel], None]) -> Kernel:
         """Like `replayed`, for a hook's plan. One call shows whether it does more than launch the backend's kernel."""
         router = self.installation.router
-        if router.resolver.table(call.op).is_above_autograd(call.op) or not self._can_record(call):
+        is_composite = router.resolver.table(call.op).is_above_autograd(call.op)
+        if (is_composite and call.op not in router.resolver.kernels) or not self._can_record(call):
             return self.replayed(call, plan)
         wrap = self._wrapper(call)
 
+        def work() -> tuple[int, int]:
+            """A composite that a kernel of autoshim's own has served adds to neither count."""
+            return router.accountant.reroutes, router.ledger.device_calls * is_composite
+
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            before, result = router.accountant.reroutes, plan(*args, **kwargs)
+            before, result = work(), plan(*args, **kwargs)
             if this_thread.reroute is None:
-                replace(plan if router.accountant.reroutes == before else wrap(plan))
+                replace(plan if work() == before else wrap(plan))
             return result
 
         return kernel

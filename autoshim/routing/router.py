@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autoshim._torch import dispatch, door
+from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.dispatch.reroute import Reroute, Step, this_thread
@@ -141,7 +141,7 @@ class Router:
 
     def _by_own_kernel(self, call: Call, candidate: Candidate, otherwise: Kernel) -> Kernel:
         try:
-            own = door.launch(candidate.implementations[0].kernel(call))
+            own = candidate.implementations[0].kernel(call)
         except Unservable:
             return otherwise
         launch = self.accountant.with_count(call.op, candidate.rule, own)

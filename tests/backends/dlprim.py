@@ -96,6 +96,8 @@ FAULTS = {
     "uneven adaptive pool": trained(lambda x: F.adaptive_avg_pool2d(x, 3), leaf(1, 2, 5, 5)),
     "broadcast masked_select": (torch.masked_select, rand(2, 3), MASK[0]),
     "inverse STFT": (lambda x, w: torch.istft(x, 8, window=w), rand(5, 9, dtype=torch.complex64), torch.ones(8)),
+    "bfloat16 masked_select": (torch.masked_select, rand(2, 3, dtype=torch.bfloat16), MASK[0]),
+    "bfloat16 avg_pool2d": (lambda x: F.avg_pool2d(x, 2), rand(1, 2, 4, 4, dtype=torch.bfloat16)),
     # Stand-ins
     "bfloat16 sum of two": (torch.add, rand(4, dtype=torch.bfloat16), rand(4, dtype=torch.bfloat16, seed=1)),
     "float64 mm": (torch.mm, rand(2, 3, dtype=torch.float64), rand(3, 2, dtype=torch.float64)),

@@ -1,5 +1,8 @@
 """What pytorch_dlprim needs besides single ops."""
 
+import copy
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import autoshim
 from autoshim._torch.dispatch import CAN_SAVE_KERNELS
+from autoshim.backends.dlprim.patches import memory
+from autoshim.session import session
 
 pytestmark = [pytest.mark.dlprim, pytest.mark.usefixtures("shimmed")]
 
@@ -61,15 +66,90 @@ def test_checkpointing_replays_the_same_dropout(is_reentrant, policy, device, en
     assert torch.equal(x.grad, kept)
 
 
-def test_the_random_state_follows_from_the_seed_and_restores_the_stream(device):
-    def draws(seed):
+@pytest.mark.parametrize("policy", ["", WITHOUT_KERNELS], ids=["kernels", "no kernels"])
+def test_fork_rng_leaves_later_draws_as_they_were(policy, device, enable):
+    def draws(seed, forks):
         torch.manual_seed(seed)
-        with torch.random.fork_rng(device_type=device.type):
-            inside = torch.rand(4, device=device).tolist()
-        return inside, torch.rand(4, device=device).tolist()
+        first = torch.rand(4, device=device).tolist()
+        if forks:
+            with torch.random.fork_rng(device_type=device.type):
+                torch.randn(9, device=device)
+        return first, torch.rand(4, device=device).tolist()
 
-    inside, after = draws(1)
-    assert inside == after == draws(1)[0] != draws(2)[0]
+    enable(policy)
+    first, second = draws(1, forks=True)
+    assert (first, second) == draws(1, forks=False) != draws(2, forks=False) and first != second
+
+
+def test_a_seed_that_was_set_before_enable_counts(device):
+    def draw(seed):
+        with session.apply(None):
+            if seed:
+                torch.manual_seed(seed)
+        return torch.rand(4, device=device).tolist()
+
+    assert draw(1) == draw(1) != draw(None) != draw(None) != draw(2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_are_plain_tensors_of_two_bytes_that_train_on_the_device(dtype, device):
+    def step(images, filters, weight, labels):
+        with autoshim.profile(max_cpu_calls=0):
+            features = F.batch_norm(F.conv2d(images, filters), None, None, training=True).mean((2, 3))
+            loss = F.cross_entropy(F.linear(F.layer_norm(features, [4]), weight), labels)
+            return loss, *torch.autograd.grad(loss, (filters, weight))
+
+    inputs = [rand(*shape, seed=n).to(dtype) for n, shape in enumerate([(6, 2, 6, 6), (4, 2, 3, 3), (3, 4)])]
+    moved, labels = [each.to(device).requires_grad_() for each in inputs], torch.arange(6) % 3
+    assert type(moved[0]) is torch.Tensor and moved[0].untyped_storage().nbytes() == inputs[0].nbytes
+    wanted = step(*(each.float().requires_grad_() for each in inputs), labels)
+    for got, want in zip(step(*moved, labels.to(device)), wanted, strict=True):
+        assert got.dtype == dtype and (got.cpu() - want).norm() < 8 * torch.finfo(dtype).eps * want.norm()
+
+
+@pytest.mark.parametrize("policy", ["", WITHOUT_KERNELS], ids=["kernels", "no kernels"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_checkpoint_loads_on_the_device_that_it_came_from(dtype, policy, device, enable):
+    enable(policy)
+    torch.save({"w": torch.arange(6.0).to(device).to(dtype)[2:]}, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()))["w"]
+    assert (loaded.device, loaded.dtype, loaded.tolist()) == (device, dtype, [2, 3, 4, 5])
+
+
+def test_a_product_past_the_backends_indices_is_made_in_pieces_or_refused(device, monkeypatch):
+    monkeypatch.setattr(memory, "MAX_ELEMENTS", 2**18)
+    with autoshim.profile() as profile:
+        assert_same_as_cpu(device, torch.mm, rand(600, 8), rand(8, 500, seed=1))
+    assert routes(profile)["mm"] == "reshape"
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="262,145 elements is past the backend's limit"):
+        torch.dot(*torch.ones(2, 2**18 + 1, device=device))
+
+
+def test_the_device_has_its_own_name_and_memory(device):
+    described = torch.ocl.get_device_properties(0)
+    own = session.installations["PrivateUse1"].backend.queue(device).commands.device
+    assert (described.name, described.total_memory) == (own.name.strip(), own.global_mem_size)
+    before, kept = torch.ocl.memory_reserved(), torch.empty(2**20 + 1, dtype=torch.uint8, device=device)
+    assert torch.ocl.memory_reserved() - before == 2**21 > kept.nbytes
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
+def test_a_batch_is_sampled_in_bfloat16_without_the_cpu(kind, device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = getattr(transformers, f"{kind}Config")(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    torch.manual_seed(0)
+    model = getattr(transformers, f"{kind}ForCausalLM")(config).eval().bfloat16()
+    ids, options = torch.randint(3, 99, (8, 5)), {"do_sample": True, "top_k": 20, "top_p": 0.9, "min_new_tokens": 4}
+    with autoshim.profile(max_cpu_calls=0):
+        got = (
+            copy.deepcopy(model)
+            .to(device)
+            .generate(ids.to(device), max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **options)
+        )
+    want = model.float()(got.sequences.cpu()[:, :-1]).logits[:, 4:].detach()
+    errors = (torch.stack(got.logits, 1).cpu() - want).norm(dim=2) / want.norm(dim=2)
+    assert errors.median() < 2 * torch.finfo(torch.bfloat16).eps  # A tie between experts may go either way.
 
 
 def test_a_generator_for_the_device_is_still_a_generator(device):
@@ -194,8 +274,7 @@ def test_explain_shows_a_kernel_unless_it_is_switched_off(tmp_path):
     (policy := tmp_path / "off.toml").write_text(WITHOUT_KERNELS, encoding="utf-8")
     command = "-m", "autoshim", "explain", "sin", "--device", "ocl"
     with_it, without = (python(*command, *more).stdout for more in ([], ["--policy", policy]))
-    assert "dlprim.kernels" in with_it
-    assert "has no kernel for it" in without and "dlprim.kernels" not in without
+    assert "OpenCL" in with_it and "OpenCL" not in without
 
 
 def test_linear_is_one_kernel_only_while_nothing_watches_its_parts(device, enable):

@@ -46,10 +46,12 @@ class TestShimmed:
 
     @pytest.mark.parametrize("name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in TABLES])
     def test_every_rule_has_a_fault_and_evidence(self, name, backend, device, enable):
-        enable(dlprim.WITHOUT_KERNELS * (name == "dlprim"))  # They would come before the rules.
-        rules = Policy.merge(load(ambient=False), backend).rules
+        rules, used = Policy.merge(load(ambient=False), backend).rules, set()
         calls = TABLES[name] | (dlprim.SLOW if name == "dlprim" else {})
-        used = {row.rule for fault in calls.values() for row in rows_of(device, *fault)}
+        # autoshim's kernels come before most of the rules, and those for 16-bit floats apply only beside them.
+        for policy in ["", dlprim.WITHOUT_KERNELS] if name == "dlprim" else [""]:
+            enable(policy)
+            used |= {row.rule for fault in calls.values() for row in rows_of(device, *fault)}
         assert [rule.table for rule in rules if rule.source not in used or not rule.evidence] == []
 
     @pytest.mark.vulkan

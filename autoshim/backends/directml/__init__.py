@@ -47,7 +47,7 @@ class DirectML(Backend):
         return sys.modules[self.name].device()
 
     def has_trait(self, trait: str, device: torch.device) -> bool:
-        return native.has_float64(device)
+        return trait != "float64" or native.has_float64(device)
 
     def adapters(self) -> list[str]:
         plugin = sys.modules[self.name]

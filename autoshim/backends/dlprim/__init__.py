@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
+from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
-from autoshim.backends.dlprim import corrections
+from autoshim.backends.dlprim import corrections, loader
 from autoshim.dispatch import implementations
 
+if TYPE_CHECKING:
+    from autoshim.backends.dlprim.kernels.queue import Queue
+
 DEVICE_TYPE = "ocl"
-
-
-@functools.cache
-def device_count() -> int:
-    """The backend tells only by refusing an index."""
-    count = 0
-    while True:
-        try:
-            getattr(torch, DEVICE_TYPE).synchronize(count)
-        except RuntimeError:
-            return count
-        count += 1
 
 
 class Dlprim(Backend):
@@ -32,8 +25,32 @@ class Dlprim(Backend):
     def load_corrections() -> None:
         implementations.load(corrections)
 
+    def queue(self, device: torch.device) -> Queue | None:
+        """Where autoshim's kernels are launched. The `dlprim.kernels` patch replaces this method."""
+        return None
+
+    def allocator(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Kernel:
+        if (queue := self.queue(device)) is None:
+            return super().allocator(size, stride, dtype, device)
+        return queue.allocator(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
+
     def adapters(self) -> list[str]:
-        return [f"OpenCL device {index}" for index in range(device_count())]  # Their names are not exposed.
+        return [device.name for device in loader.devices()]
+
+    def has_trait(self, trait: str, device: torch.device) -> bool:
+        if trait == "half_precision":
+            return self.queue(device) is not None
+        return trait != "gpu" or not loader.devices()[device.index or 0].is_cpu
+
+    def total_memory(self, device: torch.device) -> int | None:
+        return loader.devices()[device.index or 0].total_memory
+
+    def allocation_size(self, size: int) -> int:
+        return 1 << (size - 1).bit_length()
+
+    def release_memory(self, device: torch.device) -> None:
+        """The backend keeps every freed buffer, even when the device is full."""
+        getattr(torch, DEVICE_TYPE).empty_cache()
 
 
 BACKEND = Dlprim

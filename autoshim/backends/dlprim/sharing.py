@@ -3,12 +3,15 @@
 A kernel on a second queue would have to wait for the first, and be waited for, at every op. The backend does not export
 its queue, and no OpenCL call leads from a buffer to one. But it passes the queue to `clFinish` when it synchronizes,
 and the `cl_khr_icd` extension lays down that such calls go through a table to which every object's first word points.
-So the table's entry is replaced for the length of one `synchronize`.
+Version 2 of the extension adds the loader's own table, in the second word. So the tables' entries are replaced for the
+length of one `synchronize`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import mmap
 import sys
 import threading
@@ -20,6 +23,8 @@ import pyopencl as cl
 from autoshim.errors import Unservable
 
 _FINISH = 47  # Its place in `cl_icd_dispatch`.
+_ICD2_TAG = 0x4F50454E434C3331  # `CL_ICD2_TAG_KHR`, the first entry in the table of a version 2 driver.
+_WORD = ctypes.sizeof(ctypes.c_size_t)
 _Finish = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 _replacements: list[Any] = []  # Never freed, since another thread may have read the entry and not yet called it.
 
@@ -29,26 +34,33 @@ def command_queue(buffer: int, synchronize: Callable[[], None]) -> cl.CommandQue
     context = cast(cl.Buffer, cl.Buffer.from_int_ptr(buffer)).context
     if "cl_khr_icd" not in context.devices[0].platform.extensions:
         raise Unservable("the OpenCL driver is not an installable client driver")
-    address = ctypes.c_size_t.from_address(buffer).value + _FINISH * ctypes.sizeof(ctypes.c_size_t)
-    _allow_writes(address)
-    entry, thread, queues = ctypes.c_size_t.from_address(address), threading.get_ident(), []
-    original = entry.value
-
-    @_Finish
-    def finish(queue: int) -> int:
-        if threading.get_ident() == thread:
-            queues.append(queue)
-        return _Finish(original)(queue)
-
-    _replacements.append(finish)
-    try:
-        entry.value = ctypes.cast(finish, ctypes.c_void_p).value or original
-        synchronize()
-    finally:
-        entry.value = original
+    queues = finished_queues(buffer, synchronize)
     if len(queues) != 1:
         raise Unservable("the backend's command queue was not found")
-    return cl.CommandQueue.from_int_ptr(queues[0])
+    return cl.CommandQueue.from_int_ptr(queues.pop())
+
+
+def finished_queues(handle: int, action: Callable[[], None]) -> set[int]:
+    """The queues that an action passes to `clFinish`, in the driver that made the OpenCL object `handle`."""
+    word = ctypes.c_size_t.from_address
+    tables, thread, queues = {word(handle).value}, threading.get_ident(), set()
+    if word(word(handle).value).value == _ICD2_TAG:
+        tables |= {word(handle + _WORD).value} - {0}  # A loader for version 1 leaves it unset.
+
+    def finish(original: int, queue: int) -> int:
+        if threading.get_ident() == thread:
+            queues.add(queue)
+        return _Finish(original)(queue)
+
+    with contextlib.ExitStack() as undo:
+        for table in tables:
+            _allow_writes(address := table + _FINISH * _WORD)
+            entry = word(address)
+            _replacements.append(replacement := _Finish(functools.partial(finish, entry.value)))
+            undo.callback(setattr, entry, "value", entry.value)
+            entry.value = ctypes.cast(replacement, ctypes.c_void_p).value or entry.value
+        action()
+    return queues
 
 
 def _allow_writes(address: int) -> None:

@@ -41,6 +41,14 @@ def adapters(device: str | None) -> list[str]:
     return lines
 
 
+def gpu(device: str | None) -> list[str]:
+    """Nothing to say, if the default adapter is a GPU."""
+    found = discovery.load(device)
+    if not found.has_trait("gpu", found.device()):
+        raise AutoshimError(f"{found.device()} is a CPU. Install the GPU's driver, or use the adapter that is a GPU.")
+    return []
+
+
 def policies(device: str | None, paths: list[str], builtin: bool) -> list[str]:
     """The policies that apply to the backend, in order of precedence."""
     found = discovery.load(device)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
 from autoshim.ops.call import Call
 from autoshim.patches.device_module.part import Device, Part
 from autoshim.routing import advice
@@ -31,7 +32,7 @@ class Memory(Part):
         self._peak_reserved: Counter[torch.device] = Counter()
 
     def _read(self, device: torch.device) -> tuple[int, int]:
-        allocated, reserved = self._backend.memory_in_use(device) or (_held_by_tensors(device),) * 2
+        allocated, reserved = self._backend.memory_in_use(device) or _held_by_tensors(device, self._backend)
         self._peak_allocated[device] = max(self._peak_allocated[device], allocated)
         self._bound[device] = allocated
         return allocated, reserved
@@ -123,8 +124,8 @@ class Memory(Part):
         return "".join(f"{key}: {size / 2**20:,.1f} MiB\n" for key, size in self._module.memory_stats(device).items())
 
 
-def _held_by_tensors(device: torch.device) -> int:
-    """The bytes of the tensors that Python knows of, for a backend that keeps no count."""
+def _held_by_tensors(device: torch.device, backend: Backend) -> tuple[int, int]:
+    """The bytes of the tensors that Python knows of and of their buffers, for a backend that keeps no count."""
     sizes: dict[int, int] = {}
     for each in memory.live_tensors(device.type):
         if each.device == device:
@@ -132,4 +133,4 @@ def _held_by_tensors(device: torch.device) -> int:
                 storage = each.untyped_storage()
                 if storage.device == device:
                     sizes[storage.data_ptr()] = max(storage.nbytes(), sizes.get(storage.data_ptr(), 0))
-    return sum(sizes.values())
+    return sum(sizes.values()), sum(map(backend.allocation_size, sizes.values()))

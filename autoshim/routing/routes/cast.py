@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.errors import Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call, map_tensors
 from autoshim.policy import Rule
@@ -32,6 +33,8 @@ _ACCUMULATING = families.PRODUCTS | families.names("sum prod cumsum cumprod pow 
 
 
 def plan(call: Call, rule: Rule) -> Kernel:
+    if rule.to is not None and len(call.tensors(call.written - {*call.op.outs})) > call.op.is_in_place:
+        raise Unservable("a write to a converted copy would be lost")
     dtypes = list(_dtypes_to_try(call.as_functional() or call, rule))
     return variants.plan(call, rule, lambda functional: (_in(functional, dtype) for dtype in dtypes))
 

@@ -45,6 +45,8 @@ def result_dtypes(call: Call) -> Dtypes:
         return ()
     if op.family in ("native_layer_norm", "native_batch_norm") and len({tensor.dtype for tensor in call.inputs}) == 1:
         return (call.inputs[0].dtype,) * 3  # The meta kernel gives CUDA's float32 statistics, and not the CPU's.
+    if op.name in families.MUST_BE_OVERRIDDEN and len({tensor.dtype for tensor in call.inputs}) == 1:
+        return (call.inputs[0].dtype,) * len(op.returned)  # A backend's convolution has no meta kernel.
     if op.family in families.PRODUCTS and len({tensor.dtype for tensor in call.inputs}) > 1:
         raise Unservable("a product does not promote its operands")
     if op.is_pointwise:

@@ -26,12 +26,15 @@ class Host:
 class PlainQueue(Queue):
     def __init__(self):
         context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
-        super().__init__(cl.CommandQueue(context), self._empty)
+        super().__init__(cl.CommandQueue(context), self._contiguous, self._strided, lambda: None)
 
     def address(self, tensor):
         return tensor.untyped_storage().buffer.int_ptr + tensor.storage_offset() * tensor.itemsize
 
-    def _empty(self, size, stride, dtype):
+    def _contiguous(self, size, dtype):
+        return self._strided(size, torch.empty(size, device="meta").stride(), dtype)
+
+    def _strided(self, size, stride, dtype):
         tensor = torch.empty_strided(size, stride, dtype=dtype, device="meta")
         return self._holding(tensor, np.full(tensor.untyped_storage().nbytes(), 0xFF, np.uint8))
 

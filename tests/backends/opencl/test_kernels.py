@@ -1,12 +1,13 @@
 """The OpenCL kernels against the CPU. They run on whatever driver comes first, which in CI is PoCL."""
 
+import ctypes
 import math
 
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import rand
+from support import python, rand
 
 pytest.importorskip("pyopencl")
 
@@ -14,9 +15,10 @@ import pyopencl as cl
 from backends.opencl.buffers import Host, check, queue, run
 
 from autoshim import ops
-from autoshim.backends.dlprim import sharing
+from autoshim.backends import messages
+from autoshim.backends.dlprim import loader, sharing
 from autoshim.backends.dlprim.kernels import planning, pointwise
-from autoshim.errors import Unservable
+from autoshim.errors import AutoshimError, Unservable
 
 pytestmark = [pytest.mark.vulkan, pytest.mark.dlprim]  # One of CI's environments is enough.
 
@@ -51,7 +53,7 @@ def arguments(op, values):
         if "Tensor" in parameter.type:
             tensor = values.view(-1, *[1] * next(axes))
             yield tensor > 0 if parameter.name in ("mask", "condition") else tensor
-        elif parameter.default is None and "number" in parameter.type:
+        elif parameter.default is None and ("number" in parameter.type or parameter.type == "float"):
             yield next(numbers)
 
 
@@ -152,6 +154,8 @@ CALLS = {
     "addmm": ("addmm", rand(7), rand(3, 9), rand(9, 7, seed=1), {"beta": 0.5, "alpha": 2}),
     "addmm leaves out a NaN": ("addmm", torch.full((7,), math.nan), rand(3, 9), rand(9, 7, seed=1), {"beta": 0}),
     "linear of a token": ("linear", strided(rand(2, 1, 300)) / 4, rand(70, 300, seed=1), rand(70)),
+    "linear of a batch": ("linear", rand(11, 1, 64) / 4, rand(70, 64, seed=1), rand(70)),
+    "linear at an odd offset": ("linear", rand(705)[1:].view(11, 1, 64) / 4, rand(70, 64, seed=1), rand(70)),
     "linear of a vector": ("linear", rand(9), strided(rand(5, 9, seed=1))),
     "attention": ("scaled_dot_product_attention", *attending(1), {"scale": 30.0}),
     "causal attention": ("scaled_dot_product_attention", *attending(3), None, 0.0, True),
@@ -294,8 +298,9 @@ def test_a_quotient_of_equals_is_one():
     ids=lambda value: value[0] if isinstance(value, tuple) else "",
 )
 def test_bad_data_raises_at_the_next_download_and_only_once(call, error):
-    with pytest.raises(error, match=r"(out of range|ZeroDivisionError).*next copy to the host"):
+    with pytest.raises(error, match=r"(out of range|ZeroDivisionError).*next copy to the host") as raised:
         run(*call)
+    assert isinstance(raised.value, AutoshimError)  # Which no route retries.
     check("sin", SPECIAL)
 
 
@@ -344,6 +349,38 @@ def test_a_growing_cache_compiles_nothing(monkeypatch):
     monkeypatch.delattr(cl, "Program")
     for length in (6, 7, 300):
         step(length)
+
+
+def test_a_device_with_small_limits_gives_the_same_results():
+    chosen = "long_row or attention_bias or long_channels or linear_batch or descending or Adam"
+    code = "import sys, pytest; failed = pytest.main(sys.argv[1:]); from backends.opencl.buffers import queue"
+    arguments = "-q", f"{__file__}::test_a_call_gives_the_cpus_result", "-k", chosen.replace("_", " and ")
+    result = python(
+        "-c", f"{code}; print(int(failed), queue().group_size)", *arguments, env={"POCL_MAX_WORK_GROUP_SIZE": "12"}
+    )
+    is_pocl = queue().commands.device.platform.name == "Portable Computing Language"
+    assert result.stdout.split()[-2:] == ["0", "8" if is_pocl else str(queue().group_size)], result.stdout
+
+
+def test_the_loader_lists_the_device_with_its_name_and_memory():
+    device = queue().commands.device
+    found = next(each for each in loader.devices() if each.name == device.name.strip())
+    assert found[1:] == (device.global_mem_size, device.type == cl.device_type.CPU)
+
+
+@pytest.mark.parametrize("text", ["clCreateBuffer", "clEnqueueNDRangeKernel failed: OUT_OF_RESOURCES"])
+def test_the_drivers_words_for_a_full_device_are_known(text):
+    assert messages.find(f"RuntimeError: {text}", "dlprim").out_of_memory
+
+
+def test_a_queue_is_found_through_the_loaders_table_of_a_version_2_driver():
+    Finish, calls = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p), []
+    finish = Finish(lambda queue: calls.append(queue) or 0)
+    own, loaders = (ctypes.c_size_t * 48)(0x4F50454E434C3331), (ctypes.c_size_t * 48)()
+    loaders[47] = address = ctypes.cast(finish, ctypes.c_void_p).value
+    buffer = (ctypes.c_size_t * 2)(*map(ctypes.addressof, (own, loaders)))
+    assert sharing.finished_queues(ctypes.addressof(buffer), lambda: Finish(loaders[47])(1234)) == {1234}
+    assert (calls, loaders[47], own[47]) == ([1234], address, 0)
 
 
 def test_the_queue_that_another_library_waits_for_is_found():

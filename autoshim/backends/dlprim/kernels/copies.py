@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_writable
 from autoshim.backends.dlprim.kernels.queue import Queue
@@ -53,8 +54,9 @@ def _ranks(tensor: Tensor) -> list[int]:
 
 
 def copier(queue: Queue, destination: Tensor, source: Tensor, start: int = 0) -> Launch:
-    body = f"(&y)[start] = {converted('x', source.dtype, destination.dtype)};"
-    return compiled(queue, body, destination.shape, {"y": destination, "x": source}, {"start": start})
+    as_bits, operands = source.dtype == destination.dtype, {"y": destination, "x": source}
+    body = f"SET_AT(y, start, {'x' if as_bits else converted('x', source.dtype, destination.dtype)});"
+    return compiled(queue, body, destination.shape, operands, {"start": start}, as_bits=as_bits)
 
 
 def cloner(queue: Queue, result: Tensor, source: Tensor) -> Kernel:
@@ -90,7 +92,7 @@ def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -
                 return safely(*(cloners[at](each) if at in cloners else each for at, each in enumerate(values)))
         return launch(*values)
 
-    return write
+    return door.launch(write) if read else launch
 
 
 def _resolving(run: Kernel, at: int) -> Kernel:
@@ -170,7 +172,7 @@ def _joiner(queue: Queue, result: Tensor, pair: list[Tensor], dim: int) -> Kerne
     first, second = (example(result.shape, result.dtype, each.stride()) for each in pair)
     operands = {"p": first, "q": second, "place": Position.on(dim, result.shape)}
     constants = {"border": pair[0].shape[dim], "shift": pair[0].shape[dim] * second.stride(dim)}
-    join = mapping(queue, "y = place < border ? p : (&q)[-shift];", result, operands, constants=constants)
+    join = mapping(queue, "y = place < border ? p : (&q)[-shift];", result, operands, constants=constants, as_bits=True)
     return lambda tensors, _: join(*tensors)
 
 
@@ -192,12 +194,12 @@ def flip(queue: Queue, tensor: Tensor, dims: list[int]) -> Kernel:
     steps = [stride * (dim in flipped) for dim, stride in enumerate(tensor.stride())]
     last = sum(step * (size - 1) for step, size in zip(steps, tensor.shape, strict=True))
     operands = {"x": tensor, "gone": Position(steps)}
-    return mapping(queue, "y = (&x)[last - 2 * gone];", preserving(tensor), operands, constants={"last": last})
+    return mapping(queue, "SET(y, AT(x, last - 2 * gone));", preserving(tensor), operands, constants={"last": last})
 
 
 def _triangle(comparison: str, queue: Queue, tensor: Tensor, diagonal: int) -> Kernel:
     require(tensor.dim() >= 2)
-    body, result = f"y = above {comparison} k ? x : 0;", example(tensor.shape, tensor.dtype)
+    body, result = f"SET(y, above {comparison} k ? x : 0);", example(tensor.shape, tensor.dtype)
     return mapping(queue, body, result, {"x": tensor, "k": Number(torch.int64), "above": Position([-1, 1])})
 
 

@@ -11,7 +11,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import mapping
 from autoshim.backends.dlprim.kernels.planning import kernel, require
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.template import Number, Position, example
+from autoshim.backends.dlprim.kernels.template import NARROW, Number, Position, example
 
 
 @kernel("arange.start_step")
@@ -19,10 +19,12 @@ def arange(queue: Queue, start: Any, end: Any, step: Any, dtype: Any, layout: An
     """Of integers, which the backend counts in float32."""
     dtype = dtype or torch.int64
     require({type(start), type(end), type(step)} == {int} and step and layout in (None, torch.strided) and not pin)
-    require(dtype in (torch.float32, torch.int64, torch.int32) and max(abs(start), abs(end), abs(step)) < 2**62)
+    require(
+        dtype in (torch.float32, torch.int64, torch.int32, *NARROW) and max(abs(start), abs(end), abs(step)) < 2**62
+    )
     result = example([len(range(start, end, step))], dtype)
     operands = {"start": Number(torch.int64), "end": None, "delta": Number(torch.int64), "place": Position([1])}
-    return mapping(queue, "y = start + delta * place;", result, operands)
+    return mapping(queue, "SET(y, start + delta * place);", result, operands)
 
 
 @kernel("linspace")

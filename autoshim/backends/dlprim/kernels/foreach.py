@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.planning import kernel, require
 from autoshim.backends.dlprim.kernels.pointwise import FOR_ANY_DTYPE, FOR_FLOATS
@@ -72,14 +72,14 @@ def foreach(op: Op, queue: Queue, *values: Any) -> Kernel:
             for _ in range(_TENSORS - len(handles) // count):  # No group reaches these.
                 handles += its_buffers
                 slots += *its_offsets, groups, 0, 0
-            queue.enqueue(built, groups, *handles, layout.pack(*slots))
+            queue.enqueuer(built, groups)(*handles, layout.pack(*slots))
         if not op.is_in_place:
             return results
         for tensor in results:  # For these ops PyTorch leaves it to the kernel.
             torch.autograd.graph.increment_version(tensor)
         return None
 
-    return run
+    return door.launch(run)
 
 
 def _for_each(values: tuple[Any, ...], at: int | None) -> list[Any]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import cloner, mapping, preserving, writer
 from autoshim.backends.dlprim.kernels.ordering import sorter
-from autoshim.backends.dlprim.kernels.planning import Planner, axis, kernel, require, require_float32
+from autoshim.backends.dlprim.kernels.planning import Planner, axis, kernel, require, require_floats
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.template import TYPES, Launch, Number, Position, compiled, example
 from autoshim.errors import DeviceIndexError
@@ -45,7 +45,8 @@ class Selection(NamedTuple):
             body += f"chosen = chosen * size{n} + k;"
             constants |= {f"size{n}": size, f"step{n}": stride}
         operands = operands | {f"index{n}": index for n, index in enumerate(self.indices)}
-        return compiled(queue, body + then, shape, operands, constants, error=OUT_OF_RANGE)
+        as_bits = not any(isinstance(each, Number) for each in operands.values())
+        return compiled(queue, body + then, shape, operands, constants, error=OUT_OF_RANGE, as_bits=as_bits)
 
 
 def _require_indices(*indices: Tensor) -> None:
@@ -136,7 +137,7 @@ def _overwriter(queue: Queue, selection: Selection, source: Any) -> Launch:
         require(source.dtype == table.dtype)
     operands, turns = {"table": table, "x": source}, math.prod(shape[dim] for dim in picked)
     if turns == 1 or isinstance(source, Number) or source.numel() == 1:
-        return selection.compiled(queue, "(&table)[offset] = x;", shape, operands)
+        return selection.compiled(queue, "SET_AT(table, offset, x);", shape, operands)
 
     laid = [index.expand(shape) for index in indices]
     varies = [dim in picked or any(index.stride(dim) for index in laid) for dim in range(len(shape))]
@@ -194,9 +195,9 @@ def _adder(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Tensor
     shape = with_size(source.shape, dim, size)
     body = f"""
         {kind} total = 0;
-        for (I k = start + lane; length && k < (&start)[next]; k += lanes) total += (&x)[(&order)[k * step_] * x_step];
+        for (I k = start + lane; length && k < (&start)[next]; k += lanes) total += AT(x, (&order)[k * step_] * x_step);
         REDUCE({kind}, total, SUM);
-        if (leads) y = {value};"""
+        if (leads) SET(y, {value});"""
     tensors = {
         "y": tensor.as_strided(shape, tensor.stride()),
         "x": source.narrow(dim, 0, 1),
@@ -316,7 +317,7 @@ def index_put_(queue: Queue, tensor: Tensor, indices: Any, values: Tensor, accum
 
 @kernel("embedding_dense_backward")
 def embedding_backward(queue: Queue, grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool) -> Kernel:
-    require_float32(grad)
+    require_floats(grad)
     _require_indices(ids)
     require(grad.shape[:-1] == ids.shape and grad.dim() and rows > 0)
     flat = [example(each.shape, each.dtype) for each in (grad, ids)]

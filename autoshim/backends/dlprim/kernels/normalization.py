@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.copies import mapping
-from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_float32
+from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_float32, require_floats
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.reductions import lanes_and_parts, mean_of, reducer
 from autoshim.backends.dlprim.kernels.template import Launch, Number, Position, compiled, example
@@ -24,11 +24,11 @@ _SUMMED_IN_PART = _SUMMED.replace("EACH", "EACH_OF_PART")
 
 
 def _softmax(value: str, queue: Queue, tensor: Tensor, dim: int, widen: Any) -> Kernel:
-    require_float32(tensor)
-    require(widen in (None, False, _FLOAT))
+    require_floats(tensor)
+    require(widen in (None, False, tensor.dtype))
     body = "float top = -INFINITY; EACH top = MAX(top, x); REDUCE(float, top, MAX);"
-    body += f"{_SUMMED.format('total', 'exp(x - top)')} EACH y = {value};"
-    return mapping(queue, body, example(tensor.shape, _FLOAT), {"x": tensor}, along=[axis(dim, tensor)])
+    body += f"{_SUMMED.format('total', 'exp(x - top)')} EACH SET(y, {value});"
+    return mapping(queue, body, example(tensor.shape, tensor.dtype), {"x": tensor}, along=[axis(dim, tensor)])
 
 
 kernel("_softmax")(functools.partial(_softmax, "exp(x - top) / total"))
@@ -39,32 +39,39 @@ kernel("_log_softmax")(functools.partial(_softmax, "x - top - log(total)"))
 def _softmax_backward(
     term: str, value: str, queue: Queue, grad: Tensor, output: Tensor, dim: int, dtype: Any
 ) -> Kernel:
-    require_float32(grad, output)
-    require(grad.shape == output.shape and dtype == _FLOAT)
-    body, operands = f"{_SUMMED.format('total', term)} EACH y = {value};", {"grad": grad, "x": output}
-    return mapping(queue, body, example(grad.shape, _FLOAT), operands, along=[axis(dim, grad)])
+    require_floats(grad, output)
+    require(grad.shape == output.shape and dtype == grad.dtype)
+    body, operands = f"{_SUMMED.format('total', term)} EACH SET(y, {value});", {"grad": grad, "x": output}
+    return mapping(queue, body, example(grad.shape, dtype), operands, along=[axis(dim, grad)])
 
 
 kernel("_softmax_backward_data")(functools.partial(_softmax_backward, "grad * x", "x * (grad - total)"))
 kernel("_log_softmax_backward_data")(functools.partial(_softmax_backward, "grad", "grad - exp(x) * total"))
 
 
+def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
+    """As on the CPU, that of the parameters. They may be float32 beside a 16-bit input."""
+    dtype, *others = {each.dtype for each in parameters if each is not None} or {x.dtype}
+    require(x.is_floating_point() and not others and dtype in (x.dtype, _FLOAT))
+    return dtype
+
+
 def _layer(x: Tensor, shape: list[int], *parameters: Tensor | None) -> tuple[range, Tensor]:
     """The normalized axes, and the example of a statistic."""
-    require_float32(x, *parameters)
+    dtype = _statistics_dtype(x, *parameters)
     require(shape and [*x.shape[-len(shape) :]] == shape and all(p is None or [*p.shape] == shape for p in parameters))
-    return range(x.dim() - len(shape), x.dim()), example((*x.shape[: -len(shape)], *[1] * len(shape)), _FLOAT)
+    return range(x.dim() - len(shape), x.dim()), example((*x.shape[: -len(shape)], *[1] * len(shape)), dtype)
 
 
 @kernel("native_layer_norm")
 def layer_norm(queue: Queue, x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Kernel:
-    (dims, statistic), result = _layer(x, shape, weight, bias), example(x.shape, _FLOAT)
+    (dims, statistic), result = _layer(x, shape, weight, bias), example(x.shape, x.dtype)
     body = f"""
         {_SUMMED.format("centre", "x")} centre /= places;
         {_SUMMED.format("squares", "(x - centre) * (x - centre)")}
         const float scale = 1 / sqrt(squares / places + eps);
-        EACH y = (x - centre) * scale{_AFFINE[weight is not None, bias is not None]};
-        if (leads) mean = centre, rstd = scale;"""
+        EACH SET(y, (x - centre) * scale{_AFFINE[weight is not None, bias is not None]});
+        if (leads) SET(mean, centre), SET(rstd, scale);"""
     operands = {"x": x, "weight": weight, "bias": bias, "y": result, "mean": statistic, "rstd": statistic}
     launch = compiled(queue, body, x.shape, operands, {"eps": float(eps)}, dims)
     new, new_statistic = queue.allocator(result), queue.allocator(statistic)
@@ -89,17 +96,18 @@ def layer_norm_backward(
     wanted: Any,
 ) -> Kernel:
     dims, statistic = _layer(x, shape, weight, bias)
-    require_float32(grad, mean, rstd)
+    require_floats(grad, x)
+    require_floats(statistic, mean, rstd)
     require(grad.shape == x.shape and dims[0] > 0)
     require(all(each.numel() == statistic.numel() and each.is_contiguous() for each in (mean, rstd)))
     operands = {"grad": grad, "x": x, "mean": statistic, "rstd": statistic}
     scaled, normal = "grad" if weight is None else "grad * weight", "(x - mean) * rstd"
     body = _SUMMED.format("shift", scaled) + _SUMMED.format("slope", f"{scaled} * {normal}")
-    body += f"EACH y = rstd * ({scaled} - (shift + {normal} * slope) / places);"
+    body += f"EACH SET(y, rstd * ({scaled} - (shift + {normal} * slope) / places));"
     steps = (
-        wanted[0] and mapping(queue, body, example(x.shape, _FLOAT), operands | {"weight": weight}, along=dims),
-        wanted[1] and reducer(queue, f"grad * {normal}", operands, range(dims[0]), shape),
-        wanted[2] and reducer(queue, "grad", {"grad": grad}, range(dims[0]), shape),
+        wanted[0] and mapping(queue, body, example(x.shape, x.dtype), operands | {"weight": weight}, along=dims),
+        wanted[1] and reducer(queue, f"grad * {normal}", operands, range(dims[0]), shape, dtype=statistic.dtype),
+        wanted[2] and reducer(queue, "grad", {"grad": grad}, range(dims[0]), shape, dtype=statistic.dtype),
     )
 
     def run(grad: Tensor, x: Tensor, _: Any, mean: Tensor, rstd: Tensor, weight: Any, *rest: Any) -> tuple[Any, ...]:
@@ -110,7 +118,6 @@ def layer_norm_backward(
 
 
 def _per_channel(x: Tensor, *vectors: Tensor | None) -> list[Any]:
-    require_float32(x, *vectors)
     require(x.dim() >= 2 and all(each is None or each.shape == x.shape[1:2] for each in vectors))
     return [each if each is None else each.view(-1, *[1] * (x.dim() - 2)) for each in vectors]
 
@@ -119,6 +126,7 @@ def _per_channel(x: Tensor, *vectors: Tensor | None) -> list[Any]:
 def group_norm(
     queue: Queue, x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> Kernel:
+    require_float32(x, weight, bias)
     affine = _per_channel(x, weight, bias)
     require(x.shape[:2] == (batch, channels) and math.prod(x.shape[2:]) == area and groups > 0 == channels % groups)
     result = example(x.shape, _FLOAT)
@@ -196,33 +204,34 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Kernel:
+    dtype = _statistics_dtype(x, weight, bias, means, variances)
     weight, bias, means, variances = _per_channel(x, weight, bias, means, variances)
     require((means is None) == (variances is None) and (training or means is not None))
-    result, vector, affine = example(x.shape, _FLOAT), x.shape[1:2], _AFFINE[weight is not None, bias is not None]
+    result, vector, affine = example(x.shape, x.dtype), x.shape[1:2], _AFFINE[weight is not None, bias is not None]
     operands: dict[str, Any] = {"x": x, "weight": weight, "bias": bias}
     if not training:
-        body, nothing = f"y = (x - mean) / sqrt(variance + eps){affine};", queue.allocator(example([0], _FLOAT))
+        body, nothing = f"SET(y, (x - mean) / sqrt(variance + eps){affine});", queue.allocator(example([0], dtype))
         operands |= {"mean": means, "variance": variances}
         normalize = mapping(queue, body, result, operands, constants={"eps": float(eps)})
         return lambda *values: (normalize(*values), nothing(), nothing())
 
-    (statistic,) = _per_channel(x, example(vector, _FLOAT))
+    (statistic,) = _per_channel(x, example(vector, dtype))
     require(x.numel() > x.shape[1])
     partial = f"""
         float seen = 0, middle = 0; EACH_OF_PART seen++, middle += x;
         REDUCE(float, seen, SUM); REDUCE(float, middle, SUM); middle /= seen;
         {_SUMMED_IN_PART.format("squares", "(x - middle) * (x - middle)")}"""
     totals = {"centre": "middle * (seen / places)", "spread": "squares + seen * (middle - centre) * (middle - centre)"}
-    running = "means = (1 - rate) * means + rate * centre;"
-    running += "variances = (1 - rate) * variances + rate * (spread / (places - 1));"
+    running = "SET(means, (1 - rate) * means + rate * centre);"
+    running += "SET(variances, (1 - rate) * variances + rate * (spread / (places - 1)));"
     finish = f"""
         const float scale = 1 / sqrt(spread / places + eps);
-        EACH_OF_PART y = (x - centre) * scale{affine};
-        if (leads && part == 0) {{ mean = centre, rstd = scale; {running * (means is not None)} }}"""
+        EACH_OF_PART SET(y, (x - centre) * scale{affine});
+        if (leads && part == 0) {{ SET(mean, centre), SET(rstd, scale); {running * (means is not None)} }}"""
     operands |= {"means": means, "variances": variances, "rate": Number(_FLOAT), "eps": Number(_FLOAT)}
     operands |= {"y": result, "mean": statistic, "rstd": statistic}
     launch = _over_channels(queue, operands, partial, ("seen", "middle", "squares"), totals, finish)
-    new, new_vector = queue.allocator(result), queue.allocator(example(vector, _FLOAT))
+    new, new_vector = queue.allocator(result), queue.allocator(example(vector, dtype))
 
     def run(x: Tensor, weight: Any, bias: Any, means: Any, variances: Any, _: bool, rate: float, eps: float) -> Any:
         launch(x, weight, bias, means, variances, rate, eps, *(results := (new(), new_vector(), new_vector())))
@@ -245,15 +254,17 @@ def batch_norm_backward(
     eps: float,
     wanted: list[bool],
 ) -> Kernel:
-    require_float32(grad)
+    require_floats(grad, x)
+    dtype = _statistics_dtype(x, weight, mean, rstd)
     require(training and grad.shape == x.shape and mean is not None and rstd is not None)
-    result, vector, normal = example(x.shape, _FLOAT), example(x.shape[1:2], _FLOAT), "(x - mean) * rstd"
+    result, vector, normal = example(x.shape, x.dtype), example(x.shape[1:2], dtype), "(x - mean) * rstd"
     weight, mean, rstd, statistic = _per_channel(x, weight, mean, rstd, vector)
     partial = f"""
         float plain = 0, tilted = 0; EACH_OF_PART plain += grad, tilted += grad * {normal};
         REDUCE(float, plain, SUM); REDUCE(float, tilted, SUM);"""
     value = f"(grad - (shift + {normal} * slope) / places) * rstd{_AFFINE[weight is not None, False]}"
-    finish = f"EACH_OF_PART y = {value};" * wanted[0] + "if (leads && part == 0) of_weight = slope, of_bias = shift;"
+    finish = f"EACH_OF_PART SET(y, {value});" * wanted[0]
+    finish += "if (leads && part == 0) SET(of_weight, slope), SET(of_bias, shift);"
     operands = {"x": x, "grad": grad, "weight": weight, "mean": mean, "rstd": rstd, "y": result if wanted[0] else None}
     operands |= {"of_weight": statistic, "of_bias": statistic}
     launch = _over_channels(

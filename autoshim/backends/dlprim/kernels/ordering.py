@@ -18,13 +18,13 @@ _RUN = 256  # Within a run this long, counting what comes before each element is
 
 _COMMON = """
     #define BEFORE(p, q) (descending ? LESS(q, p) : LESS(p, q))
-    #define AT(k) (&x)[((k) - place) * (I)x_step]
-    #define MOVE(origin) (&y)[(to - place) * y_step] = x; (&moved)[(to - place) * y_step] = origin;
+    #define OTHER(k) AT(x, ((k) - place) * (I)x_step)
+    #define MOVE(origin) SET_AT(y, (to - place) * y_step, x); (&moved)[(to - place) * y_step] = origin;
 """
 _COUNT = f"""{_COMMON}
     const I start = place - place % {_RUN}, stop = MIN(start + {_RUN}, size);
     I to = start;
-    for (I k = start; k < stop; k++) to += k < place ? !BEFORE(x, AT(k)) : BEFORE(AT(k), x);
+    for (I k = start; k < stop; k++) to += k < place ? !BEFORE(x, OTHER(k)) : BEFORE(OTHER(k), x);
     MOVE(place)"""
 _MERGE = f"""{_COMMON}
     const bool is_right = place / (I)width & 1;
@@ -32,7 +32,7 @@ _MERGE = f"""{_COMMON}
     I low = other, high = MIN(other + width, size);
     while (low < high) {{
         const I k = low + (high - low) / 2;
-        if (is_right ? !BEFORE(x, AT(k)) : BEFORE(AT(k), x)) low = k + 1; else high = k;
+        if (is_right ? !BEFORE(x, OTHER(k)) : BEFORE(OTHER(k), x)) low = k + 1; else high = k;
     }}
     const I to = place - (is_right ? width : 0) + low - other;
     MOVE(came)"""

@@ -4,6 +4,9 @@ A planner takes the queue and its op's arguments as the schema orders them, with
 device. It does all the work that depends only on a call's key, and returns a function of the same arguments which
 allocates and launches. It raises `Unservable` for a call that it is not for, and for any that might be invalid: the
 op's other routes then raise PyTorch's own error.
+
+A recording repeats only the function's allocations and launches. Any other work that each call needs goes inside a
+`door.launch`.
 """
 
 from __future__ import annotations
@@ -71,6 +74,11 @@ def require(condition: object) -> None:
 
 def require_float32(*tensors: Tensor | None) -> None:
     require(all(tensor is None or tensor.dtype == torch.float32 for tensor in tensors))
+
+
+def require_floats(first: Tensor, *others: Tensor | None) -> None:
+    """They must have one floating dtype."""
+    require(first.is_floating_point() and all(other is None or other.dtype == first.dtype for other in others))
 
 
 def require_writable(tensor: Tensor) -> None:

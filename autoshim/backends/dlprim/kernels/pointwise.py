@@ -1,16 +1,16 @@
 """Elementwise ops, each from one expression. It serves every form and overload, at any strides and in any dtype.
 
 In an expression, `a`, `b`, ... are the op's arguments in the order of its schema, converted to the type `T` that it
-computes in. A mask stays a bool.
+computes in, which is `float` for 16-bit floats. A mask stays a bool.
 """
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +21,22 @@ from autoshim.backends.base import Backend
 from autoshim.backends.dlprim.kernels.copies import dense, miniature, writer
 from autoshim.backends.dlprim.kernels.planning import kernel, require
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.template import TYPES, Launch, Number, Operand, compiled, converted, example
+from autoshim.backends.dlprim.kernels.template import (
+    NARROW,
+    TYPES,
+    Launch,
+    Number,
+    Operand,
+    compiled,
+    converted,
+    example,
+    rounded,
+    widened,
+)
 from autoshim.errors import AutoshimError, Unservable
 from autoshim.ops import Op, families
 from autoshim.ops.call import Call, broadcast_shape, map_tensors
+from autoshim.tensor import precision
 
 #: The text, or a function from the op's arguments to it.
 Expression = str | Callable[..., str]
@@ -48,7 +60,8 @@ def _clamp(tensor: Any, low: Any, high: Any) -> str:
 
 
 def _nan_to_num(tensor: Any, nan: Any, high: Any, low: Any) -> str:
-    nan, high, low = "b" if nan else "0", "FLT_MAX" if high is None else "c", "-FLT_MAX" if low is None else "d"
+    largest = f"{torch.finfo(tensor.dtype).max.hex()}f"
+    nan, high, low = "b" if nan else "0", largest if high is None else "c", f"-{largest}" if low is None else "d"
     return f"a != a ? {nan} : a == INFINITY ? {high} : a == -INFINITY ? {low} : a"
 
 
@@ -112,6 +125,7 @@ FOR_FLOATS: dict[str, Expression] = {
     "special_xlog1py": "b != b ? b : a == 0 ? 0 : a * log1p(b)",
     "special_entr": "a > 0 ? -a * log(a) : a == 0 ? 0 : a < 0 ? -INFINITY : a",
     "nan_to_num": _nan_to_num,
+    "native_dropout_backward": "a * b * c",
     "sigmoid": "sigmoid(a)",
     "sigmoid_backward": "a * (1 - b) * b",
     "tanh_backward": "a * fma(-b, b, 1)",
@@ -152,7 +166,38 @@ FOR_INTEGERS: dict[str, Expression] = {
 _ON_THE_CPU = Backend("cpu", "cpu", "CPU")
 
 
-def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
+class Formula(NamedTuple):
+    """What a call computes for each element."""
+
+    expression: str
+    dtype: torch.dtype  #: The one to which it converts its arguments.
+    small: Tensor  #: The result for operands in miniature, which has the real one's dtype and order of strides.
+    op: Op
+
+    def arguments(self) -> dict[str, tuple[int, torch.dtype]]:
+        """For each letter in the expression, the argument's position and the dtype to which it is converted."""
+        letters, found = set(re.findall(r"\b[a-h]\b", self.expression)), {}
+        for at, (letter, name) in enumerate(zip(ascii_lowercase, self.op.defaults, strict=False)):
+            # A 16-bit op keeps its other arguments in float32, so `x * 1e5` can be finite in float16.
+            is_rounded = self.op.family in precision.CONVERTING and name in precision.CONVERTED_ARGUMENTS
+            dtype = torch.bool if name in families.SELECTORS else self.dtype if is_rounded else widened(self.dtype)
+            found |= {letter: (at, dtype)} if letter in letters else {}
+        return found
+
+    def statements(self, values: Mapping[str, tuple[str, torch.dtype]], result: str) -> str:
+        """A block that sets a variable, given the text and the dtype of the value for each letter."""
+        lines = [f"typedef {TYPES[self.dtype]} T;"]
+        for letter, (_, dtype) in self.arguments().items():
+            lines.append(f"const {TYPES[dtype]} {letter} = {converted(*values[letter], dtype)};")
+        return f"{{ {' '.join(lines)} {result} = {rounded(self.expression, self.small.dtype)}; }}"
+
+    def result(self, shape: Sequence[int]) -> Tensor:
+        small = self.small
+        return example(shape, small.dtype) if small.is_contiguous() else dense(shape, small.dtype, small.stride())
+
+
+def formula_of(op: Op, values: Sequence[Any]) -> tuple[Formula, tuple[int, ...]]:
+    """For a call whose device tensors are examples, the formula and the shape of the result."""
     call = Call(_ON_THE_CPU, op, (), dict(zip(op.defaults, values, strict=True)))
     inputs = values[: len(values) - len(op.outs)]
     shape = broadcast_shape(call.inputs)
@@ -160,32 +205,33 @@ def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
     assert shape is not None
     small = _in_miniature(call)
     dtype = call.common_dtype if op.family in PREDICATES else small.dtype
-    require(dtype in TYPES)
+    require(dtype in TYPES and not (dtype in NARROW and op.family in precision.BITWISE_IN_FLOATS))
     table = FOR_FLOATS if dtype.is_floating_point else FOR_INTEGERS
     entry = PREDICATES.get(op.family) or FOR_ANY_DTYPE.get(op.family) or table.get(op.family)
     if entry is None:
         raise Unservable("there is no expression for this dtype")
-    expression = entry if isinstance(entry, str) else entry(*inputs)
-    letters = set(re.findall(r"\b[a-h]\b", expression))
-    is_written = op.is_in_place and not op.outs
+    return Formula(entry if isinstance(entry, str) else entry(*inputs), dtype, small, op), shape
+
+
+def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
+    formula, shape = formula_of(op, values)
+    inputs, is_written = values[: len(values) - len(op.outs)], op.is_in_place and not op.outs
 
     def make(result: Tensor, *examples: Any) -> Launch:
         """In place, `a` is read from the result."""
-        operands: dict[str, Operand] = {"y": result}
-        lines = [f"typedef {TYPES[dtype]} T;"]
-        for letter, name, value in zip(ascii_lowercase, op.defaults, [result] * is_written + [*examples], strict=False):
-            kind = torch.bool if name in families.SELECTORS else dtype
-            is_on_the_device = isinstance(value, Tensor) and not value.is_cpu
-            source = "y" if is_written and letter == "a" else f"x{letter}"
-            if source != "y":
-                operands[source] = None if letter not in letters else value if is_on_the_device else Number(kind)
-            if letter in letters:
-                loaded = converted(source, value.dtype if is_on_the_device else kind, kind)
-                lines.append(f"const {TYPES[kind]} {letter} = {loaded};")
-        value = f"({TYPES[small.dtype]})({expression})"
-        lines.append(f"y = {converted(value, small.dtype, result.dtype)};")
-        error = (AutoshimError, "ZeroDivisionError") if "FAIL" in expression else None
-        return compiled(queue, "\n".join(lines), shape, operands, error=error)
+        arguments, names = [result] * is_written + [*examples], [f"x{at}" for at in range(len(inputs))]
+        names[0] = "y" if is_written else names[0]
+        operands: dict[str, Operand] = {"y": result} | dict.fromkeys(names[is_written:])
+        loaded = {}
+        for letter, (at, dtype) in formula.arguments().items():
+            is_on_the_device = isinstance(arguments[at], Tensor) and not arguments[at].is_cpu
+            operands[names[at]] = operand = arguments[at] if is_on_the_device else Number(widened(dtype))
+            loaded[letter] = names[at], operand.dtype
+        dtype = formula.small.dtype
+        body = f"{TYPES[dtype]} value; {formula.statements(loaded, 'value')}"
+        body += f"SET(y, {converted('value', dtype, result.dtype)});"
+        error = (AutoshimError, "ZeroDivisionError") if "FAIL" in body else None
+        return compiled(queue, body, shape, operands, error=error)
 
     if op.outs or op.is_in_place:
         destination, *read = (values[-1], *inputs) if op.outs else values
@@ -202,7 +248,7 @@ def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
 
         return into_out if op.outs else in_place
 
-    result = example(shape, small.dtype) if small.is_contiguous() else dense(shape, small.dtype, small.stride())
+    result = formula.result(shape)
     new, launch = queue.allocator(result), make(result, *inputs)
 
     def functional(*values: Any) -> Tensor:

@@ -22,6 +22,41 @@
     value = shared[0]; \
 }
 
+// Reading and writing an operand in any dtype. `k` counts elements of memory from the operand's own element.
+#define AT(name, k) name##_load(name##_ + name##_place + (k))
+#define FOUR_AT(name, k) name##_load4(name##_ + name##_place + (k))
+#define IS_ALIGNED(name) ((size_t)name##_ % (4 * sizeof(*name##_)) == 0)
+#define SET(name, value) name##_store(name##_ + name##_place, value)
+#define SET_AT(name, k, value) name##_store(name##_ + name##_place + (k), value)
+
+#define plain_load(address) (*(address))
+#define plain_load4(address) (*(global float4 *)(address))
+#define plain_store(address, value) (*(address) = (value))
+
+// These functions are core OpenCL. Only arithmetic in `half` needs an extension.
+#define float16_load(address) vload_half(0, (global half *)(address))
+#define float16_load4(address) vloada_half4(0, (global half *)(address))
+#define float16_store(address, value) vstore_half_rte((float)(value), 0, (global half *)(address))
+
+#define bfloat16_load(address) as_float((uint)*(address) << 16)
+#define bfloat16_load4(address) as_float4(convert_uint4(*(global ushort4 *)(address)) << 16)
+#define bfloat16_store(address, value) (*(address) = as_uint(to_bfloat16(value)) >> 16)
+
+// The nearest float whose last `bits` are zero, ties to even.
+float without_last_bits(float x, int bits) {
+    const uint all = as_uint(x);
+    return as_float((all + (1 << (bits - 1)) - 1 + (all >> bits & 1)) >> bits << bits);
+}
+
+float to_bfloat16(float x) { return x != x ? as_float(0x7FC00000) : without_last_bits(x, 16); }
+
+// Beside 0.5, the step of a float is that of float16's subnormals.
+float to_float16(float x) {
+    const float size = fabs(x);
+    if (!(size < 65520)) return x * INFINITY;
+    return size < 0x1p-14f ? copysign((size + 0.5f) - 0.5f, x) : without_last_bits(x, 13);
+}
+
 #define FAIL (*failure = failure_code)
 
 // OpenCL's own `max` and `min` may drop a NaN.
@@ -77,3 +112,25 @@ float inverse_erf(float x) {
         y -= (size < 0.5f ? erf(y) - size : 1 - size - erfc(y)) * exp(y * y) / M_2_SQRTPI_F;
     return copysign(y, x);
 }
+
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): 128 random bits for each element of each op's stream.
+uint4 philox(ulong seed, ulong stream, ulong element) {
+    uint4 counter = (uint4)(element, element >> 32, stream, stream >> 32);
+    uint2 key = (uint2)(seed, seed >> 32);
+    for (int turn = 0; turn < 10; turn++, key += (uint2)(0x9E3779B9, 0xBB67AE85))
+        counter = (uint4)(mul_hi(0xCD9E8D57u, counter.z) ^ counter.y ^ key.x, 0xCD9E8D57u * counter.z,
+                          mul_hi(0xD2511F53u, counter.x) ^ counter.w ^ key.y, 0xD2511F53u * counter.x);
+    return counter;
+}
+
+// From 0 up to 1, which is excluded.
+float unit_uniform(uint bits) { return (bits >> 8) * 0x1p-24f; }
+
+// Above 0, and finite. Each half of the range is counted from its own end, so that both tails are finely resolved.
+float unit_exponential(uint bits) {
+    const float near = ((bits >> 1) + 0.5f) * 0x1p-32f;
+    return bits & 1 ? -log(near) : -log1p(-near);
+}
+
+// Orders floats as signed integers, with NaN as the greatest.
+int order_of(float x) { return x != x ? INT_MAX : as_int(x) ^ (as_int(x) >> 31 & INT_MAX); }

@@ -2,37 +2,87 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.dlprim.kernels.planning import kernel, require, require_float32
+from autoshim.backends.base import merged_axes
+from autoshim.backends.dlprim.kernels.planning import kernel, require, require_floats
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.template import TYPES, Number, Operand, Position, compiled, example
+from autoshim.backends.dlprim.kernels.template import NARROW, TYPES, Number, Operand, Position, compiled, example
 from autoshim.ops.call import broadcast_shape
 
-_FEW_ROWS = 4
+_FEW_QUERIES = 4
+_FEW_ROWS = 16
+_FEW_NARROW_ROWS = 64  # The backend's product would need a float32 copy of the weight.
+_BLOCK = 8  # The rows that share one reading of the larger factor.
 _SMALL = 2**20  # Multiplications that take less time than the call itself.
 _LONGEST = 2**16  # One work-group takes a whole sum.
 
+# `p` is a row of the larger factor, and `q` the first of a block of rows of the other.
+_PRODUCT = """
+    const I first = block * {block}, last = MIN({block}, height - first) - 1;
+    #define ROWS _Pragma("unroll") for (int r = 0; r < {block}; r++)
+    #define ROW(step) ((first + MIN(r, last)) * (I)step)
+    {kind} totals[{block}];
+    ROWS totals[r] = 0;
+    {in_fours} EACH {{ const {kind} factor = p; ROWS totals[r] += factor * AT(q, ROW(q_step)); }}
+    ROWS {{
+        {kind} total = totals[r];
+        REDUCE({kind}, total, SUM);
+        if (leads && r <= last) SET_AT(y, ROW(y_step), {finish});
+    }}"""
+_IN_FOURS = """
+    if (IS_ALIGNED(p) && IS_ALIGNED(q))
+        for (I j = 4 * lane; j < length; j += 4 * lanes) {
+            const float4 factor = FOUR_AT(p, 0);
+            ROWS totals[r] += dot(factor, FOUR_AT(q, ROW(q_step)));
+        }
+    else"""
 
-def _product(queue: Queue, rank: int, first: Tensor, second: Tensor, finish: str = "total", **others: Any) -> Kernel:
-    require(first.dim() == second.dim() == rank and first.dtype == second.dtype != torch.bool)
+
+def _is_few(rows: int, dtype: torch.dtype) -> bool:
+    return rows <= (_FEW_NARROW_ROWS if dtype in NARROW else _FEW_ROWS)
+
+
+def _product(
+    queue: Queue, first: Tensor, second: Tensor, shape: Sequence[int], finish: str = "total", **others: Any
+) -> Kernel:
+    """A function of the factors and the other operands. Its result has this shape, and `finish` may use `BIAS`."""
+    require(first.dtype == second.dtype != torch.bool)
     require(first.shape[:-2] == second.shape[:-2] and first.shape[-1] == second.shape[-2] <= _LONGEST)
-    result, kind = example((*first.shape[:-1], second.shape[-1]), first.dtype), TYPES[first.dtype]
-    shape = (*result.shape, first.shape[-1])
-    require(min(result.shape[-2:]) <= _FEW_ROWS or math.prod(shape) <= _SMALL or not first.is_floating_point())
-    body = f"{kind} total = 0; EACH total += p * q; REDUCE({kind}, total, SUM); if (leads) y = {finish};"
-    factors = first.unsqueeze(-2), second.mT.unsqueeze(-3)
-    order = -1 if second.numel() >= first.numel() else 1  # The larger is the one to read in the order of its memory.
-    operands = dict(zip("pq", factors[::order], strict=True)) | {"y": result.unsqueeze(-1)} | others
-    new, launch = queue.allocator(result), compiled(queue, body, shape, operands, along=[rank])
+    result, length = example((*first.shape[:-1], second.shape[-1]), first.dtype), first.shape[-1]
+    is_small = result.numel() * length <= _SMALL
+    require(_is_few(min(result.shape[-2:]), first.dtype) or is_small or not first.is_floating_point())
+    laid = {"y": result}
+    if (bias := others.get("bias")) is not None:
+        require(broadcast_shape([bias, result]) == result.shape)
+        laid["bias"] = bias.expand(result.shape)
+    is_swapped = second.numel() < first.numel()
+    large, rows = (first, second.mT) if is_swapped else (second.mT, first)
+    laid = {name: each if is_swapped else each.mT for name, each in laid.items()}
+    height = rows.shape[-2]
+    block = min(1 << (height - 1).bit_length(), _BLOCK)
+    grid = (*large.shape[:-1], -(-height // block), length)
+    operands: dict[str, Operand] = {"p": large.unsqueeze(-2), "q": rows[..., :1, None, :], "y": None, **others}
+    operands |= {name: each[..., :1, None] for name, each in laid.items()} | {"block": Position.on(-2, grid)}
+    constants = {"height": height, "q_step": rows.stride(-2) * (height > 1)}
+    constants |= {f"{name}_step": each.stride(-1) for name, each in laid.items()}
+    in_fours = first.is_floating_point() and large.stride(-1) == rows.stride(-1) == 1
+    in_fours = in_fours and length % 4 == constants["q_step"] % 4 == 0
+    finish = finish.replace("BIAS", "AT(bias, ROW(bias_step))")
+    body = _PRODUCT.format(block=block, kind=TYPES[first.dtype], in_fours=_IN_FOURS * in_fours, finish=finish)
+    lanes = queue.lanes(max(min(length // 4, 32), length // (32 * block))) if in_fours else None
+    launch = compiled(queue, body, grid, operands, constants, [len(grid) - 1], lanes)
+    new = queue.allocator(example(shape, first.dtype))
 
     def run(first: Tensor, second: Tensor, *others: Any) -> Tensor:
-        launch(*(first, second)[::order], result := new(), *others)
+        if is_swapped:
+            first, second = second, first
+        launch(second, first, result := new(), *others)
         return result
 
     return run
@@ -40,43 +90,37 @@ def _product(queue: Queue, rank: int, first: Tensor, second: Tensor, finish: str
 
 @kernel("mm")
 def mm(queue: Queue, first: Tensor, second: Tensor) -> Kernel:
-    return _product(queue, 2, first, second)
+    require(first.dim() == second.dim() == 2)
+    return _product(queue, first, second, (len(first), second.shape[1]))
 
 
 @kernel("bmm")
 def bmm(queue: Queue, first: Tensor, second: Tensor) -> Kernel:
-    return _product(queue, 3, first, second)
+    require(first.dim() == second.dim() == 3)
+    return _product(queue, first, second, (*first.shape[:2], second.shape[2]))
 
 
 @kernel("addmm")
 def addmm(queue: Queue, bias: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Kernel:
-    require(bias.dtype == first.dtype == torch.float32 and complex not in (type(beta), type(alpha)))
-    finish = "alpha == 0 ? 0 : alpha * total"  # A factor of 0 leaves out a NaN too.
-    finish = f"({finish}) + (beta == 0 ? 0 : beta * bias)"
-    number = Number(torch.float32)
-    run = _product(queue, 2, first, second, finish, bias=bias.unsqueeze(-1), beta=number, alpha=number)
+    require_floats(first, bias)
+    require(first.dim() == second.dim() == 2 and complex not in (type(beta), type(alpha)))
+    finish = "(alpha == 0 ? 0 : alpha * total) + (beta == 0 ? 0 : beta * BIAS)"  # A factor of 0 leaves out a NaN too.
+    number, shape = Number(torch.float32), (len(first), second.shape[1])
+    run = _product(queue, first, second, shape, finish, bias=bias, beta=number, alpha=number)
     return lambda bias, first, second, beta, alpha: run(first, second, bias, beta, alpha)
 
 
 @kernel("linear")
 def linear(queue: Queue, x: Tensor, weight: Tensor, bias: Any) -> Kernel:
     """PyTorch's own way to `mm` passes a second hook and three views, which cost as much as the launch."""
-    require_float32(x, weight, bias)
-    require(x.dim() and weight.dim() == 2 and x.shape[-1] == weight.shape[1] <= _LONGEST)
-    require(math.prod(x.shape[:-1]) <= _FEW_ROWS and (bias is None or bias.shape == weight.shape[:1]))
-    result = example((*x.shape[:-1], len(weight)), torch.float32)
-    body = "float total = 0; EACH total += weight * x; REDUCE(float, total, SUM);"
-    body += f"if (leads) y = total{' + bias' * (bias is not None)};"
-    operands = {"weight": weight, "x": x.unsqueeze(-2), "bias": None if bias is None else bias[:, None]}
-    operands |= {"y": result.unsqueeze(-1)}
-    new = queue.allocator(result)
-    launch = compiled(queue, body, (*result.shape, x.shape[-1]), operands, along=[x.dim()])
-
-    def run(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-        launch(weight, x, bias, result := new())
-        return result
-
-    return run
+    require_floats(x, weight, bias)
+    require(x.dim() and weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1]))
+    axes = merged_axes(zip(x.shape[:-1], x.stride(), strict=False))
+    require(len(axes) <= 1)
+    height, step = axes[0] if axes else (1, 0)
+    require(_is_few(height, x.dtype))
+    rows, shape = example((height, x.shape[-1]), x.dtype, (step, x.stride(-1))), (*x.shape[:-1], len(weight))
+    return _product(queue, rows, weight.T, shape, "total" if bias is None else "total + BIAS", bias=bias)
 
 
 @kernel("scaled_dot_product_attention")
@@ -92,14 +136,15 @@ def attention(
     shares_heads: bool = False,
 ) -> Kernel:
     """Of a few queries, in two launches, and with no copy of the heads that several queries share."""
-    require_float32(query, key, value)
+    require_floats(query, key, value)
     require(query.dim() == key.dim() == value.dim() == 4 and not dropout)
     (batch, heads, count, width), (_, shared, length, _) = query.shape, key.shape
-    require(count <= _FEW_ROWS and key.shape[::3] == (batch, width) and key.shape[:3] == value.shape[:3])
+    require(count <= _FEW_QUERIES and key.shape[::3] == (batch, width) and key.shape[:3] == value.shape[:3])
     require(heads == shared or (shares_heads and heads % shared == 0))
-    scores, result = (example((batch, heads, count, size), torch.float32) for size in (length, value.shape[3]))
+    scores = example((batch, heads, count, length), torch.float32)
+    result = example((batch, heads, count, value.shape[3]), query.dtype)
     if mask is not None:
-        require(not is_causal and mask.dtype in (torch.bool, torch.float32) and 2 <= mask.dim() <= 4)
+        require(not is_causal and mask.dtype in (torch.bool, torch.float32, query.dtype) and 2 <= mask.dim() <= 4)
         require(broadcast_shape([mask, scores]) == scores.shape)
 
     def by_group(tensor: Tensor, gap: int) -> Tensor:
@@ -124,7 +169,7 @@ def attention(
         EACH { const float weight = exp(score - top); weights += weight, total += weight * v; }
         REDUCE(float, weights, SUM);
         REDUCE(float, total, SUM);
-        if (leads) y = top == -INFINITY ? 0 : total / weights;"""
+        if (leads) SET(y, top == -INFINITY ? 0 : total / weights);"""
     operands = {"v": value.mT[:, :, None, None], "score": by_group(scores, -2), "y": by_group(result, -1)}
     lanes = queue.lanes(min(length // 4, 32))
     mix = compiled(queue, body, (*grid, value.shape[3], length), operands, along=[5], lanes=lanes)

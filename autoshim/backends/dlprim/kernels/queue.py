@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import logging
+import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -12,7 +14,9 @@ import numpy as np
 import pyopencl as cl
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim import loader
 from autoshim.errors import Unservable
 
 log = logging.getLogger("autoshim")
@@ -23,18 +27,28 @@ _DEFERRED = (
 )
 
 
+_OUT_OF_MEMORY = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+
+#: Enqueues a kernel, given the number of each `cl_mem` and then the bytes of its struct.
+Enqueue = Callable[..., None]
+
+
 class Queue:
-    def __init__(self, commands: cl.CommandQueue, empty_strided: Kernel) -> None:
+    def __init__(
+        self, commands: cl.CommandQueue, empty: Kernel, empty_strided: Kernel, empty_cache: Callable[[], None]
+    ) -> None:
         device = commands.device
         self.commands = commands
         self._lock = threading.Lock()  # Held from setting a kernel's arguments until it is enqueued.
-        self.group_size = min(256, 1 << device.max_work_group_size.bit_length() - 1)
+        # A reduction takes 8 bytes of local memory for each work-item.
+        largest = min(256, device.max_work_group_size, device.max_work_item_sizes[0], device.local_mem_size // 16)
+        self.group_size = 1 << largest.bit_length() - 1
         self.compute_units = device.max_compute_units
         self.max_argument_bytes = device.max_parameter_size
         #: Where a kernel leaves the code of its error, and whether one that might has run since it was last read.
         self.failure = cl.Buffer(commands.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32))
         self.may_have_failed = False
-        self._empty_strided = empty_strided
+        self._empty, self._empty_strided, self._empty_cache = empty, empty_strided, empty_cache
         self._errors: list[tuple[type[Exception], str]] = []
         self._kernels: dict[str, cl.Kernel | None] = {}
         # Without this, x / x need not be 1.
@@ -50,24 +64,33 @@ class Queue:
 
     def allocator(self, like: Tensor) -> Callable[[], Tensor]:
         """Makes tensors on the device with the sizes, strides and dtype of a dense one."""
-        return functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
+        strides = [max(math.prod(like.shape[dim + 1 :]), 1) for dim in range(like.dim())]
+        if list(like.stride()) == strides:  # The backend's `empty_strided` makes a second tensor.
+            return door.allocation(functools.partial(self._empty, list(like.shape), dtype=like.dtype))
+        return door.allocation(
+            functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
+        )
 
     def empty_like(self, contiguous: Tensor) -> Tensor:
-        return self._empty_strided(contiguous.shape, contiguous.stride(), dtype=contiguous.dtype)
+        return self._empty(contiguous.shape, dtype=contiguous.dtype)
 
     def build(self, source: str, buffers: int, argument_bytes: int) -> cl.Kernel:
         """The kernel `run` of a program, which takes some buffers and then one struct.
 
         A buffer is given as the number of its `cl_mem`, which spares the driver a retain and a release for each.
         """
+        if argument_bytes + 8 * buffers > self.max_argument_bytes:
+            raise Unservable("the device does not allow a kernel so many arguments")
         if source not in self._kernels:
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", cl.CompilerWarning)
                     kernel = cl.Kernel(cl.Program(self.commands.context, source).build(self._options), "run")
                 kernel.set_scalar_arg_dtypes([np.uintp] * buffers + [np.dtype(f"V{argument_bytes}")])
-                most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.commands.device)
-                self._kernels[source] = kernel if most >= self.group_size else None
+                device, info = self.commands.device, cl.kernel_work_group_info
+                fits = kernel.get_work_group_info(info.WORK_GROUP_SIZE, device) >= self.group_size
+                fits &= kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device) <= device.local_mem_size
+                self._kernels[source] = kernel if fits else None
             except cl.Error as error:
                 log.warning("The OpenCL driver could not compile a kernel, so its op takes another route. %s", error)
                 self._kernels[source] = None
@@ -75,10 +98,26 @@ class Queue:
             raise Unservable("the device cannot run the kernel")
         return built
 
-    def enqueue(self, kernel: cl.Kernel, groups: int, *arguments: int | bytes) -> None:
-        with self._lock:
-            kernel.set_args(*arguments)
-            cl.enqueue_nd_range_kernel(self.commands, kernel, (groups * self.group_size,), (self.group_size,))
+    def enqueuer(self, kernel: cl.Kernel, groups: int) -> Enqueue:
+        """A function that enqueues a kernel. It calls the loader, as pyopencl would ask for an event each time."""
+        lock, set_arguments = self._lock, kernel.set_args
+        queue, handle = ctypes.c_void_p(self.commands.int_ptr), ctypes.c_void_p(kernel.int_ptr)
+        total, group = (ctypes.byref(ctypes.c_size_t(size)) for size in (groups * self.group_size, self.group_size))
+        start = functools.partial(
+            loader.library().clEnqueueNDRangeKernel, queue, handle, 1, None, total, group, 0, None, None
+        )
+
+        def enqueue(*arguments: int | bytes) -> None:
+            with lock:
+                set_arguments(*arguments)
+                if status := start():
+                    if status == _OUT_OF_MEMORY:  # Most drivers allocate a buffer at its first use.
+                        self._empty_cache()
+                        status = start()
+                    if status:
+                        raise RuntimeError(f"clEnqueueNDRangeKernel failed: {cl.status_code.to_string(status, '%d')}")
+
+        return enqueue
 
     def code_of(self, kind: type[Exception], message: str) -> int:
         with self._lock:

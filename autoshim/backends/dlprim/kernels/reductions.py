@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_float32
+from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_floats
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.template import (
     STORED,
@@ -22,15 +22,16 @@ from autoshim.backends.dlprim.kernels.template import (
     compiled,
     converted,
     example,
+    widened,
 )
 from autoshim.rewrites.basics import reduced_shape
 
 Dims = int | Sequence[int] | None
 
-_BUSY = 2**19  # Work-items that keep a large GPU busy.
+_BUSY = 4096  # Work-items that keep one compute unit busy.
 
 
-def _neutral(combine: str, dtype: torch.dtype) -> str:
+def neutral(combine: str, dtype: torch.dtype) -> str:
     if combine in ("SUM", "PROD"):
         return str(int(combine == "PROD"))
     if dtype == torch.bool:
@@ -45,54 +46,60 @@ def lanes_and_parts(queue: Queue, tensor: Tensor, dims: Sequence[int]) -> tuple[
     length = math.prod(tensor.shape[dim] for dim in dims)
     lanes = arrangement(queue, tensor.shape, tensor.stride(), dims)[0]
     rows, turns = tensor.numel() // length, length // lanes
-    return lanes, 1 if turns <= 64 else max(min(_BUSY // (rows * lanes), turns // 16, 1024), -(-turns // 1024))
+    wanted = _BUSY * queue.compute_units // (rows * lanes)
+    return lanes, 1 if turns <= 64 else max(min(wanted, turns // 16, 1024), -(-turns // 1024))
 
 
 def reducer(
     queue: Queue,
     term: str,
-    operands: Mapping[str, Tensor],
+    operands: Mapping[str, Any],
     dims: Sequence[int],
     shape: Sequence[int] | None = None,
     *,
     combine: str = "SUM",
     dtype: torch.dtype = torch.float32,
     finish: str = "total",
+    error: tuple[type[Exception], str] | None = None,
     **constants: float,
 ) -> Kernel:
     """A function of the operands that combines a term along axes of the first. The result has `shape`, if given.
 
     Where rows are long, each is cut into parts that work-groups take by themselves, and a second kernel combines those.
     """
-    first = next(iter(operands.values()))
+    first, wide = next(iter(operands.values())), widened(dtype)
     kept, (lanes, parts) = reduced_shape(first, dims, True), lanes_and_parts(queue, first, dims)
     body = f"""
-        {STORED[dtype]} total = {_neutral(combine, dtype)};
+        {STORED[wide]} total = {neutral(combine, wide)};
         EACH_OF_PART {{
-            const {TYPES[dtype]} next = {term};
-            total = ({TYPES[dtype]}){combine}(total, next);
+            const {TYPES[wide]} next = {term};
+            total = ({TYPES[wide]}){combine}(total, next);
         }}
-        REDUCE({STORED[dtype]}, total, ({TYPES[dtype]}){combine});
-        if (leads) y = parts > 1 ? total : {finish};"""
-    totals, whole = example((parts, *kept), dtype), (parts, *first.shape)
+        REDUCE({STORED[wide]}, total, ({TYPES[wide]}){combine});
+        if (leads) SET(y, parts > 1 ? total : {finish});"""
+    totals, whole = example((parts, *kept), wide if parts > 1 else dtype), (parts, *first.shape)
     everything: dict[str, Operand] = {**operands, "y": totals, "part": Position.on(0, whole)}
-    launch = compiled(queue, body, whole, everything, {"parts": parts, **constants}, [dim + 1 for dim in dims], lanes)
+    along = [dim + 1 for dim in dims]
+    launch = compiled(queue, body, whole, everything, {"parts": parts, **constants}, along, lanes, error)
     shape = kept if shape is None else shape
     new = queue.allocator(totals if parts > 1 else example(shape, dtype))
 
-    def run(*values: Tensor) -> Tensor:
+    def run(*values: Any) -> Tensor:
         launch(*values, result := new())
         return result
 
     if parts == 1:
         return run
-    rest = reducer(queue, "x", {"x": totals}, [0], shape, combine=combine, dtype=dtype, finish=finish, **constants)
+    options: dict[str, Any] = {"combine": combine, "dtype": dtype, "finish": finish, "error": error, **constants}
+    rest = reducer(queue, "x", {"x": totals}, [0], shape, **options)
     return lambda *values: rest(run(*values))
 
 
-def mean_of(queue: Queue, term: str, operands: Mapping[str, Tensor], dims: Sequence[int], *shape: Any) -> Kernel:
+def mean_of(
+    queue: Queue, term: str, operands: Mapping[str, Tensor], dims: Sequence[int], shape: Any, dtype: Any = torch.float32
+) -> Kernel:
     count = math.prod(next(iter(operands.values())).shape[dim] for dim in dims)
-    return reducer(queue, term, operands, dims, *shape, finish="total / divisor", divisor=float(count))
+    return reducer(queue, term, operands, dims, shape, dtype=dtype, finish="total / divisor", divisor=float(count))
 
 
 def _axes(tensor: Tensor, dims: Dims, keepdim: bool) -> tuple[list[int], list[int]]:
@@ -126,8 +133,9 @@ kernel("sum")(lambda queue, tensor, dtype: _total("SUM", queue, tensor, None, Fa
 
 @kernel("mean.dim")
 def mean(queue: Queue, tensor: Tensor, dims: Dims, keepdim: bool, dtype: Any) -> Kernel:
-    require((dtype or tensor.dtype) == torch.float32)
-    return _of_the_tensor(mean_of(queue, "x", {"x": tensor}, *_axes(tensor, dims, keepdim)))
+    dtype = dtype or tensor.dtype
+    require(dtype.is_floating_point and dtype in TYPES)
+    return _of_the_tensor(mean_of(queue, "x", {"x": tensor}, *_axes(tensor, dims, keepdim), dtype))
 
 
 def _extreme(combine: str, queue: Queue, tensor: Tensor, dims: Dims = None, keepdim: bool = False) -> Kernel:
@@ -164,18 +172,19 @@ for _name, _logical in (("max", "any"), ("min", "all")):
 
 @kernel("linalg_vector_norm")
 def vector_norm(queue: Queue, tensor: Tensor, order: float, dims: Dims, keepdim: bool, dtype: Any) -> Kernel:
-    require_float32(tensor)
-    require(dtype in (None, torch.float32) and order in (1, 2, math.inf))
+    require_floats(tensor)
+    require(dtype in (None, torch.float32, tensor.dtype) and order in (1, 2, math.inf))
     term, finish = ("x * x", "sqrt(total)") if order == 2 else ("fabs(x)", "total")
     combine, axes = "MAX" if order == math.inf else "SUM", _axes(tensor, dims, keepdim)
-    return _of_the_tensor(reducer(queue, term, {"x": tensor}, *axes, combine=combine, finish=finish))
+    dtype = dtype or tensor.dtype
+    return _of_the_tensor(reducer(queue, term, {"x": tensor}, *axes, combine=combine, dtype=dtype, finish=finish))
 
 
 def _scan(combine: str, queue: Queue, tensor: Tensor, dim: int, dtype: Any) -> Kernel:
     """Each lane totals a stretch of the row, and then goes over it again from the total of the stretches before."""
     dtype, dim = _accumulated(tensor, dtype), axis(dim, tensor)
     require(dtype != torch.bool)
-    term, kind, neutral = converted("x", tensor.dtype, dtype), TYPES[dtype], _neutral(combine, dtype)
+    term, kind, start = converted("x", tensor.dtype, dtype), TYPES[dtype], neutral(combine, dtype)
     # The CPU sums in float64. Kahan's correction comes as near, until a sum is no longer finite.
     step = f"total = {combine}(total, {term});"
     if combine == "SUM" and dtype.is_floating_point:
@@ -184,13 +193,13 @@ def _scan(combine: str, queue: Queue, tensor: Tensor, dim: int, dtype: Any) -> K
     body = f"""
         const I stretch = (length + lanes - 1) / lanes, from = lane * stretch, to = MIN(from + stretch, length);
         local {kind} *totals = (local {kind} *)scratch + row * lanes;
-        {kind} total = {neutral}, lost = 0;
+        {kind} total = {start}, lost = 0;
         for (I j = from; j < to; j++) {{ {step} }}
         totals[lane] = total;
         barrier(CLK_LOCAL_MEM_FENCE);
-        total = {neutral}, lost = 0;
+        total = {start}, lost = 0;
         for (int before = 0; before < lane; before++) total = {combine}(total, totals[before]);
-        for (I j = from; j < to; j++) {{ {step} y = total; }}"""
+        for (I j = from; j < to; j++) {{ {step} SET(y, total); }}"""
     result = example(tensor.shape, dtype)
     new, launch = queue.allocator(result), compiled(queue, body, tensor.shape, {"x": tensor, "y": result}, along=[dim])
 

@@ -7,6 +7,9 @@ cache that grows by a token compiles nothing.
 The axes named in `along` are not spread over work-items. They make a *row* of `length` places, which `lanes` share.
 There the name `x` stands for the element at place `j`. `prelude.cl` has the loop over the places, and the reduction
 over the lanes. One lane of each row has `leads` set.
+
+A float16 or bfloat16 element is read as a `float`, and has no address. A body that takes those dtypes writes with
+`SET`, which rounds, and reaches other elements with `AT`.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim.backends.base import merged_axes
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.errors import Unservable
@@ -29,6 +33,8 @@ from autoshim.errors import Unservable
 #: The dtypes that the backend holds as they are, and the types in which a body computes with them.
 TYPES = {
     torch.float32: "float",
+    torch.float16: "float",
+    torch.bfloat16: "float",
     torch.int64: "long",
     torch.int32: "int",
     torch.int16: "short",
@@ -36,7 +42,8 @@ TYPES = {
     torch.uint8: "uchar",
     torch.bool: "bool",
 }
-STORED = TYPES | {torch.bool: "uchar"}
+NARROW = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+STORED = TYPES | {torch.bool: "uchar"} | dict.fromkeys(NARROW, "ushort")
 
 PRELUDE = Path(__file__).with_name("prelude.cl").read_text(encoding="utf-8")
 
@@ -70,9 +77,21 @@ def example(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | N
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a body computes and keeps partial results."""
+    return torch.float32 if dtype in NARROW else dtype
+
+
+def rounded(value: str, dtype: torch.dtype) -> str:
+    """A value of the type `TYPES[dtype]` that the dtype can hold."""
+    return f"to_{NARROW[dtype]}({value})" if dtype in NARROW else f"({TYPES[dtype]})({value})"
+
+
 def converted(value: str, source: torch.dtype, target: torch.dtype) -> str:
     """A negative float wraps around in uint8, as it does on the CPU."""
-    return f"({TYPES[target]}){'(long)' * (source == torch.float32 and target == torch.uint8)}({value})"
+    if source.is_floating_point and target == torch.uint8:
+        value = f"(long)({value})"
+    return rounded(value, widened(target) if source == target else target)
 
 
 def compiled(
@@ -84,8 +103,12 @@ def compiled(
     along: Sequence[int] = (),
     lanes: int | None = None,
     error: tuple[type[Exception], str] | None = None,
+    as_bits: bool = False,
 ) -> Launch:
-    """Neighbouring work-items get neighbouring elements of the first operand. `error` is what `FAIL` reports."""
+    """Neighbouring work-items get neighbouring elements of the first operand. `error` is what `FAIL` reports.
+
+    With `as_bits`, 16-bit floats are not converted, for a body that only moves them.
+    """
     strides = {name: _strides(each, shape) for name, each in operands.items() if isinstance(each, Tensor | Position)}
     first = next(iter(strides.values()))
     spread = sorted((dim for dim in range(len(shape)) if dim not in along), key=lambda dim: -first[dim])
@@ -105,11 +128,11 @@ def compiled(
 
     given = [(name, each) for name, each in operands.items() if not isinstance(each, Position)]
     tensors = [(at, name, each.dtype) for at, (name, each) in enumerate(given) if isinstance(each, Tensor)]
-    numbers = [(at, name, each.dtype) for at, (name, each) in enumerate(given) if isinstance(each, Number)]
+    numbers = [(at, name, widened(each.dtype)) for at, (name, each) in enumerate(given) if isinstance(each, Number)]
     reach = max(sum(abs(step) * size for step, size in zip(each, shape, strict=True)) for each in strides.values())
     source = _source(
         body,
-        tuple((name, STORED[dtype]) for _, name, dtype in tensors),
+        tuple((name, STORED[dtype], "plain" if as_bits else NARROW.get(dtype, "plain")) for _, name, dtype in tensors),
         tuple(name for name, each in operands.items() if isinstance(each, Position)),
         (
             *((name, TYPES[dtype]) for _, name, dtype in numbers),
@@ -126,27 +149,25 @@ def compiled(
         *(_as_float32(value) if isinstance(value, float) else value for value in fixed.values()),
     )
     size = 8 * (len(tensors) + len(numbers)) + len(tail)
-    if size + 8 * (len(tensors) + 1) > queue.max_argument_bytes:
-        raise Unservable("there are too many axes")
     kernel = queue.build(source, len(tensors) + bool(error), size)
-    groups = -(-count * lanes // queue.group_size)
+    address, enqueue = queue.address, queue.enqueuer(kernel, -(-count * lanes // queue.group_size))
     places, failure = [(at, dtype.itemsize) for at, _, dtype in tensors], [queue.failure.int_ptr] * bool(error)
     conversions = [(at, _CONVERSIONS.get(dtype, int)) for at, _, dtype in numbers]
-    address, enqueue = queue.address, queue.enqueue
 
     def launch(*values: Any) -> None:
         buffers, slots = [], []
         for at, itemsize in places:
-            offset = values[at].storage_offset()
-            buffers.append(address(values[at]) - offset * itemsize)
+            tensor = values[at]
+            offset = tensor.storage_offset()
+            buffers.append(address(tensor) - offset * itemsize)
             slots.append(offset)
         for at, convert in conversions:
             slots.append(convert(values[at]))
-        enqueue(kernel, groups, *buffers, *failure, pack(*slots) + tail)
+        enqueue(*buffers, *failure, pack(*slots) + tail)
         if failure:
             queue.may_have_failed = True
 
-    return launch
+    return door.launch(launch)
 
 
 def arrangement(queue: Queue, shape: Sequence[int], strides: Sequence[int], along: Sequence[int]) -> tuple[int, bool]:
@@ -202,19 +223,20 @@ def _offset(name: str, letter: str, rank: int, place: str) -> str:
 @functools.cache
 def _source(
     body: str,
-    tensors: tuple[tuple[str, str], ...],
+    tensors: tuple[tuple[str, str, str], ...],
     positions: tuple[str, ...],
     scalars: tuple[tuple[str, str], ...],
     ranks: tuple[int, int],
     index_type: str,
     group_size: int,
 ) -> str:
-    parameters = [f"global {kind} *{name}_" for name, kind in tensors]
+    parameters = [f"global {kind} *{name}_" for name, kind, _ in tensors]
     parameters += ["global int *failure"] * (("failure_code", "I") in scalars)
     lines = [
         f"#define GROUP {group_size}\ntypedef {index_type} I;\n{PRELUDE}",
         f"typedef struct {{ long slot[{len(tensors) + len(scalars)}]; }} Arguments;",
-        f"kernel void run({', '.join(parameters)}, const Arguments arguments) {{",
+        "kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))",
+        f"void run({', '.join(parameters)}, const Arguments arguments) {{",
     ]
     for slot, (name, kind) in enumerate(scalars, len(tensors)):
         value = f"as_float((int)arguments.slot[{slot}])" if kind == "float" else f"arguments.slot[{slot}]"
@@ -232,9 +254,11 @@ def _source(
     else:
         lines += ["const I i = get_global_id(0);", "if (i >= count) return;"]
     lines.append("const I j = 0;")
-    for slot, (name, _) in enumerate(tensors):
+    for slot, (name, _, encoding) in enumerate(tensors):
         lines.append(f"{name}_ += arguments.slot[{slot}] + ({_offset(name, 'o', ranks[0], 'i')});")
-        lines.append(f"#define {name} ({name}_[{_offset(name, 'i', ranks[1], 'j')}])")
+        lines.append(f"#define {name}_place ({_offset(name, 'i', ranks[1], 'j')})")
+        lines += [f"#define {name}_{action} {encoding}_{action}" for action in ("load", "load4", "store")]
+        lines.append(f"#define {name} {encoding}_load({name}_ + {name}_place)")
     for name in positions:
         lines.append(f"const I {name}_ = {_offset(name, 'o', ranks[0], 'i')};")
         lines.append(f"#define {name} ({name}_ + {_offset(name, 'i', ranks[1], 'j')})")

@@ -1,37 +1,64 @@
-"""`torch.ocl`'s random state, on which the general `device_module` patch builds."""
+"""The parts of `torch.ocl` that the general `device_module` patch cannot supply, such as its random state."""
 
 from __future__ import annotations
 
+import functools
+import random
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from autoshim import ops
+from autoshim._torch import dispatch, door, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim import DEVICE_TYPE
+from autoshim.backends.dlprim.random_state import state
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
 
 
 def install(installation: Installation) -> None:
-    module = getattr(torch, DEVICE_TYPE)
-    for function in (get_rng_state, set_rng_state):
-        if not hasattr(module, function.__name__):
-            installation.replace(module, function.__name__, function)
+    backend, module = installation.backend, getattr(torch, DEVICE_TYPE)
+    seed_backend, uniform = module.manual_seed_all, ops.get("uniform_")
+    if dispatch.CAN_SAVE_KERNELS:
+        draw = dispatch.saved_kernel(uniform.name, backend.key)
+    else:
+        draw = dispatch.backend_kernel(uniform.overload, backend.key)
+
+    def seed_from_the_backend() -> int:
+        """The backend's stream follows from any seed that was set before `enable()`."""
+        with subclass.no_torch_dispatch(), dispatch.no_torch_function():
+            numbers = draw(torch.empty(4, dtype=torch.float32, device=backend.device())).tolist()
+        return random.Random(str(numbers)).getrandbits(64)
+
+    def seed(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        state.reset(*args, **kwargs)
+
+    def seeded(call: Call, inner: Kernel) -> Kernel:
+        """The backend's own kernels are seeded for each call. That waits for the device."""
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            seed_backend(random.Random(str(state.next_stream())).getrandbits(64))
+            return inner(*args, **kwargs)
+
+        return door.launch(kernel)
+
+    state.reset(None)
+    installation.replace(state, "first_seed", seed_from_the_backend)
+    installation.patch(module, "manual_seed_all", seed)
+    for name in ("get_rng_state", "set_rng_state", "initial_seed"):
+        installation.replace(module, name, getattr(state, name))
+    for op in installation.table.own:
+        if op.is_random:
+            installation.hook(op, seeded)
+    installation.replace(module, "is_bf16_supported", functools.partial(_is_bf16_supported, installation))
     installation.patch(torch, "Generator", _generator)
     installation.hook("_to_copy", _blocking)
 
 
-def get_rng_state(device: int | str | torch.device = DEVICE_TYPE) -> Tensor:
-    """The stream cannot be read, only seeded. So it starts afresh here, from a seed that it draws itself."""
-    place = torch.device(DEVICE_TYPE, device if isinstance(device, int) else torch.device(device).index or 0)
-    state = torch.rand(2, dtype=torch.float32, device=place).cpu().view(torch.uint8)
-    set_rng_state(state)
-    return state
-
-
-def set_rng_state(state: Tensor, device: int | str | torch.device = DEVICE_TYPE) -> None:
-    getattr(torch, DEVICE_TYPE).manual_seed_all(int.from_bytes(bytes(state.tolist()), "little"))
+def _is_bf16_supported(installation: Installation, including_emulation: bool = True) -> bool:
+    return installation.backend.has_trait("half_precision", installation.backend.device())
 
 
 def _generator(wrapped: Any, _: Any, args: Any, kwargs: Any) -> torch.Generator:

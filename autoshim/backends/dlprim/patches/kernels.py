@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, door, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim import DEVICE_TYPE
 from autoshim.errors import Unservable
@@ -40,17 +40,23 @@ def install(installation: Installation) -> None:
     except ImportError as error:
         return log.warning("autoshim's OpenCL kernels are not used, since pyopencl does not load: %s", error)
 
-    # Past the hook that looks for dtypes which need a stand-in, which would cost as much as the launch.
-    key = installation.backend.key
-    empty = dispatch.saved_kernel("aten::empty_strided", key) if dispatch.CAN_SAVE_KERNELS else torch.empty_strided
+    # Past the hooks that look for dtypes which need a stand-in, which would cost as much as the launch.
+    allocators: list[Any] = [torch.empty, torch.empty_strided]
+    if dispatch.CAN_SAVE_KERNELS:
+        names = "aten::empty.memory_format", "aten::empty_strided"
+        allocators = [door.behind(dispatch.saved_kernel(name, installation.backend.key)) for name in names]
+
+    def queue_of(device: torch.device) -> Queue | None:
+        # With `wrap()` alone no hook sees the copies to the CPU, at which a kernel's error is raised.
+        is_served = installation.is_registered and device.type == DEVICE_TYPE
+        return _queue(device.index or 0, allocators) if is_served else None
 
     def plan(call: Call) -> Kernel:
-        # With `wrap()` alone no hook sees the copies to the host, at which a kernel's error is raised.
-        is_served = installation.is_registered and call.device.type == DEVICE_TYPE
-        if not is_served or not (queue := _queue(max(call.device.index or 0, 0), empty)):
+        if not (queue := queue_of(call.device)):
             raise Unservable("there is no queue to launch on")
         return planning.plan(queue, call)
 
+    installation.replace(installation.backend, "queue", queue_of)
     users_rules = installation.router.resolver.users_rules
     for op, record in planning.records().items():
         is_composite, parts = installation.table.is_above_autograd(op), _COMPOSITES.get(op.name)
@@ -64,17 +70,19 @@ def _records_no_gradient(call: Call) -> bool:
     return not call.needs_grad
 
 
-def _queue(index: int, empty: Kernel) -> Queue | None:
+def _queue(index: int, allocators: list[Any]) -> Queue | None:
     from autoshim.backends.dlprim import sharing
     from autoshim.backends.dlprim.kernels.queue import Queue
 
     with _lock:
         if index not in _queues:
-            empty = functools.partial(empty, device=torch.device(DEVICE_TYPE, index))
-            any_tensor = empty([1], [1], dtype=torch.float32)
-            synchronize = functools.partial(getattr(torch, DEVICE_TYPE).synchronize, index)
+            module, device = getattr(torch, DEVICE_TYPE), torch.device(DEVICE_TYPE, index)
+            empty, empty_strided = (functools.partial(each, device=device) for each in allocators)
+            with subclass.no_torch_dispatch():
+                any_tensor = empty([1], dtype=torch.float32)
             try:
-                _queues[index] = Queue(sharing.command_queue(any_tensor.data_ptr(), synchronize), empty)
+                commands = sharing.command_queue(any_tensor.data_ptr(), functools.partial(module.synchronize, index))
+                _queues[index] = Queue(commands, empty, empty_strided, module.empty_cache)
             except Unservable as error:
                 log.warning("autoshim's OpenCL kernels are not used on %s:%d: %s.", DEVICE_TYPE, index, error)
                 _queues[index] = None
@@ -84,7 +92,7 @@ def _queue(index: int, empty: Kernel) -> Queue | None:
 def _checked(call: Call, inner: Kernel) -> Kernel:
     if not call.arguments["dst"].is_cpu:
         return inner
-    index = max(call.device.index or 0, 0)
+    index = call.device.index or 0
 
     def download(*args: Any) -> Tensor:
         result = inner(*args)

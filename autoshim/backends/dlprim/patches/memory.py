@@ -13,24 +13,35 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import span
+from autoshim.backends.base import require_fit, span
 from autoshim.ops.call import Call
+from autoshim.routing import splitting
 from autoshim.routing.installation import Installation
 from autoshim.routing.routes import results
 
+MAX_ELEMENTS = 2**31 - 1  #: The backend's kernels index with `int`. autoshim's own have no such limit.
 _MAX_RANK = 8
+_SIXTEEN_BIT = {torch.float16, torch.bfloat16}
 
 
 def install(installation: Installation) -> None:
     for op in installation.table.own:
         if op.written and not op.is_memory_op:
             installation.hook(op, _through_a_copy)
+        if not op.is_memory_op:
+            installation.hook(op, _within_the_limit)
     installation.hook("_copy_from", _copy)
     installation.hook("empty.memory_format", _with_an_index)
     installation.take_over("empty_strided", _empty_strided)
     installation.take_over("_local_scalar_dense", _item)
     installation.take_over("set_.source_Tensor", _set)
     installation.take_over("unfold", _unfold)
+
+
+def _within_the_limit(call: Call, inner: Kernel) -> Kernel:
+    """An index that overflows would cost the process its device. On this error the router tries the call in pieces."""
+    count = splitting.largest(call)
+    return inner if count <= MAX_ELEMENTS else lambda *args, **kwargs: require_fit(count, MAX_ELEMENTS, "elements")
 
 
 def _through_a_copy(like: Call, inner: Kernel) -> Kernel:
@@ -56,7 +67,7 @@ def _through_a_copy(like: Call, inner: Kernel) -> Kernel:
 
 
 def _copy(call: Call, inner: Kernel) -> Kernel:
-    """The backend's copy does not broadcast, does not know that a bool is 0 or 1, and has a limit on rank."""
+    """The backend's copy does not broadcast, has a limit on rank, and cannot convert to bool or with 16-bit floats."""
 
     def kernel(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
         if destination.dim() > _MAX_RANK:
@@ -65,7 +76,12 @@ def _copy(call: Call, inner: Kernel) -> Kernel:
         elif destination.numel():
             if destination.dtype == torch.bool != source.dtype:
                 source = source != 0
-            inner(source.resolve_neg().expand(destination.shape), destination, non_blocking)
+            if not (source.is_cpu or destination.is_cpu) and {source.dtype, destination.dtype} & _SIXTEEN_BIT:
+                if source.dtype != destination.dtype:
+                    return kernel(source.cpu().to(destination.dtype), destination)
+                kernel(source.resolve_neg().view(torch.int16), destination.view(torch.int16))
+            else:
+                inner(source.resolve_neg().expand(destination.shape), destination, non_blocking)
         return destination
 
     return kernel
