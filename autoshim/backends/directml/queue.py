@@ -57,23 +57,24 @@ def wait(device: torch.device) -> None:
 
 
 _allocating = threading.RLock()
-_allocated_since_look: Counter[torch.device] = Counter()
+_until_next_look: Counter[torch.device] = Counter()  #: In bytes. Reading the plugin's figures is slow.
 _least_since_wait: Counter[torch.device] = Counter()  #: The fewest bytes that were seen in use.
 
 
 def _throttle(size: int, device: torch.device) -> None:
     """Wait for earlier work rather than let the heaps grow by buffers that are about to be freed."""
     mirrors.sweep_now_and_then()
-    total = memory.total(device.index) or _ASSUMED_TOTAL
-    _allocated_since_look[device] += size
-    if _allocated_since_look[device] < total * _BETWEEN_LOOKS:
+    _until_next_look[device] -= size
+    if _until_next_look[device] > 0:
         return
-    _allocated_since_look[device] = 0
+    total = memory.total(device.index) or _ASSUMED_TOTAL
     allocated, reserved = memory.in_use(device.index)
     least = _least_since_wait[device] = min(_least_since_wait[device], allocated)
-    if allocated + size - least > total * _MOST_UNFREED and reserved - allocated - size < total * _MARGIN:
+    slack = max(least + total * _MOST_UNFREED, reserved - total * _MARGIN) - allocated - size
+    if slack < 0:
         drain(device)
         _least_since_wait[device] = memory.in_use(device.index)[0]
+    _until_next_look[device] = int(max(slack / 2, total * _BETWEEN_LOOKS))
 
 
 def _allocate_large(new: Callable[[], Tensor], size: int, device: torch.device) -> Tensor:
