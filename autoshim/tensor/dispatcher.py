@@ -68,10 +68,18 @@ class ShimDispatcher:
         kernel = self._kernels.get(overload)
         if kernel is None:
             op = ops.get(subclass.name_of(overload))
-            kernel = self._plans.kernel(functools.partial(self._plan, op), lambda: () if op.is_arithmetic else None)
+            plan, explain = functools.partial(self._plan, op), functools.partial(self._explain, op)
+            kernel = self._plans.kernel(plan, lambda: () if op.is_arithmetic else None, explain)
             self._kernels[overload] = kernel
         with subclass.full_dispatch(), dispatch.no_torch_function():
             return kernel(*args, **kwargs)
+
+    def _explain(self, op: Op, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception:
+        """Widening and rounding pass no hook, so their errors get their advice and their type here."""
+        for tensor in shim.shims_in(args, kwargs):
+            if stand_ins := self._installed.get(tensor.device.type):
+                return stand_ins.installation.explain(error, Call(stand_ins.backend, op, args, kwargs))
+        return error
 
     def _plan(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
         shims = shim.shims_in(args, kwargs)

@@ -93,7 +93,8 @@ class ShimTensor(Tensor):
     def _held(self) -> Tensor | None:
         """For recordings: the inner tensor, if `_plan_key` and that tensor are all that an op on this one reads."""
         inner, _, storage, wrapped, is_conj, is_neg = self._shim
-        return None if storage is None or storage.mirror or wrapped or is_conj or is_neg or inner.is_cpu else inner
+        is_plain = type(inner) is Tensor and not (inner.is_cpu or is_conj or is_neg)
+        return inner if is_plain and storage is not None and not (storage.mirror or wrapped) else None
 
     @property
     def _pairs(self) -> Tensor | None:

@@ -229,10 +229,10 @@ def test_a_bfloat16_write_that_runs_out_of_memory_changes_nothing(tmp_path):
     source = """
         import autoshim, torch, torch_directml
         autoshim.enable(report=False)
-        x = torch.full((12_000_000,), 256, dtype=torch.bfloat16).to(torch_directml.device())
+        x = torch.full((16_000_000,), 256, dtype=torch.bfloat16).to(torch_directml.device())
         try:
-            x.add_(0.5)
-        except RuntimeError:
+            x.add_(2.5)
+        except torch.cuda.OutOfMemoryError:
             print(x[:1].float().item())
     """
     done = python(script(tmp_path, source), env={"SOFTDML_MEMORY_MB": "400"})

@@ -53,7 +53,7 @@ SPLIT = {
     "sum": lambda x: x.sum((2, 3)),
     "_softmax": lambda x: x.softmax(1),
     "cumsum": lambda x: x.cumsum(2),
-    "bmm": lambda x: x[:, 0] @ x[:, 1].mT,
+    "baddbmm": lambda x: torch.baddbmm(x[:, 0], x[:, 0], x[:, 1].mT),
     "addmm": lambda x: F.linear(x.flatten(1), x[:3].flatten(1), x[0, 0, 0, :3]),
     "native_layer_norm": lambda x: F.layer_norm(x, [4]),
     "native_group_norm": lambda x: F.group_norm(x, 2),

@@ -195,7 +195,9 @@ def test_a_large_weight_is_widened_in_pieces(device, product, monkeypatch, enabl
     assert_same_as_cpu(device, with_gradients(product), x.requires_grad_(), weight.requires_grad_(), rtol=0, atol=0.13)
 
 
-def test_tied_weights_train_and_stay_packed(device):
+def test_tied_weights_train_and_stay_packed(device, enable, policy_file):
+    enable(policy_file.read_text(encoding="utf-8") + '[[patch]]\nname = "module_to"')  # For `.data =`.
+
     def trained(place):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)).bfloat16()

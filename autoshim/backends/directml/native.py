@@ -108,7 +108,15 @@ def _new(size: Sequence[int], count: int, dtype: torch.dtype, device: torch.devi
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return allocate(shape, dtype=dtype, device=device)
+    try:
+        return allocate(shape, dtype=dtype, device=device)
+    except RuntimeError as error:
+        raise _typed(error) from None
+
+
+def _typed(error: RuntimeError, note: str = "") -> RuntimeError:
+    """Views pass no hook that would turn a lack of memory into the error that applications catch."""
+    return torch.cuda.OutOfMemoryError(f"{error}{note}") if "Could not allocate" in str(error) else error
 
 
 def allocator(
@@ -227,10 +235,8 @@ def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: i
     # Given an offset, the kernel leaves its argument alone and returns a new tensor.
     try:
         return _restride(parent, size, stride, offset)
-    except RuntimeError as error:  # Views pass no hook that would explain it.
-        if "Could not allocate" in str(error):
-            raise torch.cuda.OutOfMemoryError(f"{error} On DirectML, a slice with an offset is a copy.") from None
-        raise
+    except RuntimeError as error:
+        raise _typed(error, " On DirectML, a slice with an offset is a copy.") from None
 
 
 def reshape_in_place(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:

@@ -165,6 +165,24 @@ def test_without_tiled_resources_tensors_are_counted_and_the_cache_is_given_back
     assert held < 40
 
 
+def test_views_and_conversions_on_a_full_device_raise_the_error_that_applications_catch(tmp_path):
+    source = """
+        import autoshim, contextlib, torch, torch_directml
+        autoshim.enable(report=False)
+        device, blocks = torch_directml.device(), []
+        x, packed = (torch.empty(4096, 4096, dtype=dtype, device=device) for dtype in (torch.int8, torch.bfloat16))
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            while True:
+                blocks.append(torch.empty(2**18, device=device))
+        for use in ("x[1:]", "x[:, 1:2048]", "x.view(torch.int16)", "x.resize_(2**26)", "x >> 1", "packed * 2"):
+            try:
+                eval(use)
+            except torch.cuda.OutOfMemoryError:
+                print("refused")
+    """
+    assert output_of(tmp_path, source, SOFTDML_DRY="1", SOFTDML_MEMORY_MB="500") == ["refused"] * 6
+
+
 def test_a_slice_of_27_mb_in_187_holds_little_more_than_itself(tmp_path):
     source = """
         import autoshim, torch, torch_directml
