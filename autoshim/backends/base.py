@@ -42,7 +42,7 @@ class Backend:
         self.device_type = device_type
         self.key = key  #: Its dispatch key.
         #: Called when the host has waited for a device anyway. It raises the errors that queued work has found.
-        self.after_read: Callable[[torch.device], None] = lambda device: None
+        self.after_read: Callable[[torch.device], None] = _do_nothing  # Not a lambda: `probe` pickles a backend.
 
     def __repr__(self) -> str:
         return self.name
@@ -163,6 +163,10 @@ class Backend:
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
         """Give an `out=` tensor a new shape. Its values need not survive."""
         tensor.resize_(tuple(shape))
+
+
+def _do_nothing(device: torch.device) -> None:
+    pass
 
 
 def require_fit(size: int, limit: float, unit: str) -> None:
