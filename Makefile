@@ -39,7 +39,7 @@ export OMP_NUM_THREADS := 1
 
 .PHONY: demo test lint test-directml test-vulkan test-windows test-windows-core test-newest-torch conformance harm
 .PHONY: backports-sweep backports-chat directml-env zoo-env current-env vulkan-env windows-env
-.PHONY: quick ci lint-linux conformance-sample test-frozen python-env
+.PHONY: large-models quick ci lint-linux conformance-sample test-frozen python-env
 .NOTPARALLEL:
 
 demo: directml-env
@@ -112,6 +112,10 @@ backports-sweep: current-env
 # It downloads a model of 270 MB.
 backports-chat: current-env
 	$(DIRECTML) -m pytest --quiet tests/backports/sweeps.py -k chat_model
+
+# Full-size Llamas in dry mode, and a pretrained bfloat16 model of 270 MB, which it downloads.
+large-models: current-env
+	$(DIRECTML) -m pytest --quiet tests/tensor/test_published.py tests/tensor/large_models.py
 
 directml-env:
 	@command -v g++ >/dev/null && python3 -c 'import ensurepip' || ($(APT_INSTALL) g++ python3-venv)
