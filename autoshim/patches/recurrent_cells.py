@@ -23,7 +23,7 @@ _FORMULAS = {"aten::_thnn_fused_lstm_cell": recurrent.lstm_cell, "aten::_thnn_fu
 
 def install(installation: Installation) -> None:
     for name, formula in _FORMULAS.items():
-        decomposed, fused = functools.partial(_decomposed, formula), hooks.kernel_at(ops.get(name), "AutogradCPU")
+        decomposed, fused = functools.partial(_decomposed, formula), hooks.kernel_at(ops.get(name), dispatch.AUTOGRAD)
         installation.register_at(
             name, f"Autograd{installation.backend.key}", functools.partial(_cell, decomposed, fused)
         )
