@@ -9,11 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import autograd_function, pyfunctorch, vmap
+
+from autoshim._torch import framework
 
 #: Its `infer_schema` is the one that `custom_op` calls.
 SCHEMA_MODULE = "torch._custom_op.impl"
 #: Later releases keep `TransformGetItemToIndex` there.
 VMAP_INDEXING_MODULE = "torch._dynamo._trace_wrapped_higher_order_op"
+#: The dispatch key of rules for `vmap`.
+VMAP_KEY = "FuncTorchBatched"
 #: Private modules, by the public name that later releases give them.
 MOVED_MODULES = {
     "torch.distributed.tensor": "torch.distributed._tensor",
@@ -26,6 +31,8 @@ MOVED_MODULES = {
 # Each of these is an owner and the name of its attribute.
 TORCHSCRIPT_TEST = (torch.serialization, "_is_torchscript_zip")
 QUANTIZED_REBUILDER = (torch._utils, "_rebuild_qtensor")
+
+CustomOpDef = torch._library.custom_ops.CustomOpDef
 
 _serialization: Any = torch.serialization
 #: What `torch.load` passes as `pickle_module` under `weights_only`.
@@ -74,6 +81,54 @@ def schema_inferrer() -> Callable[..., str]:
 def dtype_code(dtype: torch.dtype) -> int:
     """The number that stands for a dtype in a schema."""
     return torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="meta"))
+
+
+def overload_and_library(op: Any, library: torch.library.Library | None) -> tuple[Any, torch.library.Library]:
+    """For a custom op, an overload or a name: the overload, and the library in which to register its kernels."""
+    if isinstance(op, str):
+        op = torch._library.utils.lookup_op(op)
+    op = torch.library._maybe_get_opdef(op) or op
+    if isinstance(op, CustomOpDef):  # Its library is destroyed when the op is defined again.
+        return op._opoverload, op._lib
+    if library is None:
+        library = torch.library.Library(op.namespace, "FRAGMENT")
+        torch.library._keep_alive.append(library)
+    return op, library
+
+
+def select_by_device_argument(op: Any) -> None:
+    """If a custom op takes a device and no tensor, have the device choose its kernel."""
+    arguments = op._opoverload._schema.arguments
+    names = [argument.name for argument in arguments]
+    if "device" not in names or any("Tensor" in str(argument.type) for argument in arguments):
+        return
+    place = names.index("device")
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        device = args[place] if place < len(args) else kwargs.get("device", arguments[place].default_value)
+        function = op._backend_fns.get(device and torch.device(device).type) or op._backend_fns.get(None)
+        if function is None:
+            raise RuntimeError(f"{op._qualname} has no kernel for the device {device}")
+        return function(*args, **kwargs)
+
+    op._lib.impl(op._name, kernel, "BackendSelect")
+
+
+def call_vmap_rule(overload: Any, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Serve the innermost `vmap` with a rule, which takes and returns plain tensors and their batch dimensions."""
+    interpreter: Any = pyfunctorch.retrieve_current_functorch_interpreter()
+    level = interpreter.level()
+    plain, in_dims = vmap.unwrap_batched(args, level)
+    with framework.excluding(VMAP_KEY)():
+        if torch.utils._pytree.tree_all(lambda dim: dim is None, in_dims):
+            return overload(*args, **kwargs)
+        info = autograd_function.VmapInfo(interpreter.batch_size(), interpreter.randomness())
+        result, out_dims = rule(info, in_dims, *plain, **kwargs)
+    return vmap.wrap_batched(result, out_dims, level)
+
+
+def cast_for_autocast(values: Any, device_type: str, dtype: torch.dtype) -> Any:
+    return torch.amp.autocast_mode._cast(values, device_type, dtype)
 
 
 def register_load_state_dict_pre_hook(module: nn.Module, hook: Callable[..., None]) -> Any:

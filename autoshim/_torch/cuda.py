@@ -21,8 +21,10 @@ FORK_QUERY = (torch.cuda, "_is_in_bad_fork")
 DEFAULT_DEVICE = (private("torch.utils._device:DeviceContext"), "__init__")
 #: Makes a subclass's tensor that has a device but no data.
 WRAPPER_SUBCLASS = (torch.Tensor, "_make_wrapper_subclass")
-#: Casts the inputs of `custom_fwd`.
-AUTOCAST_INPUTS = (torch.amp.autocast_mode, "_cast")
+#: These cast the inputs of `custom_fwd`, and of an op with a rule from `register_autocast`.
+AUTOCAST_INPUTS = [
+    (owner, "_cast") for owner in (torch.amp.autocast_mode, torch.library, private("torch._library:custom_ops"))
+]
 #: Gives the handle with which a library launches compiled kernels. A build without CUDA lacks it.
 RAW_STREAM = (torch._C, "_cuda_getCurrentRawStream")
 #: The allocator's private settings and history, which only tune or describe CUDA's own allocator.

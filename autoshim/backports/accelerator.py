@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +34,8 @@ _is_autocast_enabled = torch.is_autocast_enabled
 
 def install(patcher: Backporter) -> None:
     functions = {name: _forwarding(target) for name, target in _FORWARDED.items()}
-    functions |= {each.__name__: each for each in (current_accelerator, device_count, is_available)}
+    functions |= {each.__name__: each for each in (current_accelerator, device_count, device_index, is_available)}
+    functions["reset_accumulated_memory_stats"] = lambda device=None: None  # No accumulated totals are kept.
     patcher.add_module("torch.accelerator", **functions)
     patcher.replace(torch.mps, "is_available", torch.backends.mps.is_available)
     patcher.replace_op(torch, "is_autocast_enabled", is_autocast_enabled)
@@ -50,6 +52,13 @@ def current_accelerator(check_available: bool = False) -> torch.device | None:
 def device_count() -> int:
     device = current_accelerator()
     return 0 if device is None else getattr(torch, device.type).device_count()
+
+
+def device_index(device: int | None, /) -> contextlib.AbstractContextManager[Any]:
+    accelerator = current_accelerator()
+    if device is None or accelerator is None:
+        return contextlib.nullcontext()
+    return getattr(torch, accelerator.type).device(torch.device(accelerator.type, device))
 
 
 def is_available() -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,7 +29,14 @@ def install(patcher: Backporter) -> None:
     patcher.after_import(dispatch.COMPILER, functools.partial(private.let_compiler_trace, __package__))
     patcher.after_import(private.VMAP_INDEXING_MODULE, add_mode)
     patcher.extend(torch.compiler, "disable", disable)
+    patcher.replace(torch.compiler, "set_stance", set_stance)
     patcher.after_import("torch.nn.attention", lambda module: patcher.extend(module, "sdpa_kernel", sdpa_kernel))
+
+
+@contextlib.contextmanager
+def set_stance(stance: str = "default", **options: Any) -> Iterator[None]:
+    """A stance decides only whether compiled code is used, and changes no result."""
+    yield
 
 
 class TransformGetItemToIndex(TorchFunctionMode):

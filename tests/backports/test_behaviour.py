@@ -81,6 +81,8 @@ def test_torchs_own_mask_subclass_still_works():
 
 
 def test_the_accelerator_is_the_device(device):
+    with torch.accelerator.device_index(device.index):
+        assert torch.accelerator.current_device_index() == device.index
     assert torch.accelerator.is_available() and torch.accelerator.current_accelerator().type == device.type
     before = torch.accelerator.memory_allocated()
     held = torch.zeros(1 << 20).to(device)

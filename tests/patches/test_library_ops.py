@@ -268,3 +268,46 @@ def test_a_wrapper_subclass_is_a_weight_that_moves_with_its_module(dtype):
     torch.testing.assert_close(layer.cuda()(x.cuda()).cpu(), want)
     assert layer.weight.is_cuda and layer.weight.inner.is_cuda
     torch.testing.assert_close(layer.cpu()(x), want)
+
+
+@pytest.mark.parametrize("place", ["cuda", "cpu"])
+def test_an_autocast_rule_casts_the_inputs_and_switches_autocast_off(enable, place):
+    enable(as_cuda=True, backports=True)
+
+    def squared(x: torch.Tensor) -> torch.Tensor:
+        return x @ x
+
+    op = custom_op(squared)
+    op.register_autocast(place, torch.float32)
+    x = rand(2, 2).half()
+    with torch.autocast(place, torch.float16):
+        got = op(x.to(place))
+    torch.testing.assert_close(got.cpu(), x.float() @ x.float())
+    assert op(x.to(place)).dtype == torch.float16
+
+
+def test_a_factorys_device_argument_chooses_its_kernel(enable):
+    enable(as_cuda=True, backports=True)
+
+    def counted(count: int, device: torch.device) -> Tensor:
+        return torch.arange(count, device=device)
+
+    op = custom_op(counted, device_types="cuda")
+    with pytest.raises(RuntimeError, match=r"does not have a kernel|has no kernel"):
+        op(2, torch.device("cpu"))
+    op.register_kernel("cpu")(lambda count, device: torch.ones(count))
+    result = op(2, torch.device("cuda"))
+    assert result.is_cuda and result.tolist() == [0, 1] and op(2, torch.device("cpu")).tolist() == [1, 1]
+
+
+def test_opcheck_compares_a_schema_with_what_the_op_writes():
+    def doubled(x: torch.Tensor) -> None:
+        x.mul_(2)
+
+    def check(mutates_args):
+        op = custom_op(doubled, mutates_args=mutates_args)
+        return torch.library.opcheck(op, (rand(2).cuda(),), test_utils="test_schema")
+
+    assert check(["x"]) == {"test_schema": "SUCCESS"}
+    with pytest.raises(Exception, match="x is not defined as mutable but was mutated"):
+        check([])

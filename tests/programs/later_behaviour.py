@@ -190,6 +190,38 @@ def case_custom_op_signatures(device):
     return first, other, second, x, torch.tensor(x._version > 0).to(device)
 
 
+def case_vmap_rules(device):
+    """The rule adds the batch size, which shows that it ran. In the nested call only one `vmap` batches the input."""
+
+    def doubled(x: Tensor, shift: float) -> tuple[Tensor, Tensor]:
+        return x * 2 + shift, x.new_ones(2)
+
+    op = torch.library.custom_op("later::vmapped", doubled, mutates_args=())
+
+    @torch.library.register_vmap("later::vmapped")
+    def _(info, in_dims, x, shift):
+        return op(x, shift + info.batch_size), (in_dims[0], None)
+
+    x = _rand(3, 4).to(device)
+    nested = torch.vmap(lambda row: torch.vmap(lambda other: op(row, 1)[0] + op(other, 0)[0])(x[:2]))(x)
+    return *torch.vmap(op, in_dims=(1, None))(x, 0.5), nested
+
+
+def case_optimizer_of_named_parameters(device):
+    model = nn.ParameterDict({name: _rand(2).to(device) for name in "abc"})
+    first, *others = model.named_parameters()
+    optimizer = torch.optim.SGD([{"params": iter(others)}, {"params": [first], "lr": 2}], lr=0.5)
+    sum(each.square().sum() for each in model.values()).backward()
+    optimizer.step()
+    names = [group["param_names"] for group in optimizer.state_dict()["param_groups"]]
+    return *model.values(), torch.tensor(names == [["b", "c"], ["a"]]).to(device)
+
+
+def case_compiler_stance(device):
+    with torch.compiler.set_stance("force_eager"):
+        return [torch.compiler.set_stance("default")(torch.neg)(_rand(2).to(device))]
+
+
 CASES = [name for name in list(globals()) if name.startswith("case_")]
 
 if __name__ == "__main__":

@@ -10,11 +10,14 @@ _NAMES = """
     Buffer accelerator set_submodule register_load_state_dict_pre_hook register_state_dict_post_hook safe_globals
     get_unsafe_globals_in_checkpoint get_total_norm clip_grads_with_norm_ CheckpointPolicy infer_schema
     create_selective_checkpoint_contexts TransformGetItemToIndex DTensor Replicate Shard FSDPModule fully_shard
+    register_vmap register_autocast triton_op wrap_triton set_stance
 """
 _NAME = "|".join(_NAMES.split())
 #: The errors that torch 2.4 raises where a backport is missing, and that of transformers' guard on `torch.load`.
 _SYMPTOMS = (
     rf"^AttributeError: (module 'torch[\w.]*' has no attribute '({_NAME})'|.* has no attribute 'set_submodule')",
+    r"^AttributeError: 'CustomOpDef' object has no attribute 'register_(vmap|autocast)'",
+    r"^TypeError: optimizer can only optimize Tensors, but one of the params is tuple",
     rf"^ImportError: cannot import name '({_NAME})' from 'torch",
     r"^ModuleNotFoundError: No module named 'torch\.(accelerator|nn\.attention\.flex_attention|distributed\.tensor\.)",
     r"^TypeError: .* unexpected keyword argument '(enable_gqa|in_order|padding_side|set_priority)'",

@@ -149,6 +149,7 @@ def _lead_to_cuda(alias: Alias, table: dict[str, Any]) -> None:
             "device_count": alias.visible_count,
             "current_device_index": table["current_device"],
             "set_device_index": table["set_device"],
+            "device_index": lambda device: torch.cuda.device(device),
             "get_memory_info": table["mem_get_info"],
             "current_stream": lambda device=None: torch.cuda.Stream(device),
             "set_stream": alias.module.set_stream,

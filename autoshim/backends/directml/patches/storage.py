@@ -38,6 +38,11 @@ class Storage:
     itemsize: int
     unit: int = 1  #: The bytes that `size` counts as one.
 
+    @property
+    def _cdata(self) -> int:
+        """The buffer's identity, by which `torch.library.opcheck` finds the inputs that an op has replaced."""
+        return self.address
+
     def data_ptr(self) -> int:
         return self.address if self.elements else 0
 
