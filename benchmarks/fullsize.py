@@ -1,4 +1,4 @@
-"""The host's time for a step of full-size models on torch-directml, bare beside shimmed.
+"""A step of full-size models on torch-directml, bare beside shimmed: its kernels, their bytes, and the host's time.
 
     tests/softdml/run -m benchmarks.fullsize [WORD ...]
 
@@ -32,23 +32,30 @@ def _pair(model: str) -> tuple[Side, Side]:
     return Side(model), Side(model, "")
 
 
-#: What each row compares with what. The bare backend cannot run the last three.
-ROWS: dict[str, tuple[Side | None, Side]] = {
-    "ResNet-50 inference": _pair("resnet50"),
-    "EfficientNet inference": _pair("efficientnet"),
+#: What each row compares with what. The bare backend cannot run the last two.
+ROWS: dict[str, tuple[Side, Side]] = {
     "Stable Diffusion UNet, 512 pixels": _pair("diffusion_512"),
     "Llama 1.1B, one float16 token": _pair("llama_token_float16"),
+    "GPT-2, one float16 token": _pair("gpt2_token_float16"),
+    "ResNet-50 inference": _pair("resnet50"),
+    "EfficientNet inference": _pair("efficientnet"),
     "ResNet-18 training": _pair("resnet18_training"),
     "BERT training": _pair("bert_training"),
     "Llama in bfloat16, against shimmed float16": (Side("llama_token_float16", ""), Side("llama_token_bfloat16", "")),
     'The same with `store = "float16"`': (Side("llama_token_float16", ""), Side("llama_token_bfloat16", IN_FLOAT16)),
-    "LSTM training, 100 steps": (None, Side("lstm_training", "")),
 }
-SECONDS_PER_ROW = 6
+WARM_STEPS = 5  # By then every call of a step has been recorded.
+SECONDS_PER_ROW = 4
 LEAST_TURNS = 9
 
 
-def start(side: Side) -> Callable[[], tuple[float, int, int]]:
+class Turn(NamedTuple):
+    seconds: float
+    kernels: int
+    bytes_bound: int
+
+
+def start(side: Side) -> Callable[[], Turn]:
     import softdml
     import torch
     import torch_directml
@@ -63,38 +70,34 @@ def start(side: Side) -> Callable[[], tuple[float, int, int]]:
             Path(folder, "policy.toml").write_text(side.policy, "utf-8")
             autoshim.enable(Path(folder, "policy.toml"), report=False)
     step = getattr(fullsize, f"full_{side.model}")(torch_directml.device())
-    for _ in range(3):
+    for _ in range(WARM_STEPS):
         step()
 
-    def turn() -> tuple[float, int, int]:
-        """Seconds, dispatches and bytes of device memory."""
-        before, began = softdml.counters()["dispatches"], time.process_time()
+    def turn() -> Turn:
+        before, began = softdml.counters(), time.process_time()
         step()
         seconds, after = time.process_time() - began, softdml.counters()
-        return seconds, after["dispatches"] - before, after["memory"]
+        return Turn(seconds, *(after[name] - before[name] for name in ("dispatches", "bytes_bound")))
 
     return turn
 
 
 def row(name: str) -> list[str]:
-    baseline, measured = ROWS[name]
-    with turns.worker(start, baseline or measured) as first, turns.worker(start, measured) as second:
+    with turns.worker(start, ROWS[name][0]) as first, turns.worker(start, ROWS[name][1]) as second:
         taken = [(first(), second())]
         deadline = time.monotonic() + SECONDS_PER_ROW
         while len(taken) < LEAST_TURNS or time.monotonic() < deadline:
             taken.append((first(), second()))
-    sides = [tuple(zip(*side, strict=True)) for side in zip(*taken, strict=True)]
-    columns = [
-        [f"{statistics.median(seconds) * 1e3:.1f}", f"{dispatches[-1]:,}", f"{memory[-1] >> 20:,}"]
-        for seconds, dispatches, memory in sides
-    ]
-    if baseline is None:
-        return [name, "", columns[1][0], "", *columns[1][1:]]
-    pairs = [f"{old} / {new}" for old, new in zip(columns[0][1:], columns[1][1:], strict=True)]
-    return [name, columns[0][0], columns[1][0], f"{turns.ratio(sides[1][0], sides[0][0]):.2f}", *pairs]
+    cells = [name]
+    for field, unit, digits in (("kernels", 1, 0), ("bytes_bound", 1e9, 1), ("seconds", 1e-3, 1)):
+        old, new = ([getattr(turn, field) for turn in side] for side in zip(*taken, strict=True))
+        cells += [" / ".join(f"{statistics.median(side) / unit:,.{digits}f}" for side in (old, new))]
+        cells += [f"{turns.ratio(new, old):.2f}"]
+    return cells
 
 
 if __name__ == "__main__":
     os.environ.update(SOFTDML_DRY="1", SOFTDML_MEMORY_MB="8192")
     chosen = [name for name in ROWS if any(word in name for word in sys.argv[1:] or [""])]
-    print_table(["Step", "Bare, ms", "Shimmed, ms", "Ratio", "Dispatches", "Device memory, MB"], map(row, chosen))
+    header = ["Step, bare / shimmed", "Kernels", "Ratio", "GB bound", "Ratio", "Host, ms", "Ratio"]
+    print_table(header, map(row, chosen))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import sysconfig
@@ -23,10 +22,10 @@ def _folder(path: str) -> str:
 
 _FRAMEWORK_FOLDERS = (_folder(os.path.dirname(os.path.dirname(__file__))), _folder(os.path.dirname(torch.__file__)))
 _STANDARD_LIBRARY = _folder(sysconfig.get_path("stdlib"))
-_framework_files: set[str] = set()
+_kinds: dict[str, int] = {}  # By file. Every reroute asks for each frame of its stack.
+_MAX_FILES = 4096
 
 
-@functools.lru_cache(maxsize=4096)
 def _kind(filename: str) -> int:
     path = os.path.normcase(os.path.abspath(filename))
     if path.startswith(_FRAMEWORK_FOLDERS) or filename.startswith("<frozen") or f"{os.sep}wrapt{os.sep}" in path:
@@ -57,13 +56,14 @@ def site_of(frame: FrameType | None) -> Site | None:
     in_library = None
     while frame is not None:
         filename = frame.f_code.co_filename
-        if filename not in _framework_files:  # A cache: most frames are torch's or autoshim's.
+        kind = _kinds.get(filename)
+        if kind is None:
             kind = _kind(filename)
-            if kind == _PROGRAM:
-                return filename, frame.f_lineno
-            if kind == _FRAMEWORK:
-                _framework_files.add(filename)
-            elif in_library is None:
-                in_library = filename, frame.f_lineno
+            if len(_kinds) < _MAX_FILES:
+                _kinds[filename] = kind
+        if kind == _PROGRAM:
+            return filename, frame.f_lineno
+        if kind == _LIBRARY and in_library is None:
+            in_library = filename, frame.f_lineno
         frame = frame.f_back
     return in_library

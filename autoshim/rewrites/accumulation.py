@@ -74,7 +74,7 @@ def accumulate(values: Tensor, index: Tensor, size: int, reduce: str = "sum") ->
         hits = index.unsqueeze(1) == arange(size, index, index.dtype).view(size, 1, 1)
         return where(hits, values.unsqueeze(1), 0).sum(2)
 
-    # An axis along which the index varies joins the slots, so that one sort serves all.
+    # If the index varies along an outer axis, that axis is folded into the keys, so that one sort is enough.
     keys, slots = index.int(), size
     if index.shape[2] > 1:
         keys = keys * constant(after, keys) + arange(after, keys, keys.dtype)
@@ -96,7 +96,7 @@ def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor
     keys, order = keys.sort()
     is_last = keys != padded(keys, 0, 0, 1, -1)[1:]
     targets = where(is_last, keys, slots).long()  # Only the last of a run is written. The others go to a spare slot.
-    # A round length divides into blocks at every level but the last.
+    # The length is padded so that it divides into whole blocks at every level but the last.
     excess = -count % 2 ** max(count.bit_length() - 6, 0)
     keys, values = padded(keys, 0, 0, excess, -1), values.index_select(1, padded(order, 0, 0, excess))
     del order, is_last
@@ -129,7 +129,7 @@ def _totals(values: Tensor, keys: Tensor, reduce: str, spare: int) -> Tensor:
     blocks, keys, following = _in_blocks(values, keys, count, spare)
     totals = _selected(reduce, keys.unsqueeze(2) == keys.unsqueeze(1), blocks.unsqueeze(2), 3)
     if len(keys) > 1:
-        # What each block hands on to the next is a shorter problem of the same kind.
+        # The totals that carry over from each block to the next are summed by the same method.
         carried = _totals(_selected(reduce, keys[:, -1] == following, totals[:, :, -1]), following, reduce, spare)
         carried = padded(carried[:, :-1], 1, 1, 0, neutral(reduce, values.dtype))
         totals = combine(reduce, totals, _selected(reduce, keys == keys[:, :1], carried.unsqueeze(2)))
@@ -148,5 +148,5 @@ def _totals_at(values: Tensor, keys: Tensor, reduce: str, spare: int, ends: Tens
     if len(keys) == 1:
         return totals
     handed_on = _selected(reduce, keys == following.unsqueeze(1), blocks, 2)
-    # Nothing is handed on to the first block, so for a run that ends there any place will do.
+    # The first block has no carry, so the position given for a run that ends there does not matter.
     return combine(reduce, totals, _totals_at(handed_on, following, reduce, spare, (ends - 1).abs(), wanted))

@@ -30,14 +30,14 @@ from autoshim.rewrites.basics import (
 
 @implements("lerp.Scalar")
 def lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
-    """From the nearer end, so that both ends are exact."""
+    """Interpolate from the nearer end, so that weights of 0 and 1 are exact."""
     start, end = promote(start, end)
     return start + (end - start) * weight if abs(weight) < 0.5 else end + (end - start) * (weight - 1)
 
 
 @implements("lerp_.Scalar")
 def lerp_(start: Tensor, end: Tensor, weight: float) -> Tensor:
-    """Adam's update of its first moment: worth a form that needs no copy."""
+    """Adam calls this for its first moment. It updates the tensor without a copy."""
     if abs(weight) < 0.5 and start.dtype is torch.float32:
         return start.add_((end - start).mul_(weight))
     return start.copy_(lerp(start, end, weight))
@@ -65,19 +65,19 @@ def _is_all_float32(call: Call) -> bool:
 
 @implements("add_.Tensor", when=lambda call: call.arguments["alpha"] != 1 and _is_all_float32(call))
 def add_(tensor: Tensor, other: Tensor, alpha: float) -> Tensor:
-    """An optimizer's step, in a form that needs no copy."""
+    """Optimizers call this at each step. It updates the tensor without a copy."""
     return tensor.add_(other * alpha)
 
 
 def _counts(call: Call) -> bool:
-    """an int32 or int64 tensor plus a whole number"""
+    """An int32 or int64 tensor plus a whole number."""
     tensor, step = call.arguments["self"], call.arguments["other"]
     return tensor.dtype in (torch.int32, torch.int64) and type(step) is int and call.arguments["alpha"] == 1
 
 
 @implements("add_.Tensor", when=_counts)
 def count_(tensor: Tensor, step: int, alpha: float) -> Tensor:
-    """A counter's step, as in batch norm, in a form that needs no copy."""
+    """Batch norm counts its batches this way. It updates the tensor without a copy."""
     return tensor.add_(constant(step, tensor))
 
 
@@ -135,7 +135,7 @@ def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -
         return integers.divide(a, b, floor=rounding_mode == "floor")[0]
     if rounding_mode == "trunc":
         dtype = dtype_and_device((dividend, divisor))[0]
-        if dtype != a.dtype:  # PyTorch first rounds the quotient to 16 bits, which hides float32's last.
+        if dtype != a.dtype:  # PyTorch rounds the quotient to 16 bits before it truncates.
             return trunc((a / b).to(dtype))
         return trunc(a / b) if _divides_exactly(divisor) else quotients.truncated(a, b)
     zero = constant(0, a)
@@ -144,7 +144,7 @@ def div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -
         floor = where((floor == zero) & (a < zero), -1, floor)  # The quotient has underflowed.
     else:
         floor = quotients.floored(a, b)
-    # PyTorch goes by the remainder, which infinity lacks.
+    # PyTorch computes it from the remainder, which is NaN for an infinite dividend.
     return where(a.isinf() & (b != zero), math.nan, floor)
 
 

@@ -18,7 +18,7 @@ from autoshim.ops.call import Call, common_dtype
 Operand = Tensor | float
 
 _NARROW = (torch.float16, torch.bfloat16)
-# A tensor of another dtype may be a stand-in, which is of no use once the policy changes.
+# Scalars of other dtypes are not cached: they may be stand-ins, which a change of policy makes invalid.
 _SHARED_DTYPES = (torch.float32, torch.float16, torch.int64, torch.int32, torch.bool)
 
 #: float32 holds every integer up to here, and some backends do integer arithmetic in it.
@@ -62,7 +62,7 @@ def item(operand: Operand) -> float:
 
 def scalar_tensor(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A 0-dim tensor that calls share, since making one costs as much as an op. Never write to it or return it."""
-    is_negative_zero = value == 0 and math.copysign(1, value.real) < 0  # As a key, it is 0.0.
+    is_negative_zero = value == 0 and math.copysign(1, value.real) < 0  # The cache would confuse it with 0.0.
     return (_shared_scalar if dtype in _SHARED_DTYPES and not is_negative_zero else _new_scalar)(value, dtype, device)
 
 
@@ -90,7 +90,7 @@ def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
 
 
 def clamp_min(tensor: Tensor, bound: Operand) -> Tensor:
-    """By selection, which keeps NaN."""
+    """It uses `where`, which keeps NaN. A GPU's `max` drops it."""
     bound = bound if isinstance(bound, Tensor) else constant(bound, tensor)
     return torch.where(tensor < bound, bound, tensor)
 
@@ -121,7 +121,7 @@ def wrap_dim(dim: int, tensor: Tensor) -> int:
 
 
 def flatten_around(tensor: Tensor, dim: int) -> Tensor:
-    """As (before, dim, after), which is within every backend's limit on rank."""
+    """Reshape to (before, dim, after), which is within every backend's limit on rank."""
     shape = tensor.shape or (1,)
     if len(shape) == 3 and dim == 1:
         return tensor
@@ -137,7 +137,7 @@ def reduced_shape(tensor: Tensor, axes: Sequence[int], keepdim: bool) -> list[in
 
 
 def per_axis(values: Sequence[int], count: int) -> list[int]:
-    """A size, stride or padding, of which one value may stand for all."""
+    """Expand a size, stride or padding that is given as one value for all axes."""
     return list(values) * (count // len(values))
 
 
@@ -160,7 +160,7 @@ def require_real(tensor: Tensor) -> None:
 
 
 def one_minus(tensor: Tensor) -> Tensor:
-    """`1 - tensor`, without the number in front that backends stumble over."""
+    """`1 - tensor`. Several backends are wrong when a number is the first operand."""
     return tensor.neg().add_(1)
 
 
@@ -178,7 +178,7 @@ def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def spare_bytes(held: int) -> int:
-    """What one temporary may take, in an op whose inputs and results take `held`."""
+    """The most bytes for one temporary, in an op whose inputs and results take `held` bytes."""
     return max(held // 2, _SMALL)
 
 

@@ -93,7 +93,7 @@ def heaviside(tensor: Tensor, values: Tensor) -> Tensor:
 
 @implements("signbit")
 def signbit(tensor: Tensor) -> Tensor:
-    """The reciprocal tells the two zeros apart. The sign of a NaN cannot be read by arithmetic."""
+    """The sign of a zero is read from its reciprocal. The sign of a NaN cannot be read by arithmetic."""
     return (tensor < 0) | (tensor.reciprocal() < 0) if tensor.is_floating_point() else tensor < 0
 
 

@@ -17,7 +17,10 @@ from autoshim.rewrites.taps import Taps, unrolled, window_count
 
 
 class _Plain(NamedTuple):
-    """A convolution that is not transposed. At rank 5, the depth taps join the channels and the depth the batch."""
+    """A convolution that is not transposed.
+
+    A 3-D one is run in 2-D, with the kernel's depth in the channels and the image's in the batch.
+    """
 
     stride: list[int]
     padding: list[int]
@@ -63,7 +66,7 @@ class _Plain(NamedTuple):
         return _Plain(self.stride[1:], self.padding[1:], self.dilation[1:], self.groups)
 
     def _slabs(self, image: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Taps]]:
-        """A few output planes at a time, the input planes that they read, and the taps among those."""
+        """Yield a few output planes at a time, with the input planes that they read and the positions within those."""
         size, kernel, (stride, padding, dilation) = image.shape[2], weight.shape[2], (each[0] for each in self[:3])
         sizes = self.output_size(image, weight)
         held = image.nbytes + len(image) * len(weight) * math.prod(sizes) * image.itemsize
@@ -108,7 +111,7 @@ def _plain(image: Tensor, transposed: bool, *geometry: list[int], groups: int) -
 
 
 def _fitted(tensor: Tensor, sizes: list[int]) -> Tensor:
-    """With zeros for the windows that fit only into `output_padding`, which happens when it reaches the stride."""
+    """Pad with zeros for the windows that only `output_padding` makes room for, as when it equals the stride."""
     widths = [width for size, have in zip(sizes[::-1], tensor.shape[::-1], strict=False) for width in (0, size - have)]
     return pad(tensor, widths) if any(widths) else tensor
 

@@ -36,6 +36,6 @@ def histc(tensor: Tensor, bins: int, min: float, max: float) -> Tensor:
 
 @implements("torchvision::nms", when=lambda call: call.arguments["dets"].dtype == torch.float16)
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """On the CPU, in float32 at least. Each box depends on those before it, so a GPU gains little."""
+    """It runs on the CPU, in float32 at least. Each box depends on those before it, so a GPU gains little."""
     kept = torch.ops.torchvision.nms(upcast(download(boxes)), upcast(download(scores)), iou_threshold)
     return upload(kept, boxes.device)

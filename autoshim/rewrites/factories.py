@@ -28,7 +28,7 @@ def eye(*sizes: int, out: Tensor) -> Tensor:
 
 @implements("arange.start_out")
 def arange_on_the_cpu(start: float, end: float, step: float, out: Tensor) -> Tensor:
-    """Counted on the CPU, since no other op counts. The upload does not make the program wait for the device."""
+    """The values are made on the CPU, which is exact. The upload does not make the program wait for the device."""
     return upload(torch.arange(start, end, step, dtype=out.dtype, device="cpu"), out.device)
 
 

@@ -154,7 +154,7 @@ def fills_rows(call: Call) -> bool:
 
 @implements("index_copy_", when=fills_rows)
 def index_copy_(tensor: Tensor, dim: int, index: Tensor, source: Tensor, write: Update = scatter_3d_) -> Tensor:
-    """A key-value cache takes one token at a time, and must not be copied for it."""
+    """Write the rows in place, so that adding a token does not copy a whole key-value cache."""
     write(*_rows(tensor, dim, index, source))
     return tensor
 

@@ -25,14 +25,17 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
 
 
 class LongDivision:
-    """Division by one divisor, in digits that float32 estimates. They err towards zero, so a rest keeps its sign."""
+    """Long division, with each digit estimated in float32.
+
+    Estimates err towards zero, so a remainder keeps its sign.
+    """
 
     def __init__(self, divisor: Tensor) -> None:
         self.minus_divisor = scaled(divisor, -1)
         self.inverse = divisor.float().reciprocal_().mul_(1 - 2.0**-_BITS_PER_ESTIMATE)
 
     def step(self, rest: Tensor) -> tuple[Tensor, Tensor]:
-        """The next digit, to be added to the quotient, and the new rest. One more divisor may fit in the last rest."""
+        """The next digit of the quotient and the new remainder, which may still exceed the divisor once."""
         digit = (rest.float() * self.inverse).to(rest.dtype)
         return digit, (digit * self.minus_divisor).add_(rest)
 
@@ -48,7 +51,7 @@ def divide(dividend: Tensor, divisor: Tensor, floor: bool) -> tuple[Tensor, Tens
     for _ in range(estimates - 1):
         digit, rest = division.step(rest)
         quotient = quotient + digit
-    # One more divisor may still fit, and then the rest keeps its sign or vanishes.
+    # The divisor fits once more if subtracting it leaves the remainder's sign, or zero.
     negative = dividend.float() < 0
     opposite = negative ^ (inverse < 0)
     digit = where(opposite, constant(-1, rest), 1)
@@ -94,7 +97,7 @@ def left_shift(tensor: Operand, places: Operand) -> Tensor:
 
 @implements("bitwise_right_shift.Tensor", "__rshift__.Tensor", "__rshift__.Scalar")
 def right_shift(tensor: Operand, places: Operand) -> Tensor:
-    """Sixteen bits at a time, which float32 scales exactly. Quantized models unpack their weights this way."""
+    """Shift sixteen bits at a time, which float32 scales exactly. Quantized models unpack their weights this way."""
     tensor, places = promote(tensor, places)
     factor = _by_places(lambda shifts: 0.5 ** shifts.float(), places)
     top = max(torch.iinfo(tensor.dtype).bits - 16, 0)

@@ -116,7 +116,7 @@ def _above_diagonal(matrices: Tensor, diagonal: int) -> Tensor:
 
 @implements("tril")
 def tril(tensor: Tensor, diagonal: int) -> Tensor:
-    """By selection: a product with a mask would turn an infinity into NaN."""
+    """It uses `where`, since a product with a mask would turn an infinity into NaN."""
     return where(_above_diagonal(tensor, diagonal), 0, tensor.reshape(-1, *tensor.shape[-2:])).view(tensor.shape)
 
 

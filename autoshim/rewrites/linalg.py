@@ -19,7 +19,7 @@ from autoshim.rewrites.basics import indicator, joined, padded, where
 from autoshim.rewrites.tables import table
 from autoshim.rewrites.taps import cpu_arange
 
-#: Each column takes some twenty kernels, whatever the batch. Past this many, the trip to the CPU is far quicker.
+#: Each column takes some twenty kernels, whatever the batch. For larger matrices the CPU is far quicker.
 MAX_ORDER = 16
 
 
@@ -61,7 +61,7 @@ def _is_below_the_diagonal(order: int) -> Tensor:
 
 
 def _flat(matrices: Tensor, batch: torch.Size | None = None) -> Tensor:
-    """With one batch axis, after broadcasting to `batch`."""
+    """Broadcast to `batch`, and flatten that to one axis."""
     matrices = matrices if batch is None or batch == matrices.shape[:-2] else matrices.expand(*batch, -1, -1)
     return matrices.reshape(-1, *matrices.shape[-2:])
 
@@ -86,7 +86,7 @@ class _Eliminated(NamedTuple):
     matrices: Tensor  #: Their right-hand sides are solved, but for a division by `diagonal`.
     pivot_rows: list[Tensor]
     pivots: list[Tensor]
-    diagonal: Tensor  #: U's, as a column.
+    diagonal: Tensor  #: The diagonal of U, as a column.
 
     @property
     def solution(self) -> Tensor:
@@ -112,7 +112,7 @@ class _Eliminated(NamedTuple):
 
 
 def _eliminate(matrices: Tensor) -> _Eliminated:
-    """With partial pivoting. Any columns beyond the square are right-hand sides."""
+    """Gauss-Jordan elimination with partial pivoting. Any columns beyond the square are right-hand sides."""
     (count, order, width), pivot_rows, pivots, diagonal = matrices.shape, [], [], []
     for step in range(order):
         index = table(matrices, _index, step)

@@ -41,7 +41,7 @@ def _nonzero(tensor: Tensor, count: int | None, fill_value: int) -> Tensor:
     count = int(download(counts[-1])) if count is None else count
     if not count or not tensor.dim():
         return torch.empty((count, tensor.dim()), dtype=torch.int64, device=tensor.device)
-    slots, columns = where(mask, counts, 0).long(), []  # All that is not selected goes to slot 0.
+    slots, columns = where(mask, counts, 0).long(), []  # Unselected elements are written to slot 0, which is dropped.
     blank = constant(fill_value, counts).expand(max(len(mask), count) + 1)
     for dim, size in enumerate(tensor.shape):
         along = arange(size, tensor, torch.float32)

@@ -24,7 +24,7 @@ def moments(rows: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _centred(rows: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the inverse of the standard deviation in place of the variance."""
+    """Like `moments`, with the inverse of the standard deviation in place of the variance."""
     centred, mean, variance = moments(rows, dims)
     return centred, mean, variance.add_(eps).rsqrt_()
 
@@ -57,7 +57,8 @@ def group_norm_backward(
     shape = (batch, groups, channels // groups, area)
     grad, rstd = upcast(grad).reshape(shape), upcast(rstd).reshape(batch, groups, 1, 1)
     centred = upcast(x).reshape(shape) - upcast(mean).reshape(batch, groups, 1, 1)
-    if mean.itemsize < centred.itemsize:  # What rounding took from the mean would add up over the image.
+    # The saved mean was rounded to 16 bits. Its error would add up over the image, so it is removed.
+    if mean.itemsize < centred.itemsize:
         centred -= centred.mean((2, 3), keepdim=True)
     of_bias = grad.sum(3, keepdim=True)
     of_weight = (grad * centred).sum(3, keepdim=True) * rstd
@@ -129,7 +130,8 @@ def layer_norm_backward(
     width = math.prod(normalized_shape)
     grad, rstd = upcast(grad).reshape(-1, width), upcast(rstd).reshape(-1, 1)
     normal = upcast(x).reshape(-1, width) - upcast(mean).reshape(-1, 1)
-    if mean.itemsize < normal.itemsize:  # What rounding took from the mean would add up in the gradients.
+    # The saved mean was rounded to 16 bits. Its error would add up in the gradients, so it is removed.
+    if mean.itemsize < normal.itemsize:
         normal -= normal.mean(1, keepdim=True)
     normal *= rstd
     of_weight = (grad * normal).sum(0).view(normalized_shape) if output_mask[1] else None
@@ -144,7 +146,10 @@ def layer_norm_backward(
 
 @implements("rms_norm")
 def rms_norm(x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
-    """In float32. The kernel of torch 2.4 squares in the input's dtype, so float16 overflows from 256 on."""
+    """It computes in float32.
+
+    The kernel of torch 2.4 squares in the input's dtype, so float16 overflows from 256 on.
+    """
     count = len(normalized_shape)
     if not count or list(x.shape[-count:]) != normalized_shape or not x.is_floating_point():
         raise Unservable("the input does not suit the norm")

@@ -31,7 +31,7 @@ def _rate(lr: Operand) -> Operand:
 
 
 def _descent(grad: Tensor, grad_scale: Tensor | None, maximize: bool, updates: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """The gradient to descend along. Unscaling it is an update too."""
+    """The unscaled gradient, negated if `maximize`. Writing it back to `grad` is added to `updates`."""
     unscaled = upcast(grad)
     if grad_scale is not None:
         unscaled = unscaled / grad_scale.view(())

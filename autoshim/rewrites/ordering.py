@@ -1,4 +1,4 @@
-"""What follows from a sort, a search or a running total."""
+"""Ops that are built on a sort, a binary search or a scan."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from autoshim.rewrites.basics import (
 from autoshim.rewrites.reductions import values_at
 
 _BLOCK = 16
-_FEW_TESTS = 32  # Comparing with each of these takes less than a search.
+_FEW_TESTS = 32  # Up to this many test elements, comparing with each is cheaper than a search.
 
 
 def _ranked(rows: Tensor, ranks: list[int]) -> Tensor:
@@ -134,7 +134,7 @@ def _running(step: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, dim: int)
 
 @implements("cumsum")
 def cumsum(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    """In short blocks, whose totals are summed likewise. One running sum in float32 would drift."""
+    """Sum in short blocks, and then sum their totals likewise. One running sum in float32 would drift."""
     dim, tensor = wrap_dim(dim, tensor), tensor.to(dtype or tensor.dtype)
     rows = flatten_around(upcast(tensor), dim)
     length = rows.shape[1]
@@ -152,7 +152,7 @@ def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 
 
 def _running_extreme(extreme: Callable[..., Tensor], tensor: Tensor, values: Tensor, places: Tensor, dim: int) -> None:
-    """Of equal values and of NaNs, the latest counts."""
+    """`cummax` or `cummin`. Among equal values or NaNs, the index is that of the latest."""
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
     best = _running(extreme, rows, 1)
     holders = where((rows == best) | (rows != rows), arange(rows.shape[1], rows, torch.float32).view(-1, 1), 0)

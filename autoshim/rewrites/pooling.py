@@ -86,7 +86,7 @@ def _averaging(geometry: tuple[int, ...], count_include_pad: bool, divisor: floa
 
 @table
 def _without_padding(*geometry: int) -> Taps:
-    """Windows in which the first tap inside the image stands in for those outside, and so wins no tie."""
+    """Windows whose padding repeats their first element inside the image, so that padding never wins a tie."""
     taps = windows(*geometry)
     first = taps.index.amin(1, keepdim=True)
     return Taps(taps.size, torch.where(taps.index < taps.size, taps.index, first))

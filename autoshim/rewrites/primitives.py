@@ -13,7 +13,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @implements("where.self")
 def where_by_bits(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
-    """By masking bits. Multiplying by 0 and 1 would let an infinity or a NaN of the other side through."""
+    """Select by masking bits. Multiplying by 0 and 1 would let an infinity or a NaN of the other side through."""
     chosen, otherwise = (side.to(condition.device) for side in promote(chosen, otherwise))
     require_real(chosen)
     bits = _BITS[chosen.element_size()]

@@ -47,7 +47,7 @@ def cross(first: Tensor, second: Tensor, dim: int) -> Tensor:
 
 @implements("mm", "bmm")
 def integer_product(first: Tensor, second: Tensor) -> Tensor:
-    """Term by term, for the integers that a GPU's matrix kernels refuse or round."""
+    """Multiply and sum elementwise, for the integers that a GPU's matrix kernels refuse or round."""
     if not is_integer(first) or first.dtype != second.dtype:
         raise Unservable("it is for products of integers")
     terms = first.numel() * second.shape[-1] * torch.int64.itemsize
@@ -67,7 +67,7 @@ def addmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: flo
 
 
 def _differences(first: Tensor, second: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Between every two points, as (batch, first, second, coordinate), for a few of the first at a time."""
+    """The differences of every two points, as (batch, first, second, coordinate), for a few of the first at a time."""
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
     first, second = (each.expand(*batch, -1, -1).reshape(-1, *each.shape[-2:]) for each in (first, second))
     needed = first.nbytes * second.shape[1]

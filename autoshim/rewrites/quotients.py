@@ -20,7 +20,7 @@ from autoshim.rewrites.tables import table
 
 SCALES = 129  # One for each power of 4 in float32's range.
 BIAS = 76
-_BYTES_FOR_AN_ELEMENT = 128  # Of the temporaries that are alive at once.
+_BYTES_FOR_AN_ELEMENT = 128  # The temporaries that are alive at once take this much.
 _WHOLE_ABOVE = 15  # Past this gap between the operands' scales, a quotient is too large to have a fraction.
 
 
@@ -95,7 +95,10 @@ def _in_chunks(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, 
 
 @_in_chunks
 def remainder(dividend: Tensor, divisor: Tensor) -> Tensor:
-    """With the dividend's sign, as `fmod` has it. `4 ** gap` is taken modulo the divisor, by squaring twice."""
+    """The remainder with the dividend's sign, as in `fmod`.
+
+    `4 ** gap` is taken modulo the divisor, by squaring twice.
+    """
     operands = _Operands(dividend, divisor)
     high = (operands.gap * 0.25).floor_()
     power = _two_to(high, 0, 2, 32, torch.int64)

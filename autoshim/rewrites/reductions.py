@@ -28,7 +28,7 @@ Dims = Sequence[int] | int | None
 
 
 def reduced_dims(tensor: Tensor, dim: Dims) -> list[int]:
-    """The reduced axes from the front. None named means all."""
+    """The reduced axes, counted from the front. No `dim` means all of them."""
     named = [dim] if isinstance(dim, int) else dim or range(tensor.dim())
     return sorted(wrap_dim(each, tensor) for each in named) if tensor.dim() else []
 
@@ -39,7 +39,7 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
 
 @implements("var_mean.correction")
 def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """In two passes: the mean of the squares would cancel where the mean is large."""
+    """It takes two passes, since the mean of the squares would cancel where the mean is large."""
     require_floating(tensor)
     tensor, axes = upcast(tensor), reduced_dims(tensor, dim)
     mean = tensor.mean(axes, keepdim=True)

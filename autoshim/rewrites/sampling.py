@@ -34,7 +34,7 @@ from autoshim.rewrites.interpolation import cubic_far, cubic_near
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
-_SHIFTS = {_BILINEAR: (0, 1), _NEAREST: (0,), _BICUBIC: (-1, 0, 1, 2)}  # Of the taps, from the pixel on the left.
+_SHIFTS = {_BILINEAR: (0, 1), _NEAREST: (0,), _BICUBIC: (-1, 0, 1, 2)}  # The taps' offsets from the pixel on the left.
 
 
 class _Tap(NamedTuple):
@@ -43,7 +43,7 @@ class _Tap(NamedTuple):
     offset: Tensor  #: Its share of a place in the flattened image.
     inside: Tensor  #: Whether it is in the image. If not, the offset is 0.
     weight: Tensor
-    slope: Callable[[], Operand]  #: Of the weight with respect to the grid.
+    slope: Callable[[], Operand]  #: The derivative of the weight with respect to the grid.
 
 
 def _folded(at: Tensor, size: int, padding: int, aligned: bool) -> tuple[Tensor, Tensor]:
@@ -83,7 +83,7 @@ def _taps(grid: Tensor, sizes: torch.Size, dim: int, mode: int, padding: int, al
             index = index if padding == _ZEROS else _folded(index, size, padding, aligned)[0]
         else:
             weight = constant(1, at) if mode == _NEAREST else share if shift else one_minus(share)
-        # False of NaN too, which must not become an index.
+        # This is false for NaN too, which must not become an index.
         inside = (index >= constant(0, index)) & (index < constant(size, index))
         index = where(inside, index, 0)
         index = index if math.prod(sizes) <= EXACT_IN_FLOAT32 else index.long()

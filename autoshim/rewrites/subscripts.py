@@ -26,7 +26,7 @@ class _Rows(NamedTuple):
     order: list[int]  #: The permutation that brings the indexed axes together.
     table: Tensor
     chosen: Tensor  #: 1-D.
-    shape: tuple[int, ...]  #: Of `tensor[indices]`.
+    shape: tuple[int, ...]  #: The shape of `tensor[indices]`.
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -122,7 +122,7 @@ def index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool
         return tensor.clone()
     if not accumulate:
         table = scatter_3d(table, chosen, source)
-    elif all(map(_is_mask, tensors_in(indices))):  # No place comes twice.
+    elif all(map(_is_mask, tensors_in(indices))):  # No index is repeated.
         table = scatter_3d(table, chosen, table.index_select(1, rows.chosen) + source)
     else:
         table = summed(upcast(source), chosen, table.shape[1]).add_(table)

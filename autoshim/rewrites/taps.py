@@ -22,9 +22,9 @@ _MAX_UPLOADED = 64
 
 @dataclass(frozen=True)
 class Taps:
-    size: int  #: Of the input. As an index it stands for a zero, which fills up the shorter rows.
+    size: int  #: The input's length. As an index it stands for a zero, which fills up the shorter rows.
     index: Tensor  #: (outputs, taps).
-    weight: Tensor | None = None  #: Of the same shape, or None for all ones.
+    weight: Tensor | None = None  #: The weights have the indices' shape. None means all ones.
     _uploaded: dict[Hashable, tuple[Tensor, Tensor | None]] = field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -62,7 +62,8 @@ class Taps:
         tensor, (outputs, width) = flatten_around(tensor, dim), self.index.shape
         row, dtype = tensor.nbytes // self.size, torch.promote_types(tensor.dtype, torch.float32)
         tensor = padded(tensor, 1, 0, int(self.is_ragged), filler)
-        is_selection = width == 1 and self.weight is None  # Then the taps are the result, and no temporary.
+        # With one tap, the gathered values are the result, so they need no chunks.
+        is_selection = width == 1 and self.weight is None
         needed = 0 if is_selection else copies * outputs * width * row // tensor.itemsize * dtype.itemsize
         for rows in chunks(outputs, needed, 3 * (self.size + outputs) * row // 2):
             index, weight = self._on(tensor.device, dtype, rows)

@@ -21,7 +21,7 @@ from autoshim.rewrites.basics import Operand, clamp_max, constant, one_minus, po
 
 @implements("hypot")
 def hypot(first: Operand, second: Operand) -> Tensor:
-    """By the ratio of the sides, whose squares could overflow."""
+    """It uses the ratio of the sides, whose squares could overflow."""
     a, b = (side.abs() for side in promote(first, second))
     longer, shorter = torch.where(a > b, a, b), torch.where(a > b, b, a)
     ratio = where(shorter == 0, 0, shorter / longer)
@@ -44,7 +44,7 @@ def xlog1py(x: Operand, y: Operand) -> Tensor:
 def logaddexp(first: Operand, second: Operand, unit: float = 1) -> Tensor:
     a, b = promote(first, second)
     require_real(a)
-    # Equal infinities have no difference.
+    # The difference of equal infinities would be NaN.
     return where(a == b, 0, (a - b).abs_()).mul_(-unit).exp_().log1p().mul_(1 / unit).add_(torch.where(a > b, a, b))
 
 
@@ -128,7 +128,7 @@ def tanh(tensor: Tensor) -> Tensor:
 
 @implements("sinh")
 def sinh(tensor: Tensor) -> Tensor:
-    """From `exp(x / 2)`, since `exp(x)` overflows before the result does."""
+    """It starts from `exp(x / 2)`, since `exp(x)` overflows before the result does."""
     x = single(tensor)
     up = (x * 0.5).exp_()
     down = up.reciprocal()
@@ -137,7 +137,7 @@ def sinh(tensor: Tensor) -> Tensor:
 
 @implements("cosh")
 def cosh(tensor: Tensor) -> Tensor:
-    """From `exp(abs(x) / 2)`, since `exp(x)` overflows before the result does."""
+    """It starts from `exp(abs(x) / 2)`, since `exp(x)` overflows before the result does."""
     root = single(tensor).abs().mul_(0.5).exp_()
     half = (root * 0.5).mul_(root)
     return half.reciprocal().mul_(0.25).add_(half)

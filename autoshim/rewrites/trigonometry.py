@@ -52,7 +52,7 @@ _BY_SERIES: dict[str, Callable[[Tensor], Tensor]] = {
     "tan": lambda x: _sine(x, False).div_(_sine(x, True)),
     "sinc": lambda x: where(x == 0, 1, _sine(x * math.pi, False).div_(x * math.pi)),
 }
-_COARSE = 0x5AFE5 * 2.0**-40  # Not 1, which a buffer that no shader has written may well hold.
+_COARSE = 0x5AFE5 * 2.0**-40  # A flag's value. It is unlikely in memory that no shader has written, as in dry mode.
 
 
 @functools.cache
@@ -91,7 +91,7 @@ def atan2(y: Operand, x: Operand) -> Tensor:
 
 
 def _has_sign(tensor: Tensor) -> Tensor:
-    """The reciprocal tells the two zeros apart."""
+    """Whether a value is negative or -0, whose reciprocal is -inf."""
     return tensor + tensor.reciprocal() < 0
 
 

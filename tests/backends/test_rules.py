@@ -47,7 +47,7 @@ class TestShimmed:
     @pytest.mark.parametrize("name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in TABLES])
     def test_every_rule_has_a_fault_and_evidence(self, name, backend, device, enable):
         rules, used = Policy.merge(load(ambient=False), backend).rules, set()
-        calls = TABLES[name] | (dlprim.SLOW if name == "dlprim" else {})
+        calls = TABLES[name] | {"dlprim": dlprim.SLOW, "vulkan": vulkan.FATAL}.get(name, {})
         # autoshim's kernels come before most of the rules, and those for 16-bit floats apply only beside them.
         for policy in ["", dlprim.WITHOUT_KERNELS] if name == "dlprim" else [""]:
             enable(policy)

@@ -25,3 +25,8 @@ FAULTS = {
     "sparse mm": (torch.sparse.mm, rand(2, 3).relu().to_sparse(), rand(3, 2)),
     "LSTM cell": (lambda x, h, w: torch.lstm_cell(x, (h, h), w, w), rand(2, 3), rand(2, 3, seed=1), rand(12, 3)),
 }
+#: These crash or hang the bare backend, so they are only run with the shim.
+FATAL = {
+    "nll_loss of an empty batch": (torch.nn.functional.nll_loss, rand(0, 3), torch.zeros(0, dtype=torch.int64)),
+    "igamma": (lambda x: (x.igamma(x), x.igammac(x)), rand(4).abs()),
+}

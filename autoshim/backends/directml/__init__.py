@@ -84,7 +84,7 @@ class DirectML(Backend):
         return records.locate(tensor).buffer
 
     def offset_of(self, tensor: Tensor) -> int | None:
-        if tensor.is_neg() or mirrors.is_mirrored(tensor):
+        if tensor.is_neg() or (mirrors.by_buffer and mirrors.is_mirrored(tensor)):
             return None
         return records.locate(tensor).offset if records.is_window(tensor) else 0
 

@@ -34,11 +34,11 @@ class Anchor:
     releases them on a thread of its own.
     """
 
-    def __init__(self, element: Tensor) -> None:
+    def __init__(self, element: Tensor, buffer: int) -> None:
         self.element = element
         self.has_had_a_window = False
         self._most_mirrors = _FEW_MIRRORS
-        self.buffer = locate(element).buffer
+        self.buffer = buffer
         self.mirrors: dict[int, mirrors.Mirror] = {}  #: By the buffer of the copy.
 
     def new_parent(self) -> Tensor:
@@ -111,7 +111,9 @@ def anchor_of(tensor: Tensor) -> Anchor:
     door.keep_the_call("it makes a window or a mirror")
     buffer, offset, _ = locate(tensor)
     with _anchoring:
-        return anchors.get(buffer) or anchors.setdefault(buffer, Anchor(view(tensor, (1,), (1,), -offset)))
+        if (anchor := anchors.get(buffer)) is None:
+            anchor = anchors[buffer] = Anchor(view(tensor, (1,), (1,), -offset), buffer)
+        return anchor
 
 
 def announce_write(tensor: Tensor) -> None:

@@ -1,4 +1,7 @@
-"""The plugin's own kernels on which its memory model is rebuilt. No hook may take their place on the backend's key."""
+"""The plugin's own kernels that views, copies and allocation are built on.
+
+No hook may replace them on the backend's key.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ import functools
 import math
 import re
 import sys
-import threading
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -73,7 +76,7 @@ concatenate = _kernel("cat.out")
 alias = _kernel("_reshape_alias")
 # The plugin registers this kernel for sparse tensors as well, where no hook hides it.
 _allocate = dispatch.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
-_empty_strided_out = _kernel("empty_strided.out")
+_empty_strided_out = door.behind(_kernel("empty_strided.out"))  # It is only called within an allocation.
 
 
 @functools.cache
@@ -125,20 +128,35 @@ def allocator(
     """The quickest way to many tensors of one geometry."""
     nbytes = span(size, stride) * dtype.itemsize
     require_fit(nbytes, MAX_BYTES, "bytes")
-    if list(stride) != packed_strides(size) or len(size) > _MAX_ALLOCATED_RANK or nbytes >= _LARGE_BYTES:
-        return functools.partial(empty_strided, tuple(size), tuple(stride), dtype=dtype, device=device)
+    size, stride = tuple(size), tuple(stride)
+    if len(size) > _MAX_ALLOCATED_RANK:
+        return functools.partial(empty_strided, size, stride, dtype=dtype, device=device)
+    if list(stride) != packed_strides(size):
+        vector = allocator((span(size, stride),), (1,), dtype, device)
+        return lambda: alias(vector(), size, stride)
+    new: Callable[[], Tensor]
     if dtype == torch.float16 and nbytes:
-        return door.allocation(functools.partial(_allocate_unfilled, tuple(size), tuple(stride), _receiver(device)))
-    # This method parses its arguments twice as fast as a call through the dispatcher's own binding. The layout only
-    # chooses the kernel, which is `_allocate`.
-    return door.allocation(
-        functools.partial(empty((0,), dtype, device).new_empty, tuple(size), layout=torch.sparse_coo)
-    )
+        new = functools.partial(_allocate_unfilled, size, stride, _receiver(device))
+    else:
+        # This method parses its arguments twice as fast as a call through the dispatcher's own binding. The layout only
+        # chooses the kernel, which is `_allocate`.
+        new = functools.partial(_nothing(dtype, device).new_empty, size, layout=torch.sparse_coo)
+    return door.allocation(functools.partial(allocate_large, new, nbytes, device) if nbytes >= _LARGE_BYTES else new)
+
+
+@functools.cache
+@door.constant
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with memory.inference_mode(False):
+        return empty((0,), dtype, device)
 
 
 #: The installations with the patch `directml.writes`, whose hooks pass tensors to and from the plugin's own code.
 installations: list[Any] = []
-_handed_over: dict[int, Tensor] = {}  # By thread.
+#: By thread, the tensor that is being passed.
+handed_over: dict[int, Tensor] = {}
+#: By `id`, the `out=` tensors of `_allocate_unfilled`. A copy into one of them hands its source over.
+receivers: dict[int, Tensor] = {}
 
 
 def has_hooks() -> bool:
@@ -149,7 +167,7 @@ def has_hooks() -> bool:
 def _receiver(device: torch.device) -> Tensor:
     with memory.inference_mode(False):
         receiver = empty((0,), torch.float16, device)
-    vars(receiver)["is_receiver"] = True
+    receivers[id(receiver)] = receiver
     return receiver
 
 
@@ -159,21 +177,14 @@ def _allocate_unfilled(size: Sequence[int], stride: Sequence[int], receiver: Ten
     Its `empty_strided` does not fill, but a hook hides that kernel. `empty_strided.out` calls it directly, and then
     dispatches `_copy_from_and_resize(new, out)`, which is where the new tensor is taken.
     """
-    if not has_hooks():
+    if not (installations and installations[-1].is_registered):
         return _allocate(size, dtype=torch.float16, device=receiver.device)
     _empty_strided_out(size, stride, out=receiver)
-    return take_handed_over()
-
-
-def receive(source: Tensor, destination: Tensor) -> bool:
-    """Take the source of a `_copy_from_and_resize` that `_allocate_unfilled` has caused. False for any other."""
-    if is_receiver := hasattr(destination, "is_receiver"):
-        _handed_over[threading.get_ident()] = source
-    return is_receiver
+    return handed_over.pop(get_ident())
 
 
 def take_handed_over() -> Tensor:
-    return _handed_over.pop(threading.get_ident())
+    return handed_over.pop(get_ident())
 
 
 @door.launch
@@ -184,7 +195,7 @@ def copy_bytes(buffer: Tensor, offset: int, length: int, dtype: torch.dtype) -> 
     hook on that op returns the tensor that is handed over here.
     """
     result = empty((length,), dtype, buffer.device)
-    _handed_over[threading.get_ident()] = alias(result, (length,), (1,))
+    handed_over[get_ident()] = alias(result, (length,), (1,))
     window(alias(buffer, (1,), (1,)), (1,), (HANDOVER_STRIDE,), offset)
     return result
 
@@ -248,7 +259,7 @@ def capacity(tensor: Tensor) -> int:
     """The elements in a tensor's own buffer, whose size in bytes is rounded up to a multiple of 4."""
     try:
         alias(tensor, (2**40,), (1,))
-    except RuntimeError as error:  # Nothing else tells.
+    except RuntimeError as error:  # The error's text is the only source of the size.
         if found := re.search(r"for storage of size (\d+)", str(error)):
             return int(found[1]) // tensor.itemsize
     raise AutoshimError("this build of torch-directml does not tell the size of a buffer")

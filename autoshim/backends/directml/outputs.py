@@ -27,7 +27,7 @@ UNCALLABLE = frozenset(
     )
 )
 
-#: The CPU's own losses call these, and need not pay for a hook.
+#: The CPU's losses call these ops, and a hook on them would slow the CPU down.
 CALLED_BY_THE_CPU = frozenset({"aten::sum.IntList_out", "aten::mean.out", "aten::mse_loss_backward.grad_input"})
 
 # Among the pointwise kernels, these and the backward ones write as if their destination were contiguous.
@@ -85,8 +85,11 @@ def guard(call: Call, inner: Kernel) -> Kernel:
 
     def into_a_new_tensor(*args: Any, **kwargs: Any) -> Any:
         destination, written = kwargs[names[0]], inner(*args, **kwargs)
-        if written is not destination:
-            settle(destination, written)
+        if written is destination or (
+            written.shape == destination.shape and written.dtype == destination.dtype and written.is_contiguous()
+        ):
+            return written
+        settle(destination, written)
         return destination
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -126,7 +129,8 @@ def guard(call: Call, inner: Kernel) -> Kernel:
 
     if len(names) > 1 or not first.is_contiguous() or not first.numel() or op.returned != (names[0],):
         return kernel
-    if call.has_new_outs:  # Whichever tensor the kernel returns will do, but a reduction's may have another shape.
+    # The caller takes any tensor that the kernel returns, but a reduction's may have the wrong shape.
+    if call.has_new_outs:
         return inner if op.is_pointwise or op.family in families.PRODUCTS else into_a_new_tensor
     return in_place if first.itemsize < 8 else kernel
 
@@ -154,7 +158,7 @@ def _is_writable(tensor: Tensor, heeds_strides: bool) -> bool:
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:
-    """Reductions return a new view of their destination."""
+    """Whether two tensors show the same memory alike. Reductions return a new view of their destination."""
     if first.shape != second.shape or not (first.is_contiguous() and second.is_contiguous()):
         return False
     place = locate(first)
@@ -164,7 +168,7 @@ def _is_same_view(first: Tensor, second: Tensor) -> bool:
 def _size_outputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Resize empty `out=` tensors, which most kernels would leave empty."""
     if not op.tensor_inputs or op.has_tag(torch.Tag.dynamic_output_shape):
-        return  # Those kernels do resize.
+        return  # Factories and ops with a dynamic shape resize `out=` themselves.
 
     def without_data(value: Any) -> Any:
         return map_tensors(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), value)

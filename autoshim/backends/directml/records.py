@@ -35,6 +35,9 @@ class Place(NamedTuple):
     parent: int  #: For a view with an offset, the address of the tensor that it is kept in step with. Otherwise 0.
 
 
+_new_place = functools.partial(tuple.__new__, Place)  # Three times as fast as calling the class.
+
+
 class _Fields(NamedTuple):
     """Offsets in bytes."""
 
@@ -82,7 +85,7 @@ def locate(tensor: Tensor) -> Place:
     record = _word_at(memory.address_of(tensor) + fields.record).value
     link = _word_at(record + fields.link).value
     if not link:
-        return Place(_word_at(record + fields.buffer).value, 0, 0)
+        return _new_place((_word_at(record + fields.buffer).value, 0, 0))
     parent = _word_at(link + fields.parent).value
     buffer = _word_at(_word_at(parent + fields.record).value + fields.buffer).value
     return Place(buffer, _word_at(link + fields.offset).value, parent)

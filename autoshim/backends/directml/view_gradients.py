@@ -22,15 +22,31 @@ from autoshim.routing.installation import Installation
 # Autograd refuses a write to one of several views that an op returns, so `split` and `unbind` need no replay.
 _WITH_AN_OFFSET = ("slice.Tensor", "select.int", "diagonal", "as_strided", "slice_inverse")
 _RESHAPING_IN_PLACE = ("t_", "transpose_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "unsqueeze_", "as_strided_")
+_WHOLE = 0, 2**63 - 1  # The start and the end that PyTorch gives for `:`.
 
 
 def install(installation: Installation) -> None:
     key = f"Autograd{installation.backend.key}"
     for op in map(ops.get, _WITH_AN_OFFSET):
-        installation.register_at(op.name, key, _replayed(hooks.kernel_at(op, dispatch.AUTOGRAD), op.family))
+        kernel: Kernel = _replayed(hooks.kernel_at(op, dispatch.AUTOGRAD), op.family)
+        installation.register_at(op.name, key, _aliasing_if_whole(kernel) if op.family == "slice" else kernel)
     for op in map(ops.get, _RESHAPING_IN_PLACE):
         kernel = functools.partial(_reshape, hooks.kernel_at(op, dispatch.AUTOGRAD), op.functional or op)
         installation.register_at(op.name, key, kernel)
+
+
+def _aliasing_if_whole(slice_: Kernel) -> Kernel:
+    """Each `:` of a subscript is a call of `slice`. With no gradient it equals `alias`, which passes no second hook."""
+    alias = dispatch.kernel_at(ops.get("alias").overload, dispatch.AUTOGRAD)
+
+    def kernel(tensor: Tensor, *bounds: Any) -> Tensor:
+        is_whole = type(tensor) is Tensor and bounds[1:] == _WHOLE and -tensor.dim() <= bounds[0] < tensor.dim()
+        if not is_whole or torch.is_grad_enabled() or dispatch.is_transformed():
+            return slice_(tensor, *bounds)
+        with dispatch.no_torch_function():
+            return alias(tensor)
+
+    return kernel
 
 
 def _replayed(differentiable: Kernel, family: str) -> Kernel:

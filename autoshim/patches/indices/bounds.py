@@ -14,7 +14,7 @@ from autoshim.ops.families import names
 
 class Bounds(NamedTuple):
     low: int
-    high: int  #: Included.
+    high: int  #: The greatest valid index.
     message: str
     ignored: int | None = None
 

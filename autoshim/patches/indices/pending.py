@@ -20,18 +20,19 @@ from autoshim.rewrites.basics import constant, where
 # Past either limit the copies are reduced to flags, since a program may never read anything back.
 _MAX_COPIES = 64
 _MAX_ELEMENTS = 1 << 20
-_MAX_COPIED = 1 << 14  # Of a longer index, only the extremes are kept.
+_MAX_COPIED = 1 << 14  # A longer index is reduced to its minimum and maximum at once.
 _MAX_FLAGS = 16
 _MAX_MESSAGES = 8
-_EXACT_IN_FLOAT32 = 2**22  # With room for half of a sum of two such numbers.
-_FAILED = 0x5AFE5 * 2.0**-40  # A flag's value. Not 1, which a buffer that no kernel has written may well hold.
+_EXACT_IN_FLOAT32 = 2**22  # Indices up to here, and the midpoint of their bounds, are exact in float32.
+_FAILED = 0x5AFE5 * 2.0**-40  # A flag's value. It is unlikely in memory that no kernel has written, as in dry mode.
 
 
 class _Queue:
     """One device's checks."""
 
     def __init__(self) -> None:
-        self.copies: defaultdict[Bounds, list[Tensor]] = defaultdict(list)  #: Of the indices, as float32 vectors.
+        #: Copies of the indices, as float32 vectors.
+        self.copies: defaultdict[Bounds, list[Tensor]] = defaultdict(list)
         self.count = self.elements = 0
         self.flags: list[tuple[Tensor, list[str]]] = []  #: One float32 each, with the errors that it stands for.
 
@@ -81,7 +82,7 @@ class PendingChecks:
 
 
 def _extremes(index: Tensor) -> Tensor:
-    """The least and the greatest. Backends' own kernels are right for int32, and for floats without NaN."""
+    """The minimum and the maximum. Backends' own kernels are right for int32, and for floats without NaN."""
     values = (index if index.dtype == torch.int32 else index.float()).reshape(-1)
     return torch.stack([natively("min", values), natively("max", values)])
 

@@ -13,7 +13,7 @@ from autoshim.rewrites import attention
 pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 
 TURNS = 6  # Enough for a call to take its shortcut, and then to be recorded and replayed.
-ONE_ROUNDING = {"rtol": 1e-3, "atol": 1e-5}
+ZEROS = torch.zeros(320, dtype=torch.float16)
 
 
 def floats(*shapes, dtype=torch.float32):
@@ -30,6 +30,9 @@ KERNELS = {
     "sub_": (2, torch.Tensor.sub_, *floats([4, 4], [4, 4])),
     "float16 sub": (2, torch.sub, *halves([4, 4], [4, 4])),
     "add_ with alpha": (2, lambda x, y: x.add_(y, alpha=-0.1), *floats([8], [8])),
+    "float16 plus a mask": (2, torch.add, *halves([2, 4, 4], [4])),
+    "the same in place": (2, torch.Tensor.add_, *halves([2, 4, 4], [4])),
+    "float16 plus 1": (2, lambda x: x + 1, *halves([8])),
     "addcmul": (2, torch.addcmul, *floats([4], [2, 4], [2, 1])),
     "addcmul_": (2, torch.Tensor.addcmul_, *floats([8], [8], [8])),
     "lerp_": (4, lambda x, y: x.lerp_(y, 0.1), *floats([8], [8])),
@@ -48,7 +51,8 @@ KERNELS = {
     "bmm": (1, torch.bmm, *floats([16, 64, 64], [16, 64, 64])),
     "attention": (5, F.scaled_dot_product_attention, *floats(*[[1, 16, 8, 8]] * 3)),
     "masked attention": (5, F.scaled_dot_product_attention, *floats(*[[1, 16, 8, 8]] * 3, [8, 8])),
-    "float16 layer_norm": (14, lambda x, w, b: F.layer_norm(x, [32], w, b), *halves([2, 4, 32], [32], [32])),
+    "float16 layer_norm": (15, lambda x, w, b: F.layer_norm(x, [32], w, b), *halves([2, 4, 32], [32], [32])),
+    "a large one": (13, lambda x, w, b: F.layer_norm(x, [320], w, b), *halves([2, 128, 320], [320]), ZEROS),
     "float16 group_norm": (11, lambda x, w, b: F.group_norm(x, 2, w, b), *halves([2, 4, 4, 4], [4], [4])),
     "batch_norm in training": (
         16,
@@ -101,9 +105,22 @@ def test_a_formula_in_place_reaches_every_view(write, device):
     assert_same_as_cpu(device, program, rand(3, 3) / 8, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("scores", [(2, 2, 4, 8), (2, 2, 1, 8), (2, 1, 3, 7)])
+@pytest.mark.parametrize("mask", [(2, 1, 1, -1), (-1,), (1, 1), (2, 1, 1, 1), ()])
+def test_a_float16_mask_plus_a_score_stays_finite(scores, mask, device):
+    def sums(x, mask):
+        in_place = x.clone().add_(mask)
+        return x + mask, mask + x, mask - x.abs(), in_place, in_place.mT + x.mT, in_place - 3, in_place + -0.1
+
+    inputs = rand(*scores) * 15, torch.full([scores[-1] if size < 0 else size for size in mask], -65504.0)
+    for _ in range(TURNS):
+        assert_same_as_cpu(device, sums, *(each.half() for each in inputs), rtol=0, atol=0)
+
+
 NORMS = {
     "layer": lambda x, w, b: F.layer_norm(x.view(-1, 256), [256], w.repeat(32), b.repeat(32)),
-    "layer with a weight": lambda x, w, b: F.layer_norm(x.view(-1, 32, 8), [32, 8], w.expand(32, 8)),
+    "large layer": lambda x, w, b: F.layer_norm(x.view(-1, 256), [256], w.repeat(32), b.repeat(32)),
+    "large layer with a weight": lambda x, w, b: F.layer_norm(x.view(-1, 32, 8), [32, 8], w.expand(32, 8)),
     "layer with a bias, at rank 6": lambda x, w, b: F.layer_norm(x.view(2, 2, 2, 2, -1, 64), [64], None, b.repeat(8)),
     "group": lambda x, w, b: F.group_norm(x.view(2, 8, -1), 2, w, b),
     "group of one channel": lambda x, w, b: F.group_norm(x.view(1, 1, -1), 1, w[:1], b[:1]),
@@ -113,13 +130,14 @@ NORMS = {
 
 @pytest.mark.parametrize(("spread", "centre"), [(65504, 0), (40000, 25000), (1, 2000), (1e-6, 0), (0, 7)])
 @pytest.mark.parametrize("name", NORMS)
-def test_a_float16_norm_is_rounded_once_at_any_magnitude(name, spread, centre, device):
-    inputs = (rand(2048) * spread + centre).half(), *halves([8], [8])
+def test_a_float16_norm_is_right_at_any_magnitude(name, spread, centre, device):
+    inputs = (rand(2**17 if "large" in name else 2048) * spread + centre).half(), *halves([8], [8])
     want = NORMS[name](*(each.double() for each in inputs))
     for _ in range(TURNS):
         got = NORMS[name](*(each.to(device) for each in inputs))
-        # float32 holds a mean of 2,000 to 1e-4.
-        torch.testing.assert_close(got.cpu(), want.half(), rtol=1e-3, atol=1e-3 if centre == 2000 else 1e-5)
+        # float32 holds a mean of 2,000 to 1e-4. A large layer norm is rounded once more, before its bias is added.
+        is_coarse = centre == 2000 or (name == "large layer" and spread > 1)
+        torch.testing.assert_close(got.cpu(), want.half(), rtol=1e-3, atol=1e-3 if is_coarse else 1e-5)
 
 
 def allowed(*shape):
@@ -151,7 +169,7 @@ def test_attention_in_inference(name, dtype, device):
     inputs = *floats(*shapes, dtype=dtype), mask.to(dtype) if mask.is_floating_point() else mask
 
     def attend(query, key, value, mask):
-        if query.is_cpu:
+        if query.is_cpu and (dtype != torch.bfloat16 or query.dim() == 4):
             query, key, value = query.float(), key.float(), value.float()
         given = {"attn_mask": mask.to(query.dtype) if mask.is_floating_point() else mask} if mask.dim() else {}
         return F.scaled_dot_product_attention(query, key.mT.contiguous().mT, value, **options | given).to(dtype)

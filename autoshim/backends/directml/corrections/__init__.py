@@ -1,1 +1,1 @@
-"""Formulas that call one of the plugin's own kernels, and correct what goes into it or comes out."""
+"""Formulas for DirectML alone, which correct one of the plugin's kernels or take fewer kernels than it does."""

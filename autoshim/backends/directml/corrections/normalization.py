@@ -16,13 +16,16 @@ from autoshim.rewrites.basics import flatten_around, upcast
 from autoshim.rewrites.normalization import moments, update_running_statistics
 from autoshim.rewrites.tables import table
 
+# Up to this many elements, a call's time on the host outweighs one more pass over them.
+_HOST_BOUND = 1 << 16
+
 
 def _upcast_all(*arguments: Any) -> list[Any]:
     return [upcast(each) if isinstance(each, Tensor) else each for each in arguments]
 
 
 def _is_half(call: Call) -> bool:
-    """float16 throughout"""
+    """float16 throughout."""
     return {each.dtype for each in call.inputs} == {torch.float16}
 
 
@@ -36,8 +39,8 @@ def _normalized(centred: Tensor, weight: Tensor | None, bias: Tensor | None, var
     return torch.native_batch_norm(centred, weight, bias, zeros, variance, False, 0.0, eps)[0]
 
 
-# A form in float16 alone would lose digits for a large mean, and overflow for a large deviation. So these work on one
-# float32 copy, and round once.
+# A form in float16 alone would lose digits for a large mean, and overflow for a large deviation. So these normalize
+# one float32 copy.
 
 
 @implements("native_layer_norm", when=_is_half, backend="directml")
@@ -48,10 +51,14 @@ def layer_norm(
     shapes = {x.shape[-count:], *(each.shape for each in (weight, bias) if each is not None)}
     if shapes != {tuple(normalized_shape)}:
         raise Unservable("the shapes do not match")
+    if x.numel() <= _HOST_BOUND:
+        weight, bias = _upcast_all(weight, bias)
+        return torch.native_layer_norm(_widened(x), normalized_shape, weight, bias, eps)
     normal, mean, rstd = torch.native_layer_norm(_widened(x).view(-1, width), [width], None, None, eps)
     shape = (*x.shape[:-count], *[1] * count)
-    if weight is not None or bias is not None:
-        weight, bias = (each if each is None else _widened(each).view(width) for each in (weight, bias))
+    if weight is not None or bias is not None:  # Normalized values fit float16, where this pass moves half the bytes.
+        normal = normal.half()
+        weight, bias = (each if each is None else each.contiguous().view(width) for each in (weight, bias))
         normal = _normalized(normal.view(-1, width, 1), weight, bias, table(normal, _filled, 1.0, width), 0.0)
     return normal.view(x.shape), mean.view(shape), rstd.view(shape)
 
@@ -76,7 +83,7 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _trains(call: Call) -> bool:
-    """training in float16 or float32, with more than one channel"""
+    """Training in float16 or float32, with more than one channel."""
     x = call.arguments["input"]
     is_held = x.dtype in (torch.float16, torch.float32) and call.arguments["training"] and x.dim() > 1
     return is_held and 1 < x.shape[1] < x.numel() and all(each.shape == x.shape[1:2] for each in call.inputs[1:])
@@ -101,7 +108,7 @@ def train_batch_norm(
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics_then_settings: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """It also restores the axes that the kernel squeezes away when there is one channel."""
+    """The kernel in float32 at rank 3. The axes that it squeezes away for one channel are restored."""
     *running, training, momentum, eps = statistics_then_settings
     updated = _upcast_all(*running)
     arguments = _upcast_all(flatten_around(x, 1), weight, bias)
@@ -118,7 +125,7 @@ def batch_norm(
 def batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     *parameters, mean, rstd, training, eps, output_mask = rest
     grad, rows, rstd, *parameters = _upcast_all(flatten_around(grad, 1), flatten_around(x, 1), rstd, *parameters)
-    if mean is not None and mean.dtype == torch.float16:  # What rounding took from it would add up in the gradients.
+    if mean is not None and mean.dtype == torch.float16:  # The rounded mean's error would add up in the gradients.
         mean = rows.mean((0, 2))
     grads = natively("native_batch_norm_backward", grad, rows, *parameters, mean, rstd, training, eps, output_mask)
     wanted = zip(grads, (x.shape, x.shape[1:2], x.shape[1:2]), output_mask, strict=True)

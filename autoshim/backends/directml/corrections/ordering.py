@@ -40,7 +40,7 @@ def _misread_bit(device: torch.device) -> Tensor:
 
 
 def _sort_keys(tensor: Tensor) -> Tensor:
-    """What the kernels order exactly as PyTorch orders the tensor."""
+    """Keys that the plugin's kernels sort in the order in which PyTorch sorts the tensor."""
     if tensor.dtype == torch.int64:
         return tensor ^ _misread_bit(tensor.device)
     if tensor.dtype == torch.bool:
@@ -61,7 +61,7 @@ def keys_below_nan(tensor: Tensor) -> Tensor:
 
 
 def _keys_for_argmax(rows: Tensor) -> Tensor:
-    """The kernel is right for a line without NaN. In any other, only NaN counts."""
+    """The kernel is right for a row without NaN. In any other row, the keys mark the NaNs."""
     if not rows.is_floating_point():
         return _sort_keys(rows)
     has_nan = torch.linalg.vector_norm(rows, 1, 1, keepdim=True).isnan()
@@ -101,7 +101,7 @@ def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
 
 @implements("amax", when=lambda call: call.arguments["self"].is_floating_point(), backend="directml")
 def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """The sum of the magnitudes is NaN exactly where a value is."""
+    """The kernel skips NaN. The sum of the magnitudes is NaN just where the maximum should be."""
     dims = reduced_dims(tensor, dim)
     total = torch.linalg.vector_norm(tensor, 1, dims or None, keepdim)
     return torch.where(total.isnan(), total, natively("amax", tensor, dims, keepdim))

@@ -11,14 +11,14 @@ from autoshim.ops.call import Call
 
 
 def _is_on_floats(call: Call) -> bool:
-    """device tensors of one float dtype"""
+    """Device tensors of one float dtype."""
     operands = [call.arguments[name] for name in call.operand_names]
     are_tensors = all(isinstance(each, Tensor) and each.device == operands[0].device for each in operands)
     return are_tensors and {each.dtype for each in operands} in ({torch.float16}, {torch.float32})
 
 
 def _has_no_factor(call: Call) -> bool:
-    """device tensors of one float dtype, with no factor"""
+    """Device tensors of one float dtype, with no factor."""
     return call.arguments.get("alpha", call.arguments.get("value")) == 1 and _is_on_floats(call)
 
 
@@ -40,7 +40,7 @@ def subtract_(first: Tensor, second: Tensor, alpha: float) -> Tensor:
 
 
 def _adds_a_float32_product(call: Call) -> bool:
-    """float32 tensors, with no factor"""
+    """float32 tensors, with no factor."""
     return _has_no_factor(call) and not _is_float16(call)
 
 
@@ -65,7 +65,7 @@ def silu_(tensor: Tensor) -> Tensor:
 
 
 def _has_two_bounds(call: Call) -> bool:
-    """floats between two ordered numbers"""
+    """Floats between two ordered numbers."""
     low, high = (call.arguments.get(name, call.arguments.get(f"{name}_val")) for name in ("min", "max"))
     is_ordered = low is not None and high is not None and low <= high
     return is_ordered and call.arguments["self"].dtype in (torch.float16, torch.float32)
@@ -74,5 +74,5 @@ def _has_two_bounds(call: Call) -> bool:
 @implements("hardtanh", when=_has_two_bounds, backend="directml", reason="Avoids three of its six kernels.")
 @implements("clamp", when=_has_two_bounds, backend="directml")
 def clamp(tensor: Tensor, low: float, high: float) -> Tensor:
-    """The kernel is right but for NaN."""
+    """The plugin's kernel is right except for NaN."""
     return torch.where(tensor.isnan(), tensor, natively("clamp", tensor, low, high))

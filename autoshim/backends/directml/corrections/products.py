@@ -19,7 +19,7 @@ _HELD = (torch.float16, torch.float32)
 
 
 def _is_a_batch_of_matrices(call: Call) -> bool:
-    """a batch of float matrices, neither of which is a vector"""
+    """A batch of float matrices, neither of which is a vector."""
     first, second = call.arguments["self"], call.arguments["mat2"]
     is_valid = first.dim() == second.dim() == 3 and first.dtype == second.dtype
     return is_valid and first.dtype in _HELD and min(*first.shape[:2], second.shape[2]) > 1
@@ -31,17 +31,23 @@ def batched_product(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _is_inference(call: Call) -> bool:
-    """no gradient and no dropout"""
-    return not call.needs_grad and not call.arguments["dropout_p"] and not call.has_empty_operand
+    """No gradient and no dropout. bfloat16 needs four axes, as it does for the CPU's kernel that rounds only once."""
+    query = call.arguments["query"]
+    return (
+        (query.dtype in _HELD or query.dim() == 4)
+        and not call.needs_grad
+        and not call.arguments["dropout_p"]
+        and not call.has_empty_operand
+    )
 
 
 def _is_short_inference(call: Call) -> bool:
-    """no gradient and no dropout, with scores that fit"""
+    """No gradient and no dropout, with scores that fit."""
     return _is_inference(call) and not FLAGS["large_scores"](call)
 
 
 def _is_long_inference(call: Call) -> bool:
-    """no gradient and no dropout, with scores too large to hold"""
+    """No gradient and no dropout, with scores too large to hold."""
     return _is_inference(call) and FLAGS["large_scores"](call)
 
 
@@ -85,7 +91,7 @@ def attend(
     shape = (*batch, length, key.shape[-2])
     if mask is not None and broadcast_sizes([mask.shape, shape]) != shape:
         raise Unservable("the mask does not suit the scores")
-    if dtype not in _HELD:  # A stand-in is then rounded once.
+    if dtype not in _HELD:  # bfloat16 is computed in float32, and rounded once.
         query, key, value = query.float(), key.float(), value.float()
     queries, keys, values = _stacked(query, batch), _stacked(key, batch).transpose(1, 2), _stacked(value, batch)
     factor = width**-0.5 if scale is None else scale

@@ -13,7 +13,7 @@ from autoshim.rewrites.basics import upcast
 
 @implements("multinomial", backend="directml")
 def multinomial(weights: Tensor, count: int, replacement: bool, generator: torch.Generator | None) -> Tensor:
-    """As on the CPU: each class waits an exponential time, shortened by its weight, and the first to come are drawn."""
+    """As on the CPU, each weight is divided by an exponential draw, and the largest quotients win."""
     if not weights.is_floating_point() or weights.dim() not in (1, 2) or not 0 < count <= weights.shape[-1]:
         raise Unservable("the weights do not suit the draw")
     if replacement and count > 1:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
-from autoshim.ops.call import Call
+from autoshim.errors import Unservable
+from autoshim.ops.call import Call, broadcast_shape, tensors_in
 from autoshim.rewrites import arithmetic
-from autoshim.rewrites.basics import Operand, clamp_min, where
+from autoshim.rewrites.basics import Operand, clamp_min, clone, constant, where
 
 
 @implements("hardsigmoid", backend="directml")
@@ -28,36 +31,68 @@ def power_of_one(base: float, exponent: Tensor) -> Tensor:
 
 @implements("_log_softmax", backend="directml")
 def log_softmax(tensor: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    """For a line with NaN or infinity, the kernel gives NaN in that place alone. Other results are at most 0."""
+    """The kernel puts NaN in one element of a row that should be all NaN.
+
+    The row's sum is NaN then, and at most 0 otherwise.
+    """
     result = natively("_log_softmax", tensor, dim, half_to_float)
     return result.add_(clamp_min(result.sum(dim, keepdim=True), 0))
 
 
-def _may_add_to_a_float16_mask(call: Call) -> bool:
-    """DirectML makes infinity of a sum that should round to 65,504, unless it takes four elements at a time.
+def _is_packed(operand: Operand, shape: Sequence[int]) -> bool:
+    return isinstance(operand, Tensor) and operand.shape == shape and operand.is_contiguous()
 
-    It matters where an operand is `finfo.min`: a fully masked row of attention's scores would give NaN. A bias or a
-    tiny epsilon keeps the kernel, which is four times as cheap.
+
+def _overflows_early(call: Call) -> bool:
+    """float16, unless both operands are contiguous with one shape and a multiple of four elements.
+
+    Only then does DirectML round a sum between 65,504 and 65,520 down. Otherwise a mask of `finfo.min` plus a score
+    would be -inf, and a fully masked row of attention NaN.
     """
-    first, second = call.arguments["self"], call.arguments["other"]
     if call.common_dtype != torch.float16:
         return False
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and first.dim() and second.dim()):
-        return True
-    is_a_mask = first.shape != second.shape and first.shape[-2:] == second.shape[-2:] and 1 not in first.shape[-2:]
-    return is_a_mask or max(first.numel(), second.numel()) % 4 != 0
+    shape, operands = broadcast_shape(call.inputs) or (), (call.arguments["self"], call.arguments["other"])
+    return math.prod(shape) % 4 != 0 or not all(_is_packed(each, shape) for each in operands)
+
+
+def _spread(operand: Operand, like: Tensor, shape: Sequence[int]) -> Tensor:
+    """An operand as a contiguous tensor of the sum's shape. A number has to be whole, and exact in float16."""
+    if not isinstance(operand, Tensor):
+        if not (abs(operand) <= 2048 and operand % 1 == 0):
+            raise Unservable("the number is not exact in float16")
+        operand = constant(operand, like)
+    if operand.dtype != like.dtype or operand.device != like.device:
+        raise Unservable("an operand has to be converted")
+    return operand if _is_packed(operand, shape) else clone(operand.expand(shape))
 
 
 _OVERFLOWS = "Avoids -inf for `finfo.min` plus a small negative number in float16."
 
 
-@implements("add.Tensor", when=_may_add_to_a_float16_mask, backend="directml", reason=_OVERFLOWS)
+@implements("add.Tensor", when=_overflows_early, backend="directml", reason=_OVERFLOWS)
 def add_to_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
-    if not isinstance(second, Tensor) and abs(second * alpha) < 2**-9:  # In float32, 65,504 absorbs it.
+    if not isinstance(second, Tensor) and abs(second * alpha) < 2**-9:  # Even in float32, 65,504 absorbs it.
         return natively("add.Tensor", first, second * alpha)
+    shape = broadcast_shape(tensors_in([first, second])) or ()
+    if abs(alpha) == 1 and math.prod(shape) % 4 == 0 and isinstance(first, Tensor) and first.dtype == torch.float16:
+        with contextlib.suppress(Unservable):
+            return _spread(second if alpha == 1 else -second, first, shape) + _spread(first, first, shape)
     return arithmetic.add(first, second, alpha)
 
 
-@implements("sub.Tensor", when=_may_add_to_a_float16_mask, backend="directml", reason=_OVERFLOWS)
+def _adds_a_packable_tensor(call: Call) -> bool:
+    """A contiguous float16 tensor with a multiple of four elements, plus another float16 tensor."""
+    first, second = call.arguments["self"], call.arguments["other"]
+    is_alike = isinstance(second, Tensor) and (first.dtype, first.device) == (second.dtype, second.device)
+    is_packed = first.is_contiguous() and first.numel() % 4 == 0
+    return is_alike and is_packed and call.arguments["alpha"] == 1 and _overflows_early(call)
+
+
+@implements("add_.Tensor", when=_adds_a_packable_tensor, backend="directml")
+def add_to_float16_(first: Tensor, second: Tensor, alpha: float) -> Tensor:
+    return first.add_(_spread(second, first, first.shape))
+
+
+@implements("sub.Tensor", when=_overflows_early, backend="directml", reason=_OVERFLOWS)
 def subtract_from_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
     return add_to_float16(first, second, -alpha)

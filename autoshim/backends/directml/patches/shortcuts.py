@@ -1,8 +1,8 @@
-"""One hook in place of two, for a call that has come before.
+"""A repeated call passes one hook instead of three.
 
-The plugin has `out=` kernels. PyTorch's kernel for `mm` or `add_` checks the call, allocates the result if there is
-one, and calls that form, so a call passes the hooks on both `empty` and `mm.out`. When it comes again, the checks and
-the result's shape are known, and the plan of the `out=` call can be run directly.
+The plugin has only `out=` kernels. PyTorch's kernel for `mm` or `add_` checks the call, allocates the result, and calls
+that form, so a call passes the hooks on `empty` and `mm.out` too. When it is repeated, the checks and the result's
+shape are known, and the plan of the `out=` call is run directly.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
         with outputs.fitting():
             result = structured(*args, **kwargs)
         calls += 1
-        # Shapes may never repeat, so this waits for the second call. A stand-in is not ours to allocate.
+        # Shapes may never repeat, so this waits for the second call. A stand-in result keeps PyTorch's path.
         if calls == 2 and (is_in_place or type(result) is Tensor):
             with dispatch.no_torch_function():
                 if result.numel() and not result.is_cpu:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -84,7 +85,10 @@ def zero_(tensor: Tensor) -> Tensor:
 
 
 def _copy_from_and_resize(source: Tensor, destination: Tensor) -> Tensor:
-    return destination if native.receive(source, destination) else outputs.store(destination, source)
+    if id(destination) not in native.receivers:
+        return outputs.store(destination, source)
+    native.handed_over[get_ident()] = source
+    return destination
 
 
 _KERNELS: dict[str, Kernel] = {
