@@ -91,12 +91,15 @@ class Ledger:
     def flush(self) -> None:
         """Add the recorded calls to the totals. It is done in batches, as the CPU's caches are cold between two ops."""
         with self._lock:
+            rows: dict[tuple[Item, sites.Site | None], list[Cost]] = {}
             while self._unposted:
                 item, site, cost = self._unposted.popleft()
+                rows.setdefault((item, site), []).append(cost)
+            for row, costs in rows.items():
                 for totals in self._totals:
-                    amounts = totals.journal.amounts("row", item, site)
-                    for position, amount in enumerate(cost):
-                        amounts[position] += amount
+                    amounts = totals.journal.amounts("row", *row)
+                    for position, column in enumerate(zip(*costs, strict=True)):
+                        amounts[position] += sum(column)
             for totals in self._totals:
                 amounts = totals.journal.amounts("process")
                 amounts[0] = time.perf_counter() - totals.started
