@@ -57,7 +57,7 @@ class PlainQueue(Queue):
 queue = functools.cache(PlainQueue)
 
 
-def _placed(arguments, place):
+def placed(arguments, place):
     """The arguments on copies of their whole storages, which views of one go on sharing, and those copies."""
     storages = {}
 
@@ -74,7 +74,7 @@ def _placed(arguments, place):
 
 def run(name, /, *args, **kwargs):
     """What the kernel returns, and afterwards holds in its arguments' storages."""
-    (args, kwargs), storages = _placed((args, kwargs), queue().upload)
+    (args, kwargs), storages = placed((args, kwargs), queue().upload)
     where = {"device": torch.device("meta")} if "device" in kwargs else {}
     result = planning.plan(queue(), Call(META, ops.get(name), args, kwargs | where))(*args, **kwargs | where)
     return tree_map_only(torch.Tensor, queue().download, (result, storages))
@@ -83,7 +83,7 @@ def run(name, /, *args, **kwargs):
 def check(name, /, *args, tolerance=None, same_strides=False, **kwargs):
     """The kernel returns what the CPU does, and writes the same memory and no other."""
     got = run(name, *args, **kwargs)
-    (args, kwargs), storages = _placed((args, kwargs), torch.clone)
+    (args, kwargs), storages = placed((args, kwargs), torch.clone)
     want = ops.get(name)(*args, **kwargs), storages
     limits = {} if tolerance is None else {"rtol": tolerance, "atol": tolerance}
     got, want = tree_leaves(got), tree_leaves(want)

@@ -234,6 +234,40 @@ def test_a_filters_gradient(filters, window, stride, padding, dilation, monkeypa
     assert torch.equal(got, torch.autograd.grad(result, weight, grad)[0])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout", "window", "stride", "padding", "dilation"),
+    [
+        (torch.float32, torch.channels_last, (7, 7), [1, 1], [3, 3], [1, 1]),
+        (torch.bfloat16, torch.contiguous_format, (3, 2), [2, 3], [0, 2], [2, 1]),
+    ],
+)
+def test_a_depthwise_convolution_and_its_gradients(dtype, layout, window, stride, padding, dilation):
+    x = (ints(5, 3, 6, 23, 19) - 2.0).contiguous(memory_format=layout)
+    inputs = [each.requires_grad_() for each in (x, ints(5, 6, 1, *window) - 2.0, ints(5, 6) - 2.0)]
+    want = torch.conv2d(*inputs, stride, padding, dilation, 6)
+    grad = torch.empty_like(want).copy_(ints(3, *want.shape, seed=1) - 1)
+    given, options = (
+        [each.detach().to(dtype) for each in (grad, *inputs)],
+        (stride, padding, dilation, False, [0, 0], 6),
+    )
+    got = run("convolution_overrideable", *given[1:], *options)[0]
+    assert torch.equal(got, want.to(dtype)) and got.stride() == want.stride()
+    got = run("convolution_backward_overrideable", *given[:3], *options, [True] * 3)[0]
+    assert all(map(torch.equal, got, (each.to(dtype) for each in torch.autograd.grad(want, inputs, grad))))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "units", "height", "depth", "width"),
+    [(torch.float32, 64, 70, 1003, 65), (torch.bfloat16, 1, 257, 90, 260), (torch.float16, 1, 100, 300, 50)],
+    ids=["in shares", "large tiles", "small tiles"],
+)
+def test_a_product_in_tiles(dtype, units, height, depth, width, monkeypatch):
+    monkeypatch.setattr(queue(), "compute_units", units)
+    first, second = (ints(3, 2, height, depth) - 1).to(dtype), (ints(3, 2, width, depth, seed=1) - 1).to(dtype).mT
+    check("addmm", ints(9, width).to(dtype), first[1], second[1], alpha=2, tolerance=0)
+    check("bmm", first.mT.contiguous().mT, second.contiguous(), tolerance=0)
+
+
 @pytest.mark.parametrize("reduction", [0, 1, 2], ids=["none", "mean", "sum"])
 @pytest.mark.parametrize("name", ["nll_loss", "nll_loss2d"])
 def test_a_classifiers_loss_and_its_gradient(name, reduction):

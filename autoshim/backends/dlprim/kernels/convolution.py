@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autoshim import ops
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.dlprim.kernels import depthwise
 from autoshim.backends.dlprim.kernels.planning import kernel, require, require_float32
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.reductions import reducer
@@ -78,6 +79,9 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> Kernel:
+    if groups > 1:
+        settings = stride, padding, dilation, transposed, output_padding, groups
+        return depthwise.backward(queue, grad, x, weight, settings, wanted)
     require_float32(grad, x, weight)
     require(wanted[1] and not transposed and groups == 1 and queue.group_size == 256)
     require(all(each.dim() == 4 and each.is_contiguous() and each.numel() < 2**30 for each in (grad, x, weight)))

@@ -163,6 +163,8 @@ FOR_INTEGERS: dict[str, Expression] = {
     "bitwise_right_shift": f"{_SHIFT_FITS} ? a >> b : -(a < 0)",
 }
 
+FAMILIES = frozenset({*PREDICATES, *FOR_ANY_DTYPE, *FOR_FLOATS, *FOR_INTEGERS})
+
 _ON_THE_CPU = Backend("cpu", "cpu", "CPU")
 
 
@@ -279,6 +281,6 @@ def _is_served(op: Op) -> bool:
     return is_plain and bool(op.tensor_inputs) and "decimals" not in op.defaults
 
 
-for _family in {*PREDICATES, *FOR_ANY_DTYPE, *FOR_FLOATS, *FOR_INTEGERS}:
+for _family in FAMILIES:
     for _op in filter(_is_served, ops.family(_family)):
         kernel(_op.name)(functools.partial(pointwise, _op))

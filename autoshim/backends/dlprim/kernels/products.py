@@ -10,14 +10,14 @@ from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import merged_axes
+from autoshim.backends.dlprim.kernels import tiles
 from autoshim.backends.dlprim.kernels.planning import kernel, require, require_floats
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.template import NARROW, TYPES, Number, Operand, Position, compiled, example
+from autoshim.backends.dlprim.kernels.template import TYPES, Number, Operand, Position, compiled, example
 from autoshim.ops.call import broadcast_shape
 
 _FEW_QUERIES = 4
 _FEW_ROWS = 16
-_FEW_NARROW_ROWS = 64  # The backend's product would need a float32 copy of the weight.
 _BLOCK = 8  # The rows that share one reading of the larger factor.
 _SMALL = 2**20  # Multiplications that take less time than the call itself.
 _LONGEST = 2**16  # One work-group takes a whole sum.
@@ -44,19 +44,17 @@ _IN_FOURS = """
     else"""
 
 
-def _is_few(rows: int, dtype: torch.dtype) -> bool:
-    return rows <= (_FEW_NARROW_ROWS if dtype in NARROW else _FEW_ROWS)
-
-
 def _product(
     queue: Queue, first: Tensor, second: Tensor, shape: Sequence[int], finish: str = "total", **others: Any
 ) -> Kernel:
     """A function of the factors and the other operands. Its result has this shape, and `finish` may use `BIAS`."""
     require(first.dtype == second.dtype != torch.bool)
-    require(first.shape[:-2] == second.shape[:-2] and first.shape[-1] == second.shape[-2] <= _LONGEST)
+    require(first.shape[:-2] == second.shape[:-2] and first.shape[-1] == second.shape[-2])
     result, length = example((*first.shape[:-1], second.shape[-1]), first.dtype), first.shape[-1]
     is_small = result.numel() * length <= _SMALL
-    require(_is_few(min(result.shape[-2:]), first.dtype) or is_small or not first.is_floating_point())
+    if length > _LONGEST or not (min(result.shape[-2:]) <= _FEW_ROWS or is_small or not first.is_floating_point()):
+        require(tiles.is_needed(queue, first, second))
+        return tiles.product(queue, first, second, shape, finish, **others)
     laid = {"y": result}
     if (bias := others.get("bias")) is not None:
         require(broadcast_shape([bias, result]) == result.shape)
@@ -118,7 +116,6 @@ def linear(queue: Queue, x: Tensor, weight: Tensor, bias: Any) -> Kernel:
     axes = merged_axes(zip(x.shape[:-1], x.stride(), strict=False))
     require(len(axes) <= 1)
     height, step = axes[0] if axes else (1, 0)
-    require(_is_few(height, x.dtype))
     rows, shape = example((height, x.shape[-1]), x.dtype, (step, x.stride(-1))), (*x.shape[:-1], len(weight))
     return _product(queue, rows, weight.T, shape, "total" if bias is None else "total + BIAS", bias=bias)
 

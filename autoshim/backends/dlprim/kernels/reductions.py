@@ -102,7 +102,7 @@ def mean_of(
     return reducer(queue, term, operands, dims, shape, dtype=dtype, finish="total / divisor", divisor=float(count))
 
 
-def _axes(tensor: Tensor, dims: Dims, keepdim: bool) -> tuple[list[int], list[int]]:
+def reduced_axes(tensor: Tensor, dims: Dims, keepdim: bool) -> tuple[list[int], list[int]]:
     """The reduced axes, and the shape that is left."""
     listed = [dims] if isinstance(dims, int) else dims or range(tensor.dim())
     axes = sorted({axis(dim, tensor) for dim in listed})
@@ -122,7 +122,7 @@ def _accumulated(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 
 def _total(combine: str, queue: Queue, tensor: Tensor, dims: Dims, keepdim: bool, dtype: Any) -> Kernel:
     dtype = _accumulated(tensor, dtype)
-    term, axes = converted("x", tensor.dtype, dtype), _axes(tensor, dims, keepdim)
+    term, axes = converted("x", tensor.dtype, dtype), reduced_axes(tensor, dims, keepdim)
     return _of_the_tensor(reducer(queue, term, {"x": tensor}, *axes, combine=combine, dtype=dtype))
 
 
@@ -135,22 +135,22 @@ kernel("sum")(lambda queue, tensor, dtype: _total("SUM", queue, tensor, None, Fa
 def mean(queue: Queue, tensor: Tensor, dims: Dims, keepdim: bool, dtype: Any) -> Kernel:
     dtype = dtype or tensor.dtype
     require(dtype.is_floating_point and dtype in TYPES)
-    return _of_the_tensor(mean_of(queue, "x", {"x": tensor}, *_axes(tensor, dims, keepdim), dtype))
+    return _of_the_tensor(mean_of(queue, "x", {"x": tensor}, *reduced_axes(tensor, dims, keepdim), dtype))
 
 
 def _extreme(combine: str, queue: Queue, tensor: Tensor, dims: Dims = None, keepdim: bool = False) -> Kernel:
-    axes = _axes(tensor, dims, keepdim)
+    axes = reduced_axes(tensor, dims, keepdim)
     return _of_the_tensor(reducer(queue, "x", {"x": tensor}, *axes, combine=combine, dtype=tensor.dtype))
 
 
 def _truth(combine: str, queue: Queue, tensor: Tensor, dims: Dims = None, keepdim: bool = False) -> Kernel:
     require(dims != [])  # Here that means no axis, and not all.
-    dtype, axes = torch.uint8 if tensor.dtype == torch.uint8 else torch.bool, _axes(tensor, dims, keepdim)
+    dtype, axes = torch.uint8 if tensor.dtype == torch.uint8 else torch.bool, reduced_axes(tensor, dims, keepdim)
     return _of_the_tensor(reducer(queue, "x != 0", {"x": tensor}, *axes, combine=combine, dtype=dtype))
 
 
 def _extreme_and_place(combine: str, queue: Queue, tensor: Tensor, dim: int | None, keepdim: bool) -> Kernel:
-    axes, shape = _axes(tensor, dim, keepdim)
+    axes, shape = reduced_axes(tensor, dim, keepdim)
     extreme = _extreme(combine, queue, tensor, dim, keepdim)
     operands = {"x": tensor, "best": example(reduced_shape(tensor, axes, True), tensor.dtype)}
     first = reducer(queue, "x == best || x != x ? j : length", operands, axes, shape, combine="MIN", dtype=torch.int64)
@@ -175,7 +175,7 @@ def vector_norm(queue: Queue, tensor: Tensor, order: float, dims: Dims, keepdim:
     require_floats(tensor)
     require(dtype in (None, torch.float32, tensor.dtype) and order in (1, 2, math.inf))
     term, finish = ("x * x", "sqrt(total)") if order == 2 else ("fabs(x)", "total")
-    combine, axes = "MAX" if order == math.inf else "SUM", _axes(tensor, dims, keepdim)
+    combine, axes = "MAX" if order == math.inf else "SUM", reduced_axes(tensor, dims, keepdim)
     dtype = dtype or tensor.dtype
     return _of_the_tensor(reducer(queue, term, {"x": tensor}, *axes, combine=combine, dtype=dtype, finish=finish))
 

@@ -146,28 +146,31 @@ def compiled(
     pack = struct.Struct("<" + "q" * len(tensors) + "".join(_slot(each == torch.float32) for *_, each in numbers)).pack
     tail = struct.pack(
         "<" + "".join(_slot(isinstance(value, float)) for value in fixed.values()),
-        *(_as_float32(value) if isinstance(value, float) else value for value in fixed.values()),
+        *(ctypes.c_float(value).value if isinstance(value, float) else value for value in fixed.values()),
     )
     size = 8 * (len(tensors) + len(numbers)) + len(tail)
     kernel = queue.build(source, len(tensors) + bool(error), size)
-    address, enqueue = queue.address, queue.enqueuer(kernel, -(-count * lanes // queue.group_size))
-    places, failure = [(at, dtype.itemsize) for at, _, dtype in tensors], [queue.failure.int_ptr] * bool(error)
-    conversions = [(at, _CONVERSIONS.get(dtype, int)) for at, _, dtype in numbers]
+    enqueue = queue.enqueuer(kernel, -(-count * lanes // queue.group_size))
+    places = tuple((at, dtype.itemsize) for at, _, dtype in tensors)
+    conversions = tuple((at, _CONVERSIONS.get(dtype, "int({})")) for at, _, dtype in numbers)
+    return door.launch(_launcher(places, conversions, bool(error))(queue, queue.address, enqueue, pack, tail))
 
-    def launch(*values: Any) -> None:
-        buffers, slots = [], []
-        for at, itemsize in places:
-            tensor = values[at]
-            offset = tensor.storage_offset()
-            buffers.append(address(tensor) - offset * itemsize)
-            slots.append(offset)
-        for at, convert in conversions:
-            slots.append(convert(values[at]))
-        enqueue(*buffers, *failure, pack(*slots) + tail)
-        if failure:
-            queue.may_have_failed = True
 
-    return door.launch(launch)
+@functools.cache
+def _launcher(tensors: tuple[tuple[int, int], ...], numbers: tuple[tuple[int, str], ...], may_fail: bool) -> Any:
+    """Makes launches for one list of operands. The code is generated, as loops would add a tenth to a call's time."""
+    buffers = [
+        f"address(values[{at}]) - (offset{at} := values[{at}].storage_offset()) * {size}" for at, size in tensors
+    ]
+    slots = [f"offset{at}" for at, _ in tensors] + [form.format(f"values[{at}]") for at, form in numbers]
+    source = f"""def make(queue, address, enqueue, pack, tail):
+        failure = queue.failure.int_ptr
+        def launch(*values):
+            enqueue({", ".join(buffers + ["failure"] * may_fail)}, pack({", ".join(slots)}) + tail)
+            {"queue.may_have_failed = True" * may_fail}
+        return launch"""
+    exec(compile(source, f"{__file__}:launch", "exec"), namespace := {"__name__": __name__, "c_float": ctypes.c_float})
+    return namespace["make"]
 
 
 def arrangement(queue: Queue, shape: Sequence[int], strides: Sequence[int], along: Sequence[int]) -> tuple[int, bool]:
@@ -203,12 +206,8 @@ def _slot(is_float: bool) -> str:
     return "f4x" if is_float else "q"
 
 
-def _as_float32(value: Any) -> float:
-    """`struct` refuses a number that overflows."""
-    return ctypes.c_float(value).value
-
-
-_CONVERSIONS: dict[torch.dtype, Callable[[Any], Any]] = {torch.float32: _as_float32, torch.bool: bool}
+# `struct` refuses a float that overflows, which `c_float` makes infinite.
+_CONVERSIONS = {torch.float32: "c_float({}).value", torch.bool: "bool({})"}
 
 
 def _offset(name: str, letter: str, rank: int, place: str) -> str:
