@@ -39,7 +39,7 @@ export OMP_NUM_THREADS := 1
 
 .PHONY: demo test lint test-directml test-vulkan test-windows test-windows-core test-newest-torch conformance harm
 .PHONY: backports-sweep backports-chat directml-env zoo-env current-env vulkan-env windows-env
-.PHONY: large-models quick ci lint-linux conformance-sample test-frozen python-env
+.PHONY: compile-sweep large-models quick ci lint-linux conformance-sample test-frozen python-env
 .NOTPARALLEL:
 
 demo: directml-env
@@ -96,6 +96,12 @@ conformance: directml-env
 
 conformance-sample: directml-env
 	$(DIRECTML) -m autoshim probe --quick --slice 0.15 --fail-under 99
+
+# Compiled modules, models and a pretrained language model on both backends, and many more recordings.
+compile-sweep: zoo-env vulkan-env
+	AUTOSHIM_TEST_SAMPLES=10000 $(DIRECTML) $(PYTEST) tests/compiler/sweeps.py
+	AUTOSHIM_TEST_SAMPLES=10000 $(VULKAN) $(PYTEST) tests/compiler/sweeps.py
+	AUTOSHIM_TEST_SCALE=20 $(DIRECTML) $(PYTEST) tests/recording
 
 harm: directml-env
 	$(DIRECTML) tests/harm/cpu_sweep.py

@@ -48,6 +48,7 @@ _DEFAULT_PATCHES = (
     "library_ops",
     "recurrent_cells",
     "replay",
+    "compile",
 )
 
 #: Adds layers of its own to a backend's hooks, to watch the calls.

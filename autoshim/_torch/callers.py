@@ -26,5 +26,9 @@ def is_program(depth: int = 1) -> bool:
     return False
 
 
+def is_framework(module: str) -> bool:
+    return module.partition(".")[0] in _FRAMEWORK
+
+
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]

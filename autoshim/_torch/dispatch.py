@@ -87,6 +87,10 @@ def key_named(name: str) -> Any:
     return _C._parse_dispatch_key(name)
 
 
+def keyset_of(key: str) -> Any:
+    return _C.DispatchKeySet(key_named(key))
+
+
 def kernel_at(op: Overload, key: str) -> Kernel:
     """Call whatever is registered at `key`, which must have a kernel: without one, torch may segfault."""
     kernel = functools.partial(op._op_dk, key_named(key))
@@ -101,7 +105,7 @@ def saved_kernel(name: str, key: str) -> Kernel:
 
 def backend_kernel(op: Overload, key: str) -> Kernel:
     """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
-    return door.launch(functools.partial(redispatcher(op), _C.DispatchKeySet(key_named(key))), op.name())
+    return door.launch(functools.partial(redispatcher(op), keyset_of(key)), op.name())
 
 
 def keys_of(tensors: list[torch.Tensor]) -> Any:
@@ -130,6 +134,17 @@ def is_transformed() -> bool:
 def as_in_a_kernel() -> Any:
     """A context in which ops skip autograd, the tracking of views and autocast, as those that a kernel calls do."""
     return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+@contextlib.contextmanager
+def no_autocast_cache() -> Iterator[None]:
+    """A block in which autocast casts each weight again."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

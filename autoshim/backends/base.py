@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
@@ -129,6 +130,9 @@ class Backend:
     ) -> tuple[Kernel, tuple[Any, ...]] | None:
         """A function that makes a view of a base, and its arguments after the base. None if that takes more."""
         return Tensor.as_strided, (size, stride, offset)
+
+    def fuse(self, graph: GraphModule) -> None:
+        """Replace nodes of a graph from `torch.compile` with calls of the backend's fused kernels."""
 
     def synchronize(self, device: torch.device) -> bool:
         """Wait for the device's queued work, or return False if the backend has no way to."""

@@ -73,6 +73,7 @@ OPT_IN = {"cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 PATCHES = {
     "autocast": "autoshim.patches.autocast",
     "channels_last": "autoshim.patches.channels_last",
+    "compile": "autoshim.compiler",
     "device_module": "autoshim.patches.device_module",
     "distributed": "autoshim.patches.distributed",
     "indices": "autoshim.patches.indices",

@@ -81,6 +81,13 @@ def backend_kernel(key: str, call: Call) -> Kernel:
     return boxed(dispatch.backend_kernel(op.overload, key), call)
 
 
+def for_fake_tensors(call: Call, table: KernelTable, original: Original) -> Kernel:
+    """What PyTorch would run on the tensors that Dynamo traces with. They pass the hooks above the backend's key."""
+    if any(tensor.device.type == "meta" for tensor in call.inputs):  # A fake tensor says so while its meta kernel runs.
+        return _passing_on(call.op, dispatch.keyset_of("Meta"), "Meta")
+    return call.op.overload.decompose if table.composite(call.op) == dispatch.IMPLICIT else original(call)
+
+
 def boxed(kernel: Kernel, call: Call) -> Kernel:
     """A hook is given a Python number where C++ had wrapped one in a tensor. This kernel wants the tensor."""
     op = call.op

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from autoshim import ops
-from autoshim._torch import dispatch, door, subclass
+from autoshim._torch import dispatch, door, memory, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch import hooks
 from autoshim.dispatch.reroute import Reroute, this_thread
@@ -64,10 +64,10 @@ class Recorder:
         recording, inputs = self.recording, [*itertools.chain(*inputs_of(args))]
         recording.inputs = [self._find(tensor) or self._add(tensor, Kind.INPUT) for tensor in inputs]
         self._written.update(self._layout(tensor).buffer for tensor in written)
-        calls, start = self._ledger.device_calls, perf_counter()
+        versions, calls, start = [*map(_version, inputs)], self._ledger.device_calls, perf_counter()
         door.this_thread.recorder = self
         try:
-            with subclass.full_dispatch(), self._mode.active():
+            with subclass.full_dispatch(), dispatch.no_autocast_cache(), self._mode.active():
                 result = function(*args, **kwargs)
         finally:
             door.this_thread.recorder = None
@@ -77,6 +77,9 @@ class Recorder:
         recording.results = self._as_values(result)
         self._written.discard(None)
         recording.written = [i for i, value in enumerate(recording.inputs) if value.layout.buffer in self._written]
+        for i, (tensor, version) in enumerate(zip(inputs, versions, strict=True)):
+            if _version(tensor) != version or (version is None and i in recording.written):
+                recording.versioned.append(i)
         if any(tensor.is_cpu for tensor in tensors_in([result])):
             self.refusals.append("a result is on the CPU")
         if any(self._find(tensor) is not value for tensor, value in zip(inputs, recording.inputs, strict=True)):
@@ -338,6 +341,10 @@ def _within(context: Any, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
             return op(*args, **kwargs)
     finally:
         this_thread.reroute = outer
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else memory.version_of(tensor)
 
 
 def _is_plain(tensor: Tensor) -> bool:

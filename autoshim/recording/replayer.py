@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from autoshim._torch import dispatch, door, tracer
 from autoshim._torch.dispatch import Kernel
@@ -40,6 +42,13 @@ class Replayer:
     def __init__(self, installation: Installation) -> None:
         self.installation = installation
         self.pool = Pool(installation.backend)
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  #: What keeps recordings outside the plan cache.
+        installation.undo.callback(self.forget)
+
+    def forget(self) -> None:
+        """Drop the recordings of compiled graphs, which frees their buffers. Later calls record them again."""
+        for holder in list(self.holders):
+            holder.forget()
 
     def replayed(self, call: Call, plan: Kernel) -> Kernel:
         """A kernel that runs a plan until it is warm, and from then on replays it."""
@@ -88,9 +97,20 @@ class Replayer:
         op = call.op
         floats = (x for value in call.arguments.values() for x in (value if type(value) is list else [value]))
         has_bucketed_floats = op.is_arithmetic and any(type(x) is float for x in floats)
-        return functools.partial(self._replayed, [op.positional.index(x) for x in call.written], has_bucketed_floats)
+        written = [op.positional.index(name) for name in call.written]
+        return functools.partial(
+            self.recorded, at_call=RECORDED_CALL, written=written, has_bucketed_floats=has_bucketed_floats
+        )
 
-    def _replayed(self, written: list[int], has_bucketed_floats: bool, plan: Kernel) -> Kernel:
+    def recorded(
+        self,
+        plan: Kernel,
+        at_call: int,
+        written: Sequence[int] = (),
+        has_bucketed_floats: bool = False,
+        reuses_buffers: bool = False,
+    ) -> Kernel:
+        """A kernel for calls with one key, which records one of them. `written` has the positions of arguments."""
         replays: dict[Hashable, Replay | None] = {}
         calls: Counter[Hashable] = Counter()
         variant_of = self.variant
@@ -106,10 +126,10 @@ class Replayer:
                 return plan(*args, **kwargs) if result is DECLINED else result
             if variant is not None and (variant in calls or len(calls) < _MAX_VARIANTS):
                 calls[variant] += 1
-                if calls[variant] == RECORDED_CALL:
+                if calls[variant] == at_call:
                     recorder = Recorder(self.installation)
                     result = recorder.record(plan, args, kwargs, tensors_in(args[i] for i in written if i < len(args)))
-                    replays[variant] = self.replay(recorder, tensors, stand_ins)
+                    replays[variant] = self.replay(recorder, tensors, stand_ins, reuses_buffers)
                     return result
             return plan(*args, **kwargs)
 
@@ -150,7 +170,7 @@ class Replay:
         self._backend, self._router = installation.backend, installation.router
         with dispatch.as_in_a_kernel():
             self.program = Program(recording, installation.backend, pool)
-        self.written = recording.written
+        self.written, self._versioned = recording.written, recording.versioned
         self._lock = pool.lock if pool and self.program.buffers else None
         self._device_calls = recording.device_calls
         firsts: dict[Any, int] = {}
@@ -186,13 +206,17 @@ class Replay:
             with dispatch.as_in_a_kernel():
                 result = self.program.run(*tensors, *stand_ins)
         except RuntimeError as error:
-            if self.written or retry.is_the_programs(error, self._backend):
+            if self.written or self._versioned or retry.is_the_programs(error, self._backend):
                 raise
             return DECLINED  # As a rule memory has run out. The plan can work in pieces, or explain the error.
         finally:
             this_thread.reroute = None
             if self._lock is not None:
                 self._lock.release()
+        if self._versioned:
+            inputs = *tensors, *stand_ins
+            for tensor in (inputs[i] for i in self._versioned if not inputs[i].is_inference()):
+                increment_version(tensor)
         ledger = self._router.ledger
         ledger.device_calls += self._device_calls
         if self._entries:

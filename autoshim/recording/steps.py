@@ -80,6 +80,7 @@ class Recording:
     steps: list[Step] = field(default_factory=list)
     results: Any = None
     written: list[int] = field(default_factory=list)  #: The positions of the inputs that are written.
+    versioned: list[int] = field(default_factory=list)  #: The positions of those whose version counter goes up.
     entries: list[Entry] = field(default_factory=list)
     device_calls: int = 0  #: Those that the report would lose, as a replay passes no hook.
     seconds: float = 0.0

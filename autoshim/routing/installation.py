@@ -14,10 +14,10 @@ import torch
 import wrapt
 
 from autoshim import ops
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, dynamo
 from autoshim._torch.dispatch import Kernel
 from autoshim._torch.lookup import Missing
-from autoshim.dispatch.hooks import Hooks, Original
+from autoshim.dispatch.hooks import Hooks, Original, for_fake_tensors
 from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
@@ -115,6 +115,8 @@ class Installation(Patcher):
 
     def plan(self, call: Call, original: Original) -> Kernel:
         """The op's layers around its kernel, for calls like this one."""
+        if any(map(dynamo.is_fake, call.inputs)):
+            return for_fake_tensors(call, self.router.resolver.table(call.op), original)
         override = self._overrides.get(call.op)
         kernel = override.kernel if override else original(call)
         if call.op in self.table.own and not override:

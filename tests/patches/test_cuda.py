@@ -446,7 +446,7 @@ def test_data_parallel_and_nccl_use_the_one_device(on_device, monkeypatch, tmp_p
     torch.testing.assert_close(results, [want] * 3, check_device=False)
 
 
-def test_compile_runs_the_model_as_it_is_and_says_so_once(on_device):
+def test_compile_runs_a_training_model_as_it_is_and_says_so_once(on_device):
     layer, x = nn.Linear(3, 2).cuda(), rand(4, 3).cuda()
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")

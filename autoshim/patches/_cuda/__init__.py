@@ -19,6 +19,7 @@ from autoshim.patches._cuda import (
     random_state,
     streams,
     tensor_types,
+    tracing,
     unsupported,
 )
 from autoshim.patches._cuda.alias import Alias
@@ -37,6 +38,7 @@ _PARTS = (
     parallel,
     library_kernels,
     libraries,
+    tracing,
     unsupported,
 )
 

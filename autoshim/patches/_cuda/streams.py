@@ -56,9 +56,15 @@ def install(alias: Alias) -> None:
     def the_stream(device: Any = None) -> Any:
         return Stream(device)
 
+    class StreamContext:
+        """A class, since Dynamo asks whether each value is an instance of it."""
+
+        def __new__(cls, stream: Any) -> Any:
+            return alias.module.stream(stream)
+
     alias.replace(torch.cuda, "Stream", Stream)
     alias.replace(torch.cuda, "Event", Event)
-    alias.replace(torch.cuda, "StreamContext", alias.module.stream)
+    alias.replace(torch.cuda, "StreamContext", StreamContext)
     alias.patch(torch, "Stream", generic_stream)
     alias.patch(torch, "Event", generic_event)
     for name in ("current_stream", "default_stream"):

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
 
-from autoshim._torch import callers, cuda
+from autoshim._torch import cuda
 from autoshim.errors import AutoshimError
 from autoshim.patches._cuda.alias import Alias
 
@@ -23,23 +21,6 @@ def install(alias: Alias) -> None:
 
     def refusing(owner: Any, name: str, what: str) -> None:
         alias.patch(owner, name, functools.partial(refuse, what))
-
-    @functools.cache
-    def say_uncompiled() -> None:
-        message = f"autoshim: torch.compile makes no code for {alias.backend}, so models run uncompiled."
-        warnings.warn(message, stacklevel=1)
-
-    def uncompiled(model: Any = None, **options: Any) -> Any:
-        say_uncompiled()
-        if model is None:
-            return uncompiled
-        # A module gets PyTorch's own wrapper, since programs count on its `_orig_mod`, in checkpoints too.
-        return torch.compiler.disable(model) if isinstance(model, nn.Module) else model
-
-    def compile_(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        # PyTorch's own `cond` and `flex_attention` need the tracing, and ask for no code.
-        is_needed = kwargs.get("backend", "inductor") != "inductor" and not callers.is_program()
-        return (wrapped if is_needed else uncompiled)(*args, **kwargs)
 
     def build(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
@@ -62,7 +43,6 @@ def install(alias: Alias) -> None:
     alias.patch(
         torch.cuda, "make_graphed_callables", lambda _, __, args, kwargs: args[0] if args else kwargs["callables"]
     )
-    alias.patch(torch, "compile", compile_)
     alias.installation.after_import("torch.utils.cpp_extension", watch_extensions)
     alias.installation.after_import(
         "triton.runtime.jit", lambda jit: refusing(jit.JITFunction, "run", "A Triton kernel")

@@ -1,0 +1,152 @@
+"""Dynamo, the tracer of `torch.compile`. Nothing here imports it before the program does, which takes seconds."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
+
+from autoshim._torch.lookup import private
+
+#: Each is an owner and the name of its function.
+DESCRIBER = private("torch._subclasses.meta_utils:MetaTensorDescriber"), "describe_tensor"
+
+_IS_BEFORE_2_5 = torch.__version__ < "2.5"
+# Floats stay numbers, and not CPU tensors. Parameters become inputs, so that a replaced one is seen: from torch 2.5 on
+# they always do.
+_SETTINGS = {"specialize_float": True} | ({"inline_inbuilt_nn_modules": True} if _IS_BEFORE_2_5 else {})
+_LINKS_TO_THE_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+has_storage = torch._C._has_storage
+
+
+def has_history(tensor: Tensor) -> bool:
+    """Whether autograd has recorded the op that made a tensor. A view that is made under `no_grad` has no history."""
+    return tensor.grad_fn is not None
+
+
+def geometry(tensor: Tensor) -> tuple[Any, ...]:
+    """A fake tensor's sizes, strides and offset."""
+    is_dense = tensor.layout == torch.strided
+    return (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if is_dense else tensor.shape
+
+
+def is_symbolic(number: Any) -> bool:
+    """False also for a symbol that tracing has since fixed to one value."""
+    return isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(number.node.expr.free_symbols)
+
+
+def frame_converter(dynamo: Any) -> tuple[type, str]:
+    """The method that traces one frame and calls the backend."""
+    return dynamo.convert_frame.ConvertFrameAssert, "__call__"
+
+
+def backend_of(converter: Any) -> Any:
+    """The backend that a frame converter calls, without Dynamo's wrappers."""
+    while inner := next(filter(None, (getattr(converter, name, None) for name in _LINKS_TO_THE_BACKEND)), None):
+        converter = inner
+    return converter
+
+
+def settings(dynamo: Any) -> Any:
+    """A context with the settings that autoshim traces with."""
+    return dynamo.config.patch(_SETTINGS)
+
+
+def skipping_the_frame(dynamo: Any, error: Exception) -> Exception:
+    """The error on which Dynamo runs a frame as it is, and says nothing."""
+    skip = dynamo.exc.Unsupported(str(error))
+    skip.logged = True
+    return skip
+
+
+@functools.cache  # Dynamo takes no name twice, and gives none back.
+def register_backend(dynamo: Any, name: str, backend: Callable[..., Any]) -> None:
+    dynamo.register_backend(backend, name)
+
+
+def tensor_attribute(dynamo: Any, name: str) -> tuple[type, str]:
+    """The method that gives the traced program a tensor's attribute."""
+    return dynamo.variables.tensor.TensorVariable, f"method_attr_{name}"
+
+
+def constant(dynamo: Any, value: Any) -> Any:
+    return dynamo.variables.ConstantVariable.create(value)
+
+
+def traced_module(translator: Any) -> str:
+    """The name of the module whose code is being traced."""
+    return str(translator.output.current_tx.f_globals.get("__name__"))
+
+
+def inductor(mode: str | None, options: Any, dynamic: bool | None) -> Callable[..., Any]:
+    """PyTorch's default backend."""
+    return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+
+
+def example_of(node: Node, default: Any = None) -> Any:
+    """What a node gave when it was traced, with fake tensors and symbolic sizes."""
+    return node.meta.get("example_value", default)
+
+
+@contextlib.contextmanager
+def tracing_the_composite(overload: Any, key: str) -> Iterator[None]:
+    """Put an op's composite kernel at a key of the Python dispatcher, which is on only while Dynamo traces."""
+    at = torch._C._parse_dispatch_key(key)
+    overload.py_kernels[at] = overload.decompose
+    overload._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        del overload.py_kernels[at]
+        overload._dispatch_cache.clear()
+
+
+def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:
+    """Have Dynamo take a subclass for a plain tensor, and leave its `__torch_function__` to the graph's calls."""
+    builder, variables = dynamo.variables.builder.VariableBuilder, dynamo.variables
+
+    def wrap(self: Any, tensor: Tensor) -> Any:
+        listed = {"traceable_tensor_subclasses": {kind}} if _IS_BEFORE_2_5 else {}
+        with dynamo.config.patch(listed):
+            variable = builder.wrap_tensor(self, tensor)
+        if isinstance(variable, variables.TensorVariable):
+            variable.__class__ = variables.TensorVariable
+            variable.class_type = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor
+        return variable
+
+    builder._type_dispatch()[kind] = wrap
+
+
+def described_without_storage(describe: Callable[..., Any], describer: Any, tensor: Tensor, **options: Any) -> Any:
+    """Describe a tensor that has no real storage, by way of a meta tensor with its layout and its aliases."""
+    storage = tensor.untyped_storage()
+    storages = vars(describer).setdefault("_meta_storages", {})
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):
+        twin = torch.empty(0, dtype=tensor.dtype, device="meta")
+        if storage.data_ptr() not in storages or not storage.data_ptr():
+            storages[storage.data_ptr()] = torch.UntypedStorage(storage.nbytes(), device="meta")
+        twin.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+        vars(twin).update({name: value for name, value in vars(tensor).items() if name.startswith("_dynamo")})
+        return dataclasses.replace(
+            describe(twin, **options),
+            id=describer.get_tensor_id(tensor),
+            device=tensor.device,
+            requires_grad=tensor.requires_grad,
+            is_leaf=tensor.is_leaf,
+            is_parameter=isinstance(tensor, torch.nn.Parameter),
+            is_conj=tensor.is_conj(),
+            is_neg=tensor.is_neg(),
+        )

@@ -1,0 +1,155 @@
+"""The `torch.compile` backend "autoshim", which is the default for a served device.
+
+Dynamo traces the program, and `graph` runs each of its graphs by recording and replaying the launches.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from autoshim._torch import callers, dispatch, dynamo, subclass
+from autoshim.compiler import graph
+from autoshim.recording.replayer import Replayer
+from autoshim.routing.installation import Installation
+from autoshim.tensor.shim import ShimTensor
+
+NAME = "autoshim"
+
+_AUTOGRAD = "autograd is recording. Only calls under torch.no_grad() or torch.inference_mode() are compiled"
+_WATCHED = "verify, `autoshim debug` or the policy has turned replays off"
+
+
+@dataclass
+class Compiling:
+    """What one `enable()` has set up."""
+
+    installation: Installation
+    said: set[str]
+    #: Whether CUDA's names stand for the device. Other backends would then generate code for a real CUDA device.
+    is_as_cuda: bool = False
+
+
+#: Empty while the shim is off. A compiled function outlives the `enable()` under which it was made.
+current: list[Compiling] = []
+
+
+def install(installation: Installation) -> None:
+    device_type = installation.backend.device_type
+    current.append(Compiling(installation, set()))
+    installation.undo.callback(current.clear)
+
+    def describe(wrapped: Any, describer: Any, args: Any, kwargs: Any) -> Any:
+        tensor = args[0]
+        if tensor.device.type != device_type or tensor.layout != torch.strided or not _lacks_a_storage(tensor):
+            return wrapped(*args, **kwargs)
+        return dynamo.described_without_storage(wrapped, describer, tensor, **kwargs)
+
+    def set_up(module: Any) -> None:
+        dynamo.register_backend(module, NAME, Backend())
+        dynamo.trace_as_tensor(module, ShimTensor)
+        table = installation.table
+        # The backend's own kernel for a composite, such as DirectML's `reshape`, would be given fake tensors.
+        for op in table.own:
+            if table.is_above_autograd(op) and table.composite(op) == dispatch.IMPLICIT:
+                installation.undo.enter_context(dynamo.tracing_the_composite(op.overload, f"Autograd{table.key}"))
+        installation.patch(*dynamo.frame_converter(module), functools.partial(_convert_frame, module))
+
+    installation.patch(torch, "compile", _compile)
+    installation.patch(*dynamo.DESCRIBER, describe)
+    installation.after_import(dispatch.COMPILER, set_up)
+
+
+def _lacks_a_storage(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShimTensor) or (type(tensor) in (Tensor, nn.Parameter) and not dynamo.has_storage(tensor))
+
+
+@dataclass(unsafe_hash=True)  # Dynamo sets attributes on it.
+class Backend:
+    """Dynamo's backend. A graph with no tensor on the device goes to Inductor, if it has that one's settings."""
+
+    inductor: tuple[Any, ...] | None = field(default=None, hash=False)
+    __name__ = NAME
+
+    def __call__(self, module: GraphModule, example_inputs: list[Any], **_: Any) -> Callable[..., Any]:
+        values = subclass.nested_tensors([dynamo.example_of(node) for node in module.graph.nodes])
+        backend = current[0].installation.backend if current else None
+        if backend is None or all(tensor.device.type != backend.device_type for tensor in values):
+            return module.forward if self.inductor is None else dynamo.inductor(*self.inductor)(module, example_inputs)
+        if graph.records_gradients(module):
+            _say_uncompiled(_AUTOGRAD)
+            return module.forward
+        backend.fuse(module)
+        return graph.Graph(module, backend.device_type, _replayer).run
+
+
+def _replayer() -> Replayer | None:
+    return current[0].installation.replayer if current else None
+
+
+def _compile(compile_: Callable[..., Any], _: None, args: Any, options: dict[str, Any]) -> Any:
+    """`torch.compile`. Any graph break is allowed, since a program that cannot be traced must still run."""
+    options = dict(options)
+    model, backend = args[0] if args else options.pop("model", None), options.get("backend", "inductor")
+    # PyTorch's own `cond` and `flex_attention` name a backend that generates no code, and need their whole graph.
+    is_ours = backend in ("inductor", NAME) or (current[0].is_as_cuda and callers.is_program())
+    if not is_ours or options.get("disable"):
+        return compile_(model, **options)
+    if model is None:
+        return functools.partial(torch.compile, **options | ({"backend": NAME} if current[0].is_as_cuda else {}))
+    mode, inductors, dynamic = options.pop("mode", None), options.pop("options", None), options.get("dynamic")
+    uses_inductor = backend == "inductor" and not current[0].is_as_cuda
+    ours = Backend((mode, inductors, dynamic) if uses_inductor else None)
+    compiled = compile_(model, **options | {"backend": ours, "fullgraph": False})
+    if isinstance(compiled, nn.Module):
+        compiled.forward = _unless_pointless(compiled.forward, model, model)
+    elif compiled is not model:
+        compiled = _unless_pointless(compiled, model, getattr(model, "__self__", None))
+    return compiled
+
+
+def _unless_pointless(compiled: Callable[..., Any], original: Callable[..., Any], owner: Any) -> Callable[..., Any]:
+    """Skip Dynamo for a call that would not be replayed anyway."""
+
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        replayer = _replayer()
+        if current and (replayer is None or torch.is_grad_enabled()):
+            modules = (each for each in (owner, *args) if isinstance(each, nn.Module))
+            tensors = subclass.nested_tensors((args, kwargs, [[*module.parameters()] for module in modules]))
+            ours = [each for each in tensors if each.device.type == current[0].installation.backend.device_type]
+            if (replayer is None and (ours or not tensors)) or any(each.requires_grad for each in ours):
+                _say_uncompiled(_WATCHED if replayer is None else _AUTOGRAD)
+                return original(*args, **kwargs)
+        return (compiled if current else original)(*args, **kwargs)
+
+    return call
+
+
+def _convert_frame(module: Any, convert: Callable[..., Any], converter: Any, args: Any, kwargs: Any) -> Any:
+    if not isinstance(dynamo.backend_of(converter), Backend):
+        return convert(*args, **kwargs)
+    try:
+        with dynamo.settings(module):
+            return convert(*args, **kwargs)
+    except Exception as error:
+        code = args[0].f_code
+        if code.co_flags & inspect.CO_GENERATOR:  # Dynamo never starts in one.
+            raise
+        summary = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        _say_uncompiled("tracing failed", f" in `{code.co_name}`: {summary[:200].rstrip('.')}")
+        raise dynamo.skipping_the_frame(module, error) from error
+
+
+def _say_uncompiled(reason: str, details: str = "") -> None:
+    if current and reason not in current[0].said:
+        current[0].said.add(reason)
+        warnings.warn(f"autoshim: torch.compile leaves code uncompiled, since {reason}{details}.", stacklevel=1)

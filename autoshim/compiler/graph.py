@@ -1,0 +1,201 @@
+"""Running one of Dynamo's graphs: as stretches of nodes that are recorded and replayed, and ordinary calls between.
+
+A stretch ends where shapes start or stop being symbolic, so that a growing cache leaves the others' recordings valid.
+Stretches with the same nodes, as in each layer of a model, share their recordings.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from autoshim._torch import door, dynamo, subclass
+from autoshim._torch.dispatch import Kernel
+from autoshim.ops.call import needs_grad, tensors_in
+from autoshim.recording.replayer import RECORDED_CALL, Replayer
+from autoshim.routing.plan import PlanCache
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# A function of another package is in the graph by `allow_in_graph`, and may do more than call ops.
+_PACKAGES = ("torch", "_operator", "builtins", "math", "autoshim")
+_FEWEST_FIXED_NODES = 8  # Fewer than this, between nodes with symbolic shapes, are not worth a stretch of their own.
+_UNKNOWN = object()
+
+
+class Kind(enum.Enum):
+    FIXED = enum.auto()  #: Its shapes never change.
+    SYMBOLIC = enum.auto()
+    ORDINARY = enum.auto()  #: It is not recorded: it uses the CPU, or changes a mode such as autocast.
+
+
+class Part(NamedTuple):
+    run: Callable[..., Sequence[Any]]
+    inputs: list[Node]
+    outputs: list[Node]
+    dead: list[Node]  #: No later part needs these.
+
+
+class Graph:
+    def __init__(self, module: GraphModule, device_type: str, replayer: Callable[[], Replayer | None]) -> None:
+        nodes = list(module.graph.nodes)
+        self._inputs = [node for node in nodes if node.op == "placeholder"]
+        self._output = nodes[-1]
+        kinds = {node: _kind(node, device_type) for node in nodes[:-1] if node.op != "placeholder"}
+        self._parts = _parts(_smoothed(kinds), self._output.all_input_nodes, replayer)
+
+    def run(self, *args: Any) -> Any:
+        values = _run(self._parts, dict(zip(self._inputs, args, strict=True)))
+        return map_arg(self._output.args[0], values.__getitem__)
+
+
+class Stretch:
+    """Consecutive nodes, as a function from the values that they use to those that are used later."""
+
+    def __init__(self, part: Part, nodes: list[Node], kind: Kind, replayer: Callable[[], Replayer | None]) -> None:
+        self.uses = 0  #: How often the graph has these nodes.
+        self._inputs, self._outputs = part.inputs, part.outputs
+        self._nodes, self._kind, self._replayer = nodes, kind, replayer
+        last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
+        self._dead: dict[Node, list[Node]] = {node: [] for node in nodes}
+        for used in last_use.keys() - part.outputs:
+            self._dead[last_use[used]].append(used)
+        self._kernel: Kernel | None = None
+        self._parts: list[Part] | None = None  # Its pieces, once some of its nodes have refused to be recorded.
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        if self._parts is not None:
+            values = _run(self._parts, dict(zip(self._inputs, args, strict=True)))
+            return [values[node] for node in self._outputs]
+        replayer = self._replayer()
+        if replayer is None or self._kind == Kind.ORDINARY:
+            return self._node_by_node(*args)
+        if (kernel := self._kernel) is None:
+            kernel = self._kernel = PlanCache().kernel(self._plan)
+            replayer.holders.add(self)
+        return kernel(*args)
+
+    def forget(self) -> None:
+        """Drop the recordings, and with them their buffers."""
+        self._kernel = None
+
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
+        replayer, tensors, is_fixed = self._replayer(), tensors_in(args), self._kind == Kind.FIXED
+        if replayer is None or not all(map(replayer.takes, tensors)) or needs_grad(tensors):
+            return self._node_by_node
+        # The first call makes the ops' plans. Symbolic shapes may not come again, unless in the next layers.
+        at_call = 2 if is_fixed or self.uses > RECORDED_CALL else RECORDED_CALL
+        return replayer.recorded(self._node_by_node, at_call=at_call, reuses_buffers=is_fixed)
+
+    def _node_by_node(self, *args: Any) -> Sequence[Any]:
+        values, recorder = dict(zip(self._inputs, args, strict=True)), door.this_thread.recorder
+        refusals, kinds = recorder.refusals if recorder else (), {}
+        for node in self._nodes:
+            before = len(refusals)
+            values[node] = _call(node, values)
+            kinds[node] = self._kind if len(refusals) == before else Kind.ORDINARY
+            for dead in self._dead[node]:
+                del values[dead]
+        if refusals:
+            self._parts = _parts(kinds, self._outputs, self._replayer)
+            self.forget()
+        return [values[node] for node in self._outputs]
+
+
+def _call(node: Node, values: dict[Node, Any]) -> Any:
+    target: Any = node.target
+    args, kwargs = _filled(node.args, values), {name: _filled(each, values) for name, each in node.kwargs.items()}
+    if node.op == "call_function":
+        return target(*args, **kwargs)
+    if node.op == "call_method":
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    attribute = operator.attrgetter(target)(node.meta["owner"])
+    return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+
+
+def _filled(argument: Any, values: dict[Node, Any]) -> Any:
+    """An argument with each node's value in its place."""
+    if type(argument) is Node:
+        return values[argument]
+    if isinstance(argument, list):
+        return [_filled(each, values) for each in argument]
+    if type(argument) is tuple:
+        return tuple([_filled(each, values) for each in argument])
+    return map_arg(argument, values.__getitem__) if isinstance(argument, slice | dict | tuple) else argument
+
+
+def _run(parts: list[Part], values: dict[Node, Any]) -> dict[Node, Any]:
+    for run, inputs, outputs, dead in parts:
+        values.update(zip(outputs, run(*map(values.__getitem__, inputs)), strict=True))
+        for node in dead:
+            del values[node]
+    return values
+
+
+def _parts(kinds: dict[Node, Kind], results: list[Node], replayer: Callable[[], Replayer | None]) -> list[Part]:
+    """Cut nodes into stretches of one kind."""
+    stretches: dict[Hashable, Stretch] = {}
+    parts, needed = [], set(results)
+    for kind, nodes in reversed(list(_runs(kinds))):
+        inside = set(nodes)
+        inputs = list(dict.fromkeys(used for node in nodes for used in node.all_input_nodes if used not in inside))
+        outputs = [node for node in nodes if node in needed]
+        part = Part(tuple, inputs, outputs, [node for node in inputs if node not in needed])
+        key = kind, _signature(part, nodes)
+        stretch = stretches[key] = stretches.get(key) or Stretch(part, nodes, kind, replayer)
+        stretch.uses += 1
+        parts.append(part._replace(run=stretch))
+        needed.update(inputs)
+    return parts[::-1]
+
+
+def _runs(kinds: dict[Node, Kind]) -> Iterator[tuple[Kind, list[Node]]]:
+    return ((kind, list(nodes)) for kind, nodes in itertools.groupby(kinds, kinds.__getitem__))
+
+
+def _signature(part: Part, nodes: list[Node]) -> Hashable:
+    """Equal for two stretches that differ only in their nodes' names."""
+    places = {node: f"%{place}" for place, node in enumerate((*part.inputs, *nodes))}
+    calls = ((node.op, node.target, repr(map_arg((node.args, node.kwargs), places.__getitem__))) for node in nodes)
+    return *calls, *map(places.__getitem__, part.outputs)
+
+
+def _smoothed(kinds: dict[Node, Kind]) -> dict[Node, Kind]:
+    runs = list(_runs(kinds))
+    for (before, _), (kind, nodes), (after, _) in zip(runs, runs[1:], runs[2:], strict=False):
+        if kind == Kind.FIXED and before == after == Kind.SYMBOLIC and len(nodes) < _FEWEST_FIXED_NODES:
+            kinds.update(dict.fromkeys(nodes, Kind.SYMBOLIC))
+    return kinds
+
+
+def _kind(node: Node, device_type: str) -> Kind:
+    if node.op not in ("call_function", "call_method"):
+        node.meta["owner"] = node.graph.owning_module
+        return Kind.ORDINARY
+    package = str(getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    made = subclass.leaves(dynamo.example_of(node, () if node.target is operator.setitem else _UNKNOWN))
+    given = subclass.leaves([dynamo.example_of(each, _UNKNOWN) for each in node.all_input_nodes])
+    tensors, others = tensors_in(made + given), [each for each in made + given if not isinstance(each, Tensor)]
+    if package not in _PACKAGES or any(tensor.device.type != device_type for tensor in tensors):
+        return Kind.ORDINARY
+    if not all(each is None or isinstance(each, (int, float, *_SYMBOLIC)) for each in others):
+        return Kind.ORDINARY
+    if not any(each is not None for each in made) and node.target is not operator.setitem:
+        return Kind.ORDINARY  # It is there for its effect.
+    if node.target == "requires_grad_" or node.kwargs.get("requires_grad"):
+        return Kind.ORDINARY
+    numbers = (*others, *(number for tensor in tensors for number in dynamo.geometry(tensor)))
+    return Kind.SYMBOLIC if any(map(dynamo.is_symbolic, numbers)) else Kind.FIXED
+
+
+def records_gradients(module: GraphModule) -> bool:
+    """Whether autograd records any of a graph's calls."""
+    calls = (node for node in module.graph.nodes if node.op.startswith("call"))
+    tensors = subclass.nested_tensors([dynamo.example_of(node) for node in calls])
+    return any(tensor.requires_grad and dynamo.has_history(tensor) for tensor in tensors)

@@ -1,0 +1,97 @@
+"""Compiled modules and models give the CPU's results when they are replayed. It takes minutes: `make compile-sweep`."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import zoo
+from harm import test_modules
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from autoshim.recording import replayer
+
+INFERENCE = """
+    hf_gpt2_generate hf_llama_generate hf_llama_bf16 hf_whisper_generate diffusers_unet_sampling diffusers_freeu
+    diffusers_vae nn_transformer_encoder
+""".split()  # noqa: SIM905
+
+
+@pytest.fixture(autouse=True)
+def replays(enable, monkeypatch):
+    """Enables the shim, and lists the replays of graphs."""
+    enable()
+    torch.compiler.reset()
+    ran, call = [], replayer.Replay.__call__
+    monkeypatch.setattr(replayer, "RECORDED_CALL", 10**9)  # No single op's plan.
+    monkeypatch.setattr(replayer.Replay, "__call__", lambda self, *args: (ran.append(self), call(self, *args))[1])
+    return ran
+
+
+def test_pytorchs_modules(device, replays):
+    def third_call(module, args, kwargs):
+        """The first two have other values, which shows any that a recording has frozen."""
+        torch.compiler.reset()
+        is_on_the_cpu = all(each.is_cpu for each in test_modules.tensors((args, [*module.parameters()])))
+        function = module if is_on_the_cpu else torch.compile(module)
+        with torch.no_grad():
+            for scale in (0.8, 0.9, 1.0):
+                inputs = tree_map_only(torch.Tensor, lambda x: x * scale if x.is_floating_point() else x, args)  # noqa: B023
+                result = function(*inputs, **kwargs)
+        return result
+
+    failures, unreplayed, picked = [], [], test_modules.chosen("compiled")
+    for name, sample in picked:
+        replays.clear()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                want = test_modules.outcome(third_call, sample, "cpu")
+            except (RuntimeError, ValueError):  # The scaled values are not valid for it.
+                continue
+            try:
+                got = test_modules.outcome(third_call, sample, device)
+                torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4, equal_nan=True)
+            except Exception as error:
+                failures.append(f"{name}: {' '.join(repr(error).split())[:300]}")
+        unreplayed += [name] * (not replays)
+    print(f"{len(picked)} samples, {len(failures)} wrong. Not replayed: {unreplayed}")
+    assert not failures, "\n".join(failures)
+    assert len(unreplayed) < len(picked) / 3
+
+
+@pytest.mark.parametrize("name", INFERENCE)
+def test_the_zoos_inference(name, device, replays, monkeypatch):
+    if name.startswith("diffusers"):
+        pytest.importorskip("diffusers")
+    work, move = getattr(zoo, f"work_{name}"), nn.Module.to
+    want = work(torch.device("cpu"))
+
+    def move_and_compile(model, *args, **kwargs):
+        move(model, *args, **kwargs)
+        parts = [model.encoder, model.decoder] if hasattr(model, "decode") else [model]
+        for part in parts if args == (device,) else ():
+            part.forward = torch.compile(part.forward)
+        return model
+
+    monkeypatch.setattr(nn.Module, "to", move_and_compile)
+    for _ in range(3):
+        assert zoo.mismatch(f"work_{name}", work(device), want) is None
+    assert replays
+
+
+def test_a_pretrained_model_writes_the_cpus_text_with_a_static_cache(device, replays):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer, reference = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name).float()
+
+    def text(model):
+        prompt = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=8, cache_implementation="static")[0])
+
+    model = copy.deepcopy(reference).to(device)
+    model.forward = torch.compile(model.forward)
+    assert text(model) == text(reference)
+    assert replays

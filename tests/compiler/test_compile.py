@@ -1,0 +1,282 @@
+"""`torch.compile` on the device. A graph's second call is recorded, and the third is replayed."""
+
+import copy
+import gc
+import threading
+import warnings
+import weakref
+
+import pytest
+import torch
+from support import rand
+from torch import nn
+from torch.nn import functional as F
+
+import autoshim
+from autoshim.recording import replayer
+
+
+@pytest.fixture(autouse=True)
+def replays(enable, monkeypatch):
+    """Enables the shim, and lists the programs of the graphs' replays as they run."""
+    enable()
+    torch.compiler.reset()
+    ran, call = [], replayer.Replay.__call__
+
+    def noting(self, *args):
+        result = call(self, *args)
+        if result is not replayer.DECLINED:
+            ran.append(self.program)
+        return result
+
+    monkeypatch.setattr(replayer, "RECORDED_CALL", 10**9)  # No single op's plan.
+    monkeypatch.setattr(replayer.Replay, "__call__", noting)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "autoshim")
+        yield ran
+
+
+def net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU(), nn.Linear(8, 4)).eval()
+
+
+def assert_compiles(function, device, *shapes, calls=4, **tolerances):
+    """Each call has new values. The results are compared last, so a later call must not have overwritten them."""
+    compiled = torch.compile(copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function)
+    got, want = [], []
+    for call in range(calls):
+        inputs = [rand(*shape, seed=10 * call + i) for i, shape in enumerate(shapes)]
+        moved = [each.to(device) for each in inputs]
+        got.append((compiled(*moved), moved))
+        want.append((function(*inputs), inputs))
+    torch.testing.assert_close(got, want, check_device=False, **tolerances)
+
+
+def said(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(each.message) for each in caught if "autoshim: torch.compile" in str(each.message)]
+
+
+def test_a_model_is_replayed_whole_from_its_third_call(device, replays):
+    assert_compiles(net(), device, (3, 8))
+    assert len(replays) == 2
+
+
+def test_temporaries_share_buffers_by_liveness(device, replays):
+    def chain(x):
+        for _ in range(6):
+            x = x * x + x
+        return x
+
+    assert_compiles(lambda x: chain(x / 8), device, (3, 8))
+    if device.type != "vulkan":  # Its kernels allocate their own results.
+        buffers = replays[-1].buffers
+        assert len(buffers) >= 12 and len(set(buffers.values())) == 3
+
+
+def test_empty_cache_frees_the_buffers(device, replays):
+    compiled, x = torch.compile(net().to(device)), rand(3, 8).to(device)
+    want = [compiled(x).cpu() for _ in range(3)][-1]
+    program = weakref.ref(replays.pop())
+    getattr(torch, device.type).empty_cache()
+    gc.collect()
+    assert program() is None and all(torch.equal(compiled(x).cpu(), want) for _ in range(3)) and replays
+
+
+def slices_and_writes(x, y):
+    z = x * 2
+    right = z[:, 4:]
+    z.add_(y)
+    x[1] = y
+    return right + 1, z, x.t(), torch.cat([right, x[:, :2]], 1)
+
+
+def reads_and_falls_back(x, y):
+    z = (x + y).relu()
+    return torch.special.zeta(z + 2, y.abs() + 1) * 2, z[z > 0.5] + z.sum().item()
+
+
+def changes_modes(x, y):
+    with torch.autocast(x.device.type, enabled=False), torch.enable_grad():
+        z = x @ y
+    return z.sin() + torch.tensor(2.0)
+
+
+@pytest.mark.parametrize("function", [slices_and_writes, reads_and_falls_back, changes_modes])
+def test_what_cannot_be_recorded_runs_between_the_replays(function, device, replays):
+    assert_compiles(function, device, (3, 8), (8,), calls=6)
+    assert replays
+
+
+def test_a_growing_cache_keeps_the_replays_of_the_fixed_shapes(device, replays):
+    def step(x, cache):
+        for _ in range(4):
+            x = x * 0.5 + 0.25
+        cache = torch.cat([cache, x])
+        return F.scaled_dot_product_attention(x[None], cache[None], cache[None])[0], cache
+
+    compiled, cache = torch.compile(step), rand(2, 8)
+    moved = cache.to(device)
+    for seed in range(6):
+        x = rand(1, 8, seed=seed)
+        (got, moved), (want, cache) = compiled(x.to(device), moved), step(x, cache)
+        torch.testing.assert_close(got.cpu(), want)
+    assert len(replays) == 3 * len(set(replays)) > 0
+
+
+def test_changed_and_replaced_weights_are_seen(device, replays):
+    reference, x = net(), rand(3, 8)
+    model = copy.deepcopy(reference).to(device)
+    compiled = torch.compile(model)
+    changes = [lambda layer: None] * 3 + [
+        lambda layer: layer.weight.mul_(2),
+        lambda layer: setattr(layer.weight, "data", layer.weight + 1),
+        lambda layer: setattr(layer, "weight", nn.Parameter(-layer.weight)),
+    ]
+    for change in changes:
+        change(model[3]), change(reference[3])
+        torch.testing.assert_close(compiled(x.to(device)).cpu(), reference(x))
+    assert len(replays) == 4
+
+
+def test_aliased_inputs_and_views_of_a_written_input(device):
+    def function(a, b):
+        a.mul_(2)
+        return a + b
+
+    def program(function, base):
+        tail = base[1:]
+        results = [function(base.clone(), base.clone()) for _ in range(3)]
+        return results, function(base, base.view(4, 4)), function(base, base.t()), function(base, base), tail + 0, base
+
+    got = program(torch.compile(function), rand(4, 4).to(device))
+    torch.testing.assert_close(got, program(function, rand(4, 4)), check_device=False)
+
+
+def test_a_replayed_write_counts_as_a_new_version(device, replays):
+    double, x = torch.compile(lambda x: x.mul_(2).sum()), rand(3).to(device)
+    for _ in range(3):
+        with torch.enable_grad():
+            loss = (torch.ones_like(x).requires_grad_() * x).sum()
+        double(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+    assert replays
+
+
+@pytest.mark.directml
+def test_two_threads(device):
+    reference = net()
+    compiled, results = torch.compile(copy.deepcopy(reference).to(device)), {}
+
+    @torch.no_grad()
+    def work(first):
+        for seed in range(first, first + 30):
+            results[seed] = compiled(rand(3, 8, seed=seed).to(device))
+
+    work(0)
+    threads = [threading.Thread(target=work, args=(first,)) for first in (30, 60)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    for seed in range(90):
+        torch.testing.assert_close(results[seed].cpu(), reference(rand(3, 8, seed=seed)))
+
+
+def test_the_policy_strict_and_the_report_apply_as_without_compiling(enable, device, replays):
+    def function(x):
+        return (x.lerp(x * 2, 0.25) + 1).cumsum(0)
+
+    def rows(function):
+        with autoshim.profile() as profile:
+            function(x)
+        return sorted((row.op, row.route, row.calls) for row in profile.report.rows)
+
+    compiled, x = torch.compile(function), rand(4).to(device)
+    on_cpu = 'rule = [{ op = "cumsum", route = "cpu" }]'
+    for policy, row in (('rule = [{ op = "lerp", route = "rewrite" }]', "rewrite"), (on_cpu, "cpu")):
+        enable(policy)
+        replays.clear()
+        assert [rows(compiled) for _ in range(5)] == [rows(function)] * 5
+        assert replays and row in [route for _, route, _ in rows(compiled)]
+    enable(on_cpu, strict=True)
+    with pytest.raises(autoshim.StrictError):
+        compiled(x)
+
+
+def test_random_draws_are_those_of_the_uncompiled_program(device, replays):
+    def function(x):
+        return F.dropout(x * 2, 0.5) + torch.rand_like(x)
+
+    def draws(function):
+        torch.manual_seed(3)
+        return [function(x).cpu() for _ in range(5)]
+
+    x = rand(16).to(device)
+    got, want = draws(torch.compile(function)), draws(function)
+    assert replays and not torch.equal(got[3], got[4])
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_an_index_out_of_range_is_still_reported(device, replays):
+    look_up, table = torch.compile(lambda index, table: F.embedding(index, table) * 2), rand(4, 2).to(device)
+    for _ in range(3):
+        look_up(torch.tensor([3]).to(device), table).cpu()
+    with pytest.raises(IndexError):
+        look_up(torch.tensor([4]).to(device), table).cpu()
+    assert len(replays) == 2
+
+
+@pytest.mark.directml
+def test_stand_ins_are_traced(device, replays):
+    model, x = net().bfloat16().to(device), rand(3, 8).bfloat16().to(device)
+    compiled = torch.compile(model)
+    assert all(torch.equal(compiled(x).cpu(), model(x).cpu()) for _ in range(3))
+    assert len(replays) == 1
+
+
+@pytest.mark.parametrize("is_module", [True, False])
+def test_training_runs_uncompiled_and_is_told_once(is_module, device, replays):
+    reference, x = net(), rand(3, 8)
+    model = copy.deepcopy(reference).to(device)
+    compiled = torch.compile(model if is_module else lambda x: model(x))
+    with torch.enable_grad():
+        (message,) = said(lambda: [compiled(x.to(device)).square().sum().backward() for _ in range(3)])
+        (3 * reference(x).square().sum()).backward()
+    assert "autograd is recording" in message and not replays
+    torch.testing.assert_close(model[0].weight.grad.cpu(), reference[0].weight.grad)
+    for _ in range(3):
+        compiled(x.to(device))
+    assert replays
+
+
+def test_a_program_that_cannot_be_traced_runs_and_is_told_once(device):
+    @torch.compiler.allow_in_graph
+    def needs_values(x):
+        assert type(x) is torch.Tensor
+        return x * 2
+
+    (message,) = said(lambda: assert_compiles(lambda x: needs_values(x) + 1, device, (3,)))
+    assert "tracing failed" in message
+
+
+def test_verify_checks_the_uncompiled_program(enable, device, replays):
+    enable(verify=True)
+    (message,) = said(lambda: assert_compiles(net(), device, (3, 8)))
+    assert "verify" in message and not replays
+
+
+def test_cudas_names_are_traced(enable, replays):
+    def function(x):
+        extra = torch.ones(8, device="cuda") + torch.arange(8, device=x.device) + x.new_zeros(8).cuda()
+        return x.to("cuda") + extra if x.is_cuda and x.device.type == "cuda" else x
+
+    enable(as_cuda=True)
+    compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True)
+    for seed in range(3):
+        got = compiled(rand(8, seed=seed).cuda())
+        assert got.is_cuda
+        torch.testing.assert_close(got.cpu(), rand(8, seed=seed) + 1 + torch.arange(8))
+    assert len(replays) == 1
