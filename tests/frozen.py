@@ -32,6 +32,8 @@ def test_a_frozen_program_is_shimmed(tmp_path):
         built = python(*command, cwd=work, env={"PYTHONPATH": os.fspath(site)}, timeout=1800)
         assert built.returncode == 0, built.stderr
         shutil.rmtree(site)
+        for name in ("libd3d12.so", "libdxcore.so"):  # The software device stands for the system's own Direct3D.
+            (work / "dist/app/_internal" / name).unlink(missing_ok=True)
         script(tmp_path, '[[rule]]\nop = "sin"\nroute = "cpu"', "autoshim.toml")
         done = python(executable=work / "dist/app/app", cwd=tmp_path, env={"PYTHONPATH": ""})
     finally:
