@@ -29,10 +29,12 @@ WINDOWS_CORE := tests/test_programs.py tests/backends/directml/test_views.py tes
 	$(wildcard tests/cli/test_run*.py) tests/cli/test_debug.py tests/cli/test_doctor.py \
 	tests/diagnosis/probe/test_command.py tests/diagnosis/test_worker.py tests/diagnosis/crash \
 	tests/patches/test_reversal.py tests/policy tests/test_files.py tests/test_install.py \
-	-k "not real_model and not each_program and not nccl"
+	-k "not real_model and not each_program"
 
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest --quiet --numprocesses=logical --maxprocesses=8 --dist=worksteal
+# Naming the files spares each worker the collection of the whole suite.
+WITHOUT_FLOAT64 = -m without_float64 $(shell grep -rl --include='test_*.py' without_float64 tests)
 
 export PYTHONPATH := $(CURDIR)
 export OMP_NUM_THREADS := 1
@@ -67,14 +69,14 @@ test-vulkan: vulkan-env
 
 test-directml: zoo-env current-env
 	$(DIRECTML) $(PYTEST)
-	SOFTDML_FP64=0 $(DIRECTML) $(PYTEST) -m without_float64
+	SOFTDML_FP64=0 $(DIRECTML) $(PYTEST) $(WITHOUT_FLOAT64)
 	$(HARSH) $(DIRECTML) $(PYTEST) $(addprefix tests/rewrites/test_,magnitudes.py exactness.py special_values.py integers.py)
 
 test-windows: windows-env
 	tests/softdml/setup-windows.sh --no-deps -r tests/programs/requirements.txt
 	tests/softdml/run-windows tests/softdml/verify.py
 	$(WINDOWS)
-	SOFTDML_FP64=0 $(WINDOWS) -m without_float64
+	SOFTDML_FP64=0 $(WINDOWS) $(WITHOUT_FLOAT64)
 
 test-windows-core: windows-env
 	$(WINDOWS) $(WINDOWS_CORE)

@@ -88,7 +88,7 @@ def _examine(worker: Worker, args: argparse.Namespace) -> set[str]:
         with contextlib.suppress(Crashed, WorkerError):
             worker.call(_import_numpy)
             return failed
-        return failed | {"NumPy"}  # torch imports it.
+        return failed | {"NumPy"}  # torch fails because NumPy does.
     ask("NumPy", "numpy")
     if not ask("Backend", "backend", args.device):
         ask("Policies", "all_policies", *policies)
@@ -96,7 +96,7 @@ def _examine(worker: Worker, args: argparse.Namespace) -> set[str]:
         ask("GPU", "gpu", args.device)
         ask("Bare", "smoke_test", args.device, None)
         ask("Shimmed", "smoke_test", args.device, *policies)
-    return failed - {"Bare"}  # Its failure is what the shim is for.
+    return failed - {"Bare"}  # The bare backend is allowed to fail.
 
 
 def _answer(question: str, *arguments: Any) -> tuple[bool, list[str]]:

@@ -42,7 +42,7 @@ def adapters(device: str | None) -> list[str]:
 
 
 def gpu(device: str | None) -> list[str]:
-    """Nothing to say, if the default adapter is a GPU."""
+    """Checks that the default adapter is a GPU, and then has no lines to show."""
     found = discovery.load(device)
     if not found.has_trait("gpu", found.device()):
         raise AutoshimError(f"{found.device()} is a CPU. Install the GPU's driver, or use the adapter that is a GPU.")
@@ -56,7 +56,7 @@ def policies(device: str | None, paths: list[str], builtin: bool) -> list[str]:
 
 
 def all_policies(paths: list[str], builtin: bool) -> list[str]:
-    """For want of a backend to choose by."""
+    """Every policy, for when no backend loads and so none can be selected."""
     return _listed(load(paths, builtin))
 
 
