@@ -17,7 +17,8 @@ from autoshim.errors import AutoshimError
 if TYPE_CHECKING:
     from contextlib import ExitStack
 
-#: What libraries are told: the lowest version that they accept, since a higher one has them use more that is missing.
+#: The version that libraries see. It is the lowest that they accept, since a higher one makes them use more that is
+#: missing.
 REPORTED_VERSION = "2.6.0"
 
 #: `version` is last. It switches off libraries' own guards, so everything that they guard against must be in place.

@@ -15,7 +15,10 @@ from autoshim.patcher import Patcher
 
 
 class Backporter(Patcher):
-    """Libraries import torch's functions by name, so a backport keeps working in a name that outlives its undoing."""
+    """A patcher for backports.
+
+    A backport must still work after it is undone, since libraries import functions by name.
+    """
 
     def extend(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         """Put `function` in place of `owner.name`. It gets the original as its first argument."""

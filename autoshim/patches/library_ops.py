@@ -30,7 +30,8 @@ from autoshim.routing.installation import Installation
 from autoshim.routing.routes import cpu, results
 from autoshim.tensor.shim import ShimTensor
 
-#: Where the device is presented as CUDA: from an op and its CPU route, makes the kernel that tries "cuda" first.
+#: Under `as_cuda`: a function that takes an op and its CPU route, and returns a kernel that tries the op's CUDA kernel
+#: first.
 cuda_kernels: dict[Installation, Callable[[Op, Kernel], Kernel]] = {}
 
 _RULE = Rule("cpu", "Its library has no kernel that can run on the device.", source="found in the dispatcher")
@@ -54,7 +55,10 @@ def install(installation: Installation) -> None:
         return wrapped(*args, **kwargs)
 
     def show_to_the_router(module: Any) -> None:
-        """The router reads the kernels of a library that has rules, and must not take these for the backend's."""
+        """Let the router read a library's own kernels.
+
+        It would mistake those that this patch adds for the backend's.
+        """
         with served.withdrawn(name for name in dispatch.op_names() if name.startswith(f"{module.__name__}::")):
             installation.router.resolver.table(module.__name__)
 
@@ -132,7 +136,7 @@ class _ServedOps:
         return kernel
 
     def _autograd_kernel(self, op: Op) -> Kernel:
-        """The fallback differentiates through the ops that a kernel calls, and warns in the backward pass."""
+        """PyTorch's autograd fallback, which records the ops that the kernel calls and warns in the backward pass."""
         installation, key = self._installation, self._backend.key
 
         def kernel(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The device's two names, and putting functions that know both in place of PyTorch's."""
+"""Translating between the device's real name and CUDA's, and wrapping PyTorch's functions to do so."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SOME_DEVICE = re.compile(r"\s*(\d|GPU-|MIG-)")
 
 
 class _Function(wrapt.FunctionWrapper):
-    """A model may have one of torch's functions as an attribute, and be copied or pickled with it."""
+    """A wrapped function that can be copied and pickled, since a model may hold one as an attribute."""
 
     _self_name: str
 
@@ -43,7 +43,10 @@ class _Function(wrapt.FunctionWrapper):
 
 
 class Alias:
-    """A process has one device. Under `torchrun`, each rank has a CUDA index of its own for it."""
+    """The served device under CUDA's name.
+
+    A process has one device, and under `torchrun` its CUDA index is the local rank.
+    """
 
     def __init__(self, installation: Installation, adapter: int | None) -> None:
         self.installation = installation
@@ -53,14 +56,14 @@ class Alias:
         self.count = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         self._rank = int(os.environ.get("LOCAL_RANK") or 0) % self.count
         self._adapter = adapter
-        self.cuda = torch.device("cuda", self._rank)  #: What the program is told.
+        self.cuda = torch.device("cuda", self._rank)  #: The device that the program sees.
         self._is_on = True  # The program may keep a function past `disable()`.
         installation.undo.callback(setattr, self, "_is_on", False)
         self._replacements: dict[int, tuple[Any, Any]] = {}
 
     @functools.cached_property
     def device(self) -> torch.device:
-        """What PyTorch is told. Ranks take the adapters in turn, unless one was named."""
+        """The real device, which PyTorch sees. Ranks take the adapters in turn, unless one was named."""
         if not self.is_visible():
             raise AutoshimError(f"No CUDA GPUs are available: {_VISIBLE} is {os.environ[_VISIBLE]!r}.")
         names, index = self.backend.adapters(), self._adapter
@@ -74,19 +77,26 @@ class Alias:
         return torch.device(self.device_type, index)
 
     def is_visible(self) -> bool:
-        """A program may hide the device until its first use. Any index or UUID names it, as scripts have fixed ones."""
+        """Whether `CUDA_VISIBLE_DEVICES` allows the device.
+
+        It counts until the device's first use, and any index or UUID selects the device, since scripts hard-code
+        theirs.
+        """
         return "device" in vars(self) or bool(_SOME_DEVICE.match(os.environ.get(_VISIBLE, "0")))
 
     def visible_count(self) -> int:
         return self.count if self.is_visible() else 0
 
     def select(self, index: int) -> None:
-        """Call the device by another CUDA index."""
+        """Change the CUDA index that the program sees for the device."""
         self.cuda = torch.device("cuda", index)
         self._show_index(self.device.index)
 
     def _show_index(self, real: int) -> None:
-        """Every hook calls `get_device`, so it is left as it is while the two indices agree."""
+        """Make `get_device` return the CUDA index.
+
+        Every hook calls it, so it is wrapped only if the real index differs.
+        """
         original = torch.Tensor.get_device
 
         def get_device(tensor: torch.Tensor) -> int:
@@ -97,11 +107,11 @@ class Alias:
             self.installation.replace(torch.Tensor, "get_device", get_device)
 
     def real(self, device: Any) -> Any:
-        """The device for any spelling of CUDA. Everything else comes back as it is."""
+        """The real device for any way of naming CUDA. Other values are returned unchanged."""
         return self.device if self.index_of(device) is not None else device
 
     def checked(self, device: Any) -> torch.device:
-        """The device, for an optional argument that must name it."""
+        """The real device. Raises if the optional `device` argument names another kind."""
         if isinstance(device, torch.cuda.device):
             device = device.idx
         if device is not None and torch.device(self.real(device)).type != self.device_type:
@@ -154,15 +164,15 @@ class Alias:
             self.installation.replace(owner, name, value)
 
     def implement(self, owner: Any, name: str, function: Any) -> None:
-        """Have a function of torch's call another in its place, if this torch has it."""
+        """Replace a function of torch's, if this torch has it."""
         self.patch(owner, name, lambda _, __, args, kwargs: function(*args, **kwargs))
 
     def answer(self, owner: ModuleType, name: str, to_program: Any, to_framework: Any) -> None:
-        """Have a query give the program one answer, and PyTorch another."""
+        """Make a query return one answer to the program, and another to PyTorch."""
         self.patch(owner, name, lambda *_: to_program if callers.is_program() else to_framework)
 
     def translate(self, owner: Any, name: str, parameter: str, place: int | None, convert: Any = None) -> None:
-        """Have one argument of a function converted, by default with `real`."""
+        """Convert one argument of a function, by default with `real`."""
         convert = convert or self.real
 
         def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -180,7 +190,9 @@ class Alias:
             self.installation.undo.enter_context(memory.scriptable(replacement, op_name))
 
     def replace_copies(self) -> None:
-        """Reach what was imported by name earlier, as by `from torch import zeros`, and `torch.cuda`'s submodules."""
+        """Also replace the functions that were imported by name earlier, as by `from torch import zeros` or by
+        `torch.cuda`'s submodules.
+        """
         for name, module in list(sys.modules.items()):
             package = name.partition(".")[0]
             is_exempt = package in ("torch", "autoshim") or package in sys.stdlib_module_names

@@ -27,7 +27,10 @@ def install(alias: Alias) -> None:
         return wrapped(**kwargs | {"device": alias.real_type(str(kwargs.get("device", "cuda")))})
 
     def unscale(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-        """In float64 it would fall back to the CPU at each step. The scale is a power of two, so nothing is lost."""
+        """Invert the scale in float32, since float64 would fall back to the CPU at each step.
+
+        The scale is a power of two, so the result is exact.
+        """
         with cuda.scale_in_float32(instance):
             wrapped(*args, **kwargs)
 

@@ -19,11 +19,11 @@ _CUDA = re.compile(r"cuda(:\d+)?")
 
 def install(alias: Alias) -> None:
     def real(location: Any) -> Any:
-        """Of any index, since a file may come from a machine with more devices."""
+        """Map every CUDA index to the device, since a file may come from a machine with more GPUs."""
         return str(alias.device) if _CUDA.fullmatch(str(location)) else location
 
     def load(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        """A table or a function is asked about CUDA, for what was saved from the device."""
+        """Show a `map_location` dict or function the name "cuda" for tensors that were saved from the device."""
         file, map_location, *rest = args
         if not (isinstance(map_location, dict) or callable(map_location)):
             return wrapped(*args, **kwargs)
@@ -48,7 +48,7 @@ def install(alias: Alias) -> None:
 
 
 def _has_cuda_tensors(file: Any) -> bool:
-    """Whether a TorchScript archive does. One that cannot be read is left for PyTorch to refuse."""
+    """Whether a TorchScript archive holds CUDA tensors. An unreadable file is left for PyTorch to refuse."""
     start = file.tell() if hasattr(file, "tell") else None
     try:
         with zipfile.ZipFile(file) as archive:
@@ -64,7 +64,7 @@ def _has_cuda_tensors(file: Any) -> bool:
 def _retarget(scripted: jit.ScriptModule, alias: Alias) -> jit.ScriptModule:
     """Change the CUDA devices that TorchScript code names, since its interpreter would start the real CUDA for them."""
     for part in scripted.modules():
-        graph: Any = getattr(part, "graph", None)  # A container has none.
+        graph: Any = getattr(part, "graph", None)  # A container module has no graph.
         for node in graph.findAllNodes("prim::Constant") if graph else ():
             if node.hasAttribute("value") and node.kindOf("value") == "s" and _CUDA.fullmatch(node.s("value")):
                 value = node.output()

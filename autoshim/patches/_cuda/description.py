@@ -1,4 +1,4 @@
-"""What the device says of itself as a CUDA device, and the part of CUDA's runtime that programs call directly."""
+"""The device's CUDA properties, and the part of CUDA's runtime that programs call directly."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from uuid import UUID
 
 import torch
 
-#: Libraries choose by it. It is the lowest at which they take float16, and too low for bfloat16 and flash attention.
+#: Libraries choose dtypes and kernels by the compute capability. 7.0 is the lowest at which they take float16, and too
+#: low for bfloat16 and flash attention.
 CAPABILITY = 7, 0
 #: For a build of torch that has no CUDA: the versions of torch 2.4.1's Linux wheel.
 CUDA_VERSION, CUDNN_VERSION = "12.1", 90100

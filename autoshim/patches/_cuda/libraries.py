@@ -1,4 +1,4 @@
-"""Keeping libraries from what CUDA's name alone would lead them to: compiled kernels, and a refusal of bfloat16."""
+"""Keeping libraries from loading compiled CUDA kernels, and from refusing bfloat16, when they see CUDA."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from autoshim.patches._cuda.alias import Alias
 
 #: Unless it is set to "NO", Hugging Face's libraries download compiled kernels for whatever is called CUDA.
 _HUB_KERNELS = "USE_HUB_KERNELS"
-#: By module, a function that it has and the answer that this is to give.
+#: For each module, the function to replace and its fixed result.
 _ANSWERS = {
     # Programs call `is_bf16_supported` to choose a dtype, so it says no. These two modules call it only to refuse a
     # program that has chosen bfloat16 already, and each has a reference of its own.
     "transformers.training_args": ("is_torch_bf16_gpu_available", True),
     "accelerate.accelerator": ("is_bf16_available", True),
-    # With no CUDA to describe, it loads the binary that its CPU kernels need.
+    # When this returns None, bitsandbytes loads the binary that its CPU kernels need.
     "bitsandbytes.cuda_specs": ("get_cuda_specs", None),
 }
 

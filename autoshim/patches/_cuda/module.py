@@ -65,7 +65,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _Functions:
-    """Those that are more than a call of the device's module."""
+    """The functions of `torch.cuda` that do more than call the device's module."""
 
     def __init__(self, alias: Alias) -> None:
         self._alias = alias
@@ -101,7 +101,7 @@ class _Functions:
         return 0
 
     def memory_snapshot(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """The segments of CUDA's own allocator, which has none."""
+        """CUDA's own allocator is never used, so it has no segments."""
         return []
 
     def cudart(self) -> description.Runtime:
@@ -128,7 +128,7 @@ def _replace_device_contexts(alias: Alias) -> None:
 
 
 def _lead_to_cuda(alias: Alias, table: dict[str, Any]) -> None:
-    """The calls by which a program asks for whichever accelerator there is."""
+    """Answer with CUDA when a program asks for the current accelerator."""
 
     def get_device_module(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if any(device is not None for device in (*args, *kwargs.values())) or not callers.is_program():

@@ -1,4 +1,4 @@
-"""Putting tensors on CUDA by every spelling, and what they then say of themselves."""
+"""Creating and moving tensors by any name for CUDA, and reporting their device as CUDA."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def install(alias: Alias) -> None:
 
 
 class _DeviceClass(type):
-    """Passes for `torch.device`, which a current torch has take a bare index for the backend's, and not for CUDA's."""
+    """Replaces `torch.device`, so that a bare index means CUDA.
+
+    A current torch would take it for the backend's index.
+    """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
         if len(args) == 1 and not kwargs and isinstance(args[0], numbers.Integral) and callers.is_program():
@@ -97,7 +100,10 @@ def _translate_moves(alias: Alias) -> None:
 
 
 def _answer_as_cuda(alias: Alias) -> None:
-    """autoshim's hooks read `device` often, so it is a plain function that looks at the caller first."""
+    """Make tensors report CUDA to the program.
+
+    Hooks read `device` often, so it is an unwrapped function that checks its caller first.
+    """
     real_device = Tensor.device.__get__
     frame, framework_modules = sys._getframe, callers.framework_modules
 

@@ -39,7 +39,7 @@ def install(alias: Alias) -> None:
             set_rng_state(states[alias.cuda.index % len(states)])
 
     def fork_rng(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        """By default it forks as many devices as PyTorch is told of, which is none."""
+        """Fork the device too. By default `fork_rng` would fork none, since PyTorch sees no CUDA device."""
         given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
         if given.get("devices") is None and given.get("device_type") in ("cuda", None):
             given |= {"devices": [alias.cuda.index] if alias.is_visible() else [], "device_type": "cuda"}
@@ -63,7 +63,7 @@ def _replace_generators(alias: Alias) -> None:
     module, original = alias.module, type(torch.default_generator)
 
     class Generator(torch.Generator):
-        """An offset is no count of draws here, but a name for a state that the generator has been in."""
+        """A CUDA generator. Its offset identifies a state that it has been in, and does not count draws."""
 
         @functools.cached_property
         def _states(self) -> dict[tuple[int, int], Tensor]:
@@ -119,7 +119,7 @@ def _replace_generators(alias: Alias) -> None:
         device = args[0] if args else kwargs.get("device")
         if alias.index_of(device) is None:
             return wrapped(*args, **kwargs)
-        return Generator(wrapped(alias.device).device)  # That is the CPU, for a backend that has no generators.
+        return Generator(wrapped(alias.device).device)  # This is a CPU generator if the backend has none of its own.
 
     class Generators:
         @functools.cached_property

@@ -1,4 +1,4 @@
-"""The old types, such as `torch.cuda.FloatTensor`."""
+"""The legacy tensor types, such as `torch.cuda.FloatTensor`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the groups of functions have in common."""
+"""The base class of the groups of functions in a device's module."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which devices there are, what they are, and which is current."""
+"""Counting, describing and selecting devices."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ class Queries(Part):
         return DeviceProperties(self._module.get_device_name(index), self._module.mem_get_info(index)[1])
 
     def is_bf16_supported(self, including_emulation: bool = True) -> bool:
-        """Programs ask in order to choose, and float16 is the faster wherever bfloat16 needs a stand-in."""
+        """False, so that programs choose float16. That is faster wherever bfloat16 needs a stand-in."""
         return False
 
     def synchronize(self, device: Device = None) -> None:
-        """A read comes after all that was queued before it."""
+        """Read one value back, which waits for all queued work."""
         self._backend.to_host(torch.empty(1, dtype=torch.float32, device=self._resolve(device)))

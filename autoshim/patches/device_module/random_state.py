@@ -26,8 +26,9 @@ from autoshim.routing.plan import Level
 DEFAULT_GENERATOR_MARK = 0x6175746F7368696D
 
 _CHECKPOINTING = "torch.utils.checkpoint"
-_seed_of = type(torch.default_generator).initial_seed  # Past a subclass's own method.
-_RANKS_SKIP = 1009  # Draws. Any number would do that is no multiple of a common size.
+_seed_of = type(torch.default_generator).initial_seed  # Bypasses a subclass's override.
+# The draws that each rank skips. Any number would do that is not a multiple of a common tensor size.
+_RANKS_SKIP = 1009
 
 
 class RandomState(Part):
@@ -36,7 +37,10 @@ class RandomState(Part):
         self._own: torch.Generator | None = None
 
     def _generator(self, given: torch.Generator | None = None) -> torch.Generator | None:
-        """What an op draws from, with None for the CPU's. The device's own is dropped while both would draw alike."""
+        """The generator that an op draws from, or None for the CPU's.
+
+        The device's own is dropped if its state equals the CPU's.
+        """
         if given is not None and _seed_of(given) != DEFAULT_GENERATOR_MARK:
             return given
         if self._own is not None and _is_the_cpus(self._own.get_state()):
@@ -89,11 +93,14 @@ def _is_one_of_several_ranks() -> bool:
 
 
 def separate_from_the_cpu(installation: Installation, state: RandomState) -> None:
-    """Have the device's seed, its random ops and gradient checkpointing go by `state`."""
+    """Make the device's seed, its random ops and gradient checkpointing use `state`."""
     module = getattr(torch, installation.backend.device_type)
 
     def seed_device(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
-        """The backend's own function. torch-directml's seeds the CPU's generator, which is then put back."""
+        """Call the backend's seeding function.
+
+        torch-directml's seeds the CPU's generator, so that state is restored.
+        """
         before = torch.get_rng_state()
         torch.default_generator.seed()
         unseeded = torch.get_rng_state()
@@ -132,7 +139,7 @@ def separate_from_the_cpu(installation: Installation, state: RandomState) -> Non
         )
 
     def dropout(call: Call, inner: Kernel) -> Kernel:
-        """`native_dropout` takes no generator. These are the CPU's steps."""
+        """`native_dropout` takes no generator, so draw its mask as the CPU's kernel does."""
 
         def seeded(tensor: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
             mask = torch.empty_like(tensor).bernoulli_(1 - p)

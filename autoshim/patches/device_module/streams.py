@@ -1,4 +1,7 @@
-"""Streams and events, for a device with one queue: all work runs in the order of its calls, so no one need wait."""
+"""Streams and events for a device with one queue.
+
+Work runs in the order of its calls, so waiting for a stream does nothing.
+"""
 
 from __future__ import annotations
 
