@@ -15,6 +15,7 @@ from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+CHECK = "check"  #: In place of an op's name.
 _CONSTANT, _KERNEL = "_is_constant", "_behind_the_door"
 
 
@@ -47,6 +48,11 @@ def behind(kernel: F) -> F:
 def allocation(allocate: F) -> F:
     """Mark a function that returns a new tensor without values. A replay may use another tensor in its place."""
     return launch(allocate, "aten::empty_strided")
+
+
+def check(inspect: F) -> F:
+    """Mark a launch that only inspects its tensors. A replay calls it once for the same arguments and values."""
+    return launch(inspect, CHECK)
 
 
 def constant(make: F) -> F:

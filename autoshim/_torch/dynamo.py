@@ -48,6 +48,17 @@ def is_symbolic(number: Any) -> bool:
     return isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(number.node.expr.free_symbols)
 
 
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two sizes are known to be equal. Unlike `==`, it makes the graph depend on no symbol's value."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(first == second)
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
 def frame_converter(dynamo: Any) -> tuple[type, str]:
     """The method that traces one frame and calls the backend."""
     return dynamo.convert_frame.ConvertFrameAssert, "__call__"

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from autoshim._torch import callers, dispatch, dynamo, subclass
-from autoshim.compiler import graph
+from autoshim.compiler import fusion, graph
 from autoshim.recording.replayer import Replayer
 from autoshim.routing.installation import Installation
 from autoshim.tensor.shim import ShimTensor
@@ -88,6 +88,7 @@ class Backend:
             _say_uncompiled(_AUTOGRAD)
             return module.forward
         backend.fuse(module)
+        fusion.fuse(module)
         return graph.Graph(module, backend.device_type, _replayer).run
 
 

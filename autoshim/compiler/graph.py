@@ -46,12 +46,13 @@ class Graph:
     def __init__(self, module: GraphModule, device_type: str, replayer: Callable[[], Replayer | None]) -> None:
         nodes = list(module.graph.nodes)
         self._inputs = [node for node in nodes if node.op == "placeholder"]
+        self._attributes = {node: operator.attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"}
         self._output = nodes[-1]
-        kinds = {node: _kind(node, device_type) for node in nodes[:-1] if node.op != "placeholder"}
+        kinds = {node: _kind(node, device_type) for node in nodes if node.op.startswith("call")}
         self._parts = _parts(_smoothed(kinds), self._output.all_input_nodes, replayer)
 
     def run(self, *args: Any) -> Any:
-        values = _run(self._parts, dict(zip(self._inputs, args, strict=True)))
+        values = _run(self._parts, dict(zip(self._inputs, args, strict=True)) | self._attributes)
         return map_arg(self._output.args[0], values.__getitem__)
 
 
@@ -115,8 +116,7 @@ def _call(node: Node, values: dict[Node, Any]) -> Any:
         return target(*args, **kwargs)
     if node.op == "call_method":
         return getattr(args[0], target)(*args[1:], **kwargs)
-    attribute = operator.attrgetter(target)(node.meta["owner"])
-    return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+    return node.meta["module"](*args, **kwargs)
 
 
 def _filled(argument: Any, values: dict[Node, Any]) -> Any:
@@ -175,8 +175,8 @@ def _smoothed(kinds: dict[Node, Kind]) -> dict[Node, Kind]:
 
 
 def _kind(node: Node, device_type: str) -> Kind:
-    if node.op not in ("call_function", "call_method"):
-        node.meta["owner"] = node.graph.owning_module
+    if node.op == "call_module":
+        node.meta["module"] = node.graph.owning_module.get_submodule(node.target)
         return Kind.ORDINARY
     package = str(getattr(node.target, "__module__", None) or "torch").partition(".")[0]
     made = subclass.leaves(dynamo.example_of(node, () if node.target is operator.setitem else _UNKNOWN))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -24,14 +24,14 @@ class Program:
         self._globals: dict[str, Any] = {"__name__": __name__}
         self._fixed: dict[Value, Tensor] = {}
         results = list(values_in([recording.results]))
-        steps = _needed(list(self._with_direct_views(recording.steps, results)), results)
+        steps = _needed(list(self._with_direct_views(_checking_once(recording), results)), results)
         #: It keeps them alive.
         self.buffers: dict[Value, Buffer] = pool.assign(_lifetimes(steps, results)) if pool else {}
         self.source = "\n    ".join(self._lines(recording, [step for step in steps if not self._make_once(step)]))
         exec(_compiled(self.source), self._globals)
         self.run: Kernel = self._globals.pop("replay")
 
-    def _with_direct_views(self, steps: list[Step], results: list[Value]) -> Iterator[Step]:
+    def _with_direct_views(self, steps: Iterable[Step], results: list[Value]) -> Iterator[Step]:
         """Make each view from its base in one step. An input's views that are returned keep the ops that made them."""
         returned = {value.base for value in results if value.base is not None and value.base.kind == Kind.INPUT}
         for step in steps:
@@ -95,6 +95,18 @@ class Program:
         return name
 
 
+def _checking_once(recording: Recording) -> Iterator[Step]:
+    """Drop the repeated checks of an input that is never written, such as the position in each layer's cache."""
+    unwritten = set(recording.inputs) - {recording.inputs[i] for i in recording.written}
+    checks: list[Step] = []
+    for step in recording.steps:
+        if step.kind == Kind.CHECK and unwritten.issuperset(step.operands):
+            if step in checks:
+                continue
+            checks.append(step)
+        yield step
+
+
 def _needed(steps: list[Step], results: list[Value]) -> list[Step]:
     """Drop the steps that only make or write what nothing reads, such as a norm's statistics in inference."""
     used, kept = set(results), []
@@ -103,7 +115,7 @@ def _needed(steps: list[Step], results: list[Value]) -> list[Step]:
     read.update(value.owner for step in steps if step.kind == Kind.CALL for value in step.operands)
     for step in reversed(steps):
         made = list(values_in([step.results]))
-        has_effect = step.kind in (Kind.LAUNCH, Kind.CALL) and (
+        has_effect = step.kind in (Kind.LAUNCH, Kind.CHECK, Kind.CALL) and (
             step.writes is None
             or any(each.owner in read or each.owner.kind in (Kind.INPUT, Kind.CALL) for each in step.writes)
         )

@@ -89,7 +89,7 @@ class Recorder:
     # What the door and the accountant call.
 
     def launch(self, kernel: Kernel, op_name: str, args: Args, kwargs: Kwargs) -> Any:
-        op = ops.get(op_name) if op_name else None
+        op = ops.get(op_name) if "::" in op_name else None
         if self._is_paused or (op is not None and self._is_composite(op)):
             return kernel(*args, **kwargs)
         operands = self._as_values(args), {name: self._as_values(value) for name, value in kwargs.items()}
@@ -97,6 +97,9 @@ class Recorder:
         result = self.unrecorded(kernel, args, kwargs)
         if op_name in _ALLOCATING:
             self._add_step(Kind.ALLOCATION, None, ((), {}), self._add(result, Kind.ALLOCATION))
+        elif op_name == door.CHECK:
+            self._repeated_calls += self._ledger.device_calls - calls
+            self._add_step(Kind.CHECK, kernel, operands, None)
         elif args and result is not args[0] and isinstance(result, Tensor) and held_by(result) is args[0]:
             self._add_step(Kind.CALL, kernel, operands, self._add(result, Kind.CALL), writes=[])  # It makes a stand-in.
         elif op is not None and _is_view(op):
@@ -305,7 +308,7 @@ class Recorder:
         return value if is_unchanged else None
 
     def _as_values(self, nested: Any) -> Any:
-        return map_tensors(self._as_value, nested)
+        return map_tensors(self._as_value, nested) if tensors_in([nested]) else nested
 
     def _as_value(self, tensor: Tensor) -> Value | Tensor | None:
         if tensor.is_cpu:  # No input is on the CPU and nothing is read back, so the key decides its values.

@@ -14,13 +14,14 @@ from autoshim.reporting.ledger import Item
 
 
 class Kind(enum.Enum):
-    """How a tensor came to be. The last four are also the kinds of step."""
+    """The kinds of step, and with the first two, the ways in which a tensor comes to be."""
 
     INPUT = enum.auto()
     CONSTANT = enum.auto()
     ALLOCATION = enum.auto()
     VIEW = enum.auto()
     LAUNCH = enum.auto()
+    CHECK = enum.auto()  #: A launch that only inspects its operands.
     CALL = enum.auto()  #: An op that is dispatched again at each replay, since it does more than launch kernels.
 
 

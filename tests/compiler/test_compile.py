@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoshim
+from autoshim.compiler import fusion
 from autoshim.recording import replayer
 
 
@@ -223,9 +224,9 @@ def test_random_draws_are_those_of_the_uncompiled_program(device, replays):
 def test_an_index_out_of_range_is_still_reported(device, replays):
     look_up, table = torch.compile(lambda index, table: F.embedding(index, table) * 2), rand(4, 2).to(device)
     for _ in range(3):
-        look_up(torch.tensor([3]).to(device), table).cpu()
+        look_up(torch.full((5000,), 3).to(device), table).cpu()
     with pytest.raises(IndexError):
-        look_up(torch.tensor([4]).to(device), table).cpu()
+        look_up(torch.full((5000,), 4).to(device), table).cpu()
     assert len(replays) == 2
 
 
@@ -280,3 +281,55 @@ def test_cudas_names_are_traced(enable, replays):
         assert got.is_cuda
         torch.testing.assert_close(got.cpu(), rand(8, seed=seed) + 1 + torch.arange(8))
     assert len(replays) == 1
+
+
+def rotate_half(x):
+    return torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), dim=-1)
+
+
+def repeated(x, times):
+    batch, heads, length, width = x.shape
+    return x[:, :, None, :, :].expand(batch, heads, times, length, width).reshape(batch, heads * times, length, width)
+
+
+def attention(query, key, value, mask):
+    return F.scaled_dot_product_attention(query, repeated(key, 3), repeated(value, 3), attn_mask=mask)
+
+
+def attention_after_a_write(query, key, value, mask):
+    keys, values = repeated(key, 3), repeated(value, 3)
+    key.zero_()
+    return F.scaled_dot_product_attention(query, keys, values, attn_mask=mask)
+
+
+def rotation_around_a_write(x):
+    negated = -x[..., 2:]
+    x.add_(1)
+    return torch.cat((negated, x[..., :2]), dim=-1)
+
+
+CACHES = (2, 2, 5, 4), (2, 2, 5, 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "is_fused"),
+    [
+        (lambda x: rotate_half(x.transpose(1, 2)), [(2, 3, 2, 4)], True),
+        (rotate_half, [(2, 5)], False),
+        (rotation_around_a_write, [(2, 4)], False),
+        (attention, [(2, 6, 1, 4), *CACHES, (2, 1, 1, 5)], True),
+        (attention, [(2, 6, 1, 4), *CACHES, (2, 6, 1, 5)], False),
+        (attention, [(2, 6, 2, 4), *CACHES, (2, 1, 2, 5)], False),
+        (attention_after_a_write, [(2, 6, 1, 4), *CACHES, (1, 5)], False),
+    ],
+)
+def test_a_pattern_is_fused_only_where_that_changes_no_value(function, shapes, is_fused, device, monkeypatch):
+    targets, fuse = [], fusion.fuse
+
+    def noting(module):
+        fuse(module)
+        targets.extend(node.target for node in module.graph.nodes)
+
+    monkeypatch.setattr(fusion, "fuse", noting)
+    assert_compiles(function, device, *shapes, calls=3)
+    assert (fusion.rotate_half in targets or fusion.attend_in_groups in targets) == is_fused

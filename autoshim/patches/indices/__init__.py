@@ -25,7 +25,7 @@ from autoshim.routing.plan import Level
 def install(installation: Installation) -> None:
     backend, table, resolver = installation.backend, installation.table, installation.router.resolver
     pending = PendingChecks(backend)
-    backend.after_read, queue_check = pending.raise_if_any_failed, door.launch(pending.add)
+    backend.after_read, queue_check = pending.raise_if_any_failed, door.check(pending.add)
 
     def check_indices(call: Call, inner: Kernel) -> Kernel:
         checks = bounds.of(call)

@@ -47,9 +47,7 @@ class Value:
     like: Tensor  #: An example of it.
     kind: str  #: "input", "number", "pointwise", "cast", "reduction" or "cat".
     arguments: Sequence[Any] = ()
-    detail: Any = (
-        None  #: By kind: its position, its number, its formula, its op, or its axis.
-    )
+    detail: Any = None  #: By kind: its position, its number, its formula, its op, or its axis.
     dims: tuple[int, ...] = ()  #: The reduced axes.
 
 

@@ -1,0 +1,128 @@
+"""Replacing patterns of a graph's nodes with calls that give the same values by fewer launches.
+
+A pattern is found by its ops and shapes. It is left alone if another node between its own may write to a tensor.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.nn import functional
+
+from autoshim._torch import dynamo
+from autoshim.rewrites.tables import table
+
+_ALL = slice(None)
+_NEGATIONS = (operator.neg, torch.neg, "neg")
+# These neither write nor have any other effect.
+_HARMLESS = (operator.getitem, operator.add, operator.mul, *_NEGATIONS, "size", "expand", "reshape", "contiguous")
+
+
+def fuse(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.target is torch.cat:
+            _fuse_rotation(node)
+        elif node.target is functional.scaled_dot_product_attention:
+            _fuse_repeated_heads(node)
+
+
+def rotate_half(x: Tensor) -> Tensor:
+    """`cat((-x[..., half:], x[..., :half]), -1)`, with no slice. On DirectML, one at an offset is a copy."""
+    halves = x.reshape(-1, 2, x.shape[-1] // 2).flip(1)
+    return halves.contiguous().mul_(table(x, _signs)).view(x.shape)
+
+
+def _signs() -> Tensor:
+    return torch.tensor([[-1.0], [1.0]], device="cpu")
+
+
+def _fuse_rotation(cat: Node) -> None:
+    """Rotary position embeddings."""
+    match cat.args[:1], cat.args[1:] or (cat.kwargs.get("dim"),), "out" in cat.kwargs:
+        case ([Node(args=(Node() as upper,)) as negated, Node() as lower],), (-1,), False:
+            if negated.target not in _NEGATIONS or not upper.target is lower.target is operator.getitem:
+                return
+        case _:
+            return
+    source, example = lower.args[0], dynamo.example_of(lower.all_input_nodes[0])
+    if upper.args[0] is not source or not isinstance(example, Tensor) or dynamo.is_symbolic(example.shape[-1]):
+        return
+    half, is_odd = divmod(int(example.shape[-1]), 2)
+    are_halves = (lower.args[1], upper.args[1]) == ((..., slice(half)), (..., slice(half, None)))
+    if are_halves and half and not is_odd and _is_plain_float(example) and dynamo.example_of(cat).is_contiguous():
+        _replace(cat, [negated, upper, lower], rotate_half, (source,), {})
+
+
+def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Attention for one position, where a group of heads shares its keys: the group's heads serve as the positions."""
+    batch, heads, _, width = query.shape
+    grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], width)
+    result = functional.scaled_dot_product_attention(grouped, key, value, **options)
+    return result.reshape(batch, heads, 1, value.shape[-1])
+
+
+def _fuse_repeated_heads(attention: Node) -> None:
+    """Grouped-query attention, for which models copy each head of the cache several times."""
+    options, (query, *others) = attention.kwargs, attention.args or (None,)
+    if len(others) != 2 or options.get("is_causal") or options.get("dropout_p") or options.get("enable_gqa"):
+        return
+    keys, values = map(_repetition, others)
+    if not (keys and values and isinstance(query, Node)):
+        return
+    mask = options.get("attn_mask")
+    shape, key, value = (dynamo.example_of(each).shape for each in (query, keys[-1], values[-1]))
+    repeated = dynamo.example_of(keys[0]).shape
+    # A mask must be the same for every head, and the heads must not broadcast.
+    lengths = [*shape[2:3], *(dynamo.example_of(mask).shape[-3:-1] if isinstance(mask, Node) else ())]
+    pairs = [(shape[0], key[0]), (shape[0], value[0]), (shape[1], repeated[1]), (key[1], value[1])]
+    pairs += [(repeated[1], dynamo.example_of(values[0]).shape[1]), *((length, 1) for length in lengths)]
+    if len(shape) == 4 and all(dynamo.are_equal(*pair) for pair in pairs):
+        _replace(attention, keys[:-1] + values[:-1], attend_in_groups, (query, keys[-1], values[-1]), dict(options))
+
+
+def _repetition(node: Any) -> list[Node] | None:
+    """For `x[:, :, None].expand(...).reshape(...)`, which repeats each head, its nodes from the last to `x`."""
+    match node:
+        case Node(target="contiguous", args=(inner,), kwargs={}):
+            return (found := _repetition(inner)) and [node, *found]
+        case Node(target="reshape", args=(Node(target="expand", args=(Node() as widened, *_)) as expanded, *_)):
+            if widened.target is not operator.getitem or widened.args[1] != (_ALL, _ALL, None, _ALL, _ALL):
+                return None
+        case _:
+            return None
+    source = widened.all_input_nodes[0]
+    old, wide, new = (dynamo.example_of(each).shape for each in (source, expanded, node))
+    if (len(old), len(wide), len(new)) != (4, 5, 4):
+        return None
+    pairs = zip((*wide, *new), (*old[:2], wide[2], *old[2:], old[0], old[1] * wide[2], *old[2:]), strict=True)
+    return [node, expanded, widened, source] if all(dynamo.are_equal(*pair) for pair in pairs) else None
+
+
+def _is_plain_float(example: Tensor) -> bool:
+    return example.dtype in (torch.float16, torch.float32) and example.layout == torch.strided
+
+
+def _replace(last: Node, others: list[Node], function: Callable[..., Tensor], args: Any, kwargs: Any) -> None:
+    """Have a pattern's last node call a function, and drop the nodes that only it needed. They come latest first."""
+    node, waiting = last, set(others)
+    while waiting:
+        node = node.prev
+        waiting.discard(node)
+        if node.op != "placeholder" and node.target not in _HARMLESS:
+            return
+    last.target, last.args, last.kwargs = function, args, kwargs
+    for node in others:
+        _drop_if_unused(node)
+
+
+def _drop_if_unused(node: Node) -> None:
+    if not node.users and node.target in _HARMLESS and node.op != "placeholder" and not dynamo.is_erased(node):
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for each in inputs:
+            _drop_if_unused(each)
