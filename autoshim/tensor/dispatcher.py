@@ -17,7 +17,7 @@ from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import PlanCache
-from autoshim.tensor import device, factories, selection, shim, wrapping
+from autoshim.tensor import device, factories, selection, shim, views, wrapping
 from autoshim.tensor.shim import Content, ShimTensor
 from autoshim.tensor.stand_ins import StandIns
 
@@ -65,6 +65,11 @@ class ShimDispatcher:
         if tracer.is_tracing():  # The tracer pauses itself around most ops, but not those inside `torch.tensor`.
             with tracer.paused():
                 return self.dispatch(overload, args, kwargs)
+        view = views.PLAIN.get(id(overload))
+        if view is not None:
+            with dispatch.no_torch_function():
+                if self._needs_no_plan(args[0]):
+                    return view(*args, **kwargs)
         kernel = self._kernels.get(overload)
         if kernel is None:
             op = ops.get(subclass.name_of(overload))
@@ -73,6 +78,11 @@ class ShimDispatcher:
             self._kernels[overload] = kernel
         with subclass.full_dispatch(), dispatch.no_torch_function():
             return kernel(*args, **kwargs)
+
+    def _needs_no_plan(self, source: ShimTensor) -> bool:
+        """Whether a view of a tensor is just the same view of its inner tensor, on a device that has hooks."""
+        inner = shim.held(source)
+        return inner is not None and not source.is_complex() and inner.device.type in self._installed
 
     def _explain(self, op: Op, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception:
         """Widening and rounding pass no hook, so their errors get their advice and their type here."""

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch, identity, memory, subclass, tracer
+from autoshim._torch import dispatch, identity, memory, subclass
 from autoshim.ops.call import tensors_in
+from autoshim.tensor import shortcuts
 from autoshim.tensor.storage import Storage
 
 
@@ -54,7 +55,7 @@ class ShimTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not all(issubclass(cls, kind) or issubclass(kind, _ShimParameter) for kind in types):
+        if types != (cls,) and not all(issubclass(cls, kind) or issubclass(kind, _ShimParameter) for kind in types):
             return NotImplemented
         name = getattr(func, "__name__", "")
         with subclass.no_subclass_torch_function():
@@ -66,8 +67,10 @@ class ShimTensor(Tensor):
                 return getattr(args[0], name)(*args[1:], **kwargs)
             for tensor in args[:1] if args and type(args[0]) is cls else shims_in(args, kwargs):
                 dispatcher = tensor._shim.dispatcher
-                if func is _LINEAR and not (kwargs or _is_observed()):
-                    return dispatcher.dispatch(_LINEAR_OP, args, kwargs)  # One op instead of the composite's four.
+                if not kwargs and (op := shortcuts.op_for(func, args, ShimTensor)):
+                    return dispatcher.dispatch(op, args, kwargs)
+                if name == "__getitem__" and tensor is args[0]:
+                    args = tensor, shortcuts.with_explicit_ends(args[1], tensor.shape)
                 with dispatcher.scope(tensor):
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
@@ -211,17 +214,15 @@ class _ShimParameter(ShimTensor, torch.nn.Parameter):
 
 
 _BITS = (torch.int8, torch.int16)
-_LINEAR, _LINEAR_OP = torch.nn.functional.linear, torch.ops.aten.linear.default
 _OWN_METHODS = frozenset(name for name, value in vars(ShimTensor).items() if callable(value))
-
-
-def _is_observed() -> bool:
-    """Whether anything above `__torch_dispatch__` has to see the next op."""
-    return torch.is_grad_enabled() or dispatch.is_autocast_on() or dispatch.is_transformed() or tracer.is_tracing()
 
 
 def content(tensor: ShimTensor) -> Content:
     return tensor._shim
+
+
+def held(tensor: ShimTensor) -> Tensor | None:
+    return tensor._held
 
 
 def make(inside: Content, dtype: torch.dtype, device: torch.device) -> ShimTensor:

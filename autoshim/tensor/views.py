@@ -13,6 +13,7 @@ from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
+from autoshim.ops.families import names
 from autoshim.policy.model import StandIn
 from autoshim.tensor import packing, pairs, precision, shim
 from autoshim.tensor.shim import Content, ShimTensor
@@ -64,7 +65,15 @@ def _view(op: Op, source: ShimTensor, /, *args: Any, **kwargs: Any) -> Any:
         # Each ShimTensor needs an inner tensor of its own, which an op in place can reshape.
         return shim.make(inside._replace(inner=inner.detach() if inner is values else inner), dtype, source.device)
 
-    return map_tensors(adopted, op.overload(values, *args, **kwargs))
+    result = op.overload(values, *args, **kwargs)
+    return adopted(result) if type(result) is Tensor else map_tensors(adopted, result)
+
+
+#: The commonest views, by the `id` of their overloads. Their plans depend on no shape, so most calls skip the cache.
+PLAIN = {
+    id(op.overload): _with_inference_mode_of_base(functools.partial(_view, op))
+    for op in map(ops.get, names("slice.Tensor select.int view _unsafe_view transpose.int t permute expand unsqueeze"))
+}
 
 
 def _dtype_of_view(call: Call) -> torch.dtype:

@@ -166,6 +166,23 @@ def test_any_view_is_widened_as_it_is_seen(device):
     assert_same_as_cpu(device, compute, rand(2, 3, 4, dtype=BF16), **EXACT)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_shortcuts_of_inference_give_the_cpus_values_views_and_errors(device, mode):
+    def compute(x):
+        rows, z = torch.tensor([1, 0], device=x.device), x.float() * 1j
+        views = x[:, :], x[:, None, :, 1:], x[1, :, :], x[:, ..., :], x[:, :, :], x[:0][:, :]
+        views[0][:, 1, :].add_(1)
+        sums = x + x[0], x * x.float(), -x[1:], x * torch.tensor(0.3), x + 0.3, z.conj() * z, -z.conj(), x * rows[0]
+        for error, misuse in [(IndexError, lambda: x[:, :, :, :]), (RuntimeError, lambda: x + x[:, :2])]:
+            with pytest.raises(error):
+                misuse()
+        return views, sums, x[:, rows, :], x[rows, :], x[:, True], [view.is_inference() for view in views]
+
+    with mode():
+        for _ in range(6):  # Also once the plans are replayed.
+            assert_same_as_cpu(device, compute, rand(2, 3, 4, dtype=BF16))
+
+
 def test_bytes_can_be_viewed_as_a_narrow_float_on_the_device(device):
     def compute(raw):
         return raw.view(BF16).float(), raw.view(FLOAT8).float()
