@@ -61,7 +61,7 @@ def live_tensors(device_type: str) -> list[Tensor]:
 
 def held(tensor: Tensor) -> Tensor:
     """Take a strong reference to one of `live_tensors`. Without it, C++ may own the Python object and free it."""
-    tensor._fix_weakref()
+    tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensor
 
 
