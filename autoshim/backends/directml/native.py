@@ -237,7 +237,7 @@ def relu(tensor: Tensor) -> Tensor:
 def zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     with memory.inference_mode(False):
         tensor = empty((), dtype, device)
-    clear(tensor)
+    _xor(tensor, tensor, out=tensor)
     return tensor
 
 
@@ -276,7 +276,8 @@ def copy_bits(destination: Tensor, source: Tensor) -> None:
 
 
 def clear(tensor: Tensor) -> None:
-    _xor(tensor, tensor, out=tensor)
+    """Write zeros in one kernel. `xor` with itself would take four."""
+    copy_bits(tensor, alias(zero(tensor.dtype, tensor.device), tensor.shape, (0,) * tensor.dim()))
 
 
 def scalar(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -13,6 +13,7 @@ from autoshim.rewrites import attention
 pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 
 TURNS = 6  # Enough for a call to take its shortcut, and then to be recorded and replayed.
+HELD = torch.bool, torch.int8, torch.int16, torch.int64, torch.float16, torch.float32
 ZEROS = torch.zeros(320, dtype=torch.float16)
 
 
@@ -33,6 +34,7 @@ KERNELS = {
     "float16 plus a mask": (2, torch.add, *halves([2, 4, 4], [4])),
     "the same in place": (2, torch.Tensor.add_, *halves([2, 4, 4], [4])),
     "float16 plus 1": (2, lambda x: x + 1, *halves([8])),
+    **{f"zero_ of {dtype}": (1, torch.Tensor.zero_, rand(2, 1, 2, 1, 3, dtype=dtype)) for dtype in HELD},
     "addcmul": (2, torch.addcmul, *floats([4], [2, 4], [2, 1])),
     "addcmul_": (2, torch.Tensor.addcmul_, *floats([8], [8], [8])),
     "lerp_": (4, lambda x, y: x.lerp_(y, 0.1), *floats([8], [8])),
