@@ -6,7 +6,7 @@ import functools
 import importlib.metadata
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +37,8 @@ class Backend:
 
     #: The most bytes, and the most elements, that one tensor may have.
     max_tensor_size: float = math.inf
+    #: A replayed op keeps its temporaries of up to this many bytes, for a backend whose allocations are slow.
+    pooled_bytes = 0
 
     def __init__(self, name: str, device_type: str, key: str) -> None:
         self.name = name  #: The module that loads it, or for one of PyTorch's own its device type.
@@ -116,6 +118,10 @@ class Backend:
     def offset_of(self, tensor: Tensor) -> int | None:
         """Where a tensor starts in its buffer. None if that, its sizes and its strides do not tell its values."""
         return None if tensor.is_neg() or tensor.is_conj() else int(tensor.storage_offset())
+
+    def offsets_of(self, tensors: Sequence[Tensor]) -> tuple[int | None, ...]:
+        """`offset_of` for each tensor. Every replay asks."""
+        return tuple(map(self.offset_of, tensors))
 
     def is_written_alone(self, tensor: Tensor) -> bool:
         """False if a write to the tensor has to be passed on to views that are copies."""

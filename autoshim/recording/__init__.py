@@ -13,10 +13,15 @@ from autoshim.routing.plan import Level
 
 # PyTorch builds these from views, copies and several kernels. They get a hook only so that they can be recorded.
 _COMPOSITES = ("linear", "matmul", "scaled_dot_product_attention", "layer_norm", "group_norm", "batch_norm", "rms_norm")
+# These pass a number on to an `out=` form, which cannot be recorded. A float's remainder takes over 100 launches.
+_WITH_A_NUMBER = ("remainder.Scalar", "fmod.Scalar")
 
 
 def install(installation: Installation) -> None:
     installation.replayer = Replayer(installation)
     for op in map(ops.get, _COMPOSITES):
         if installation.table.is_above_autograd(op) and op not in installation.table.own:
+            installation.hook(op, lambda call, inner: inner, Level.PROGRAM)
+    for op in map(ops.get, _WITH_A_NUMBER):
+        if op not in installation.table.own:
             installation.hook(op, lambda call, inner: inner, Level.PROGRAM)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections import defaultdict
@@ -30,7 +31,8 @@ class Buffer:
 class Pool:
     """No temporary outlives its replay, so all recordings share the buffers. A buffer goes with its last recording."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, most_bytes: float = math.inf) -> None:
+        self._most_bytes = most_bytes  # A larger temporary is allocated at each replay.
         self.lock = threading.Lock()  #: Held during a replay that uses the buffers.
         self._backend = backend
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -41,7 +43,8 @@ class Pool:
         buffers = sorted(self._buffers, key=lambda buffer: buffer.length)
         taken: defaultdict[Buffer, int] = defaultdict(int)  # One bit for each step.
         assigned = {}
-        for value in sorted(lifetimes, key=lengths.__getitem__, reverse=True):
+        pooled = (value for value in lifetimes if lengths[value] * value.layout.dtype.itemsize <= self._most_bytes)
+        for value in sorted(pooled, key=lengths.__getitem__, reverse=True):
             (first, last), length, dtype = lifetimes[value], lengths[value], value.layout.dtype
             steps, kind = (2 << last) - (1 << first), (dtype, value.device, torch.is_inference_mode_enabled())
             fitting = (each for each in buffers if each.kind == kind and length <= each.length <= length * _MOST_SLACK)

@@ -36,6 +36,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _PLAIN = frozenset({Tensor, Parameter})
+_NO_TENSORS = frozenset({bool, int, float, type(None)})
 _ALLOCATING = names("aten::empty.memory_format aten::empty_strided")
 # They return a number or a flag that the layouts decide.
 _QUERIES = names("is_same_size result_type _fused_sdp_choice prim::layout prim::device")
@@ -330,7 +331,10 @@ def held_by(tensor: Tensor) -> Tensor | None:
 
 def inputs_of(args: Args) -> tuple[list[Tensor], Sequence[Tensor]]:
     """The plain tensor for each tensor among the arguments, and then the stand-ins among them."""
-    tensors = tensors_in(args)
+    tensors = [each for each in args if type(each) not in _NO_TENSORS]
+    if _PLAIN.issuperset(map(type, tensors)):
+        return tensors, ()
+    tensors = tensors_in(tensors)
     if _PLAIN.issuperset(map(type, tensors)):
         return tensors, ()
     return [getattr(each, "_held", each) for each in tensors], [each for each in tensors if type(each) not in _PLAIN]

@@ -40,6 +40,7 @@ DECLINED = object()
 
 class Replayer:
     def __init__(self, installation: Installation) -> None:
+        self._small_pool = Pool(installation.backend, installation.backend.pooled_bytes)  # For single ops.
         self.installation = installation
         self.pool = Pool(installation.backend)
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  #: What keeps recordings outside the plan cache.
@@ -142,7 +143,7 @@ class Replayer:
         if dispatch.is_transformed() or tracer.is_tracing() or dispatch.profiler_is_running():
             return None
         backend = self.installation.backend
-        offsets = tuple(map(backend.offset_of, tensors))
+        offsets = backend.offsets_of(tensors)
         if None in offsets:
             return None
         return (offsets, dispatch.autocast_dtype(backend.device_type)) if dispatch.is_autocast_on() else offsets
@@ -155,11 +156,11 @@ class Replayer:
             log.debug("Not recorded: %s.", recorder.refusals[0])
             return None
         try:
-            replay = Replay(self.installation, recorder.recording, self.pool if reuses_buffers else None)
+            replay = Replay(self.installation, recorder.recording, self.pool if reuses_buffers else self._small_pool)
         except RuntimeError as error:  # The buffers do not fit.
-            if not reuses_buffers or retry.is_the_programs(error, self.installation.backend):
+            if retry.is_the_programs(error, self.installation.backend):
                 raise
-            return self.replay(recorder, tensors, stand_ins)
+            replay = Replay(self.installation, recorder.recording, None)
         return replay if replay.suits(tensors, stand_ins) else None
 
 
@@ -185,14 +186,19 @@ class Replay:
 
     def suits(self, tensors: Tensors, stand_ins: Tensors) -> bool:
         """Whether the inputs alias as the recording assumes: one that is written shares memory with no other."""
-        inputs, backend = (*tensors, *stand_ins), self._backend
-        if any(inputs[first] is not inputs[again] for first, again in self._repeated):
-            return False
-        if not self.written:
-            return True
-        buffers = [*map(backend.buffer_of, tensors)]
-        holders = Counter(buffers[i] for i in self._distinct if i < len(buffers))
-        return all(holders[buffers[i]] == 1 and backend.is_written_alone(tensors[i]) for i in self.written)
+        if self._repeated:
+            inputs = *tensors, *stand_ins
+            if any(inputs[first] is not inputs[again] for first, again in self._repeated):
+                return False
+        backend = self._backend
+        for i in self.written:
+            if not backend.is_written_alone(tensors[i]):
+                return False
+            if len(self._distinct) > 1:
+                buffers = [backend.buffer_of(tensors[each]) for each in self._distinct if each < len(tensors)]
+                if buffers.count(backend.buffer_of(tensors[i])) != 1:
+                    return False
+        return True
 
     def __call__(self, tensors: Tensors, stand_ins: Tensors) -> Any:
         if (self.written or self._repeated) and not self.suits(tensors, stand_ins):

@@ -35,6 +35,7 @@ _ALWAYS_HELD = frozenset(
 class DirectML(Backend):
     folder = "directml"
     max_tensor_size = native.MAX_BYTES
+    pooled_bytes = 1 << 16
     bit_kernels = bits
     reserved = frozenset(native.reserved)
     uncallable = outputs.UNCALLABLE | outputs.CALLED_BY_THE_CPU
@@ -87,6 +88,11 @@ class DirectML(Backend):
         if tensor.is_neg() or (mirrors.by_buffer and mirrors.is_mirrored(tensor)):
             return None
         return records.locate(tensor).offset if records.is_window(tensor) else 0
+
+    def offsets_of(self, tensors: Sequence[Tensor]) -> tuple[int | None, ...]:
+        if aliasing.has_windows() or any(map(Tensor.is_neg, tensors)):
+            return tuple(map(self.offset_of, tensors))
+        return (0,) * len(tensors)
 
     def is_written_alone(self, tensor: Tensor) -> bool:
         return not aliasing.has_windows() or records.locate(tensor).buffer not in aliasing.anchors

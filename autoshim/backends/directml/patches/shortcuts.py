@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import native, outputs
@@ -29,6 +30,8 @@ def install(installation: Installation) -> None:
             for form in op.variants:
                 if table.composite(form) == dispatch.STRUCTURED and form not in table.own and _can_be_hooked(form):
                     installation.hook(form, functools.partial(_shortcut, installation, op))
+    # Its kernel is not structured, and would resize an empty `out=` at each call. Many formulas call it.
+    installation.hook("abs", functools.partial(_shortcut, installation, ops.get("abs.out")))
 
 
 def _can_be_hooked(form: Op) -> bool:
