@@ -25,15 +25,45 @@ SIZES = {
     0: "pad_token_id",
 }
 
+_LINEAR_ATTENTION = dict(
+    num_hidden_layers=4,
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+)
+_MAMBA = dict(mamba_n_heads=4, mamba_d_state=8, mamba_chunk_size=4)
+#: What some configurations need besides. A hybrid model must keep a layer of each kind.
+OWN_SETTINGS = {
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _LINEAR_ATTENTION),
+    "bamba": _MAMBA | dict(attn_layer_indices=[1]),
+    "granitemoehybrid": _MAMBA | dict(layer_types=["mamba", "attention"]),
+    "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
+    "mamba2": dict(head_dim=16, n_groups=1, chunk_size=4),
+    "recurrent_gemma": dict(num_hidden_layers=3),
+    "lfm2_moe": dict(layer_types=["conv", "full_attention"], num_dense_layers=1),
+    "gemma3n_text": dict(num_kv_shared_layers=0),
+    "gpt_neo": dict(attention_types=[[["global", "local"], 1]]),
+    "dots1": dict(n_shared_experts=1),
+    "xmod": dict(default_language="en_XX"),
+    "zaya": dict(num_experts_per_tok=1),
+}
+
+
+def _settings(kind, usual):
+    sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in usual}
+    if "kv_lora_rank" in sizes:  # Latent attention has as many heads for keys as for queries.
+        sizes["num_key_value_heads"] = 4
+    for part in ("text_config", "vision_config"):
+        if usual.get(part):
+            sizes[part] = _settings(usual[part].get("model_type"), usual[part])
+    return sizes | OWN_SETTINGS.get(kind, {})
+
 
 def _small(kind):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    usual = AutoConfig.for_model(kind).to_dict()
-    sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in usual}
-    if "kv_lora_rank" in sizes:  # Latent attention has as many heads for keys as for queries.
-        sizes["num_key_value_heads"] = 4
-    config = AutoConfig.for_model(kind, **sizes)
+    config = AutoConfig.for_model(kind, **_settings(kind, AutoConfig.for_model(kind).to_dict()))
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError(f"{kind} does not shrink")
