@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch._functorch import autograd_function, pyfunctorch, vmap
 
-from autoshim._torch import framework
+from autoshim._torch import dispatch, framework
 
 #: Its `infer_schema` is the one that `custom_op` calls.
 SCHEMA_MODULE = "torch._custom_op.impl"
@@ -102,6 +102,8 @@ def select_by_device_argument(op: Any) -> None:
     names = [argument.name for argument in arguments]
     if "device" not in names or any("Tensor" in str(argument.type) for argument in arguments):
         return
+    if dispatch.has_kernel(op._qualname, dispatch.BACKEND_SELECT):
+        return
     place = names.index("device")
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -111,7 +113,7 @@ def select_by_device_argument(op: Any) -> None:
             raise RuntimeError(f"{op._qualname} has no kernel for the device {device}")
         return function(*args, **kwargs)
 
-    op._lib.impl(op._name, kernel, "BackendSelect")
+    op._lib.impl(op._name, kernel, dispatch.BACKEND_SELECT)
 
 
 def call_vmap_rule(overload: Any, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -20,15 +20,16 @@ def install(patcher: Backporter) -> None:
     for function in (register_vmap, register_autocast):
         patcher.replace(torch.library, function.__name__, function)
         patcher.replace(private.CustomOpDef, function.__name__, function)
-    patcher.extend(private.CustomOpDef, "__init__", _initialize_op)
+    patcher.extend(private.CustomOpDef, "register_kernel", _register_kernel)
     # Outside `torch.compile`, a Triton op is a custom op that launches its kernel directly.
     patcher.replace(torch.library, "triton_op", torch.library.custom_op)
     patcher.replace(torch.library, "wrap_triton", lambda kernel: kernel)
 
 
-def _initialize_op(original: Any, op: Any, *args: Any, **kwargs: Any) -> None:
-    original(op, *args, **kwargs)
-    private.select_by_device_argument(op)
+def _register_kernel(original: Any, op: Any, device_types: Any, *args: Any) -> Any:
+    if device_types is not None:
+        private.select_by_device_argument(op)
+    return original(op, device_types, *args)
 
 
 def register_vmap(op: Any, func: Callable[..., Any] | None = None, /, *, lib: Library | None = None) -> Any:
