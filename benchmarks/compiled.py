@@ -51,7 +51,9 @@ def start(name: str, is_compiled: bool) -> Callable[[], dict[str, float]]:
     build = fullsize.build
     fullsize.build = lambda *args: models.append(build(*args)) or models[-1]
     step = getattr(fullsize, f"full_{name}")(torch_directml.device())
-    eager = [timed() for _ in range(5)] and softdml.counters()["memory"]
+    for _ in range(TURNS):  # The heaps grow for a while, as the host runs ahead of the device.
+        step()
+    eager = softdml.counters()["memory"]
     if is_compiled:
         models[0].forward = torch.compile(models[0].forward)
     warm_up = sum(timed() for _ in range(6))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from autoshim._torch.lookup import private
 
@@ -123,6 +124,15 @@ def tracing_the_composite(overload: Any, key: str) -> Iterator[None]:
     finally:
         del overload.py_kernels[at]
         overload._dispatch_cache.clear()
+
+
+def examples_of(nodes: list[Node]) -> list[Tensor]:
+    """The fake tensors that nodes gave."""
+    return [leaf for leaf in tree_leaves([example_of(node) for node in nodes]) if isinstance(leaf, Tensor)]
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)
 
 
 def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:

@@ -80,7 +80,7 @@ class Backend:
     __name__ = NAME
 
     def __call__(self, module: GraphModule, example_inputs: list[Any], **_: Any) -> Callable[..., Any]:
-        values = subclass.nested_tensors([dynamo.example_of(node) for node in module.graph.nodes])
+        values = dynamo.examples_of(list(module.graph.nodes))
         backend = current[0].installation.backend if current else None
         if backend is None or all(tensor.device.type != backend.device_type for tensor in values):
             return module.forward if self.inductor is None else dynamo.inductor(*self.inductor)(module, example_inputs)
@@ -88,7 +88,7 @@ class Backend:
             _say_uncompiled(_AUTOGRAD)
             return module.forward
         backend.fuse(module)
-        fusion.fuse(module)
+        fusion.fuse(module, backend)
         return graph.Graph(module, backend.device_type, _replayer).run
 
 

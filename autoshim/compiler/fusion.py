@@ -15,26 +15,72 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from autoshim._torch import dynamo
+from autoshim.backends.base import Backend
 from autoshim.rewrites.tables import table
 
 _ALL = slice(None)
 _NEGATIONS = (operator.neg, torch.neg, "neg")
+_SPLITS = ("split", "chunk", torch.split, torch.chunk)
+_MOST_PIECES = 8
 # These neither write nor have any other effect.
 _HARMLESS = (operator.getitem, operator.add, operator.mul, *_NEGATIONS, "size", "expand", "reshape", "contiguous")
 
 
-def fuse(module: GraphModule) -> None:
+def fuse(module: GraphModule, backend: Backend) -> None:
+    slices_are_copies = backend.viewer(0, (1,), (1,), offset=1) is None
+    only_reads = not any(map(_may_write, module.graph.nodes))
     for node in list(module.graph.nodes):
         if node.target is torch.cat:
             _fuse_rotation(node)
         elif node.target is functional.scaled_dot_product_attention:
             _fuse_repeated_heads(node)
+        elif node.target in _SPLITS and slices_are_copies and only_reads:
+            _copy_the_pieces(node)
+
+
+def copied_pieces(x: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Equal pieces of the last axis, each in memory of its own. Unlike slices that are copies, they can be replayed."""
+    rows, shape = x.reshape(-1, count, x.shape[-1] // count), (*x.shape[:-1], x.shape[-1] // count)
+    return tuple(rows.index_select(1, table(x, _places, place)).view(shape) for place in range(count))
+
+
+def _copy_the_pieces(split: Node) -> None:
+    """The queries, keys and values of one projection, or the halves of a gate."""
+    whole, pieces = dynamo.example_of(split.all_input_nodes[0]), dynamo.example_of(split)
+    if not (isinstance(whole, Tensor) and _is_plain_float(whole) and whole.dim() and 1 < len(pieces) <= _MOST_PIECES):
+        return
+    if dynamo.is_symbolic(whole.shape[-1]) or len(split.all_input_nodes) > 1 or dynamo.are_equal(whole.numel(), 0):
+        return
+    results = dynamo.examples_of(next(iter(reversed(split.graph.nodes))).all_input_nodes)
+    is_returned = any(dynamo.share_memory(whole, result) for result in results)
+    if not is_returned and all(dynamo.are_equal(each.shape[-1] * len(pieces), whole.shape[-1]) for each in pieces):
+        split.op, split.target = "call_function", copied_pieces
+        split.args, split.kwargs = (split.all_input_nodes[0], len(pieces)), {}
+
+
+def _may_write(node: Node) -> bool:
+    """Also true for a node that can tell a copy from a view by its strides."""
+    if not node.op.startswith("call"):
+        return False
+    target = node.target
+    name = target if isinstance(target, str) else getattr(target, "__name__", "_").partition(".")[0]
+    package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
+    is_in_place = name.endswith("_") or "out" in node.kwargs or node.kwargs.get("inplace")
+    if package == "_operator":
+        return name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
+    if getattr(target, "__module__", None) == functional.__name__ and node.args and node.args[-1] is True:
+        return True  # `inplace`, by position.
+    return bool(is_in_place) or "as_strided" in name or node.op == "call_module" or package not in ("torch", "autoshim")
 
 
 def rotate_half(x: Tensor) -> Tensor:
     """`cat((-x[..., half:], x[..., :half]), -1)`, with no slice. On DirectML, one at an offset is a copy."""
-    halves = x.reshape(-1, 2, x.shape[-1] // 2).flip(1)
-    return halves.contiguous().mul_(table(x, _signs)).view(x.shape)
+    halves = x.reshape(-1, 2, x.shape[-1] // 2).index_select(1, table(x, _places, 1, 0))
+    return halves.mul_(table(x, _signs)).view(x.shape)
+
+
+def _places(*places: int) -> Tensor:
+    return torch.tensor(places, dtype=torch.int32, device="cpu")
 
 
 def _signs() -> Tensor:

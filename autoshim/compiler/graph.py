@@ -196,6 +196,5 @@ def _kind(node: Node, device_type: str) -> Kind:
 
 def records_gradients(module: GraphModule) -> bool:
     """Whether autograd records any of a graph's calls."""
-    calls = (node for node in module.graph.nodes if node.op.startswith("call"))
-    tensors = subclass.nested_tensors([dynamo.example_of(node) for node in calls])
+    tensors = dynamo.examples_of([node for node in module.graph.nodes if node.op.startswith("call")])
     return any(tensor.requires_grad and dynamo.has_history(tensor) for tensor in tensors)

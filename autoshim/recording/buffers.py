@@ -17,7 +17,7 @@ from autoshim.recording.steps import Value
 Lifetime = tuple[int, int]
 
 # A backend's kernels may rely on the zeros with which it fills the others, as DirectML's do for 64-bit values.
-REUSABLE = (torch.float16, torch.bfloat16, torch.float32)
+REUSABLE = (torch.bool, torch.float16, torch.bfloat16, torch.float32)
 _MOST_SLACK = 8  # A temporary takes no buffer that is more than this many times its size.
 
 

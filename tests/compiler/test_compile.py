@@ -316,6 +316,10 @@ CACHES = (2, 2, 5, 4), (2, 2, 5, 4)
     [
         (lambda x: rotate_half(x.transpose(1, 2)), [(2, 3, 2, 4)], True),
         (rotate_half, [(2, 5)], False),
+        pytest.param(lambda x: torch.mul(*(x + 1).chunk(2, -1)), [(3, 4)], True, marks=pytest.mark.directml),
+        (lambda x: torch.mul(*x.chunk(2, 0)), [(4, 4)], False),
+        (lambda x: x.split(2, 1)[1].t(), [(3, 4)], False),
+        (lambda x: x.split(2, 1)[1].mul_(2) + 1, [(3, 4)], False),
         (rotation_around_a_write, [(2, 4)], False),
         (attention, [(2, 6, 1, 4), *CACHES, (2, 1, 1, 5)], True),
         (attention, [(2, 6, 1, 4), *CACHES, (2, 6, 1, 5)], False),
@@ -326,10 +330,10 @@ CACHES = (2, 2, 5, 4), (2, 2, 5, 4)
 def test_a_pattern_is_fused_only_where_that_changes_no_value(function, shapes, is_fused, device, monkeypatch):
     targets, fuse = [], fusion.fuse
 
-    def noting(module):
-        fuse(module)
+    def noting(module, backend):
+        fuse(module, backend)
         targets.extend(node.target for node in module.graph.nodes)
 
     monkeypatch.setattr(fusion, "fuse", noting)
     assert_compiles(function, device, *shapes, calls=3)
-    assert (fusion.rotate_half in targets or fusion.attend_in_groups in targets) == is_fused
+    assert any(getattr(each, "__module__", "") == fusion.__name__ for each in targets) == is_fused

@@ -37,7 +37,9 @@ def install(installation: Installation) -> None:
             result = inner(*args, **kwargs)
             if _is_the_programs_call():
                 for position, item, each in positions:
-                    queue_check(args[position] if item is None else args[position][item], each)
+                    index = args[position] if item is None else args[position][item]
+                    if not door.is_constant(index):  # That is a table of autoshim's own.
+                        queue_check(index, each)
             return result
 
         return kernel
