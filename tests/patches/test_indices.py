@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import assert_same_as_cpu, device_traffic, rand, with_gradients
 
+from autoshim.patches.indices import pending
+
 #: Each takes a table of 5 x 3 and two indices, with the least index that it allows.
 USES = {
     "embedding": (lambda x, i: F.embedding(i, x), 0),
@@ -100,3 +102,14 @@ def test_verify_checks_every_index_at_once(use, device, enable):
         use(x, torch.tensor([0, 4]).to(device))
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         use(x, torch.tensor([0, 5]).to(device))
+
+
+@pytest.mark.directml
+def test_a_long_index_is_still_checked_once_its_plan_is_replayed(device, enable):
+    enable()
+    table, index = rand(16).to(device), torch.zeros(pending._MAX_COPIED + 1, dtype=torch.int32)
+    for _ in range(6):
+        assert table[index.to(device)][:1].item() == table[0].item()
+    index[7] = 16
+    with pytest.raises(IndexError):
+        table[index.to(device)].cpu()
