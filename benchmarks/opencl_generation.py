@@ -79,21 +79,22 @@ def compiled(model: Any) -> Any:
 
 
 def measure(name: str, device: torch.device) -> list[str]:
-    with bare():
+    with autoshim.enable(report=False):
         first = build(name)
         models = {"cpu": copy.deepcopy(first).cpu()} | ({"cuda": first} if HAS_CUDA else {})
-        rates = {"bare": unless_it_raises(lambda: bare_rate(copy.deepcopy(models["cpu"]).to(device)))}
-    with autoshim.enable(report=False):
         for way, dtype in (("eager", torch.float32), ("bfloat16", torch.bfloat16), ("float16", torch.float16)):
             models[way] = copy.deepcopy(models["cpu"]).to(dtype).to(device)
         models["compiled"] = compiled(models["eager"])
         tokens = {way: generate(model, 16, 8) for way, model in models.items()}
         for model in models.values():
-            generate(model, 80, 4)  # It compiles the kernels for long prompts.
+            if model.device.type != "cpu":
+                generate(model, 200, 6)  # Long prompts have kernels of their own, and Dynamo traces a second length.
         turns: dict[str, list[float]] = {way: [] for way in models}
         for turn, way in itertools.product(range(ROUNDS), models):
             turns[way].append(rate(models[way], 32 + turn * (TOKENS + 1)))
         memory = weight_bytes(models["bfloat16"]) / weight_bytes(models["eager"])
+    with bare():
+        rates = {"bare": unless_it_raises(lambda: bare_rate(copy.deepcopy(models["cpu"]).to(device)))}
     rates = {"cuda": math.nan} | rates | {way: statistics.median(each) for way, each in turns.items()}
     ratios = ("eager", "cuda"), ("compiled", "cuda"), ("bfloat16", "eager"), ("float16", "eager")
     return [

@@ -118,6 +118,7 @@ def test_a_checkpoint_loads_on_the_device_that_it_came_from(dtype, policy, devic
 
 def test_a_product_past_the_backends_indices_is_made_in_pieces_or_refused(device, monkeypatch):
     monkeypatch.setattr(memory, "MAX_ELEMENTS", 2**18)
+    monkeypatch.setattr("autoshim.backends.dlprim.kernels.tiles.is_needed", lambda *_: False)
     with autoshim.profile() as profile:
         assert_same_as_cpu(device, torch.mm, rand(600, 8), rand(8, 500, seed=1))
     assert routes(profile)["mm"] == "reshape"
@@ -297,3 +298,66 @@ def test_linear_is_one_kernel_only_while_nothing_watches_its_parts(device, enabl
     assert_same_as_cpu(device, with_gradients(F.linear), rand(1, 3), rand(2, 3).requires_grad_())
     enable('rule = [{ op = "mm", route = "cpu", reason = "Mine." }]')
     assert taken(lambda: F.linear(x, weight)) == {"mm": "cpu"}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """A list that grows by one at each launch of a kernel that is planned from now on."""
+    from autoshim.backends.dlprim.kernels.queue import Queue
+
+    made, enqueuer = [], Queue.enqueuer
+
+    def counting(*kernel):
+        enqueue = enqueuer(*kernel)
+        return lambda *arguments: (made.append(kernel), enqueue(*arguments))
+
+    monkeypatch.setattr(Queue, "enqueuer", counting)
+    return made
+
+
+@pytest.mark.parametrize(("policy", "count"), [("", 4), ('rule = [{ op = "rsqrt", route = "rewrite" }]', None)])
+def test_a_compiled_block_fuses_its_chains_and_gives_the_eager_result(policy, count, device, launches, enable):
+    def block(x, scale, gate, up):
+        wide = x.float()
+        x = scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+        return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+    enable(policy)
+    compiled = torch.compile(block)
+    for seed in range(5):
+        inputs = [rand(*shape, seed=seed).bfloat16().to(device) for shape in [(2, 32), (32,), (8, 32), (8, 32)]]
+        launches.clear()
+        got, made = compiled(*inputs), len(launches)
+        assert made == count or (count is None and made > 8)
+        torch.testing.assert_close(got.cpu(), block(*inputs).cpu())
+
+
+def test_a_compiled_chain_is_not_moved_past_a_write(device):
+    def function(x, y):
+        before = (x + 1) * 2
+        F.relu(x, True)
+        y[0] = (x * 3).sin().sum(0, keepdim=True)[0]
+        return before + y, (x - 1).float(), x.float().float()
+
+    compiled = torch.compile(function)
+    for seed in range(4):
+        assert_same_as_cpu(device, lambda x, y: (function if x.is_cpu else compiled)(x, y), *rand(2, 3, 4, seed=seed))
+
+
+def test_a_pretrained_model_in_its_own_dtype_gives_the_cpus_text(device):
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+
+    def answer():
+        ids = model.generate(**inputs.to(model.device), max_new_tokens=12, do_sample=False)
+        return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :])
+
+    want = answer()
+    assert model.to(device).dtype == torch.bfloat16 and "Paris" in want
+    with autoshim.profile(max_cpu_calls=0):
+        assert answer() == want
+        model.forward = torch.compile(model.forward)
+        assert answer() == want

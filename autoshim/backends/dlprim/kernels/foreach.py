@@ -6,8 +6,10 @@ The expressions are the pointwise ones. The kernel is not the template's, which 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 import struct
+from collections.abc import Iterable
 from string import ascii_lowercase
 from typing import Any
 
@@ -26,6 +28,7 @@ from autoshim.ops import Op
 _FAMILIES = "add sub mul div addcmul addcdiv lerp maximum minimum neg abs sign sqrt reciprocal zero"
 _TENSORS = 16  # In one launch. With four lists, their arguments just fit the 1,024 bytes that every driver allows.
 _TURNS = 16  # The elements that each work-item takes.
+_TAKES_A_LIST = torch.__version__ >= "2.5"  # `increment_version` does.
 _FLOAT32 = torch.finfo(torch.float32).max
 
 
@@ -49,37 +52,41 @@ def foreach(op: Op, queue: Queue, *values: Any) -> Kernel:
     in_turn, per_group = dispatch.kernel_at(op.overload, dispatch.EXPLICIT), queue.group_size * _TURNS
     positional, keywords = len(op.positional), [each.name for each in op.parameters if each.keyword_only]
 
+    chunks = [sizes[start : start + _TENSORS] for start in range(0, len(sizes), _TENSORS)]
+    firsts = [[0, *itertools.accumulate(-(-size // per_group) for size in chunk)] for chunk in chunks]
+    enqueues = [queue.enqueuer(built, groups[-1]) for groups in firsts]
+    # The last chunk is filled with slots that no group reaches.
+    spare = -len(sizes) % _TENSORS
+    starts = [first for groups in firsts for first in groups[:-1]] + firsts[-1][-1:] * spare
+    lengths, address = sizes + [0] * spare, queue.address
+
     def run(*values: Any) -> list[Tensor] | None:
         results = values[0] if op.is_in_place else [*map(queue.empty_like, values[0])]
         columns = [results] * (not op.is_in_place) + [values[at] for at in lists]
-        offsets = [[tensor.storage_offset() for tensor in column] for column in columns]
-        buffers = [
-            [queue.address(tensor) - 4 * offset for tensor, offset in zip(*pair, strict=True)]
-            for pair in zip(columns, offsets, strict=True)
-        ]
-        if max(map(max, offsets)) >= 2**30 or (op.is_in_place and _order_matters(buffers)):
+        offsets = [[*map(Tensor.storage_offset, column)] for column in columns]
+        buffers = [[*map(address, column)] for column in columns]
+        if largest := max(map(max, offsets)):
+            pairs = zip(buffers, offsets, strict=True)
+            buffers = [[start - 4 * offset for start, offset in zip(*pair, strict=True)] for pair in pairs]
+        if largest >= 2**30 or (op.is_in_place and _order_matters(buffers)):
             return in_turn(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
-        by_tensor = zip(*buffers, strict=True), zip(*offsets, strict=True), sizes, _for_each(values, number)
-        rows = [*zip(*by_tensor, strict=True)]
-        for start in range(0, len(rows), _TENSORS):
-            handles: list[int] = []
-            slots: list[float] = []
-            groups = 0
-            for its_buffers, its_offsets, size, value in rows[start : start + _TENSORS]:
-                handles += its_buffers
-                slots += *its_offsets, groups, size, value
-                groups += -(-size // per_group)
-            for _ in range(_TENSORS - len(handles) // count):  # No group reaches these.
-                handles += its_buffers
-                slots += *its_offsets, groups, 0, 0
-            queue.enqueuer(built, groups)(*handles, layout.pack(*slots))
+        handles = _interleaved(column + column[-1:] * spare for column in buffers)
+        *padded, numbers = (column + [0] * spare for column in (*offsets, _for_each(values, number)))
+        slots = _interleaved([*padded, starts, lengths, numbers])
+        width, fields = count * _TENSORS, (count + 3) * _TENSORS
+        for at, enqueue in enumerate(enqueues):
+            enqueue(*handles[at * width : (at + 1) * width], layout.pack(*slots[at * fields : (at + 1) * fields]))
         if not op.is_in_place:
             return results
-        for tensor in results:  # For these ops PyTorch leaves it to the kernel.
-            torch.autograd.graph.increment_version(tensor)
+        for each in [results] if _TAKES_A_LIST else results:  # For these ops PyTorch leaves it to the kernel.
+            torch.autograd.graph.increment_version(each)
         return None
 
     return door.launch(run)
+
+
+def _interleaved(columns: Iterable[list[Any]]) -> list[Any]:
+    return [*itertools.chain.from_iterable(zip(*columns, strict=True))]
 
 
 def _for_each(values: tuple[Any, ...], at: int | None) -> list[Any]:

@@ -16,7 +16,7 @@ from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.template import TYPES, Number, Operand, Position, compiled, example
 from autoshim.ops.call import broadcast_shape
 
-_FEW_QUERIES = 4
+_FEW_QUERIES = 16
 _FEW_ROWS = 16
 _BLOCK = 8  # The rows that share one reading of the larger factor.
 _SMALL = 2**20  # Multiplications that take less time than the call itself.

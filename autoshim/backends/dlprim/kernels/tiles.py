@@ -21,6 +21,8 @@ from autoshim.backends.dlprim.kernels.template import NARROW, Operand, Position,
 from autoshim.ops.call import broadcast_shape
 
 _BACKENDS_TILE = 128
+_NVIDIA = 0x10DE
+_TURNS_ON_NVIDIA = 10  # On an H200 this kernel was the quicker up to so many of those tiles for each compute unit.
 _SHORTEST_SHARE = 256
 _BIAS = "AT(bias, at_row * bias_row + at_column * bias_column)"
 
@@ -76,7 +78,8 @@ _BODY = """
 
 def is_needed(queue: Queue, first: Tensor, second: Tensor) -> bool:
     """Whether the backend's own product cannot take the factors, or would not fill the device."""
-    return first.dtype in NARROW or _tiles(first, second, _BACKENDS_TILE) < queue.compute_units
+    turns = _TURNS_ON_NVIDIA if queue.commands.device.vendor_id == _NVIDIA else 1
+    return first.dtype in NARROW or _tiles(first, second, _BACKENDS_TILE) < turns * queue.compute_units
 
 
 def _tiles(first: Tensor, second: Tensor, size: int) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from autoshim import ops
 from autoshim._torch import dispatch, door, subclass
@@ -56,7 +57,13 @@ def install(installation: Installation) -> None:
             raise Unservable("there is no queue to launch on")
         return planning.plan(queue, call)
 
+    def fuse(graph: GraphModule) -> None:
+        from autoshim.backends.dlprim import fusion
+
+        fusion.fuse(graph)
+
     installation.replace(installation.backend, "queue", queue_of)
+    installation.replace(installation.backend, "fuse", fuse)
     users_rules = installation.router.resolver.users_rules
     for op, record in planning.records().items():
         is_composite, parts = installation.table.is_above_autograd(op), _COMPOSITES.get(op.name)
