@@ -20,9 +20,8 @@ from autoshim._torch.lookup import private
 DESCRIBER = private("torch._subclasses.meta_utils:MetaTensorDescriber"), "describe_tensor"
 
 _IS_BEFORE_2_5 = torch.__version__ < "2.5"
-# Floats stay numbers, and not CPU tensors. Parameters become inputs, so that a replaced one is seen: from torch 2.5 on
-# they always do.
-_SETTINGS = {"specialize_float": True} | ({"inline_inbuilt_nn_modules": True} if _IS_BEFORE_2_5 else {})
+# Parameters become inputs, so that a replaced one is seen. From torch 2.5 on they always do.
+_SETTINGS = {"inline_inbuilt_nn_modules": True} if _IS_BEFORE_2_5 else {}
 _LINKS_TO_THE_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
 
 
@@ -75,6 +74,14 @@ def backend_of(converter: Any) -> Any:
 def settings(dynamo: Any) -> Any:
     """A context with the settings that autoshim traces with."""
     return dynamo.config.patch(_SETTINGS)
+
+
+def let_attention_be_traced(dynamo: Any) -> None:
+    """`MultiheadAttention` has helpers that return a bool, which torch 2.4 takes for ops and so cannot trace."""
+    if _IS_BEFORE_2_5:
+        helpers, rules = torch.nn.modules.activation, dynamo.trace_rules.get_torch_obj_rule_map()
+        dynamo.variables.torch.constant_fold_functions[helpers._is_make_fx_tracing] = None
+        rules[helpers._check_arg_device] = rules[helpers._arg_requires_grad] = dynamo.variables.UserFunctionVariable
 
 
 def skipping_the_frame(dynamo: Any, error: Exception) -> Exception:

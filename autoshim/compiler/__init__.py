@@ -56,6 +56,7 @@ def install(installation: Installation) -> None:
     def set_up(module: Any) -> None:
         dynamo.register_backend(module, NAME, Backend())
         dynamo.trace_as_tensor(module, ShimTensor)
+        dynamo.let_attention_be_traced(module)
         table = installation.table
         # The backend's own kernel for a composite, such as DirectML's `reshape`, would be given fake tensors.
         for op in table.own:

@@ -144,12 +144,12 @@ _HASHABLE = frozenset(
 
 
 def _key_of_other(value: Any, bounds: Sequence[float] | None) -> Hashable:
-    if isinstance(value, torch.Generator):
+    if issubclass(type(value), torch.Generator):  # `isinstance` runs Python code of torch's, which Dynamo would trace.
         return value.device
     if isinstance(value, Tensor):  # A subclass. One that wraps another tensor says what else its plans depend on.
         with no_torch_function():
             sizes, strides = value.shape, value.layout == torch.strided and value.stride()
-            hash(sizes)
+            hash((sizes, strides))
             return value.dtype, sizes, strides, value.device, value.requires_grad, getattr(value, "_plan_key", None)
     is_kept = isinstance(value, list | tuple) and (len(value) <= _MAX_TENSORS or bounds)  # As an optimizer's lists are.
     key = key_of(value, {}, bounds) if is_kept else None

@@ -65,15 +65,18 @@ def test_pytorchs_modules(device, replays):
 def test_the_zoos_inference(name, device, replays, monkeypatch):
     if name.startswith("diffusers"):
         pytest.importorskip("diffusers")
-    work, move = getattr(zoo, f"work_{name}"), nn.Module.to
+    work, move, first = getattr(zoo, f"work_{name}"), nn.Module.to, []
     want = work(torch.device("cpu"))
 
     def move_and_compile(model, *args, **kwargs):
-        move(model, *args, **kwargs)
-        parts = [model.encoder, model.decoder] if hasattr(model, "decode") else [model]
-        for part in parts if args == (device,) else ():
-            part.forward = torch.compile(part.forward)
-        return model
+        """Each run builds the same model again. It gets the first, since Dynamo would trace a new one afresh."""
+        if args != (device,):
+            return move(model, *args, **kwargs)
+        if not first:
+            first.append(move(model, device))
+            for part in [model.encoder, model.decoder] if hasattr(model, "decode") else [model]:
+                part.forward = torch.compile(part.forward)
+        return first[0]
 
     monkeypatch.setattr(nn.Module, "to", move_and_compile)
     for _ in range(3):

@@ -128,6 +128,18 @@ def test_a_growing_cache_keeps_the_replays_of_the_fixed_shapes(device, replays):
     assert len(replays) == 3 * len(set(replays)) > 0
 
 
+def test_symbolic_strides_pass_the_hooks_above_autograd(device):
+    last, weight = torch.compile(lambda x, weight: F.linear(x[:, -1:], weight)), rand(4, 8)
+    for length in (3, 4, 5):
+        x = rand(2, length, 8)
+        torch.testing.assert_close(last(x.to(device), weight.to(device)).cpu(), F.linear(x[:, -1:], weight))
+
+
+def test_pytorchs_attention_is_one_graph(device, replays):
+    assert_compiles(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), device, (2, 3, 4), calls=3)
+    assert len(replays) == 1
+
+
 def test_changed_and_replaced_weights_are_seen(device, replays):
     reference, x = net(), rand(3, 8)
     model = copy.deepcopy(reference).to(device)
