@@ -33,6 +33,7 @@ Tensors = Sequence[Tensor]
 #: A plan is recorded at this call. Recording costs as much as several calls, and many shapes come only once or twice.
 RECORDED_CALL = 4
 _MAX_VARIANTS = 16  # For one key. Past that, a float such as a learning rate is taken never to repeat.
+_COPIES = ("aten::_to_copy", "aten::clone")
 
 #: What a replay returns for a call that it has not served.
 DECLINED = object()
@@ -78,7 +79,8 @@ class Replayer:
     def _can_record(self, call: Call) -> bool:
         """Whether the key of a call's plan holds all that the launches depend on, but for what `variant` adds."""
         op, values = call.op, call.arguments
-        if op.is_memory_op or op.outs or (call.needs_grad and dispatch.is_above_autograd()):
+        is_a_copy = op.name in _COPIES and call.device == call.inputs[0].device  # A stand-in's takes several kernels.
+        if (op.is_memory_op and not is_a_copy) or op.outs or (call.needs_grad and dispatch.is_above_autograd()):
             return False
         if op.is_random and not self.installation.table.is_above_autograd(op):
             return False

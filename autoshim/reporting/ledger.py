@@ -109,7 +109,7 @@ class Ledger:
         """Record the memory that a stand-in takes beyond its dtype's own, by dtype and store. A release is negative."""
         with self._lock:
             now = self._extra_bytes[key] = self._extra_bytes[key] + extra_bytes
-            for totals in self._totals if now > 0 else ():
+            for totals in self._totals if extra_bytes > 0 else ():
                 peak = totals.journal.amounts("storage", *key)
                 if now > peak[0]:
                     peak[0] = now

@@ -134,7 +134,8 @@ def _results(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
     if not makes_one and not op.is_view and not _may_need_a_stand_in(op):
         return inner
     if selection.needs_stand_in(stand_ins, call):
-        return _fully_dispatched(selection.plan(stand_ins, call))
+        plan, replayer = _fully_dispatched(selection.plan(stand_ins, call)), stand_ins.installation.replayer
+        return replayer.replayed(call, plan) if replayer and op.is_memory_op else plan  # Hooks record the other ops.
     # Every kernel takes a float64 scalar, since that is what a Python number is.
     foreign = stand_ins.dtypes - {torch.float64}
     names = [name for name, x in call.arguments.items() if isinstance(x, Tensor) and x.is_cpu and x.dtype in foreign]

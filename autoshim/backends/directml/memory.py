@@ -13,8 +13,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_TILE = 10**6  # The plugin tells how full each megabyte of its heaps is.
-
 # From DXCore's headers: the interfaces, the places of their methods, and the properties of an adapter.
 _FACTORY = uuid.UUID("78ee5945-c36e-4b13-a669-005dd11c0f06").bytes_le
 _LIST = uuid.UUID("526c7776-40e9-459b-b711-f32ad76dfc28").bytes_le
@@ -25,13 +23,14 @@ _DESCRIPTION, _DEDICATED_MEMORY, _SHARED_MEMORY, _IS_INTEGRATED = 2, 7, 9, 12
 _QUERY_STATE, _MEMORY_BUDGET = 9, 1
 
 
-def in_use(index: int) -> tuple[int, int]:
+def in_use(index: int, tile_megabytes: int = 1) -> tuple[int, int]:
     """The bytes in buffers, including those that only queued work still needs, and the bytes in the heaps.
 
-    Without tiled resources the plugin has no heaps and keeps no count, so both are 0.
+    Without tiled resources the plugin has no heaps and keeps no count, so both are 0. The plugin tells how full
+    each tile of its heaps is. Larger tiles are quicker to read, and round each heap up by more.
     """
-    tiles = sys.modules["torch_directml"].gpu_memory(index, 1)
-    return round(sum(tiles) * _TILE), len(tiles) * _TILE
+    tiles = sys.modules["torch_directml"].gpu_memory(index, tile_megabytes)
+    return round(sum(tiles) * tile_megabytes * 10**6), len(tiles) * tile_megabytes * 10**6
 
 
 @functools.cache

@@ -27,6 +27,7 @@ _MOST_UNFREED = 1 / 16
 _MARGIN = 1 / 6
 _ASSUMED_TOTAL = 4 << 30
 _CACHED_BUFFERS = 512
+_TILE_MEGABYTES = 16
 
 
 def drain(device: torch.device) -> None:
@@ -68,12 +69,12 @@ def _throttle(size: int, device: torch.device) -> None:
     if _until_next_look[device] > 0:
         return
     total = memory.total(device.index) or _ASSUMED_TOTAL
-    allocated, reserved = memory.in_use(device.index)
+    allocated, reserved = memory.in_use(device.index, _TILE_MEGABYTES)
     least = _least_since_wait[device] = min(_least_since_wait[device], allocated)
     slack = max(least + total * _MOST_UNFREED, reserved - total * _MARGIN) - allocated - size
     if slack < 0:
         drain(device)
-        _least_since_wait[device] = memory.in_use(device.index)[0]
+        _least_since_wait[device] = memory.in_use(device.index, _TILE_MEGABYTES)[0]
     _until_next_look[device] = int(max(slack / 2, total * _BETWEEN_LOOKS))
 
 
