@@ -183,6 +183,19 @@ def test_the_shortcuts_of_inference_give_the_cpus_values_views_and_errors(device
             assert_same_as_cpu(device, compute, rand(2, 3, 4, dtype=BF16))
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_warm_casts_and_copies_are_new_tensors_with_the_cpus_values(device, mode):
+    def compute(weight, x):
+        sources = weight, weight * 3, weight.t(), x, x[1:]
+        results = [each.to(dtype, copy=True) for each in sources for dtype in (BF16, torch.float32, torch.float16)]
+        results += [each.clone() for each in sources]
+        return [each.mul_(2) for each in results], x.to(FLOAT8).float(), (x * 9).long().to(BF16), (weight * 9).int()
+
+    with mode():
+        for seed in range(6):
+            assert_same_as_cpu(device, compute, rand(2, 3, dtype=BF16, seed=seed), rand(2, 3, seed=seed), **EXACT)
+
+
 def test_bytes_can_be_viewed_as_a_narrow_float_on_the_device(device):
     def compute(raw):
         return raw.view(BF16).float(), raw.view(FLOAT8).float()
