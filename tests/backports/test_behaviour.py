@@ -44,7 +44,8 @@ def test_a_call_gives_what_a_current_torch_gives(name, place, device, expected):
 def test_grouped_queries_of_one_token_cost_no_more_kernels_than_plain_attention(device):
     def kernels(key_heads, **options):
         query, key = rand(1, 4, 1, 8).to(device), rand(1, key_heads, 5, 8).to(device)
-        F.scaled_dot_product_attention(query, key, key, **options).cpu()
+        for _ in range(3):  # The first calls also initialize DirectML's operators, which counts as a kernel each.
+            F.scaled_dot_product_attention(query, key, key, **options).cpu()
         with device_traffic() as spent:
             F.scaled_dot_product_attention(query, key, key, **options).cpu()
         return spent["dispatches"]
