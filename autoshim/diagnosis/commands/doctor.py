@@ -42,7 +42,7 @@ def adapters(device: str | None) -> list[str]:
 
 
 def gpu(device: str | None) -> list[str]:
-    """Checks that the default adapter is a GPU, and then has no lines to show."""
+    """Raise if the default adapter is not a GPU. Otherwise there are no lines to show."""
     found = discovery.load(device)
     if not found.has_trait("gpu", found.device()):
         raise AutoshimError(f"{found.device()} is a CPU. Install the GPU's driver, or use the adapter that is a GPU.")

@@ -16,9 +16,11 @@ import torch
 from autoshim import ops
 from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
 from autoshim.diagnosis.isolation import spec
 from autoshim.diagnosis.isolation.spec import CallSpec
 from autoshim.diagnosis.watching.origins import Origin, Origins
+from autoshim.errors import AutoshimError, Unservable
 from autoshim.files import StrPath
 from autoshim.ops import Op
 from autoshim.ops.call import Call
@@ -106,9 +108,8 @@ class _Buffer:
 
     def stop_at_loss(self, error: str) -> None:
         """Keep the open calls as they are now, since every later call fails for the same reason."""
-        if not self.is_paused:
-            self._write(_LOSS_SLOT, error.encode("utf-8", "replace"))
-            self.is_paused = True
+        self._write(_LOSS_SLOT, error.encode("utf-8", "replace"))
+        self.is_paused = True
 
     def close(self) -> None:
         self._memory.close()
@@ -173,9 +174,7 @@ class Recorder:
             try:
                 return inner(*args, **kwargs)
             except Exception as error:
-                # On one of PyTorch's own devices, a loss comes from the program's mistake, such as a bad index.
-                if backend.key == "PrivateUse1" and advice.is_device_lost(error, backend):
-                    buffer.stop_at_loss(advice.own_words(error).strip().partition("\n")[0][:200])
+                _note_if_lost(buffer, backend, error)
                 raise
             finally:
                 buffer.leave(text, is_notable)
@@ -192,17 +191,40 @@ class Recorder:
             if buffer.is_paused:
                 return inner(*args, **kwargs)
             buffer.mark_native()
-            result = inner(*args, **kwargs)
-            if waits:
-                buffer.is_paused = True  # The read is not one of the program's calls.
-                try:
-                    with dispatch.no_torch_function():
-                        backend.to_host(torch.empty(1, dtype=torch.float32, device=device))
-                finally:
-                    buffer.is_paused = False
+            try:
+                result = inner(*args, **kwargs)
+                if waits:
+                    _read_back(buffer, backend, device)
+            except Exception as error:
+                _note_if_lost(buffer, backend, error)  # Now, since the router may go on to retry the call.
+                raise
             return result
 
         return kernel
+
+
+def _read_back(buffer: _Buffer, backend: Backend, device: torch.device) -> None:
+    """Wait for the device's queued work by reading one element, which is not recorded."""
+    buffer.is_paused = True
+    try:
+        with dispatch.no_torch_function():
+            backend.to_host(torch.empty(1, dtype=torch.float32, device=device))
+    finally:
+        buffer.is_paused = False
+
+
+def _note_if_lost(buffer: _Buffer, backend: Backend, error: Exception) -> None:
+    """Stop recording if an error has left the device unusable. Its text may be in any language, so try the device."""
+    # On one of PyTorch's own devices, a loss comes from the program's mistake, such as a bad index.
+    if buffer.is_paused or backend.key != "PrivateUse1" or isinstance(error, AutoshimError | Unservable):
+        return
+    try:
+        _read_back(buffer, backend, backend.device())
+        is_lost = advice.is_device_lost(error, backend)  # It may be another of the backend's devices.
+    except Exception as again:
+        is_lost = not (isinstance(again, AutoshimError) or advice.is_out_of_memory(again, backend))
+    if is_lost:
+        buffer.stop_at_loss(advice.own_words(error).strip().partition("\n")[0][:200] or type(error).__name__)
 
 
 def _serialized(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> bytes:

@@ -79,6 +79,8 @@ def _meaning(crash: Crash, backend: str) -> list[str]:
         crash.message, descriptors.MODULES[backend].name if backend in descriptors.MODULES else ""
     ):
         return [message.meaning, *filter(None, ["" if message.device_lost else message.advice])]
+    if crash.cause == DEVICE_LOST:
+        return ["The device stopped responding after this call, and every tensor on it is lost."]
     if crash.was_killed:
         return ["It was stopped from outside. If not by you, then probably by the system, for lack of memory."]
     if crash.calls and not crash.message:
