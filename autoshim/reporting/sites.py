@@ -27,6 +27,10 @@ _MAX_FILES = 4096
 
 
 def _kind(filename: str) -> int:
+    if getattr(sys, "frozen", False) and not os.path.isabs(filename):  # PyInstaller names it as `torch/nn/init.py`.
+        top = filename.replace("\\", "/").partition("/")[0].removesuffix(".py")
+        if top in ("autoshim", "torch", "wrapt") or top in sys.stdlib_module_names:
+            return _FRAMEWORK
     path = os.path.normcase(os.path.abspath(filename))
     if path.startswith(_FRAMEWORK_FOLDERS) or filename.startswith("<frozen") or f"{os.sep}wrapt{os.sep}" in path:
         return _FRAMEWORK
