@@ -22,6 +22,7 @@ from autoshim.routing.installation import Installation
 # Autograd refuses a write to one of several views that an op returns, so `split` and `unbind` need no replay.
 _WITH_AN_OFFSET = ("slice.Tensor", "select.int", "diagonal", "as_strided", "slice_inverse")
 _RESHAPING_IN_PLACE = ("t_", "transpose_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "unsqueeze_", "as_strided_")
+_IS_RESHAPED = "_is_reshaped"
 _WHOLE = 0, 2**63 - 1  # The start and the end that PyTorch gives for `:`.
 
 
@@ -67,6 +68,9 @@ def _replayed(differentiable: Kernel, family: str) -> Kernel:
 
 def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -> Tensor:
     """Reshape a view in place. View replay would restore its first shape, so the tensor becomes a view of that view."""
+    if tensor.is_leaf and tensor.requires_grad and not vars(tensor).get(_IS_RESHAPED):
+        vars(tensor)[_IS_RESHAPED] = True
+        tensor.register_post_accumulate_grad_hook(_fit_the_gradient)
     if memory.base_of(tensor) is None or type(tensor) is not Tensor or not identity.can_become(tensor):
         return in_place(tensor, *args)
     with torch.enable_grad():
@@ -74,3 +78,9 @@ def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -
     in_place(tensor, *args)
     identity.swap(tensor, reshaped)
     return tensor
+
+
+def _fit_the_gradient(leaf: Tensor) -> None:
+    """A backward pass that was recorded before a leaf was reshaped gives the old shape. The CPU broadcasts that."""
+    if leaf.grad is not None and leaf.grad.shape != leaf.shape:
+        leaf.grad = torch.empty_like(leaf).copy_(leaf.grad)

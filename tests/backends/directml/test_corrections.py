@@ -66,3 +66,15 @@ def test_a_correction_belongs_to_the_shipped_policy(device, enable):
 def test_every_formula_names_an_op_that_exists():
     pytest.importorskip("torchvision")
     assert [name for name in rewrites.table(DirectML) if not ops.family(ops.family_of(name))] == []
+
+
+def test_a_leaf_that_is_reshaped_before_backward_gets_a_gradient_of_its_new_shape(device, enable):
+    def program(x):
+        loss = (x * x.detach().clone()).sum()
+        with torch.no_grad():
+            x.unsqueeze_(0)
+        loss.backward()
+        return x.grad
+
+    enable()
+    assert_same_as_cpu(device, program, rand(3).requires_grad_())
