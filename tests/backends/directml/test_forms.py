@@ -171,7 +171,7 @@ def test_attention_in_inference(name, dtype, device):
     inputs = *floats(*shapes, dtype=dtype), mask.to(dtype) if mask.is_floating_point() else mask
 
     def attend(query, key, value, mask):
-        if query.is_cpu and (dtype != torch.bfloat16 or query.dim() == 4):
+        if query.is_cpu:
             query, key, value = query.float(), key.float(), value.float()
         given = {"attn_mask": mask.to(query.dtype) if mask.is_floating_point() else mask} if mask.dim() else {}
         return F.scaled_dot_product_attention(query, key.mT.contiguous().mT, value, **options | given).to(dtype)
@@ -233,3 +233,9 @@ def test_batch_norm_in_training(shape, momentum, device):
     inputs = (x * 30 + 100).requires_grad_(), others[0].requires_grad_(), others[1].requires_grad_(), *others[2:]
     for _ in range(TURNS):
         assert_same_as_cpu(device, with_gradients(normalize), *inputs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_users_rule_on_softmax_applies_within_attention(device, enable):
+    enable('rule = [{ op = "_softmax", route = "error", reason = "Forced." }]')
+    with pytest.raises(autoshim.AutoshimError, match="Forced"):
+        F.scaled_dot_product_attention(*(each.to(device) for each in floats(*PLAIN)))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 
 import torch
 from torch import Tensor
 
+from autoshim import ops
+from autoshim._torch import dispatch
+from autoshim.backends.directml import native
+from autoshim.backends.directml.records import is_native
 from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call, broadcast_sizes
@@ -16,6 +21,10 @@ from autoshim.rewrites import attention
 from autoshim.rewrites.basics import constant
 
 _HELD = (torch.float16, torch.float32)
+_HOST_BOUND = 1 << 20  # Up to this many scores, attention's time on the host can outweigh the GPU's.
+
+_PARTS = [ops.get(name) for name in ("baddbmm.out", "_softmax.out", "bmm.out")]
+_baddbmm, _softmax = (dispatch.backend_kernel(op.overload, "PrivateUse1") for op in _PARTS[:2])
 
 
 def _is_a_batch_of_matrices(call: Call) -> bool:
@@ -31,14 +40,8 @@ def batched_product(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _is_inference(call: Call) -> bool:
-    """No gradient and no dropout. bfloat16 needs four axes, as it does for the CPU's kernel that rounds only once."""
-    query = call.arguments["query"]
-    return (
-        (query.dtype in _HELD or query.dim() == 4)
-        and not call.needs_grad
-        and not call.arguments["dropout_p"]
-        and not call.has_empty_operand
-    )
+    """No gradient and no dropout."""
+    return not call.needs_grad and not call.arguments["dropout_p"] and not call.has_empty_operand
 
 
 def _is_short_inference(call: Call) -> bool:
@@ -63,12 +66,32 @@ def _addend(mask: Tensor, batch: tuple[int, ...], query: Tensor) -> Tensor:
     return mask.view(mask.shape[-2:]) if math.prod(mask.shape[:-2]) == 1 else _stacked(mask, batch)
 
 
-def _scores(addend: Tensor | None, query: Tensor, key: Tensor, scale: float) -> Tensor:
+def _weighted_values(addend: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """The product is scaled before it is rounded, so float16 overflows only if a score does."""
+    zero = constant(0, query)
     # For a single matrix, DirectML adds in a second kernel, which rounds `finfo.min` plus a score to -inf.
-    if addend is None or len(query) > 1:
-        return torch.baddbmm(constant(0, query) if addend is None else addend, query, key, alpha=scale)
-    return _scores(None, query, key, scale).add_(addend)
+    if addend is not None and len(query) == 1:
+        return torch.baddbmm(zero, query, key, alpha=scale).add_(addend).softmax(2).bmm(value)
+    addend, shape = zero if addend is None else addend, (len(query), query.shape[1], key.shape[2])
+    if math.prod(shape) <= _HOST_BOUND and _may_skip_the_hooks(addend, query, key, value):
+        with contextlib.suppress(RuntimeError):  # The hooks then retry the call, or explain the error.
+            new = functools.partial(native.empty, dtype=query.dtype, device=query.device)
+            scores = _baddbmm(addend, query, key, alpha=scale, out=new(shape))
+            weights = _softmax(scores, 2, False, out=new(shape))
+            return _baddbmm(zero, weights, value, out=new((*shape[:2], value.shape[2])))
+    return torch.baddbmm(addend, query, key, alpha=scale).softmax(2).bmm(value)
+
+
+def _may_skip_the_hooks(*tensors: Tensor) -> bool:
+    """A growing cache has new shapes at each token, for which the hooks would plan each of these ops again.
+
+    They may be skipped when a replay may skip them, unless one of the user's rules applies to these ops.
+    """
+    installation = native.installations[-1] if native.has_hooks() else None
+    if installation is None or installation.replayer is None or dispatch.is_transformed():
+        return False
+    are_plain = all(type(each) is Tensor and is_native(each) and not each.is_neg() for each in tensors)
+    return are_plain and not any(map(installation.router.resolver.users_rules, _PARTS))
 
 
 def attend(
@@ -100,7 +123,7 @@ def attend(
         added = attention.additive_mask(query, key, mask, is_causal, rows)
         part = queries[:, rows.start : rows.stop] if len(rows) < length else queries
         addend = added if added is None else _addend(added, batch, query)
-        return _scores(addend, part, keys, factor).softmax(2).bmm(values)
+        return _weighted_values(addend, part, keys, values, factor)
 
     result = attention.in_slices(of_rows, query, key) if is_sliced else of_rows(range(length))
     return result.view(*batch, length, -1).to(dtype)
