@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.dispatch.reroute import Reroute, Step, this_thread
@@ -161,6 +161,7 @@ class Router:
         if self.resolver.table(op).is_above_autograd(op):
             return native  # The program's hooks and modes run inside it, and each op that it calls has its own retry.
         on_cpu: Kernel | None = None
+        unrecorded, thread = door.behind(native), door.this_thread
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             nonlocal on_cpu
@@ -168,7 +169,7 @@ class Router:
                 return on_cpu(*args, **kwargs)
             ledger.device_calls += 1
             try:
-                return native(*args, **kwargs)
+                return (unrecorded if thread.recorder is None else native)(*args, **kwargs)
             except Exception as error:
                 call = Call(backend, op, args, kwargs)
                 if not retry.is_from_the_kernel(error, backend):

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import native, outputs
 from autoshim.dispatch import hooks
@@ -47,17 +47,19 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
     # PyTorch counts this `dim` from the front before it calls the plugin's kernel, which needs that.
     dim = call.arguments["dim"] % call.rank if op.family == "cat" and call.rank else None
     allocate: Callable[[], Tensor] | None = None
+    unrecorded: Any = None  # `allocate` without the check for a recorder, which costs a tenth of a small op.
+    thread = door.this_thread
     write: Kernel | None = None
     calls, in_place_form = 0, call.op
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         if write is None:
             return through_pytorch(args, kwargs)
-        kwargs[out] = args[0] if allocate is None else allocate()
+        kwargs[out] = args[0] if allocate is None else unrecorded() if thread.recorder is None else allocate()
         return write(*args, **kwargs) if dim is None else write(args[0], dim, **kwargs)
 
     def through_pytorch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        nonlocal allocate, write, calls
+        nonlocal allocate, unrecorded, write, calls
         with outputs.fitting():
             result = structured(*args, **kwargs)
         calls += 1
@@ -71,6 +73,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
                         direct.in_place_form = in_place_form
                     else:
                         allocate = native.allocator(result.shape, result.stride(), result.dtype, result.device)
+                        unrecorded = door.behind(allocate)
                     write = installation.plan(direct, functools.partial(hooks.backend_kernel, backend.key))
         return result
 
