@@ -114,16 +114,16 @@ def test_a_plan_that_is_right_only_at_its_first_call_is_found(verify, device, sh
         return lambda *args, **kwargs: inner(*args, **kwargs).add_(next(calls))
 
     def plant(installation):
-        for op in installation.table.own & set(ops.family("sin")):
+        for op in installation.table.own & set(ops.family("exp")):
             installation.hook(op, layer)
 
     _, found = verify(share)
     session.instrumented(plant)
     x = rand(3).to(device)
-    x.sin()
+    x.exp()
     assert not found
-    x.sin()
-    assert [mismatch.call.label for mismatch in found] == ["aten::sin"]
+    x.exp()
+    assert [mismatch.call.label for mismatch in found] == ["aten::exp"]
 
 
 @pytest.mark.directml
