@@ -91,7 +91,7 @@ FAULTS = {
     "a number minus int64": (lambda x: 1 - x, BIG),
     "log2 of integers": (torch.log2, torch.tensor([1, 2, 5])),
     "float16 floor_divide": (torch.floor_divide, (rand(999) * 100).half(), (rand(999, seed=1) * 3).half()),
-    "float16 times a wider tensor": (lambda x: x.half() * x, rand(6)),
+    "float16 times bools": (lambda x: x.half() * (x > 0), rand(6)),
     "negative of uint8": (lambda x: (-x, x // 2), rand(6, dtype=torch.uint8)),
     "uint8 that wraps": (lambda x: x * x * x - 200, rand(6, dtype=torch.uint8)),
     "amax of bools": (lambda x: x.amax(0), rand(2, 3, dtype=torch.bool)),
