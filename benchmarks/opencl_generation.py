@@ -1,7 +1,7 @@
 """`generate()` on pytorch_dlprim, beside CUDA and the CPU: `python -m benchmarks.opencl_generation [NAME ...]`.
 
 Weights are random. The ways take turns in one process, and each figure is a median that includes the prompt. Each turn
-has a longer prompt than the last, so that no length of the cache has a plan yet.
+has a longer prompt than the last, so that no length of a growing cache has a plan yet. The CPU and bare take one turn.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from benchmarks.table import print_table
 
 TOKENS = 32
 BARE_TOKENS = 4
+STATIC_CACHE = 256
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 
 #: The architecture, the sizes above, and the other settings of the published model.
@@ -47,7 +48,14 @@ def build(name: str) -> Any:
 
 def generate(model: Any, prompt: int, tokens: int = TOKENS) -> Tensor:
     ids = PROMPTS[:, :prompt].to(model.device)
-    options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
+    options: dict[str, Any] = {
+        "max_new_tokens": tokens,
+        "min_new_tokens": tokens,
+        "do_sample": False,
+        "pad_token_id": 0,
+    }
+    if getattr(model, "has_static_cache", False):
+        options["past_key_values"] = transformers.StaticCache(model.config, max_cache_len=STATIC_CACHE)
     return model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
 
 
@@ -67,14 +75,14 @@ def weight_bytes(model: Any) -> int:
     return sum(each.untyped_storage().nbytes() for each in model.parameters())
 
 
-def compiled(model: Any) -> Any:
+def compiled(model: Any, has_static_cache: bool) -> Any:
     """The same weights. Only the steps after the prompt are compiled, as transformers does it on CUDA."""
     clone, step = copy.copy(model), torch.compile(model.forward)
 
     def forward(input_ids: Tensor, **options: Any) -> Any:
         return (step if input_ids.shape[1] == 1 else model.forward)(input_ids=input_ids, **options)
 
-    clone.forward = functools.wraps(model.forward)(forward)
+    clone.forward, clone.has_static_cache = functools.wraps(model.forward)(forward), has_static_cache
     return clone
 
 
@@ -84,29 +92,32 @@ def measure(name: str, device: torch.device) -> list[str]:
         models = {"cpu": copy.deepcopy(first).cpu()} | ({"cuda": first} if HAS_CUDA else {})
         for way, dtype in (("eager", torch.float32), ("bfloat16", torch.bfloat16), ("float16", torch.float16)):
             models[way] = copy.deepcopy(models["cpu"]).to(dtype).to(device)
-        models["compiled"] = compiled(models["eager"])
+        torch.compiler.reset()
+        models |= {"static": compiled(models["eager"], True), "compiled": compiled(models["eager"], False)}
         tokens = {way: generate(model, 16, 8) for way, model in models.items()}
         for model in models.values():
             if model.device.type != "cpu":
                 generate(model, 200, 6)  # Long prompts have kernels of their own, and Dynamo traces a second length.
         turns: dict[str, list[float]] = {way: [] for way in models}
         for turn, way in itertools.product(range(ROUNDS), models):
-            turns[way].append(rate(models[way], 32 + turn * (TOKENS + 1)))
+            if way != "cpu" or not turn:
+                turns[way].append(rate(models[way], 32 + turn * (TOKENS + 1)))
         memory = weight_bytes(models["bfloat16"]) / weight_bytes(models["eager"])
     with bare():
         rates = {"bare": unless_it_raises(lambda: bare_rate(copy.deepcopy(models["cpu"]).to(device)))}
     rates = {"cuda": math.nan} | rates | {way: statistics.median(each) for way, each in turns.items()}
-    ratios = ("eager", "cuda"), ("compiled", "cuda"), ("bfloat16", "eager"), ("float16", "eager")
+    ratios = ("eager", "cuda"), ("compiled", "cuda"), ("static", "cuda"), ("bfloat16", "eager"), ("float16", "eager")
     return [
         name,
-        *(f"{rates[way]:.1f}" for way in ("cpu", "cuda", "bare", "eager", "compiled")),
+        *(f"{rates[way]:.1f}" for way in ("cpu", "cuda", "bare", "eager", "compiled", "static")),
         *(f"{rates[way] / rates[baseline]:.2f}" for way, baseline in ratios),
         f"{memory:.2f}",
-        "yes" if all(torch.equal(tokens[way], tokens["cpu"]) for way in ("eager", "compiled")) else "NO",
+        "yes" if all(torch.equal(tokens[way], tokens["cpu"]) for way in ("eager", "compiled", "static")) else "NO",
     ]
 
 
-HEADER = ["Tokens/s", "CPU", "CUDA", "Bare", "Eager", "Compiled", "Eager / CUDA", "Compiled / CUDA"]
+HEADER = ["Tokens/s", "CPU", "CUDA", "Bare", "Eager", "Compiled", "Compiled, static cache"]
+HEADER += ["Eager / CUDA", "Compiled / CUDA", "Static / CUDA"]
 HEADER += ["bfloat16 / float32", "float16 / float32", "16-bit weights / float32", "The CPU's tokens"]
 
 if __name__ == "__main__":
