@@ -24,7 +24,7 @@ from autoshim.backends import discovery
 from benchmarks.opencl import HAS_CUDA, ROUNDS, bare, heading, unless_it_raises
 from benchmarks.table import print_table
 
-TOKENS = 32
+TOKENS = 24
 BARE_TOKENS = 4
 STATIC_CACHE = 256
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
@@ -54,8 +54,9 @@ def generate(model: Any, prompt: int, tokens: int = TOKENS) -> Tensor:
         "do_sample": False,
         "pad_token_id": 0,
     }
-    if getattr(model, "has_static_cache", False):
-        options["past_key_values"] = transformers.StaticCache(model.config, max_cache_len=STATIC_CACHE)
+    if (cache := getattr(model, "static_cache", None)) is not None:
+        cache.reset()  # Dynamo may trace again for a new one.
+        options["past_key_values"] = cache
     return model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
 
 
@@ -82,7 +83,8 @@ def compiled(model: Any, has_static_cache: bool) -> Any:
     def forward(input_ids: Tensor, **options: Any) -> Any:
         return (step if input_ids.shape[1] == 1 else model.forward)(input_ids=input_ids, **options)
 
-    clone.forward, clone.has_static_cache = functools.wraps(model.forward)(forward), has_static_cache
+    clone.forward = functools.wraps(model.forward)(forward)
+    clone.static_cache = transformers.StaticCache(model.config, STATIC_CACHE) if has_static_cache else None
     return clone
 
 

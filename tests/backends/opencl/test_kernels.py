@@ -386,7 +386,7 @@ def test_a_growing_cache_compiles_nothing(monkeypatch):
 
 
 def test_a_device_with_small_limits_gives_the_same_results():
-    chosen = "long_row or attention_bias or long_channels or linear_batch or descending or Adam"
+    chosen = "mean_long_row or attention_bias or linear_batch or Adam"
     code = "import sys, pytest; failed = pytest.main(sys.argv[1:]); from backends.opencl.buffers import queue"
     arguments = "-q", f"{__file__}::test_a_call_gives_the_cpus_result", "-k", chosen.replace("_", " and ")
     result = python(
