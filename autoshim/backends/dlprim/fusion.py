@@ -28,7 +28,7 @@ from autoshim.routing.plan import PlanCache
 
 _OPERATORS = names("truediv floordiv mod and_ or_ xor invert square to float half bfloat16 type_as")
 _REDUCTIONS = names("sum mean amax amin")
-#: They write no tensor, so an unfinished chain may be moved past them.
+#: These calls write no tensor, so an unfinished chain may be moved past them.
 _PURE = names("""
     linear view reshape transpose permute unsqueeze squeeze expand expand_as getitem chunk split contiguous size
 """)
@@ -46,7 +46,7 @@ def fuse(module: fx.GraphModule) -> None:
 
     fusable = {*pointwise.FAMILIES, *_OPERATORS, *_REDUCTIONS, "cat"}
     order = {node: place for place, node in enumerate(module.graph.nodes)}
-    chains: dict[fx.Node, tuple[fx.Node, ...]] = {}  # The unfinished ones, by each of their nodes.
+    chains: dict[fx.Node, tuple[fx.Node, ...]] = {}  # Maps a node to its chain, while that can still grow.
     for node in order:
         used = list(dict.fromkeys(chains[each] for each in node.all_input_nodes if each in chains))
         is_pure = _name(node) in fusable | _PURE and not _is_in_place(node)
@@ -68,7 +68,7 @@ def fuse(module: fx.GraphModule) -> None:
 
 
 def _as_one_kernel(chain: Kernel) -> Kernel:
-    """A compiled function outlives an `enable()`, and the next one may have other rules."""
+    """A function that runs a chain as one kernel. It plans again after each `enable()`, as the rules may differ."""
 
     def fused_chain(*args: Any) -> Any:
         tensors = tensors_in(args)
@@ -98,7 +98,7 @@ def _plan(installation: Installation, chain: Kernel, args: tuple[Any, ...]) -> K
 
 
 def _name(node: fx.Node) -> str:
-    """Of a method, or of one of PyTorch's or Python's own functions. Empty for any other node."""
+    """The name of the method, or of the PyTorch or Python function, that a node calls. Empty for any other node."""
     if node.op == "call_method":
         return str(node.target)
     package = str(getattr(node.target, "__module__", None)).partition(".")[0]

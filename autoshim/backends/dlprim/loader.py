@@ -28,7 +28,7 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def devices() -> list[Device]:
-    """In the order of the backend's indices. No context is made, so a broken driver does not hide the others."""
+    """The devices, in the backend's order. No context is made, so a broken driver does not hide the others."""
     platforms = _handles(library().clGetPlatformIDs)
     return [
         _describe(each) for platform in platforms for each in _handles(library().clGetDeviceIDs, platform, _TYPE_ALL)

@@ -1,4 +1,4 @@
-"""Maxima. The kernels pass over NaN, and find no greatest in a row of minus infinity."""
+"""`amax` and `argmax`. The backend's kernels skip NaN, and find no maximum in a row of minus infinity."""
 
 from __future__ import annotations
 

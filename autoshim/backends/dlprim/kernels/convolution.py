@@ -21,8 +21,8 @@ from autoshim.backends.dlprim.kernels.reductions import reducer
 from autoshim.backends.dlprim.kernels.template import Operand, Position, compiled, example
 from autoshim.rewrites.taps import window_count
 
-_TILE = 64  # Filters by taps, of which each of 256 lanes sums 4 by 4.
-_FEWEST_PIXELS = 256  # In a share.
+_TILE = 64  # A tile is this many filters by this many taps. Each of 256 lanes sums 4 by 4 of them.
+_FEWEST_PIXELS = 256  # For one work-group.
 
 # A tap is one element of a filter. The lanes stage 16 pixels at a time, each lane one pixel of 4 filters and 4 taps.
 _BODY = """
@@ -92,7 +92,7 @@ def convolution_backward(
 
     filters, taps, pixels = len(weight), weight[0].numel(), len(x) * math.prod(sizes)
     tiles = -(-filters // _TILE), -(-taps // _TILE)
-    is_winograd = (*weight.shape[2:], *stride, *padding, *dilation) == (3, 3, *[1] * 6)  # The backend's quickest.
+    is_winograd = (*weight.shape[2:], *stride, *padding, *dilation) == (3, 3, *[1] * 6)  # The backend is fast here.
     require(math.prod(tiles) <= queue.compute_units // (8 if is_winograd else 1) and pixels >= 2 * _FEWEST_PIXELS)
     share = max(pixels * math.prod(tiles) // (4 * queue.compute_units) // 16 * 16 + 16, _FEWEST_PIXELS)
     shares = example((-(-pixels // share), *weight.shape), torch.float32)

@@ -26,7 +26,7 @@ def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Ten
 
 
 def preserving(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The example of `empty_like`."""
+    """An example with the layout that `empty_like` would give."""
     if tensor.is_contiguous():
         return example(tensor.shape, dtype or tensor.dtype)
     if 0 in tensor.stride():  # PyTorch has its own way to place an expanded axis.
@@ -96,7 +96,7 @@ def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -
 
 
 def _resolving(run: Kernel, at: int) -> Kernel:
-    """PyTorch leaves it to the copy to carry out a pending negation, which a call's key does not show."""
+    """Apply the source's negative bit, which PyTorch leaves to the copy and a call's key does not hold."""
 
     def resolved(*values: Any) -> Tensor:
         result = run(*values)
@@ -133,14 +133,14 @@ def clone(queue: Queue, tensor: Tensor, memory_format: Any, dtype: torch.dtype |
 def to_copy(
     queue: Queue, tensor: Tensor, dtype: Any, layout: Any, device: Any, pin: Any, non_blocking: bool, memory_format: Any
 ) -> Kernel:
-    """`plan` has seen to it that the tensor is on `device` already."""
+    """`plan` has checked that the tensor is on `device` already."""
     require((dtype is None or dtype in TYPES) and layout in (None, torch.strided) and not pin)
     return clone(queue, tensor, memory_format, dtype)
 
 
 @kernel("cat")
 def cat(queue: Queue, tensors: list[Tensor], dim: int) -> Kernel:
-    parts = {at: tensor for at, tensor in enumerate(tensors) if tensor.shape != (0,)}  # As a cache starts.
+    parts = {at: tensor for at, tensor in enumerate(tensors) if tensor.shape != (0,)}  # `cat` skips those.
     require(parts and len(tensors) <= 32)  # A longer list is planned anew at each call.
     first = next(iter(parts.values()))
     dim = axis(dim, first)
@@ -168,7 +168,7 @@ def cat(queue: Queue, tensors: list[Tensor], dim: int) -> Kernel:
 
 
 def _joiner(queue: Queue, result: Tensor, pair: list[Tensor], dim: int) -> Kernel:
-    """Two tensors in one launch, as a cache takes a token. Each is laid over the whole result, and read in its part."""
+    """`cat` of two tensors in one launch. Each gets the result's shape with its own strides, and is read in its part."""
     first, second = (example(result.shape, result.dtype, each.stride()) for each in pair)
     operands = {"p": first, "q": second, "place": Position.on(dim, result.shape)}
     constants = {"border": pair[0].shape[dim], "shift": pair[0].shape[dim] * second.stride(dim)}

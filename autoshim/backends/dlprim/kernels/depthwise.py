@@ -1,4 +1,4 @@
-"""Convolutions with one filter for each channel, at any strides. The backend's need a copy of a channels-last image."""
+"""Depthwise convolutions at any strides. The backend's kernels need a contiguous copy of a channels-last image."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Geometry:
         require(min(self.shape) > 0)
 
     def places(self, is_backward: bool = False) -> dict[str, Any]:
-        """The fields of a body. Backward, a tap leads from a pixel of the input to one of the result, if to any."""
+        """The expressions for a tap's row and column. In backward they index the result's gradient, or are -1."""
         found: dict[str, Any] = {"high": self.high, "wide": self.wide}
         axes = zip(("row", "column"), ("down", "across"), "uv", self.stride, self.padding, self.dilation, strict=True)
         for field, pixel, tap, stride, padding, dilation in axes:

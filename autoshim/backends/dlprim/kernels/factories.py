@@ -1,4 +1,4 @@
-"""Ops that make up their elements."""
+"""Factories: ops that compute each element from its position."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autoshim.backends.dlprim.kernels.template import NARROW, Number, Position, 
 
 @kernel("arange.start_step")
 def arange(queue: Queue, start: Any, end: Any, step: Any, dtype: Any, layout: Any, device: Any, pin: Any) -> Kernel:
-    """Of integers, which the backend counts in float32."""
+    """`arange` with integer arguments, which the backend would compute in float32."""
     dtype = dtype or torch.int64
     require({type(start), type(end), type(step)} == {int} and step and layout in (None, torch.strided) and not pin)
     require(

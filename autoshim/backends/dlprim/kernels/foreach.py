@@ -26,9 +26,9 @@ from autoshim.backends.dlprim.kernels.template import PRELUDE
 from autoshim.ops import Op
 
 _FAMILIES = "add sub mul div addcmul addcdiv lerp maximum minimum neg abs sign sqrt reciprocal zero"
-_TENSORS = 16  # In one launch. With four lists, their arguments just fit the 1,024 bytes that every driver allows.
+_TENSORS = 16  # Per launch. With four lists, the arguments just fit the 1,024 bytes that every driver allows.
 _TURNS = 16  # The elements that each work-item takes.
-_TAKES_A_LIST = torch.__version__ >= "2.5"  # `increment_version` does.
+_TAKES_A_LIST = torch.__version__ >= "2.5"  # Whether `increment_version` takes a list.
 _FLOAT32 = torch.finfo(torch.float32).max
 
 
@@ -63,7 +63,7 @@ def foreach(op: Op, queue: Queue, *values: Any) -> Kernel:
     def run(*values: Any) -> list[Tensor] | None:
         results = values[0] if op.is_in_place else [*map(queue.empty_like, values[0])]
         columns = [results] * (not op.is_in_place) + [values[at] for at in lists]
-        offsets = [[*map(Tensor.storage_offset, column)] for column in columns]
+        offsets: list[list[Any]] = [[*map(Tensor.storage_offset, column)] for column in columns]
         buffers = [[*map(address, column)] for column in columns]
         if largest := max(map(max, offsets)):
             pairs = zip(buffers, offsets, strict=True)
@@ -78,7 +78,7 @@ def foreach(op: Op, queue: Queue, *values: Any) -> Kernel:
             enqueue(*handles[at * width : (at + 1) * width], layout.pack(*slots[at * fields : (at + 1) * fields]))
         if not op.is_in_place:
             return results
-        for each in [results] if _TAKES_A_LIST else results:  # For these ops PyTorch leaves it to the kernel.
+        for each in [results] if _TAKES_A_LIST else results:  # PyTorch does not bump these ops' versions.
             torch.autograd.graph.increment_version(each)
         return None
 

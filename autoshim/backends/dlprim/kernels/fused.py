@@ -77,7 +77,7 @@ def plan(queue: Queue, function: Kernel, args: Sequence[Any], allows: Callable[[
 
     results = {f"y{at}": value.like for at, value in enumerate(computed)}
     largest = max(results, key=lambda name: results[name].numel())
-    # The first operand decides how work-items are laid out, and so must be a whole one.
+    # The first operand's strides decide how work-items are laid out.
     first = {"layout": Position(sources[0].expand(shape).stride() if dims else results[largest].expand(shape).stride())}
     operands = first | results | writer.operands
     launch = compiled(queue, body, shape, operands, writer.constants, [dim + len(shape) for dim in dims])
@@ -123,7 +123,7 @@ def _traced(queue: Queue, function: Kernel, args: Sequence[Any], allows: Callabl
 
 def _value(op: Op, arguments: list[Any]) -> Value:
     first = arguments[0]
-    if op.name == "aten::scalar_tensor":  # As `where` makes for a number.
+    if op.name == "aten::scalar_tensor":  # `where` makes one from a number.
         return Value(example((), arguments[1] or torch.get_default_dtype()), "number", detail=first)
     if op.name == "aten::_to_copy":
         require(arguments[6] in (None, torch.preserve_format))
@@ -161,7 +161,7 @@ class _Writer:
 
     shape: Sequence[int]
     operands: dict[str, Operand] = field(default_factory=dict)
-    positions: list[int] = field(default_factory=list)  #: Of the argument for each tensor among the operands.
+    positions: list[int] = field(default_factory=list)  #: The argument that each tensor operand reads.
     constants: dict[str, float] = field(default_factory=dict)
     _totals: dict[Value, str] = field(default_factory=dict)
     _inputs: dict[tuple[Value, Any], str] = field(default_factory=dict)

@@ -126,7 +126,7 @@ def index(queue: Queue, tensor: Tensor, indices: list[Tensor | None]) -> Kernel:
 def _overwriter(queue: Queue, selection: Selection, source: Any) -> Launch:
     """A launch of the table, the source and the indices.
 
-    Of the writes to one element the last must win. So each first enters its turn in a table that keeps the greatest.
+    The last write to an element must win. So a first pass finds, by `atomic_max`, the last writer of each element.
     """
     table, picked, indices = selection[:3]
     shape = table.shape

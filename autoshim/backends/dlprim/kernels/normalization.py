@@ -50,7 +50,7 @@ kernel("_log_softmax_backward_data")(functools.partial(_softmax_backward, "grad"
 
 
 def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
-    """As on the CPU, that of the parameters. They may be float32 beside a 16-bit input."""
+    """As on the CPU, statistics have the parameters' dtype, which may be float32 beside a 16-bit input."""
     dtype, *others = {each.dtype for each in parameters if each is not None} or {x.dtype}
     require(x.is_floating_point() and not others and dtype in (x.dtype, _FLOAT))
     return dtype

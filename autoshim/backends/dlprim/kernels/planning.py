@@ -77,12 +77,12 @@ def require_float32(*tensors: Tensor | None) -> None:
 
 
 def require_floats(first: Tensor, *others: Tensor | None) -> None:
-    """They must have one floating dtype."""
+    """Decline unless the tensors have one floating dtype."""
     require(first.is_floating_point() and all(other is None or other.dtype == first.dtype for other in others))
 
 
 def require_writable(tensor: Tensor) -> None:
-    """No two of its elements may share memory."""
+    """Decline if two of the tensor's elements may share memory."""
     require(not tensor.is_cpu)
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

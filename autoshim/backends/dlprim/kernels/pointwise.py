@@ -65,7 +65,7 @@ def _nan_to_num(tensor: Any, nan: Any, high: Any, low: Any) -> str:
     return f"a != a ? {nan} : a == INFINITY ? {high} : a == -INFINITY ? {low} : a"
 
 
-#: Their result is a bool, whatever they compute in.
+#: Ops whose result is a bool, whatever dtype they compute in.
 PREDICATES: dict[str, Expression] = {
     **{name: f"a {sign} b" for name, sign in _ORDER.items()},
     "logical_not": "a == 0",
@@ -172,13 +172,14 @@ class Formula(NamedTuple):
     """What a call computes for each element."""
 
     expression: str
-    dtype: torch.dtype  #: The one to which it converts its arguments.
+    dtype: torch.dtype  #: The dtype to which the op converts its arguments.
     small: Tensor  #: The result for operands in miniature, which has the real one's dtype and order of strides.
     op: Op
 
     def arguments(self) -> dict[str, tuple[int, torch.dtype]]:
         """For each letter in the expression, the argument's position and the dtype to which it is converted."""
-        letters, found = set(re.findall(r"\b[a-h]\b", self.expression)), {}
+        letters = set(re.findall(r"\b[a-h]\b", self.expression))
+        found: dict[str, tuple[int, torch.dtype]] = {}
         for at, (letter, name) in enumerate(zip(ascii_lowercase, self.op.defaults, strict=False)):
             # A 16-bit op keeps its other arguments in float32, so `x * 1e5` can be finite in float16.
             is_rounded = self.op.family in precision.CONVERTING and name in precision.CONVERTED_ARGUMENTS

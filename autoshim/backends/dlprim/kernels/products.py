@@ -1,4 +1,4 @@
-"""Products and attention for which the backend's tiles are mostly empty, as when a model generates one token."""
+"""Products and attention. Those with few rows, as when a model generates a token, are summed without tiles."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def addmm(queue: Queue, bias: Tensor, first: Tensor, second: Tensor, beta: float
 
 @kernel("linear")
 def linear(queue: Queue, x: Tensor, weight: Tensor, bias: Any) -> Kernel:
-    """PyTorch's own way to `mm` passes a second hook and three views, which cost as much as the launch."""
+    """PyTorch's composite would pass a second hook and make three views, which cost as much as the launch."""
     require_floats(x, weight, bias)
     require(x.dim() and weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1]))
     axes = merged_axes(zip(x.shape[:-1], x.stride(), strict=False))
@@ -132,7 +132,7 @@ def attention(
     scale: float | None,
     shares_heads: bool = False,
 ) -> Kernel:
-    """Of a few queries, in two launches, and with no copy of the heads that several queries share."""
+    """Attention for a few queries, in two launches. Heads that several queries share are not copied."""
     require_floats(query, key, value)
     require(query.dim() == key.dim() == value.dim() == 4 and not dropout)
     (batch, heads, count, width), (_, shared, length, _) = query.shape, key.shape

@@ -115,7 +115,8 @@ class Queue:
                         self._empty_cache()
                         status = start()
                     if status:
-                        raise RuntimeError(f"clEnqueueNDRangeKernel failed: {cl.status_code.to_string(status, '%d')}")
+                        name = cl.status_code.to_string(status, "%d")  # type: ignore[operator]
+                        raise RuntimeError(f"clEnqueueNDRangeKernel failed: {name}")
 
         return enqueue
 

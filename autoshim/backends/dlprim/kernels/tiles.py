@@ -22,7 +22,7 @@ from autoshim.ops.call import broadcast_shape
 
 _BACKENDS_TILE = 128
 _NVIDIA = 0x10DE
-_TURNS_ON_NVIDIA = 10  # On an H200 this kernel was the quicker up to so many of those tiles for each compute unit.
+_TURNS_ON_NVIDIA = 10  # The most tiles for each compute unit. On an H200 the backend's product is slow on thin factors.
 _SHORTEST_SHARE = 256
 _BIAS = "AT(bias, at_row * bias_row + at_column * bias_column)"
 

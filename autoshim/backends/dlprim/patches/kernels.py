@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("autoshim")
 
-#: Their kernels take the place of these parts, so a user's rule for one of the parts turns the kernel off.
+#: Composites, with the ops that their kernels replace. A user's rule for one of those ops turns the kernel off.
 _COMPOSITES = {"aten::linear": ("mm", "addmm"), "aten::scaled_dot_product_attention": ("bmm", "_softmax")}
 
-_queues: dict[int, Queue | None] = {}  # They outlast an installation, with their compiled programs.
+_queues: dict[int, Queue | None] = {}  # Kept across `enable()` calls, with their compiled programs.
 _lock = threading.RLock()
 
 
@@ -41,7 +41,7 @@ def install(installation: Installation) -> None:
     except ImportError as error:
         return log.warning("autoshim's OpenCL kernels are not used, since pyopencl does not load: %s", error)
 
-    # Past the hooks that look for dtypes which need a stand-in, which would cost as much as the launch.
+    # Allocation skips the hooks that look for stand-ins, as they would cost as much as the launch.
     allocators: list[Any] = [torch.empty, torch.empty_strided]
     if dispatch.CAN_SAVE_KERNELS:
         names = "aten::empty.memory_format", "aten::empty_strided"

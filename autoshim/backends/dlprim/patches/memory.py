@@ -1,4 +1,4 @@
-"""Allocation, copies and writes into views, on which every route stands.
+"""Allocation, copies and writes into views, which every route depends on.
 
 The backend's elementwise kernels write at the start of the buffer whatever the output's offset, and most others refuse
 a strided output. Only its copy honours both, so any other write into a view is made in a new tensor and then copied.
