@@ -168,7 +168,7 @@ def cat(queue: Queue, tensors: list[Tensor], dim: int) -> Kernel:
 
 
 def _joiner(queue: Queue, result: Tensor, pair: list[Tensor], dim: int) -> Kernel:
-    """`cat` of two tensors in one launch. Each gets the result's shape with its own strides, and is read in its part."""
+    """`cat` of two tensors in one launch. Each is given the result's shape, and is read only in its part."""
     first, second = (example(result.shape, result.dtype, each.stride()) for each in pair)
     operands = {"p": first, "q": second, "place": Position.on(dim, result.shape)}
     constants = {"border": pair[0].shape[dim], "shift": pair[0].shape[dim] * second.stride(dim)}
