@@ -33,6 +33,7 @@ Tensors = Sequence[Tensor]
 #: A plan is recorded at this call. Recording costs as much as several calls, and many shapes come only once or twice.
 RECORDED_CALL = 4
 _MAX_VARIANTS = 16  # For one key. Past that, a float such as a learning rate is taken never to repeat.
+_MOST_POOLED_BYTES = 16 << 20  # A larger temporary costs little to allocate beside its kernels, and much to keep.
 _COPIES = ("aten::_to_copy", "aten::clone")
 
 #: What a replay returns for a call that it has not served.
@@ -43,7 +44,7 @@ class Replayer:
     def __init__(self, installation: Installation) -> None:
         self._small_pool = Pool(installation.backend, installation.backend.pooled_bytes)  # For single ops.
         self.installation = installation
-        self.pool = Pool(installation.backend)
+        self.pool = Pool(installation.backend, _MOST_POOLED_BYTES)
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  #: What keeps recordings outside the plan cache.
         installation.undo.callback(self.forget)
 
@@ -193,14 +194,12 @@ class Replay:
             if any(inputs[first] is not inputs[again] for first, again in self._repeated):
                 return False
         backend = self._backend
-        for i in self.written:
-            if not backend.is_written_alone(tensors[i]):
-                return False
-            if len(self._distinct) > 1:
-                buffers = [backend.buffer_of(tensors[each]) for each in self._distinct if each < len(tensors)]
-                if buffers.count(backend.buffer_of(tensors[i])) != 1:
-                    return False
-        return True
+        if not all(backend.is_written_alone(tensors[i]) for i in self.written):
+            return False
+        if not self.written or len(self._distinct) == 1:
+            return True
+        buffers = [backend.buffer_of(tensors[i]) for i in self._distinct if i < len(tensors)]
+        return all(buffers.count(backend.buffer_of(tensors[i])) == 1 for i in self.written)
 
     def __call__(self, tensors: Tensors, stand_ins: Tensors) -> Any:
         if (self.written or self._repeated) and not self.suits(tensors, stand_ins):
