@@ -32,12 +32,13 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
-# Without a level of its own, a program that logs at INFO would get a line for each workaround.
+# Default to WARNING. Otherwise a program that logs at INFO would get a line for each workaround.
 logging.getLogger(__name__).setLevel(logging.getLogger(__name__).level or logging.WARNING)
 
 
 def __getattr__(name: str) -> Any:
-    # The command line imports this package before it starts a script, and must not import torch for that.
+    # Import the public names lazily. The command line imports this package before it starts a script, and must not
+    # import torch for that.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = {"Report": "reporting.report", "ShimTensor": "tensor"}.get(name, "api")

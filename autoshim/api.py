@@ -87,7 +87,7 @@ def _diagnostics() -> Diagnostics:
 
 
 def device_types(devices: str | torch.device | Iterable[str | torch.device]) -> tuple[str, ...]:
-    """The devices' names without their indices, checked."""
+    """Return the device types, without indices. Raises for a type that autoshim cannot serve."""
     listed = [devices] if isinstance(devices, str | torch.device) else devices
     types = tuple(dict.fromkeys(str(device).partition(":")[0].lower() for device in listed))
     known = discovery.device_names()

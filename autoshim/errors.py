@@ -14,7 +14,7 @@ class StrictError(AutoshimError):
 
 
 class BudgetError(AutoshimError, AssertionError):
-    """A profiled region left the device more than its budget allows."""
+    """A profiled region made more CPU calls, or copied more bytes to the CPU, than its budget allows."""
 
 
 class DeviceIndexError(AutoshimError, IndexError):

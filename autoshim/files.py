@@ -21,7 +21,7 @@ StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 PACKAGE = Path(__file__).parent
-#: A wheel has this folder inside the package, and a checkout has it beside.
+#: The folder of shipped policies. It is inside the package in a wheel, and beside the package in a checkout.
 SHIPPED_POLICIES = PACKAGE / "policies" if (PACKAGE / "policies").is_dir() else PACKAGE.parent / "policies"
 
 _PAUSES = (0.01, 0.04, 0.15, 0.3, 0.5, 1, 1)  # Seconds between tries at a file that another program holds.
@@ -45,7 +45,7 @@ def read_text(path: StrPath, max_bytes: int, error: type[AutoshimError] = Autosh
 
 
 def _decode(data: bytes) -> tuple[str, str]:
-    """The text after any byte-order mark, and an encoding that turns it back into the same bytes."""
+    """Return the text without its byte-order mark, and an encoding that turns the text back into the same bytes."""
     from bs4 import UnicodeDammit  # Slow to import, and most runs read no file of the user's.
 
     if not data.strip(_BYTE_ORDER_MARKS):  # The library would log a warning about an empty text.
@@ -69,7 +69,10 @@ def append_text(path: StrPath, text: str) -> None:
 
 
 def edit(path: Path, max_bytes: int, change: Callable[[str, bool], str]) -> None:
-    """Replace a file's text with `change(text, is_unicode)`, in its own encoding and line ends. It need not exist."""
+    """Replace a file's text with `change(text, is_unicode)`, keeping its encoding and line ends.
+
+    A missing file is created.
+    """
     data = _read_bytes(path, max_bytes, AutoshimError) if path.exists() else b""
     text, encoding = _decode(data)
     text = text.lstrip("\ufeff")
@@ -100,7 +103,8 @@ def _write_bytes(path: StrPath, data: bytes) -> None:
             draft.chmod(target.stat().st_mode)
         _with_retries(lambda: draft.replace(target))
     except OSError as cause:
-        # Only a failed rename has `filename2`. The draft is then complete, and is kept: it may have taken hours.
+        # Keep the temporary file if only the rename failed, which sets `filename2`. The file is then complete, and its
+        # contents may have taken hours to compute.
         is_kept = isinstance(cause, PermissionError) and cause.filename2 is not None
         rescue = f". If another program has it open, close that. The new version is in {draft}" if is_kept else ""
         raise AutoshimError(f"{path}: cannot be written: {cause.strerror}{rescue}") from None
@@ -124,7 +128,7 @@ def _discard(draft: Path) -> None:
 
 
 def require_writable(path: StrPath) -> Path:
-    """Return the absolute path, or raise now what `write_text` would raise after the job has run."""
+    """Return the absolute path. Raises if `write_text` would fail, so that a job can check before it runs."""
     target = Path(path).resolve()
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         problem = "it is read-only" if target.is_file() else "it is a folder or a device, not a file"
@@ -143,7 +147,10 @@ def _draft_of(target: Path) -> Path:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str]:
-    """`TemporaryDirectory` can raise over a file that another process holds, even when told to ignore errors."""
+    """A temporary folder whose cleanup never raises.
+
+    `TemporaryDirectory` can raise over a file that another process holds, even when told to ignore errors.
+    """
     folder = tempfile.mkdtemp(prefix="autoshim-")
     try:
         yield folder

@@ -13,10 +13,10 @@ _ABSENT = object()
 
 class Patcher:
     def __init__(self) -> None:
-        self.undo = ExitStack()  #: Closing it restores everything, last first.
+        self.undo = ExitStack()  #: Closing this stack undoes every change, in reverse order.
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
-        """Set an attribute. If the program has set it again when this is undone, the program's value stays."""
+        """Set an attribute. The undo restores the original, unless the program has set the attribute since."""
         original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
 

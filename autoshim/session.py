@@ -56,7 +56,7 @@ Instrument = Callable[[Installation], None]
 
 
 class Diagnostics(Protocol):
-    """What `verify` and `autoshim debug` keep in a process."""
+    """The per-process state of `verify` and `autoshim debug`."""
 
     def install(self, installation: Installation, verify: float) -> None: ...
 
@@ -103,7 +103,7 @@ class Session:
         atexit.register(self._finish)
 
     def apply(self, settings: Settings | None) -> Restorer:
-        """Replace what is installed, or with None remove it. If that fails, the earlier state is back."""
+        """Install `settings` in place of the current ones, or uninstall with None. A failure restores the old state."""
         with self._lock:
             earlier = self.settings
             try:
@@ -121,7 +121,7 @@ class Session:
         return self.apply(dataclasses.replace(settings, instruments=settings.instruments + instruments))
 
     def _unregistered(self, device: torch.device) -> Installation | None:
-        """What `wrap()` uses on a device that has no hooks: the same layers, never given to the dispatcher."""
+        """Build an installation for `wrap()` on a device that is not served. Its hooks are never registered."""
         backend = discovery.opted_in(device.type) if device.type in descriptors.OPT_IN else discovery.loaded()
         if backend is None or backend.device_type != device.type:
             return None
@@ -163,10 +163,11 @@ class Session:
             self._await_backend(settings)
 
     def _trace_aborts(self) -> None:
-        """A backend that aborts leaves one line of C++. Have Python add the stack of each thread."""
+        """Enable faulthandler, so that a backend's abort prints each thread's Python stack besides its C++ message."""
         if faulthandler.is_enabled():
             return
-        if sys.platform == "win32":  # There it also dumps handled exceptions, so only `autoshim run` shows a dump.
+        # On Windows it also dumps handled exceptions, so dump to a file that `autoshim run` filters.
+        if sys.platform == "win32":
             stacks.keep(self.job.folder)
         else:
             with suppress(OSError, RuntimeError, ValueError):  # A program with a window may have no stderr.
@@ -176,7 +177,7 @@ class Session:
     def _await_backend(self, settings: Settings) -> None:
         """Serve the out-of-tree backend now or once it is imported.
 
-        Hooks registered earlier would be replaced by its kernels.
+        The backend's kernels would replace any hooks that were registered before its import.
         """
         self._serve_loaded_backend()
         if "PrivateUse1" in self.installations:
@@ -251,7 +252,8 @@ class Session:
         # A spawned worker runs its parent's `enable()` again, and so has the same destination.
         if isinstance(destination, Path) and (report.rows or multiprocessing.parent_process() is None):
             try:
-                save_report(report, destination, completed=not hasattr(sys, "last_value"))  # An uncaught exception.
+                # `sys.last_value` is set after an uncaught exception.
+                save_report(report, destination, completed=not hasattr(sys, "last_value"))
             except AutoshimError as error:
                 print(f"autoshim: {error}", file=sys.stderr)
 

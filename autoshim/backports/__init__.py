@@ -1,7 +1,7 @@
 """What current libraries expect of torch 2.6, for the torch 2.4.1 that torch-directml needs.
 
-Each subject is a module with a function `install(patcher)`. The command line uses this package before any
-process has imported torch, so importing this package does not import it.
+Each subject is a module with a function `install(patcher)`. This package imports torch lazily, since the command line
+uses it before any process has imported torch.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from autoshim.errors import AutoshimError
 if TYPE_CHECKING:
     from contextlib import ExitStack
 
-#: The version that libraries see. It is the lowest that they accept, since a higher one makes them use more that is
-#: missing.
+#: The torch version that libraries see. It is the lowest that they accept, since with a higher one they would use more
+#: features that torch 2.4 lacks.
 REPORTED_VERSION = "2.6.0"
 
-#: `version` is last. It switches off libraries' own guards, so everything that they guard against must be in place.
+#: The modules to install, in order. `version` is last: it switches off libraries' own version checks, so the features
+#: that they check for must be in place.
 _SUBJECTS = (
     "loading",
     "attention",
@@ -46,7 +47,7 @@ def apply_to(torch_version: str) -> bool:
 
 
 def require_in_time() -> None:
-    """transformers asks for torch's version once, as it is imported, and may have switched torch off for good."""
+    """Raise if transformers has already rejected this torch. It checks the version only once, as it is imported."""
     utilities = sys.modules.get("transformers.utils")
     if utilities is not None and not utilities.is_torch_available():
         raise AutoshimError(
@@ -56,7 +57,7 @@ def require_in_time() -> None:
 
 
 def install(undo: ExitStack) -> None:
-    """Add the backports until `undo` closes. A torch that has the real things is left as it is."""
+    """Install the backports until `undo` closes. Does nothing on torch 2.6 or later."""
     import torch
 
     from autoshim.backports.backporter import Backporter

@@ -14,7 +14,7 @@ from autoshim._torch import dispatch
 from autoshim.backends import descriptors, discovery
 from autoshim.backports.backporter import Backporter
 
-#: The functions that the accelerator's own module has too, with their names there.
+#: The `torch.accelerator` functions that forward to the device module, each with its name in that module.
 _FORWARDED = {
     "current_device_index": "current_device",
     "current_device_idx": "current_device",
@@ -68,7 +68,7 @@ def is_available() -> bool:
 def _forwarding(name: str) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         device = current_accelerator()
-        if device is None:  # accelerate looks for these words.
+        if device is None:  # accelerate matches the text of this error.
             raise RuntimeError("Cannot access accelerator device when none is available.")
         return getattr(getattr(torch, device.type), name)(*args, **kwargs)
 
@@ -76,5 +76,5 @@ def _forwarding(name: str) -> Callable[..., Any]:
 
 
 def is_autocast_enabled(*args: Any, **kwargs: Any) -> bool:
-    """torch 2.4 has no autocast for MPS, and raises when asked about it."""
+    """Return False for MPS, where torch 2.4 has no autocast and would raise."""
     return "mps" not in (*args, *kwargs.values()) and _is_autocast_enabled(*args, **kwargs)

@@ -72,7 +72,7 @@ def _repeated(shared: Tensor, groups: int) -> Tensor:
 
 
 def _as_under_autocast(mask: Tensor) -> Tensor:
-    """Autocast will round the mask, which turns float32's lowest value into -inf."""
+    """Cast a float mask as autocast will, since the cast turns float32's lowest value into -inf."""
     device_type = mask.device.type
     is_cast = mask.dtype == torch.float32 and not mask.is_meta and torch.is_autocast_enabled(device_type)
     return mask.to(torch.get_autocast_dtype(device_type)) if is_cast else mask

@@ -1,4 +1,4 @@
-"""The ways in which a backport adds to torch."""
+"""Helpers that add functions and modules to torch, and can be undone."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Backporter(Patcher):
         self.replace(owner, name, extended)
 
     def replace_op(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        """Replace the function of an ATen op. TorchScript goes on compiling calls of it to the op."""
+        """Replace the Python function of an ATen op. TorchScript still compiles calls of the function to that op."""
         self.undo.enter_context(scriptable(function, f"aten::{name}"))
         self.replace(owner, name, function)
 

@@ -1,4 +1,4 @@
-"""What libraries use of the compiler's packages even when they compile nothing."""
+"""The names in `torch.compiler` and related packages that libraries use even in eager mode."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def install(patcher: Backporter) -> None:
         return original(*args, **kwargs)
 
     def sdpa_kernel(original: Any, backends: Any, set_priority: bool = False) -> Any:
-        return original(backends)  # The order decides only which of the allowed kernels is tried first.
+        return original(backends)  # `set_priority` is ignored: it only orders the allowed kernels.
 
     patcher.after_import(dispatch.COMPILER, functools.partial(private.let_compiler_trace, __package__))
     patcher.after_import(private.VMAP_INDEXING_MODULE, add_mode)
@@ -35,7 +35,7 @@ def install(patcher: Backporter) -> None:
 
 @contextlib.contextmanager
 def set_stance(stance: str = "default", **options: Any) -> Iterator[None]:
-    """A stance decides only whether compiled code is used, and changes no result."""
+    """Do nothing. A stance decides only whether compiled code is used, and changes no result."""
     yield
 
 

@@ -1,7 +1,7 @@
 """The signatures that `torch.library.custom_op` takes in later releases.
 
-torch 2.4 knows only `typing`'s spellings of types, takes no annotation that is a string, and takes only numbers as
-defaults. So it is shown a signature in those terms, and the defaults are added to the schema that it infers.
+torch 2.4 accepts only `typing`'s generic aliases, no string annotations, and only numbers as defaults. So each
+signature is converted to that form for schema inference, and its defaults are added to the schema afterwards.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _SPELLINGS: dict[Any, Any] = {
     types.UnionType: typing.Union,
     typing.Union: typing.Union,
 }
-#: An annotation may name these though its module imports them only for type checkers.
+#: Names that a string annotation can always use, even if its module imports them only under `TYPE_CHECKING`.
 _ALWAYS_IN_SCOPE = {**vars(typing), "torch": torch, "Tensor": torch.Tensor}
 
 
@@ -35,7 +35,7 @@ def install(patcher: Backporter) -> None:
         return infer_schema(function, mutates_args=mutates_args)
 
     def without_tags(original: Any, *args: Any, tags: Any = None, **kwargs: Any) -> Any:
-        return original(*args, **kwargs)  # Tags only instruct `torch.compile`.
+        return original(*args, **kwargs)  # `tags` is dropped, since only `torch.compile` reads it.
 
     patcher.after_import(private.SCHEMA_MODULE, lambda home: patcher.replace(home, "infer_schema", infer_for_custom_op))
     patcher.replace(torch.library, "infer_schema", infer_schema)
@@ -86,7 +86,7 @@ def _has_tensors(annotation: Any) -> bool:
 
 
 def _default(parameter: inspect.Parameter | None) -> str:
-    """What follows a parameter's name in a schema."""
+    """The `=value` suffix of a parameter in a schema, or "" if it has no default."""
     if parameter is None or parameter.default is parameter.empty:
         return ""
     value = parameter.default

@@ -1,4 +1,4 @@
-"""Later arguments for batching data: `DataLoader(in_order=)` and `pad_sequence(padding_side=)`."""
+"""Arguments from later torch releases: `DataLoader(in_order=)` and `pad_sequence(padding_side=)`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def install(patcher: Backporter) -> None:
 
 
 def _initialize_loader(original: Any, loader: Any, /, *args: Any, in_order: bool = True, **kwargs: Any) -> None:
-    """`in_order=False` allows batches to come in any order, so the loader's fixed order serves for both values."""
+    """Accept `in_order`. Batches always come in order, which `in_order=False` also allows."""
     loader.in_order = in_order
     original(loader, *args, **kwargs)
 

@@ -16,7 +16,7 @@ from autoshim.backports import unsupported
 from autoshim.backports.backporter import Backporter
 
 _TENSOR, _FSDP = "torch.distributed.tensor", "torch.distributed.fsdp"
-#: What is public in the two packages. Their other names are submodules, which an import must not find elsewhere.
+#: The public names of the two packages. Only these are forwarded, so that importing a submodule finds the real one.
 _NAMES = {
     _TENSOR: """
         DTensor DeviceMesh Partial Placement Replicate Shard distribute_module distribute_tensor init_device_mesh

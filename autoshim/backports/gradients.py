@@ -1,4 +1,4 @@
-"""The two halves of `clip_grad_norm_`, and the interface of selective activation checkpointing."""
+"""`get_total_norm`, `clip_grads_with_norm_`, and the interface of selective activation checkpointing."""
 
 from __future__ import annotations
 

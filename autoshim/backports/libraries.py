@@ -1,4 +1,4 @@
-"""What is known of libraries' releases on torch 2.4.1. Nothing here imports one."""
+"""Which releases of other libraries work on torch 2.4.1. This module imports none of them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ TESTED = {
     "comfy-kitchen": "0.2.44",
     "numpy": "2.4.6",
 }
-#: Where those need Python 3.11, the last releases that Python 3.10 can install.
+#: For the libraries whose tested release needs Python 3.11, the last release that Python 3.10 can install.
 TESTED_FOR_PYTHON_3_10 = {
     "transformers": "5.20.2",
     "diffusers": "0.41.0",

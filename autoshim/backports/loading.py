@@ -22,7 +22,7 @@ from autoshim.backports.backporter import Backporter
 
 _ADVICE = "If you trust the file, load it with weights_only=False."
 
-#: The checks under `weights_only` have a patcher of their own, since they may outlast the other backports.
+#: The `weights_only` checks have their own patcher, since they may stay installed after the other backports are undone.
 _checks = Backporter()
 
 
@@ -36,14 +36,18 @@ def install(patcher: Backporter) -> None:
     patcher.extend(torch.serialization, "load", _load)
     if is_one_function:
         patcher.replace(torch, "load", torch.serialization.load)
-    else:  # The program has a wrapper of its own there.
+    else:  # The program has already wrapped `torch.load`.
         patcher.extend(torch, "load", _load)
     for function in (safe_globals, get_unsafe_globals_in_checkpoint):
         patcher.replace(torch.serialization, function.__name__, function)
 
 
 def _remove_checks() -> None:
-    """transformers remembers the version that it was told, and keeps its own guard off. Then the checks must stay."""
+    """Remove the `weights_only` checks, unless transformers is imported.
+
+    transformers caches the reported version and keeps its own guard on `torch.load` off, so it still depends on these
+    checks.
+    """
     if "transformers" not in sys.modules:
         _checks.undo.close()
 
@@ -81,7 +85,7 @@ def _load_legacy(original: Any, file: IO[bytes], map_location: Any, pickle_modul
 
 
 def _is_tar(file: IO[bytes]) -> bool:
-    """By the same test as torch's, which takes only an uncompressed archive."""
+    """Whether the file is an uncompressed tar archive, tested as `torch.load` tests it."""
     position = file.tell()
     try:
         with tarfile.open(fileobj=file, mode="r:"):
@@ -93,7 +97,7 @@ def _is_tar(file: IO[bytes]) -> bool:
 
 
 class _CheckedArchive:
-    """A zip reader that makes no storage of another size than its record, which would expose the memory behind it."""
+    """A zip reader that checks each storage's size against its record. A larger storage would expose other memory."""
 
     def __init__(self, archive: Any) -> None:
         self._archive = archive
@@ -102,7 +106,8 @@ class _CheckedArchive:
         return getattr(self._archive, name)
 
     def get_storage_from_record(self, name: str, nbytes: int, kind: Any) -> Any:
-        # This reader gives a size only with the data. Another, such as `zipfile`, might find another record.
+        # Read the record to learn its size, since torch's reader has no query for it. A second reader, such as
+        # `zipfile`, might resolve the name to another record.
         if (size := len(self._archive.get_record(name))) != nbytes:
             raise RuntimeError(f"The record {name} has {size} bytes, and its storage claims {nbytes}.")
         return self._archive.get_storage_from_record(name, nbytes, kind)

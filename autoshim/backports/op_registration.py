@@ -1,4 +1,4 @@
-"""What `torch.library` can register in later releases. Libraries call these functions as they are imported."""
+"""The `torch.library` registration functions of later releases. Libraries call them at import time."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ def install(patcher: Backporter) -> None:
 
 
 def _add_group(original: Any, optimizer: Optimizer, param_group: Any) -> None:
-    """The names go into the group's `param_names`. A group of any other form is left for torch to accept or refuse."""
+    """Split `(name, parameter)` pairs into `param_names` and `params`. Other groups go to torch unchanged."""
     if isinstance(param_group, dict) and isinstance(param_group.get("params"), Iterator | Sequence):
         entries = param_group["params"] = list(param_group["params"])
         if entries and all(isinstance(entry, tuple) for entry in entries):

@@ -1,6 +1,6 @@
 """The unpickler for `weights_only`: Python's own, cut down to the instructions and globals that checkpoints need.
 
-`torch.load` takes this module in place of `pickle`. It reports a RuntimeError from here as an UnpicklingError.
+`torch.load` uses this module in place of `pickle`, and reports its RuntimeErrors as UnpicklingErrors.
 """
 
 from __future__ import annotations
@@ -22,22 +22,25 @@ _INSTRUCTIONS = """
     LONG_BINPUT NONE NEWFALSE NEWTRUE BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE SHORT_BINSTRING EMPTY_TUPLE TUPLE
     TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST EMPTY_DICT EMPTY_SET
 """
-#: `add_safe_globals` cannot allow anything in these.
+#: Globals from these modules are refused, even after `add_safe_globals`.
 _BLOCKED_MODULES = ("os", "posix", "nt", "sys")
 _DICTS = (dict, OrderedDict, Counter)
 
-_PythonUnpickler: Any = vars(pickle)["_Unpickler"]  # The instructions of the one in C cannot be overridden.
+_PythonUnpickler: Any = vars(pickle)["_Unpickler"]  # The C unpickler's opcode handlers cannot be overridden.
 
 
 def _encode(text: str, encoding: str) -> bytes:
-    """Protocol 2 writes bytes as a call of `codecs.encode`, always with this codec."""
+    """`codecs.encode`, limited to latin1. Pickle protocol 2 writes a bytes object as such a call."""
     if encoding != "latin1":
         raise RuntimeError(f"Bytes must be encoded as latin1, not as {encoding!r}")
     return str.encode(text, "latin1")
 
 
 def _rebuild_quantized(storage: Any, offset: int, size: Any, stride: Any, quantizer: Any, *others: Any) -> Tensor:
-    """torch's kernels read one scale and one zero point for each channel, and do not check how many there are."""
+    """Rebuild a quantized tensor, after checking that it has one scale and one zero point for each channel.
+
+    torch's kernels would otherwise read out of bounds.
+    """
     if quantizer[0] in (torch.per_channel_affine, torch.per_channel_affine_float_qparams):
         _, scales, zero_points, axis = quantizer
         counts = {len(each) if isinstance(each, list) else each.numel() for each in (scales, zero_points)}
@@ -47,7 +50,10 @@ def _rebuild_quantized(storage: Any, offset: int, size: Any, stride: Any, quanti
 
 
 def _default_globals() -> dict[str, Any]:
-    """torch 2.4's, less the old constructors of sparse tensors, which do not check their indices."""
+    """The globals that are allowed by default.
+
+    torch 2.4's legacy sparse constructors are left out, since they do not check their indices.
+    """
     own = {name: value for name, value in private.default_safe_globals().items() if ".sparse." not in name}
     builtins = {f"builtins.{kind.__name__}": kind for kind in (set, bytearray, complex)}
     owner, name = private.QUANTIZED_REBUILDER
@@ -55,7 +61,7 @@ def _default_globals() -> dict[str, Any]:
 
 
 def _users_globals() -> dict[str, Any]:
-    """An entry of `add_safe_globals` is a class or a function, or a pair of one and its name in the file."""
+    """The globals from `add_safe_globals`, by qualified name. An entry may also be a pair `(object, name)`."""
     entries: list[Any] = torch.serialization.get_safe_globals()
     pairs = (each if isinstance(each, tuple) else (each, f"{each.__module__}.{each.__qualname__}") for each in entries)
     return {name: value for value, name in pairs if name.partition(".")[0] not in _BLOCKED_MODULES}
@@ -90,7 +96,7 @@ class Unpickler(_PythonUnpickler):
         path = _path(module, name)
         if path.partition(".")[0] in _BLOCKED_MODULES:
             raise RuntimeError(f"Unsupported global: GLOBAL {path} is in a module that is blocked.")
-        if path not in self._allowed:  # torch and libraries look for the first sentence.
+        if path not in self._allowed:  # torch and other libraries match the first sentence of this error.
             raise RuntimeError(
                 f"Unsupported global: GLOBAL {path} was not an allowed global by default. If you trust it, allow it "
                 f"with `torch.serialization.add_safe_globals([{path}])`. Under autoshim's backports, as from torch "
@@ -99,7 +105,10 @@ class Unpickler(_PythonUnpickler):
         return self._allowed[path]
 
     def load_global(self) -> None:
-        """Skips the `find_class` of torch's subclass, which takes any name with "Storage" in it for a storage type."""
+        """Look up a global with this class's `find_class`.
+
+        The override in torch's subclass treats any name that contains "Storage" as a storage type.
+        """
         module, name = (self.readline()[:-1].decode("utf-8") for _ in range(2))
         self.append(Unpickler.find_class(self, module, name))
 
@@ -114,7 +123,7 @@ class Unpickler(_PythonUnpickler):
     def load_build(self) -> None:
         target = self.stack[-2]
         _require(type(target), (Tensor, nn.Parameter, OrderedDict, *self._users.values()), "set the state of")
-        if type(target) is Tensor:  # As the earliest releases pickled one.
+        if type(target) is Tensor:  # The earliest torch releases pickled a tensor's state as the arguments of `set_`.
             Tensor.set_(target, *self.stack.pop())
         elif type(target) is OrderedDict:  # Such as the `_metadata` of a state dict.
             vars(target).update(self.stack.pop())
@@ -122,7 +131,10 @@ class Unpickler(_PythonUnpickler):
             super().load_build()
 
     def load_binpersid(self) -> None:
-        """The legacy format also has ids for the source code of modules, which torch may write to a file."""
+        """Accept persistent ids only for storages.
+
+        The legacy format also has ids for a module's source code, which torch may write to a file.
+        """
         identity = self.stack[-1]
         if type(identity) is not tuple or identity[:1] not in (("storage",), (b"storage",)):
             raise RuntimeError("Only a storage can have a persistent id with weights_only=True")

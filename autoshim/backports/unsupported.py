@@ -1,4 +1,4 @@
-"""What cannot work on torch 2.4, but must not stop a library from being imported. Using it raises a clear error."""
+"""Placeholders for features that cannot work on torch 2.4. Libraries can import them, and using one raises."""
 
 from __future__ import annotations
 

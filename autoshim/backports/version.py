@@ -1,7 +1,7 @@
 """Telling libraries that torch is 2.6.0, when they ask `importlib.metadata` for it by name.
 
-`torch.__version__` stays true, so libraries that read it keep their own workarounds. So does the list of all
-distributions, which pip and `autoshim doctor` read.
+`torch.__version__` keeps the real version, so libraries that read it keep their own workarounds. The list of all
+distributions, which pip and `autoshim doctor` read, has the real version too.
 """
 
 from __future__ import annotations

@@ -66,7 +66,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _examine(worker: Worker, args: argparse.Namespace) -> set[str]:
-    """Show each answer as it comes, and return the labels of those that failed."""
+    """Run the checks in the worker and print each result. Returns the labels of the checks that failed."""
     from autoshim.reporting import progress
 
     failed = set()
@@ -100,7 +100,10 @@ def _examine(worker: Worker, args: argparse.Namespace) -> set[str]:
 
 
 def _answer(question: str, *arguments: Any) -> tuple[bool, list[str]]:
-    """Whether all is well, and what to say. Only the worker imports torch, which may import the backend with it."""
+    """Run one check, and return whether it passed and the lines to print.
+
+    This runs in the worker, since importing torch may also import the backend.
+    """
     try:
         from autoshim.diagnosis.commands import doctor
 

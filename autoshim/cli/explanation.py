@@ -30,7 +30,7 @@ Line = tuple[str, str, str, str]  # When, route, reason, source.
 
 _OWNERS = re.compile(r"^((torch|nn|functional|f|tensor|optim|modules?|x|self)\.)+", re.IGNORECASE)
 _CONVERSIONS = ("to", "cuda", "cpu", "type", "type_as")
-#: The patch that serves each function that is not made of ops.
+#: The functions and features that a patch handles rather than a rule, each with the name of its patch.
 _PATCHES = {
     "load": "loading",
     "save": "saving",
@@ -67,7 +67,7 @@ def of(name: str, device: str | None, paths: Sequence[str], builtin: bool) -> Re
     if not is_class and any(op in kernels.own or op in kernels.absent for op in beneath):
         return _rules(title, overloads, resolver)
 
-    # What a composite calls depends on the device and on the arguments, so only running it can tell.
+    # Trace a composite op by running it, since the ops that it calls depend on the device and on the arguments.
     target = Target(device, policy=tuple(paths), builtin=builtin)
     function = (selector.family or "") if is_qualified else re.sub(r"(?<!_)_$", "", short)
     with target.worker(seconds=300) as worker:
@@ -185,7 +185,10 @@ def _stand_in_lines(resolver: Resolver, only: set[torch.dtype] | None = None) ->
 
 
 def _lines(op: Op, resolver: Resolver) -> Iterator[Line]:
-    """A line for each of the op's rules that a call can reach, and one for the calls that no formula is for."""
+    """Yield a table row for each rule of the op that some call can reach.
+
+    If all of the op's formulas have conditions, add an "otherwise" row for the calls that meet none of them.
+    """
     otherwise, shown = "always", set()
     for rule, group in itertools.groupby(resolver.candidates(op), lambda each: each.rule):
         first, *rest = group

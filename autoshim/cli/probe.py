@@ -78,7 +78,7 @@ def _columns(args: argparse.Namespace) -> list[str]:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """Refuse at once what would otherwise fail after the workers have started."""
+    """Check the options before the workers start, so that a mistake fails at once."""
     from autoshim.policy import load
 
     if args.bare and (args.out or args.policy):

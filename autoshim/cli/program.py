@@ -1,4 +1,4 @@
-"""What `run` and `debug` share: naming a program, its policies, and what to check and learn."""
+"""The options that `run` and `debug` share: the program, its policies, `--verify` and `--learn`."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def arguments(args: argparse.Namespace) -> list[str]:
 
 
 def output(path: str | None, args: argparse.Namespace) -> Path | None:
-    """An output option's path. It is refused before the run if it is unwritable, or is one of the inputs."""
+    """Resolve the path of an output option. Raises if it is not writable, or is one of the inputs."""
     if path is None:
         return None
     destination = files.require_writable(path)
@@ -78,7 +78,7 @@ def output(path: str | None, args: argparse.Namespace) -> Path | None:
 
 
 def job(args: argparse.Namespace, **options: Any) -> Job:
-    """The job that the options describe. A mistake in them is refused now, and not once the program has begun."""
+    """Build the job from the options, and check them before the program starts."""
     paths = files.policy_paths(args.policy)
     learned = [files.require_writable(Path(args.learn).expanduser())] if args.learn is not None else []
     # The `--learn` file need not exist yet, even if `--policy` names it too.
@@ -111,7 +111,7 @@ def _require_real_cuda(args: argparse.Namespace) -> None:
 
 
 def hint(job: Job, ending: Ending, report: Report | None) -> str | None:
-    """The last line for a run that lacked a flag, or in which the shim had nothing to do."""
+    """A closing hint if the run needed `--backports` or `--as-cuda`, or never loaded a backend. Otherwise None."""
     if ending.status and ending.tracebacks and not job.backports:
         from autoshim.diagnosis.commands import missing_backports
 

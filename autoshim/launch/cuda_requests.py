@@ -1,4 +1,4 @@
-"""Noticing that a program asks for CUDA and gets none, so that the command can name `--as-cuda`."""
+"""Detecting that a program asks for CUDA and gets none, so that the command can suggest `--as-cuda`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from autoshim.routing.installation import patch
 
 
 def watch(job: Job, undo: ExitStack) -> None:
-    """Patch the private helpers of `torch.cuda`. `torch.compile` knows the public functions by identity."""
+    """Record failed requests for CUDA.
+
+    Only private helpers of `torch.cuda` are patched, since `torch.compile` recognizes the public functions by identity.
+    """
 
     def note() -> None:
         with contextlib.suppress(OSError):  # The command may have ended.

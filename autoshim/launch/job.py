@@ -21,7 +21,7 @@ _STARTUP = Path(__file__).parent / "startup"
 
 @dataclass(frozen=True)
 class Job:
-    policy: Sequence[str] = ()  #: Absolute, since a program may change its folder.
+    policy: Sequence[str] = ()  #: Absolute paths, since a program may change its working directory.
     builtin: bool = True
     devices: Sequence[str] = ()
     strict: bool = False
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def ended_abruptly(self) -> bool:
-        """Whether the first process to import torch is gone without having shut down. Known on Windows alone."""
+        """Whether the first process to import torch ended without running `atexit`. Always False except on Windows."""
         return Path(self.folder, "started").exists() and not Path(self.folder, "shut-down").exists()
 
     @property
@@ -49,7 +49,10 @@ class Job:
         return path.read_text(encoding="utf-8", errors="replace") if self.folder and path.exists() else ""
 
     def watch_for_abort(self) -> None:
-        """Leave marker files, to tell an abort from `sys.exit(3)`. On Windows only `atexit` tells them apart."""
+        """On Windows, write marker files at start and at exit.
+
+        An abort and `sys.exit(3)` have the same exit status there, and only the latter runs `atexit`.
+        """
 
         def note(name: str) -> bool:
             with contextlib.suppress(OSError):  # Another process came first, or the command has ended.
@@ -62,12 +65,12 @@ class Job:
 
     @contextlib.contextmanager
     def started(self) -> Iterator[Job]:
-        """This job with a folder of its own, for one run of a program."""
+        """Yield a copy of this job with a new temporary folder, for one run of a program."""
         with files.temporary_folder() as folder:
             yield dataclasses.replace(self, folder=folder)
 
     def environment(self) -> dict[str, str]:
-        """This process's environment, with what makes a Python process take part in the job."""
+        """This process's environment, plus the variables that make a child Python process join the job."""
         return {**os.environ, **self._variables()}
 
     @contextlib.contextmanager

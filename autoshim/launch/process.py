@@ -1,4 +1,4 @@
-"""Starting the program, passing signals to it, and ending as it ended."""
+"""Starting the program, forwarding signals to it, and exiting with its status."""
 
 from __future__ import annotations
 
@@ -30,23 +30,23 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True)
 class Ending:
-    status: int  #: As `subprocess` gives it: negative for a signal.
+    status: int  #: The return code from `subprocess`, which is negative for a signal.
     pid: int
     interrupted: bool = False  #: Whether someone asked the program to stop.
     stderr: str = ""  #: The last part of the program's stderr, if `keep_stderr` was set.
     asked_for_cuda: bool = False  #: Whether the program asked for CUDA and found none.
-    is_abrupt: bool = False  #: Whether it is known to have ended without shutting down.
+    is_abrupt: bool = False  #: Whether the program is known to have ended without running `atexit`.
     tracebacks: str = ""  #: The tracebacks of the uncaught exceptions in any of its processes.
 
     @property
     def crash(self) -> str | None:
-        """What killed the process, if it neither exited nor was asked to stop."""
+        """The signal or Windows exception that crashed the process, or None if it exited or was asked to stop."""
         by_signal = next((name for name in _CRASHES if getattr(signal, name, None) == -self.status), None)
         return by_signal or windows.crash(self.status, self.is_abrupt)
 
 
 def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: int | None = None) -> Ending:
-    """Run `python ARGUMENTS` as part of a job. It has this process's streams, terminal and process group."""
+    """Run `python ARGUMENTS` as part of a job. The child shares this process's streams, terminal and process group."""
     chunks: deque[bytes] = deque(maxlen=256)
     with _SignalRelay() as relay:
         relay.child = child = subprocess.Popen(
@@ -64,7 +64,8 @@ def run(arguments: Sequence[str], job: Job, keep_stderr: bool = False, stdin: in
         status = child.wait()
     if child.stderr is not None:
         copier.join(1)  # A process that the program left behind may hold the pipe open.
-    if not job.record:  # Otherwise the supervisor explains the crash. In a plain run, only Windows leaves these files.
+    # Print any crash stacks, unless the supervisor will explain the crash. A plain run has them only on Windows.
+    if not job.record:
         print(*stacks.read(Path(job.folder)).values(), sep="", end="", file=sys.stderr)
     stderr, asked_for_cuda = b"".join(chunks.copy()).decode("utf-8", "replace"), job.cuda_request.exists()
     return Ending(status, child.pid, relay.was_signalled, stderr, asked_for_cuda, job.ended_abruptly, job.tracebacks)
@@ -77,14 +78,14 @@ def _python() -> list[str]:
 
 
 def reaches_every_child() -> bool:
-    """Whether this Python takes part in the job however it is started, as by a batch file."""
+    """Whether a child process of this Python joins the job however it is started, even by a batch file."""
     if not sitecustomize.needs_bootstrap(sys.executable):
         return True
     return not sys.flags.no_site and any(Path(each, "autoshim.pth").exists() for each in site.getsitepackages())
 
 
 def exit_status(status: int) -> int:
-    """The status to exit with, to end as the program did. If a signal killed it, the same one kills this process."""
+    """Convert the program's status to ours. If a signal killed the program, raise that signal in this process."""
     if sys.platform != "win32" and status < 0:
         import resource
 
@@ -97,7 +98,7 @@ def exit_status(status: int) -> int:
 
 
 def as_shell_status(status: int) -> int:
-    """The number that a shell shows for such an ending, in a form that `sys.exit` takes."""
+    """Convert a `subprocess` return code to the exit status that a shell shows, in a form that `sys.exit` takes."""
     return ctypes.c_int32(status).value if status >= 0 else 128 - status
 
 
@@ -107,7 +108,7 @@ def quoted(command: Sequence[str]) -> str:
 
 
 def _tie_to_this_process() -> Callable[[], Any] | None:
-    """SIGKILL cannot be relayed, but Linux can send it to a child whose parent has died."""
+    """On Linux, return a `preexec_fn` that has the child killed when this process dies. SIGKILL cannot be forwarded."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
@@ -115,13 +116,14 @@ def _tie_to_this_process() -> Callable[[], Any] | None:
 
 
 def _copy_to_stderr(pipe: IO[bytes], chunks: deque[bytes]) -> None:
-    # Python writes to a pipe in one code page, and a Windows console would read the bytes in another.
+    # Decode the child's output for a Windows console, whose code page differs from the one that Python uses for pipes.
     is_console = sys.platform == "win32" and sys.stderr.isatty()
     chosen = "" if sys.flags.ignore_environment else os.environ.get("PYTHONIOENCODING", "").partition(":")[0]
     decoder = codecs.getincrementaldecoder(chosen or locale.getpreferredencoding(False))("replace")
     while chunk := os.read(pipe.fileno(), 1 << 16):
         chunks.append(chunk)
-        with contextlib.suppress(OSError):  # If our reader has gone, the program must still not block.
+        # If our stderr is closed, keep draining the pipe so that the program does not block.
+        with contextlib.suppress(OSError):
             if is_console:
                 print(decoder.decode(chunk), end="", file=sys.stderr, flush=True)
             while chunk and not is_console:
@@ -141,7 +143,8 @@ class _SignalRelay(contextlib.ExitStack):
     def __enter__(self) -> _SignalRelay:
         self._sentinel = self.enter_context(_idle_process()) if sys.platform != "win32" else None
         for number in (getattr(signal, name) for name in _RELAYED if hasattr(signal, name)):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under `nohup`; the child inherits that.
+            # An ignored signal stays ignored, as under `nohup`, and the child inherits that.
+            if signal.getsignal(number) is not signal.SIG_IGN:
                 self.callback(signal.signal, number, signal.signal(number, self._relay))
         return self
 

@@ -24,7 +24,7 @@ class Replay:
 
     @contextlib.contextmanager
     def stdin(self) -> Iterator[int | None]:
-        """The descriptor for one run, or None for this process's own."""
+        """Yield the file descriptor to use as one run's stdin, or None if the run inherits this process's stdin."""
         if self._start is not None:
             os.lseek(0, self._start, os.SEEK_SET)
         if not self._is_pipe:

@@ -9,7 +9,7 @@ from autoshim.reporting.report import Report
 
 
 def save_report(report: Report, destination: Path, completed: bool) -> None:
-    """A run that was cut short before it had anything to report leaves an existing file as it is."""
+    """Save the report. An existing file is kept if the run ended early with nothing to report."""
     if completed or report.rows or not destination.exists():
         report.save(destination)
     else:

@@ -13,7 +13,8 @@ from autoshim.launch import windows
 
 _SUFFIX = ".stack"
 
-# The first line of a dump, as CPython's Modules/faulthandler.c writes it. An exception with no name has its code.
+# The first line of a dump, as CPython's Modules/faulthandler.c writes it. For a Windows exception that has no name, it
+# gives the code.
 _HEADLINE = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (code 0x([0-9a-f]+)|.*)", re.MULTILINE)
 
 
@@ -23,18 +24,21 @@ def keep(folder: str) -> None:
         file = os.open(Path(folder, f"{os.getpid()}{_SUFFIX}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.enable(file)
         if sys.platform == "win32":
-            # faulthandler dumps a Windows exception before its handler runs. One that was survived is no crash.
+            # Empty the file on a normal exit, since faulthandler also dumps Windows exceptions that get handled.
             atexit.register(os.ftruncate, file, 0)
 
 
 def read(folder: Path) -> dict[int, str]:
-    """Each process's last dump of a crash, or "" if it has none, by process id. The first to be written comes first."""
+    """Map each process id to its last crash dump, or to "" if it has none. The oldest file comes first."""
     paths = sorted(folder.glob(f"*{_SUFFIX}"), key=lambda path: path.stat().st_mtime)
     return {int(path.stem): last_crash(path.read_text("utf-8", "replace")) for path in paths}
 
 
 def last_crash(text: str) -> str:
-    """The last dump in a text, unless it is of an exception that programs handle, such as one of COM's."""
+    """The last faulthandler dump in a text.
+
+    Returns "" if there is none, or if it is of a non-fatal exception, such as one from COM.
+    """
     for headline in list(_HEADLINE.finditer(text))[-1:]:
         if headline[2] is None or windows.crash(int(headline[2], 16)):
             return text[headline.start() :]
@@ -42,5 +46,5 @@ def last_crash(text: str) -> str:
 
 
 def cause(dump: str) -> str:
-    """What a dump says that the process died of."""
+    """The cause of death in a dump's first line, in lower case."""
     return headline[1].lower() if (headline := _HEADLINE.match(dump)) else ""

@@ -27,13 +27,13 @@ _CRASHES = {
     0xE06D7363: "an uncaught C++ exception",
 }
 _ERROR_STATUSES = range(0xC0000000, 0xD0000000)  # Windows' own NTSTATUS codes of the severity "error".
-_EXCEPTION_CODES = range(0x80000000, 0xFFFFFF00)  # Those above are `exit(-1)` and the like.
+_EXCEPTION_CODES = range(0x80000000, 0xFFFFFF00)  # Higher statuses come from `exit(-1)` and the like.
 _CONTROL_C_EXIT = 0xC000013A
 _HANDLED_ABORT = 3  # The status of an abort if SIGABRT has a handler, such as that of faulthandler.
 
 
 def crash(status: int, is_abrupt: bool = False) -> str | None:
-    """What killed a process, by its exit status. With `is_abrupt`, Python is known not to have shut down."""
+    """Describe the crash that an exit status means, or return None. `is_abrupt` says that `atexit` did not run."""
     if status == _HANDLED_ABORT and is_abrupt:
         return f"an abort, exit status {status}"
     is_exception = status in (_EXCEPTION_CODES if is_abrupt else _ERROR_STATUSES) and status != _CONTROL_C_EXIT
@@ -43,12 +43,15 @@ def crash(status: int, is_abrupt: bool = False) -> str | None:
 
 
 def store_without_libuv(create: Callable[..., None], _: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """A wrapper for `TCPStore.__init__`. torch for Windows lacks libuv, and `torchrun` has no way to turn it off."""
+    """Call `TCPStore.__init__` with `use_libuv=False`.
+
+    torch for Windows lacks libuv, and `torchrun` has no way to turn it off.
+    """
     create(*args[:8], **kwargs | {"use_libuv": False})
 
 
 def quoted(word: str) -> str:
-    """One word of a command. `list2cmdline` alone leaves bare what cmd or PowerShell would act on, such as `&`."""
+    """Quote one argument of a command. `list2cmdline` leaves shell metacharacters such as `&` unquoted."""
     text = subprocess.list2cmdline([word])
     if text.startswith('"') or not re.search(r"[&|<>^();,'{}@#]", text):
         return text
@@ -56,7 +59,7 @@ def quoted(word: str) -> str:
 
 
 def tie_to_this_process(pid: int) -> None:
-    """Have Windows end a process, though not those that it starts, if this one is ended."""
+    """Have Windows kill process `pid` when this process ends. The children of `pid` keep running."""
     if sys.platform != "win32":
         return
     kernel32, handle = ctypes.WinDLL("kernel32"), ctypes.c_void_p

@@ -17,15 +17,16 @@ from autoshim.ops.schema import Op
 
 _PROMOTING_SCALARS = ("self", "other", "exponent", "min", "max")
 
-#: The most multiply-adds in one kernel of attention. Windows resets a GPU that it cannot preempt for two seconds, and
-#: this many take 0.7 s at 50 GFLOPS, which is a slow integrated GPU's pace.
+#: The most multiply-adds in one kernel of attention. Windows resets a GPU that it cannot preempt for two seconds. This
+#: much work takes 0.7 s on a slow integrated GPU (50 GFLOPS).
 MAX_ATTENTION_WORK = 1 << 34
 
 
 class Call:
     has_fitting_outs = False  #: Whether its `out=` tensors are known to have the results' shapes and dtypes.
-    has_new_outs = False  #: Whether they were also just allocated, so that nothing else shares their memory.
-    in_place_form: Op | None = None  #: The overload that the program called, if `out=` is the first argument.
+    has_new_outs = False  #: Whether the `out=` tensors were also just allocated, so that nothing aliases them.
+    #: The in-place overload that the program called, if this call is its `out=` form with `out=self`.
+    in_place_form: Op | None = None
 
     def __init__(self, backend: Backend, op: Op, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         self.backend = backend
@@ -51,7 +52,7 @@ class Call:
         return function(*[value for _, value in items[:count]], **dict(items[count:]))
 
     def kernel(self, serve: Callable[[Call], Any]) -> Callable[..., Any]:
-        """A kernel that hands `serve` each call of this op."""
+        """Return a kernel for this op that packs its arguments into a `Call` and passes that to `serve`."""
         backend, op = self.backend, self.op
         return lambda *args, **kwargs: serve(Call(backend, op, args, kwargs))
 
@@ -73,11 +74,11 @@ class Call:
         return converted if converters else kernel
 
     def run(self) -> Any:
-        """Make the call through the dispatcher, hooks and all."""
+        """Make the call through the dispatcher, so that autoshim's hooks run too."""
         return self.apply(self.op)
 
     def as_functional(self) -> Call | None:
-        """The same computation in the form that returns new tensors."""
+        """The same call on the op's functional variant, or None if the op has none."""
         op = self.op.functional
         if op is None or op is self.op:
             return None if op is None else self
@@ -86,7 +87,7 @@ class Call:
 
     @property
     def accumulation(self) -> dict[str, torch.dtype]:
-        """The `dtype` that a reduction takes from its destination, if it is given none."""
+        """The `dtype=` keyword that a reduction infers from its output tensor if none was given. Otherwise empty."""
         written = self.tensors(self.op.outs or self.op.positional[: self.op.is_in_place])
         is_open = self.arguments.get("dtype", ...) is None and "dtype" not in self.op.positional
         if is_open and written and self.inputs and torch.can_cast(self.inputs[0].dtype, written[0].dtype):
@@ -149,7 +150,7 @@ class Call:
 
     @property
     def device(self) -> torch.device:
-        """Where the results belong."""
+        """The device of the results: the `device` argument, or else that of the first tensor that is not on the CPU."""
         named = self.arguments.get("device")
         if named is not None:
             return named
@@ -158,7 +159,7 @@ class Call:
 
     @property
     def has_empty_operand(self) -> bool:
-        """Whether a required input has no elements. The values that a mask or an index places may have none."""
+        """Whether a required input has no elements. The values of `index_put` and `masked_scatter` may be empty."""
         required = (p.name for p in self.op.parameters if (p.type == "Tensor" or p.name == "indices") and not p.is_out)
         placed = {"_index_put_impl": "values", "masked_scatter": "source"}.get(self.op.family)
         return not all(tensor.numel() for tensor in self.tensors(name for name in required if name != placed))
@@ -169,7 +170,7 @@ class Call:
         return any(isinstance(self.arguments[name], int | float | complex) for name in self.op.tensor_inputs)
 
     def require_one_device(self) -> None:
-        """Raise as PyTorch does when a program mixes devices: a route must not hide that mistake."""
+        """Raise PyTorch's error if the tensors are on different devices. A route that copies them would hide that."""
         device = None
         for name in self.op.tensor_inputs + self.op.outs:
             value = self.arguments[name]
@@ -238,7 +239,7 @@ def broadcast_sizes(shapes: Iterable[Sequence[int]]) -> tuple[int, ...] | None:
 
 
 def score_bytes(query: Tensor, key: Tensor) -> int:
-    """The size of attention's scores."""
+    """The size in bytes of the attention scores, `query @ key.mT`."""
     batch = itertools.zip_longest(query.shape[-3::-1], key.shape[-3::-1], fillvalue=1)
     return math.prod(map(max, batch)) * math.prod(query.shape[-2:-1] + key.shape[-2:-1]) * query.itemsize
 

@@ -13,7 +13,7 @@ MEMORY_OPS = names("""
     is_set_to is_pinned _has_compatible_shallow_copy_type _fused_sdp_choice _make_dep_token
 """)
 
-# Ops that make tensors of a kind that only the backend itself could hold.
+# Name prefixes of the ops that make nested, sparse, MKL-DNN or quantized tensors.
 FOREIGN_LAYOUT_PREFIXES = (
     *("_nested", "_sparse", "_to_sparse", "_spdiags", "sspaddmm", "mkldnn", "to_mkldnn"),
     *("quantize", "dequantize", "_empty_affine", "_empty_per_channel", "_make_per_"),
@@ -31,10 +31,11 @@ REDUCTIONS = names("""
     mode nanmedian nansum norm prod std std_mean sum var var_mean
 """)
 
-# Ops whose float arguments are plain operands. Those may change at every step, so a plan's key leaves out their values.
+# Ops whose float arguments are plain operands. Such a float may change at every step, so the plan cache's key leaves
+# out its value.
 ARITHMETIC = names("add sub rsub mul div addcmul addcdiv lerp fill full masked_fill eq ne lt le gt ge")
 
-# Ops that return complex tensors for real ones.
+# Ops that return complex tensors for real inputs.
 MAKING_COMPLEX = names("complex view_as_complex polar _fft_r2c linalg_eig _linalg_eigvals")
 
 PRODUCTS = names("mm bmm addmm baddbmm addbmm addmv mv dot vdot")
@@ -46,7 +47,7 @@ ALONG_A_DIM = names("""
     index_fill
 """)
 
-# Ops that work on the last few axes, and treat the ones before as a batch.
+# Ops that work on the last few axes and treat the others as a batch, each with the number of those last axes.
 TRAILING_AXES = {
     **dict.fromkeys(names("tril triu"), 2),
     **dict.fromkeys(names("reflection_pad1d reflection_pad1d_backward replication_pad1d"), 2),
@@ -66,7 +67,7 @@ IDEMPOTENT = names("""
     ceil floor round trunc sign sgn uniform normal random exponential
 """)
 
-# Tensor arguments that select or count. They take no part in type promotion.
+# Tensor arguments that hold indices, masks or lengths. They take no part in type promotion.
 SELECTORS = names("""
     index indices mask condition offsets offset2bag bag_size maximum_indices sorter repeats input_lengths
     target_lengths lengths pivots LU_pivots
@@ -75,10 +76,10 @@ SELECTORS = names("""
 # Arguments that PyTorch lets stay on the CPU beside tensors of a device.
 MAY_BE_ON_THE_CPU = names("indices input_lengths target_lengths targets lengths batch_sizes state_steps scalars")
 
-# These have a composite kernel, but it only raises: a backend must bring its own.
+# Ops whose composite kernel only raises, so a backend must register its own.
 MUST_BE_OVERRIDDEN = names("aten::convolution_overrideable aten::convolution_backward_overrideable")
 
-# PyTorch calls these for any device but the CPU, which has no kernel for them.
+# Ops that PyTorch calls on every device except the CPU, and that have no CPU kernel.
 DEVICE_ONLY = names("""
     aten::_thnn_fused_lstm_cell aten::_thnn_fused_lstm_cell_backward_impl
     aten::_thnn_fused_gru_cell aten::_thnn_fused_gru_cell_backward

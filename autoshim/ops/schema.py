@@ -1,4 +1,4 @@
-"""What PyTorch says about an operator overload, worked out once."""
+"""The properties of an operator overload, read from its schema and tags and cached."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Op:
 
     @cached_property
     def returned(self) -> tuple[str | None, ...]:
-        """For each result, the parameter that it is, or None for a new value."""
+        """For each result, the name of the parameter that it aliases, or None if it is a new value."""
         owners = {_alias_label(a): a.name for a in self.schema.arguments if _alias_label(a)}
         return tuple(owners.get(_alias_label(result)) for result in self.schema.returns)
 
@@ -176,7 +176,7 @@ class Op:
         return tuple(i for i, p in enumerate(self.parameters) if p.type == "Tensor" and not p.keyword_only)
 
     def box_numbers(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Turn the numbers that a kernel receives in tensor slots into 0-dim tensors that promote as they did."""
+        """Wrap Python numbers in Tensor arguments as 0-dim tensors, keeping the result of type promotion the same."""
         for slot in self._tensor_slots:
             if type(args[slot]) in _WIDEST:
                 args = (*args[:slot], _box(args[slot], [args[i] for i in self._tensor_slots]), *args[slot + 1 :])
@@ -192,7 +192,7 @@ def _box(number: complex, operands: list[Any]) -> torch.Tensor:
     if peer is None:
         return boxed
     promoted = torch.result_type(peer, number)
-    # Keep the wide dtype unless it would change the result's. A narrow one would overflow in `half % 70000.0`.
+    # Keep the wide dtype unless it would change the result's dtype. A narrow one would overflow in `half % 70000.0`.
     return boxed if torch.result_type(peer, boxed) == promoted else boxed.to(promoted)
 
 

@@ -1,4 +1,4 @@
-"""Fixes for what is not an op: saving, loading, autocast and the like. A policy names those that a backend needs.
+"""Fixes for features other than ops, such as saving, loading and autocast. A policy names those that a backend needs.
 
-A patch is a module with a function `install(installation)`. One that is peculiar to a backend is in its folder.
+A patch is a module with a function `install(installation)`. A patch for just one backend is in that backend's folder.
 """

@@ -1,7 +1,7 @@
-"""`torch.autocast` for a backend that registers nothing for it, so that every op inside the block raises.
+"""`torch.autocast` for a backend with no autocast kernels, on which every op inside the block would raise.
 
-The casts are CUDA's. Besides, what the CPU's autocast runs in float32 runs so here, since most of that (FFTs,
-factorizations) has no 16-bit kernel anywhere.
+Ops are cast as on CUDA. The ops that CPU autocast runs in float32 also run in float32 here, since most of them (FFTs,
+factorizations) have no 16-bit kernel on any device.
 """
 
 from __future__ import annotations

@@ -1,10 +1,10 @@
-"""Other libraries' ops on a device that their authors did not know.
+"""Running other libraries' custom ops on a device for which they have no kernel.
 
 An op runs its default kernel on the device. Without one it runs its Python kernel for "cuda" if the device is presented
 as CUDA, and otherwise its CPU kernel. An op with no derivative gets the autograd fallback that it has on the CPU.
 
-The dispatcher announces no new op, so each is served when Python first looks it up or a TorchScript module is loaded,
-and again whenever a kernel is added to it from Python.
+The dispatcher has no callback for new ops. So an op gets its kernels when Python first looks it up or a TorchScript
+module is loaded, and again whenever Python code registers a kernel for it.
 """
 
 from __future__ import annotations
@@ -55,9 +55,9 @@ def install(installation: Installation) -> None:
         return wrapped(*args, **kwargs)
 
     def show_to_the_router(module: Any) -> None:
-        """Let the router read a library's own kernels.
+        """Have the router cache a library's kernel table while this patch's kernels are removed.
 
-        It would mistake those that this patch adds for the backend's.
+        The router would otherwise mistake this patch's kernels for the backend's.
         """
         with served.withdrawn(name for name in dispatch.op_names() if name.startswith(f"{module.__name__}::")):
             installation.router.resolver.table(module.__name__)
@@ -85,11 +85,11 @@ class _ServedOps:
         with self._lock:
             for name in names:
                 if name not in self._registrations and (schema := libraries.dispatched_schema(name)):
-                    # The Op is not the cached one, since a program may define an op again with another schema.
+                    # Build a new Op rather than use the cache, since a program may redefine an op with another schema.
                     self._registrations[name] = self._register(Op(name, schema))
 
     def withdrawn(self, names: Iterable[str]) -> ExitStack:
-        """A context in which these ops have only their library's kernels. What they lack is added at its end."""
+        """A context that removes autoshim's kernels from these ops, and on exit adds those that are still needed."""
         context = ExitStack()
         with self._lock:
             known = [name for name in names if name in self._registrations]
@@ -141,7 +141,7 @@ class _ServedOps:
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             tensors = tensors_in((*args, *kwargs.values()))
-            # Autograd is off inside `__torch_dispatch__`, so a stand-in's gradient would end there.
+            # Bypass `__torch_dispatch__` for stand-ins that need gradients, since autograd is off inside it.
             is_direct = (
                 needs_grad(tensors) and _has_only_stand_ins(tensors) and ops.find(op.name) not in installation.hooked
             )
@@ -159,7 +159,10 @@ def _has_only_stand_ins(tensors: list[Tensor]) -> bool:
 
 
 def _run_on_the_cpu(call: Call, reroute: Reroute) -> Any:
-    """Unlike ATen's, a library's schema often leaves out what the op writes. So every changed input is copied back."""
+    """Run a library's op on CPU copies, and copy back every input that changed.
+
+    A library's schema often fails to declare which arguments the op mutates.
+    """
     op = call.op
     if not libraries.runs_on_the_cpu(op.name):
         raise AutoshimError(
@@ -187,6 +190,6 @@ def _run_on_the_cpu(call: Call, reroute: Reroute) -> Any:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """The memory of a CPU tensor, in which a NaN equals itself."""
+    """A CPU tensor's storage as uint8, for a bitwise comparison in which NaN equals NaN."""
     empty = torch.empty(0, dtype=torch.uint8, device="cpu")
     return empty.set_(tensor.untyped_storage()) if tensor.layout == torch.strided else empty

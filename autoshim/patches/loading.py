@@ -24,7 +24,8 @@ class _Load:
     """One call of `torch.load`."""
 
     def __init__(self, map_location: Any, reads_data_last: bool = False) -> None:
-        #: From a storage and the device that it was saved from, gives the storage where the caller wants it.
+        #: Applies `map_location`: takes a storage and the device that it was saved from, and returns the mapped
+        #: storage.
         self._restore: Callable[[UntypedStorage, str], UntypedStorage] = framework.location_restorer(map_location)
         self.destinations: dict[UntypedStorage, torch.device] = {}
         self.reads_data_last = reads_data_last

@@ -1,7 +1,7 @@
 """`Module.to` and `tensor.data = ...` between the CPU and a device whose tensors are of another C++ type.
 
-PyTorch cannot assign across types, so `Module.to` makes new Parameters: tied weights come apart, and an optimizer that
-was made earlier goes on updating the old ones.
+PyTorch cannot assign `.data` across those types, so `Module.to` makes new Parameters. That unties tied weights, and an
+optimizer that was made earlier keeps updating the old Parameters.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from autoshim.tensor import packing
 
 
 class _Replaced(nn.Parameter):
-    """A Parameter that a move had to replace. Any use raises, or an earlier optimizer would train it to no effect."""
+    """A Parameter that `Module.to` had to replace. Any use raises, so an earlier optimizer cannot silently train it."""
 
     successor: Tensor
 
@@ -43,7 +43,8 @@ def install(installation: Installation) -> None:
         parameters = framework.own_parameters(module)
         before = dict(parameters.items())  # A TorchScript module's table is no dict.
         for name in before:
-            # A tied one, whose other module has moved already. `isinstance` would accept any Parameter of a subclass.
+            # Follow a tied Parameter that another module's move has already replaced. The test uses `type`, since
+            # `isinstance` would accept any Parameter of a tensor subclass.
             while type(before[name]) is _Replaced:
                 parameters[name] = before[name] = before[name].successor
         if args and not isinstance(args[0], _PackingResults):  # `_apply` passes the same function on to each child.
@@ -51,7 +52,7 @@ def install(installation: Installation) -> None:
         try:
             with passing_for_parameters(before.values()):
                 return wrapped(*args, **kwargs)
-        finally:  # Also after running out of memory, so that the move can be undone.
+        finally:  # Restore the Parameters even after running out of memory, so that the move can be undone.
             for name, new in list(parameters.items()):
                 old = before.get(name)
                 if old is None or new is None or new is old or not is_ours(old, new):
@@ -69,8 +70,8 @@ def install(installation: Installation) -> None:
         except RuntimeError as error:
             if "incompatible tensor type" not in str(error) or not tensor.is_leaf or not is_ours(tensor, new):
                 raise
-            # PyTorch leaves the gradient on the old device. Python code cannot attach such a gradient, so it is moved
-            # too.
+            # Move the gradient too. PyTorch would leave it on the old device, but Python code cannot set a `grad` that
+            # is on another device.
             gradient = tensor.grad if tensor.shape == new.shape else None
             become(tensor, new, None if gradient is None else gradient.detach().to(new))
 
@@ -78,12 +79,12 @@ def install(installation: Installation) -> None:
 
 
 def _moved(old: Tensor, new: Tensor) -> Tensor:
-    """The old Parameter with the new values, or the new one if the old cannot change."""
+    """Move `new`'s data into `old` and return `old`. If `old` cannot change in place, disable it and return `new`."""
     if can_become(old):
         become(old, new, new.grad)
         return old
     hand_over(old, new)
-    if old.requires_grad:  # For a graph that was built before the move.
+    if old.requires_grad:  # Also raise in the backward pass of a graph that was built before the move.
         old.register_post_accumulate_grad_hook(_Replaced.__torch_function__)
     old.__class__ = _Replaced
     vars(old)["successor"] = new
@@ -91,7 +92,7 @@ def _moved(old: Tensor, new: Tensor) -> Tensor:
 
 
 class _PackingResults:
-    """A module's conversion, after which a weight that became bfloat16 or float8 takes that dtype's bytes."""
+    """Wraps the function of `Module._apply`, to store weights that became bfloat16 or float8 in packed form."""
 
     def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._convert = convert

@@ -1,7 +1,6 @@
-"""Printing a tensor is not the program's work: it has no rows in the report, and `strict` allows it.
+"""Keeping the ops that print a tensor out of the report, and allowing them under `strict`.
 
-PyTorch chooses a format with a dozen ops on the tensor's own device, some of them in float64. Here they get a copy on
-the CPU.
+PyTorch chooses a format with a dozen ops on the tensor's device, some in float64. This patch runs them on a CPU copy.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from autoshim.dispatch.reroute import unreported
 from autoshim.routing.installation import Installation
 from autoshim.tensor import ShimTensor
 
-# Of a tensor with more elements, only the corners that are shown are copied.
+# A tensor with up to this many elements is copied whole. For a larger one, only the printed corners are copied.
 _COPIED_WHOLE = 1 << 22
 
 

@@ -22,7 +22,7 @@ def install(installation: Installation) -> None:
             return reduce_tensor(tensor)
         if tensor.requires_grad and not tensor.is_leaf:
             raise RuntimeError("Autograd does not cross processes: call detach() on the tensor before sending it.")
-        # By value: a tensor in shared memory can be received only while its sender lives.
+        # Pickle the values, since a tensor in shared memory can be received only while its sender is alive.
         values = pickle.dumps(tensor.detach().cpu().clone())
         return _rebuild, (
             backend.name,
@@ -40,7 +40,7 @@ def install(installation: Installation) -> None:
             )
         return wrapped(*args, **kwargs)
 
-    for kind in (Tensor, nn.Parameter):  # A subclass is pickled as for a file.
+    for kind in (Tensor, nn.Parameter):  # Other subclasses use ordinary pickling.
         ForkingPickler.register(kind, reduce)
         installation.undo.callback(ForkingPickler.register, kind, reduce_tensor)
     installation.patch(Tensor, "share_memory_", share_memory)

@@ -27,7 +27,8 @@ def install(installation: Installation) -> None:
         installation.register_at(
             name, f"Autograd{installation.backend.key}", functools.partial(_cell, decomposed, fused)
         )
-        # On torch 2.4, the wrappers that `torch.func` makes lose an out-of-tree backend's key, and come here.
+        # On torch 2.4, the tensor wrappers of `torch.func` lose an out-of-tree backend's dispatch key, and so dispatch
+        # to AutogradOther.
         installation.register_at(name, "AutogradOther", decomposed)
 
 

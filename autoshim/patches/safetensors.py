@@ -27,7 +27,8 @@ def install(installation: Installation, translate: Callable[[Any], Any] = lambda
         return _File(wrapped(**options), torch.device(device))
 
     def patch_every_copy(library: ModuleType) -> None:
-        # `safe_open` is a class written in Rust, and by now others may have imported it by name.
+        # Patch `safe_open` in every module that has imported it by name. It is a Rust class, and cannot be changed in
+        # place.
         original = _unwrapped(library.safe_open)
         for module in list(sys.modules.values()):
             found = vars(module).get("safe_open") if isinstance(module, ModuleType) else None
@@ -38,7 +39,7 @@ def install(installation: Installation, translate: Callable[[Any], Any] = lambda
 
 
 def _unwrapped(value: Any) -> Any:
-    """From Python 3.11.9, `inspect.unwrap` stops at a class, and the proxy of a class passes for one."""
+    """Follow `__wrapped__` to the end. From Python 3.11.9, `inspect.unwrap` stops at the proxy of a class."""
     return _unwrapped(value.__wrapped__) if hasattr(value, "__wrapped__") else value
 
 

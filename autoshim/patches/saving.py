@@ -1,7 +1,8 @@
 """Pickling and `deepcopy` for tensors that have no storage.
 
-PyTorch pickles such a tensor as a NumPy array, which `weights_only` refuses and which loses all sharing. Here it is
-written as a plain CPU tensor, which loads anywhere, with a note of its device that the `loading` patch acts on.
+PyTorch pickles such a tensor as a NumPy array, which `weights_only` refuses and which loses all sharing. This patch
+writes it as a plain CPU tensor, which loads anywhere. Its metadata names the original device, to which the `loading`
+patch restores it.
 """
 
 from __future__ import annotations
@@ -18,12 +19,12 @@ from autoshim.routing.installation import Installation
 from autoshim.tensor import shim
 from autoshim.tensor.shim import ShimTensor
 
-#: Starts the key, in a pickled tensor's metadata, that names its device.
+#: The prefix of the metadata key that names a pickled tensor's device.
 DEVICE_NOTE = "device="
 
 
 class _Copies:
-    """One copy of each buffer, so that tensors which share memory have copies that do."""
+    """Copies each storage once, so that the copies of aliased tensors alias each other too."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
@@ -89,6 +90,6 @@ def install(installation: Installation) -> None:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Whether it is a strided view of a buffer. Another library's wrapper subclass looks after itself."""
+    """Whether the tensor is strided, and is not another library's wrapper subclass, which pickles itself."""
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return tensor.layout == torch.strided and (isinstance(tensor, ShimTensor) or not is_wrapper)

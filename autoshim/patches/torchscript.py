@@ -34,7 +34,8 @@ def install(installation: Installation) -> None:
         device = device or files[_DEVICE_NOTE].decode()
         wanted.update({name: files[name] for name in wanted})
         if is_ours(device):
-            for node in _constants(module.to(device)):  # `map_location` moves these too, and `Module.to` does not.
+            # Move the graph's tensor constants too, as `map_location` would. `Module.to` skips them.
+            for node in _constants(module.to(device)):
                 if node.t("value").dim():
                     node.t_("value", tracer.as_constant(node.t("value").to(device)))
         return module
@@ -47,7 +48,8 @@ def install(installation: Installation) -> None:
         if [device.type for device in devices] != [device_type]:
             return wrapped(*args, **kwargs)
         (device,) = devices
-        given = args[1] if args[1:] else kwargs.get(_EXTRA_FILES, {})  # `torch.jit.save` passes them either way.
+        # `torch.jit.save` passes the extra files by position or by keyword.
+        given = args[1] if args[1:] else kwargs.get(_EXTRA_FILES, {})
         with contextlib.ExitStack() as restore:
             if is_module:
                 restore.callback(script.to, device)
@@ -74,7 +76,10 @@ def install(installation: Installation) -> None:
 
 
 class _DeviceConstants(TorchFunctionMode):
-    """Enters a device tensor that is no input, parameter or buffer into the trace, which refuses it by itself."""
+    """Registers device tensors with the tracer as constants.
+
+    The tracer otherwise refuses a device tensor that is not an input, a parameter or a buffer.
+    """
 
     def __init__(self, device_type: str) -> None:
         super().__init__()
@@ -88,7 +93,7 @@ class _DeviceConstants(TorchFunctionMode):
 
 
 def _constants(script: Any) -> Iterator[Any]:
-    """The nodes that hold a tensor, in a function or in the methods of a module and its parts."""
+    """Yield the tensor constant nodes of a script function, or of the methods of a module and its submodules."""
     for graph in tracer.graphs_of(script):
         for node in graph.findAllNodes("prim::Constant"):
             if node.hasAttribute("value") and node.kindOf("value") == "t":

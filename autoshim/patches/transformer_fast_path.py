@@ -1,7 +1,8 @@
 """The inference fast paths of `TransformerEncoder`, its layers and `MultiheadAttention`.
 
-PyTorch assumes that an out-of-tree backend has nested tensors and two fused kernels. Without them the first raises
-and the others run whole layers on the CPU, whereas the ordinary path stays on the device.
+PyTorch assumes that an out-of-tree backend has nested tensors and two fused kernels. Without those,
+`TransformerEncoder` raises, and the layers and `MultiheadAttention` run whole on the CPU. So this patch makes them take
+the ordinary path, which stays on the device.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from autoshim.routing.installation import Installation
 
 def install(installation: Installation) -> None:
     device_type = installation.backend.device_type
-    # The three modules take the fast path if the device type equals this name. The CPU's check is separate, and stays.
+    # Clear the device name that the three modules check before taking the fast path. The CPU has a separate check.
     installation.replace(*framework.FAST_PATH_DEVICE, "")
     # `torch.norm` reads that name too, and now calls `frobenius_norm`, whose own kernel takes at most two axes.
     installation.take_over("frobenius_norm.out", _frobenius_norm)
@@ -46,11 +47,11 @@ def _would_nest(encoder: nn.TransformerEncoder, source: Tensor) -> bool:
 
 
 def _encode_as_nested(encoder: nn.TransformerEncoder, source: Tensor, padding: Tensor) -> Tensor:
-    """The ordinary path, but with zeros where a nested tensor has no elements, as on the CPU."""
+    """Run the ordinary path, and zero the padded positions to match the CPU's nested-tensor fast path."""
     for layer in encoder.layers:
         source = layer(source, src_key_padding_mask=padding)
     dropped = padding != 0
-    if getattr(encoder, "mask_check", True):  # With padding elsewhere than at the end, the CPU does not nest either.
+    if getattr(encoder, "mask_check", True):  # The CPU uses a nested tensor only if all the padding is at the end.
         dropped = dropped & _is_left_aligned(~dropped)
     source = source.masked_fill(dropped.unsqueeze(-1), 0)
     return source if encoder.norm is None else encoder.norm(source)

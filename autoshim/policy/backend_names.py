@@ -1,4 +1,4 @@
-"""The `backend` of a policy. A file for another backend is passed over, so a mistyped name must not look like one."""
+"""Parsing a policy's `backend`. A policy for another backend is skipped silently, so a typo must be caught here."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SHORT = (*(name for each in descriptors.DESCRIPTORS for name in (each.name, eac
 
 
 def parse(value: Any) -> str:
-    """A backend's module or device type. The list is open: any out-of-tree backend may have a policy."""
+    """Normalize a backend's module name or device type. A likely typo raises, and any other unknown name warns."""
     name = values.text(value).strip().lower().replace("-", "_").partition(":")[0]
     if name in ("privateuseone", dispatch.private_device_type()):  # Any out-of-tree backend may have this device type.
         return name

@@ -93,7 +93,7 @@ def _long_dim(call: Call) -> bool:
 
 
 def _large_scores(call: Call) -> bool:
-    """Attention's scores take too long for one kernel, or a twelfth of the device, or a 32nd if autograd keeps them."""
+    """The attention scores are too slow for one kernel or exceed 1/12 of device memory (1/32 with autograd)."""
     query, key = call.arguments.get("query"), call.arguments.get("key")
     if query is None or key is None or (size := score_bytes(query, key)) < 1 << 20:
         return False
@@ -104,7 +104,7 @@ def _large_scores(call: Call) -> bool:
 
 
 def _inexact_number(call: Call) -> bool:
-    """A number is NaN or too large for float32 to count to, or has a fraction although the tensors are integers."""
+    """A scalar argument is NaN, has a magnitude of 2**24 or more, or is fractional while the tensors are integers."""
     numbers = _numbers(list(call.arguments.values()))
     integers = not any(tensor.is_floating_point() for tensor in tensors_in(call.arguments.values()))
     return any(not abs(number) < 2**24 or (integers and number % 1) for number in numbers)
@@ -184,7 +184,7 @@ _ARGUMENT_TESTS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], bool
 
 
 def _is_given(value: Any) -> bool:
-    """An empty list stands for the default too, as in `sum(dim=[])`."""
+    """Whether an optional argument was given. None and an empty list, as in `sum(dim=[])`, both mean the default."""
     return bool(value) if isinstance(value, list) else value is not None
 
 
@@ -232,7 +232,7 @@ def _version(version_of: Callable[[Backend], str], value: Any) -> DeviceTest:
     return lambda backend, device: allowed.contains(version_of(backend))
 
 
-#: Conditions on where the call runs.
+#: Conditions on the device, and on the versions of the backend and of torch.
 DEVICE_CONDITIONS: dict[str, Callable[[Any], DeviceTest]] = {
     "device": _traits,
     "backend_version": functools.partial(_version, lambda backend: backend.version),

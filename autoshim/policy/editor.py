@@ -34,12 +34,12 @@ def add(path: Path, entries: Sequence[str], header: str = "") -> list[str]:
 
 
 def _as_ascii(entry: str) -> str:
-    """Escape the other characters, since ASCII is all that the Windows code pages have in common."""
+    """Escape non-ASCII characters, since ASCII is all that the Windows code pages have in common."""
     return re.sub(r"[^\0-\x7f]", lambda found: f"\\U{ord(found[0]):08x}", entry)
 
 
 def with_entries(text: str, entries: Sequence[str], path: Path) -> str:
-    """The text with the entries added, checked."""
+    """Return the policy's text with the entries added. Raises if the result does not parse."""
     text = functools.reduce(_with_entry, entries, text.removesuffix("\n") + "\n")
     try:
         reader.parse(text, str(path))
@@ -55,7 +55,8 @@ def _with_entry(text: str, entry: str) -> str:
     with contextlib.suppress(ValueError):  # tomlkit refuses some files that the reader forgives.
         document = tomlkit.parse(text)
         key = next((key for key in document if key.lower() == kind), kind)
-        if isinstance(array := document.get(key), Array):  # Written as `rule = [...]`, which no table can follow.
+        # The file uses an inline array, `rule = [...]`, which `[[rule]]` cannot extend.
+        if isinstance(array := document.get(key), Array):
             marks = [(other.get("op"), other.get("evidence")) == (table.get("op"), "learned") for other in array]
             array.insert([*marks, True].index(True) if is_for_cpu else len(array), writer.item(table))
             return document.as_string()

@@ -75,12 +75,12 @@ class StandIn:
     conditions: tuple[DeviceTest, ...]
     reason: str
     source: str
-    #: Whether tensors that are loaded or allocated keep their own bits, and become `store` only for each use.
+    #: Whether loaded or allocated tensors are stored in their own dtype's bits, and converted to `store` at each use.
     is_packed: bool = False
 
     @property
     def is_paired(self) -> bool:
-        """Whether it is for complex numbers, and the device holds each as two real ones."""
+        """Whether this stand-in stores each complex number on the device as two real numbers."""
         return self.store is not None and torch.complex64 in self.dtypes
 
     def applies(self, backend: Backend, device: torch.device) -> bool:

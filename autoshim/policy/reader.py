@@ -1,4 +1,4 @@
-"""From a TOML file to a `Policy`, or to one message that names the file, the entry and the likely fix."""
+"""Parsing a TOML file into a `Policy`. An error names the file, the entry and the likely fix."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def read(path: files.StrPath) -> Policy:
 
 
 def parse(text: str, name: str, shipped: bool = False) -> Policy:
-    """A shipped policy may name ops that this torch lacks."""
+    """Parse a policy's text. A `shipped` policy may name ops that this torch lacks."""
     with _inside(name):
         top = values.table(_toml(text), ("format", "backend", "rule", "stand_in", "patch"))
         if str(top.get("format", FORMAT)) != str(FORMAT):
@@ -112,7 +112,7 @@ def _check_against_schemas(built: Rule) -> None:
     parameters = set()
     for selector in built.ops:
         overloads = selector.overloads()
-        if not overloads:  # A class, or an op of a library that is not imported yet.
+        if not overloads:  # The selector is a class of ops, or an op of a library that is not imported yet.
             return
         if built.route in ("reshape", "cast", "cpu") and all((op.functional or op).is_view for op in overloads):
             raise PolicyError(f"{selector} returns a view, which a copy cannot replace. Name the op that uses it.")

@@ -38,7 +38,7 @@ def choice(kind: str, value: Any, known: Collection[str]) -> str:
 
 
 def table(value: Any, known: Collection[str], kind: str = "key") -> dict[str, Any]:
-    """A table with its keys in their proper spelling."""
+    """Return a table with its keys normalized. Raises for an unknown or repeated key."""
     if not isinstance(value, dict):
         raise PolicyError(f"expected a table such as {{ key = value }}, not {value!r}")
     cleaned = {choice(kind, key, known): item for key, item in value.items()}

@@ -1,7 +1,7 @@
 """The store of a ledger's counts.
 
-Under `autoshim run` it is a mapped file, and so always up to date on disk: pools kill their workers and backends abort,
-so writing at exit would be too late.
+Under `autoshim run` the store is a memory-mapped file, so it is always up to date on disk. Writing at exit would lose
+the counts of a killed worker or an aborted process.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ Entry = tuple[Key, list[float]]
 
 
 class Journal:
-    """Amounts by key, in files in `folder`, or without one in memory. The keys are those that `as_report` reads."""
+    """Maps each key to five amounts, in files in `folder`, or in memory if there is no folder.
+
+    `as_report` defines the keys.
+    """
 
     def __init__(self, folder: str = "") -> None:
         self._folder = folder
@@ -34,7 +37,7 @@ class Journal:
         self._page: mmap.mmap | None = None
 
     def amounts(self, *key: Hashable) -> Any:
-        """Five numbers, at first zeros, to be changed in place."""
+        """The five amounts of a key, initially zero. The caller updates them in place."""
         return self._amounts.get(key) or self._amounts.setdefault(key, self._append(key))
 
     def entries(self) -> list[Entry]:

@@ -1,4 +1,4 @@
-"""Counting reroutes as they happen, from any thread. It keeps numbers and text, and never a tensor."""
+"""Counting reroutes as they happen, from any thread. The ledger keeps numbers and text, and never a tensor."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _BATCH = 64
 
 
 class Totals:
-    """The counts since one moment."""
+    """The counts since the process or a profiled region began."""
 
     def __init__(self, journal: Journal, device_calls: int, epoch: int) -> None:
         self.journal = journal
@@ -40,7 +40,10 @@ class Totals:
 
 
 class Ledger:
-    """The process's totals, and one more for each region being profiled. With a `folder`, the first are kept there."""
+    """Keeps one `Totals` for the whole process, and one for each open profiled region.
+
+    If `folder` is given, the process's totals are stored in files there.
+    """
 
     def __init__(self, folder: str = "") -> None:
         self.device_calls = 0  #: Hooked calls that ran on the backend's own kernel.
@@ -56,13 +59,13 @@ class Ledger:
             mapped.after_fork(self._begin)
 
     def _begin(self) -> None:
-        # Reentrant, since a tensor's finalizer may record its memory while this thread holds the lock. It is made anew
-        # after a fork, since the thread that held it may be gone.
+        # The lock is reentrant, since a tensor's finalizer may record its memory while this thread holds it. A forked
+        # child gets a new lock, since the thread that held the old one may be gone.
         self._lock = threading.RLock()
         self._totals[:1] = [Totals(Journal(self._folder), self.device_calls, 0)]
 
     def describe(self, backend: str, policies: Iterable[str]) -> None:
-        """Note what is being served, so that even a report with no rows says what was checked."""
+        """Record a backend and its policies, so that even a report with no rows says what was checked."""
         self._note("backend", backend, *policies)
 
     def name_adapter(self, name: str) -> None:
@@ -106,7 +109,10 @@ class Ledger:
                 amounts[1] = self.device_calls - totals.device_calls_before
 
     def hold(self, key: tuple[str, str], extra_bytes: int) -> None:
-        """Record the memory that a stand-in takes beyond its dtype's own, by dtype and store. A release is negative."""
+        """Record the extra memory of a stand-in, beyond what its dtype would take.
+
+        `key` is (dtype, store), and `extra_bytes` is negative when the memory is freed.
+        """
         with self._lock:
             now = self._extra_bytes[key] = self._extra_bytes[key] + extra_bytes
             for totals in self._totals if extra_bytes > 0 else ():
@@ -115,7 +121,7 @@ class Ledger:
                     peak[0] = now
 
     def held(self) -> dict[tuple[str, str], int]:
-        """What the stand-ins take now beyond their dtypes' own memory, by dtype and store."""
+        """The extra bytes that stand-ins hold now, beyond what their dtypes would take, by (dtype, store)."""
         with self._lock:
             return dict(+self._extra_bytes)
 

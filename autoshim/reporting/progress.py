@@ -1,4 +1,4 @@
-"""Showing that a command is at work. It draws only on a terminal, and leaves nothing there."""
+"""Progress indicators for commands. They are drawn only on a terminal, and erased when done."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def waiting(label: str) -> Iterator[None]:
 
 
 def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    """The items, with a bar for how many have been taken."""
+    """Yield the items while showing a progress bar."""
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     with _display(*columns) as display:
         yield from display.track(items, total, description=label)
@@ -30,7 +30,7 @@ def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
 def _display(*columns: progress.ProgressColumn) -> progress.Progress:
     console = Console(stderr=True)
     return progress.Progress(
-        progress.SpinnerColumn("line"),  # The only kind in ASCII, which every code page has.
+        progress.SpinnerColumn("line"),  # This spinner is ASCII, so every code page can show it.
         progress.TextColumn("{task.description}", markup=False),
         *columns,
         console=console,

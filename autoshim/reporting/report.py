@@ -47,7 +47,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Storage:
-    """The most memory that the stand-ins for one dtype took at once, beyond what the dtype itself would."""
+    """The peak extra memory of the stand-ins for one dtype, beyond what the dtype itself would take."""
 
     dtype: str
     store: str
@@ -99,7 +99,7 @@ class Report:
 
     @property
     def share_of_time(self) -> float:
-        """The share of wall time that those calls took, copies included."""
+        """The share of wall time spent in calls that ran on the CPU, copies included."""
         return min(self.cpu_seconds / self.wall_seconds, 1.0) if self.wall_seconds else 0.0
 
     def __add__(self, other: Report) -> Report:

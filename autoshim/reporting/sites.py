@@ -22,12 +22,13 @@ def _folder(path: str) -> str:
 
 _FRAMEWORK_FOLDERS = (_folder(os.path.dirname(os.path.dirname(__file__))), _folder(os.path.dirname(torch.__file__)))
 _STANDARD_LIBRARY = _folder(sysconfig.get_path("stdlib"))
-_kinds: dict[str, int] = {}  # By file. Every reroute asks for each frame of its stack.
+_kinds: dict[str, int] = {}  # A cache of `_kind` by file name, since every reroute classifies each frame of its stack.
 _MAX_FILES = 4096
 
 
 def _kind(filename: str) -> int:
-    if getattr(sys, "frozen", False) and not os.path.isabs(filename):  # PyInstaller names it as `torch/nn/init.py`.
+    # PyInstaller gives relative file names, such as `torch/nn/init.py`.
+    if getattr(sys, "frozen", False) and not os.path.isabs(filename):
         top = filename.replace("\\", "/").partition("/")[0].removesuffix(".py")
         if top in ("autoshim", "torch", "wrapt") or top in sys.stdlib_module_names:
             return _FRAMEWORK
@@ -49,7 +50,7 @@ def current(skip: int = 0) -> Site | None:
     except ValueError:  # The stack has no frame beyond the skipped ones.
         site = None
     if site is None:
-        # The autograd engine's thread has no frames of the program: they belong to the thread that waits for it.
+        # The autograd engine's thread has no frames of the program, so use the thread that called `backward()`.
         for frame in sys._current_frames().values():
             if frame.f_code.co_name == dispatch.BACKWARD_ENTRY:
                 return site_of(frame)

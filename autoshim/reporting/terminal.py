@@ -41,7 +41,7 @@ def show(renderable: RenderableType, file: IO[str], wrap: bool = True) -> None:
 
 
 def as_text(renderable: RenderableType) -> str:
-    """Plain text with ASCII rules, which any console can print."""
+    """Render as plain text with ASCII table borders, which any console can print."""
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     console = Console(file=stream, width=120, color_system=None, force_jupyter=False, highlight=False)
     with console.capture() as captured:

@@ -91,7 +91,7 @@ def places(row: Data) -> str:
 
 
 def why(row: Data) -> str:
-    """The reason, and the policy's entry if one gives it."""
+    """A row's reason, followed by the policy file and rule number if it comes from a policy."""
     is_in_a_file = ", " in row["rule"] and row["rule"] not in row["reason"]
     return f"{row['reason']} ({row['rule']})" if is_in_a_file else row["reason"]
 
@@ -127,7 +127,7 @@ def footnotes(report: Data) -> list[str]:
 
 
 def by_line(report: Data) -> list[Data]:
-    """The same costs, added up for each line of the program, the most costly first."""
+    """The report's costs, added up for each line of the program, the most costly first."""
     lines: dict[str, Data] = {}
     for row in report["rows"]:
         for site in row["sites"]:

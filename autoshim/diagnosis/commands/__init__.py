@@ -1,1 +1,1 @@
-"""The work behind `doctor`, `explain`, `debug` and `run --learn`. Their arguments and output are in `cli`."""
+"""The work behind `doctor`, `explain`, `debug` and `run --learn`. Their argument parsers are in `cli`."""

@@ -1,4 +1,4 @@
-"""The questions that `autoshim doctor` asks of a backend. They run in a worker, as any of them may kill it."""
+"""The checks that `autoshim doctor` runs on a backend. They run in a worker process, since any of them may crash."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def torch_version() -> list[str]:
 
 
 def numpy() -> list[str]:
-    """A NumPy that does not fit torch shows only when a tensor is converted."""
+    """Return NumPy's version after converting a tensor, since an incompatible NumPy fails only then."""
     import numpy
 
     torch.from_numpy(numpy.ones(1)).numpy()

@@ -1,4 +1,4 @@
-"""Telling from a program's traceback that it failed for want of `--backports`."""
+"""Detecting from a program's traceback that it failed because `--backports` was not given."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _SYMPTOMS = (
     r"^ValueError: infer_schema\(func\): .* unsupported",
     r"^ValueError: .* upgrade torch to at least v2\.6",
 )
-#: How a library that is too new fails in general: a name is missing. Another package's absence does not count.
+#: The generic errors of a library that is too new for this torch. A missing package other than torch does not match.
 _MISSING_NAME = r"^(ImportError|AttributeError|NameError|ModuleNotFoundError: (?!No module named '(?!torch\.)))"
 
 
 def hint(tracebacks: str) -> str | None:
-    """The line that names the flag, if it is likely to help."""
+    """A message that suggests `--backports` if the tracebacks show that it may help. Otherwise None."""
     packages = versions.installed()
     if not versions.can_have_backports(packages):
         return None

@@ -1,4 +1,4 @@
-"""Running a program under watch: say what went wrong, and if asked, learn a rule for it and run the program again."""
+"""Running a program and reporting its failures. With `--learn`, adding rules for them and running it again."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def advise(attempt: Attempt, offer_rule: bool) -> str | None:
 
 
 def _learn(arguments: Sequence[str], job: Job, path: Path, max_runs: int) -> Attempt:
-    """Run the program and add rules to the file, until it is right, nothing helps, or it has run too often."""
+    """Run the program and add rules to the file, until it succeeds, no new rule is found, or `max_runs` is reached."""
     learner, replay = Learner(), Replay()
     for run in range(1, max_runs + 1):
         policy = dict.fromkeys([*([str(path)] if path.exists() else []), *job.policy])

@@ -1,4 +1,4 @@
-"""Which ops one of PyTorch's functions, modules or optimizers calls on a device, seen by running its samples there."""
+"""Finding which ops a PyTorch function, module or optimizer calls on a device, by running its samples there."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from autoshim.routing.plan import Level
 from autoshim.session import session
 
 _SAMPLES = 8  # The most samples to run for each OpInfo entry.
-_DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bool)  # The first that has samples is used.
+_DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bool)  # The first dtype that has samples is used.
 
 Sample = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -38,7 +38,7 @@ class Trace(NamedTuple):
 
 
 def trace(target: Target, name: str) -> Trace | None:
-    """Run the samples of `interpolate`, `fft.rfft` or `LSTM`, forward and backward. None if there are none."""
+    """Run the samples of a name such as `fft.rfft` or `LSTM`, forward and backward. None if it has no samples."""
     device, native, ran, errors = open_device(target), set[str](), 0, []
     for dtype in _DTYPES:
         if samples := list(_samples(name, dtype)):
@@ -51,7 +51,8 @@ def trace(target: Target, name: str) -> Trace | None:
                 _run(sample, device)
                 ran += 1
             except Exception as error:
-                with contextlib.suppress(Exception):  # Some samples are meant for CUDA alone.
+                # Report the error only if the CPU passes, since some samples are meant for CUDA alone.
+                with contextlib.suppress(Exception):
                     _run(sample, torch.device("cpu"))
                     errors.append(f"{type(error).__name__}: {error}".splitlines()[0])
     return Trace(ran, dtype_name(dtype), profile.report, sorted(native), errors)
@@ -71,7 +72,10 @@ def _classes() -> dict[str, type]:
 
 @functools.cache
 def _functions() -> dict[str, list[str]]:
-    """The catalogue's entries for each function, as `fft.rfft`, and as `fft_rfft` and `rfft` where those are free."""
+    """Map each function's name to its OpInfo entries.
+
+    `fft.rfft` is also listed as `fft_rfft` and `rfft`, unless another function has that name.
+    """
     found: dict[str, list[str]] = {}
     for entry in opinfo.names():
         for name in opinfo.Entry(entry).spellings():
@@ -92,7 +96,7 @@ def _samples(name: str, dtype: torch.dtype) -> Iterator[Sample]:
         yield functools.partial(_two_steps, kind), (torch.ones(2, 3, dtype=dtype),), {}
     elif samples := opinfo.module_samples(kind, dtype):
         yield from _spread(samples)
-    else:  # Most modules without samples only call a function that has some.
+    else:  # Use the samples of the functions that the module's `forward` calls.
         for called in getattr(kind, "forward").__code__.co_names:  # noqa: B009
             if hasattr(torch.nn.functional, called) or called == kind.__name__.lower():
                 yield from _function_samples(called, dtype)
@@ -142,7 +146,7 @@ def _note_kernels(seen: set[str], installation: Installation) -> None:
         label = call.op.label
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            if this_thread.reroute is None:  # Otherwise it is a step of a route.
+            if this_thread.reroute is None:  # Skip the calls that a route makes.
                 seen.add(label)
             return inner(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Finding installed packages that do not fit together, and the command that fixes them. It imports none of them."""
+"""Finding version conflicts among installed packages, without importing them, and the command that fixes them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from autoshim.backports import libraries
 from autoshim.launch.process import quoted
 
 DIRECTML = "torch-directml"
-#: The plugin's last release, and what it was built against.
+#: torch-directml's last release, and the versions that it was built against.
 PINS = {DIRECTML: "0.2.5.dev240914", "torch": "2.4.1", "torchvision": "0.19.1"}
 _LAST_PYTHON = (3, 12)
 _PLATFORMS = ("win-amd64", "linux-x86_64")
@@ -113,7 +113,10 @@ def _pins(packages: Mapping[str, Package]) -> dict[str, str]:
 
 
 def _unmet(package: Package, torch: str) -> Iterator[Requirement]:
-    """Hugging Face's libraries ask for torch only in an extra of that name, which pip then does not check."""
+    """Yield the package's requirements on torch that this version fails.
+
+    Those in the extra `[torch]` count too, since Hugging Face's libraries declare torch only there.
+    """
     for text in package.requires:
         with contextlib.suppress(InvalidRequirement):
             need = Requirement(text)
@@ -123,7 +126,10 @@ def _unmet(package: Package, torch: str) -> Iterator[Requirement]:
 
 
 def _is_lower_bound(need: Requirement) -> bool:
-    """Whether a requirement is a minimum version. An exact one means that the package is compiled against it."""
+    """Whether a requirement is a minimum version.
+
+    An exact pin means that the package is compiled against that torch.
+    """
     operators = {each.operator for each in need.specifier}
     return not operators & {"==", "===", "~="} and any(
         need.specifier.contains(f"2.{minor}.1") for minor in range(5, 99)
@@ -157,7 +163,7 @@ def get_directml() -> list[str]:
 
 def pip_install(*arguments: str) -> str:
     """A pip command for this interpreter. A bare `pip` often belongs to another, especially with a portable bundle."""
-    # Not `find_spec("pip")`: setuptools takes that for pip being run, and cannot be imported afterwards.
+    # Avoid `find_spec("pip")`: setuptools would conclude that pip is running, and then fail to import.
     if shutil.which("uv") and "pip" not in installed():
         return _uv_install(*arguments)
     return quoted([sys.executable, "-m", "pip", "install", *arguments])

@@ -40,14 +40,15 @@ _TOLERANCES = {
     torch.complex64: Tolerance(1e-3, 1e-3),
 }
 
-# After the first output, these return scratch data for their own backward, which each backend lays out as it likes.
+# Ops whose outputs after the first are scratch data for the backward pass, which may differ between backends.
 _SCRATCH_AFTER_FIRST = (
     "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "_batch_norm_with_update",
     "_batch_norm_no_update", "native_layer_norm", "native_group_norm", "nll_loss_forward", "nll_loss2d_forward",
     "log_sigmoid_forward", "multilabel_margin_loss_forward", "_embedding_bag", "_embedding_bag_forward_only",
     "_ctc_loss",
 )  # fmt: skip
-# The sign of a singular vector or an eigenvector is arbitrary, so only these ops' values are compared.
+# The position of the singular values or eigenvalues in each op's output. Only those are compared, since the signs of
+# the vectors are arbitrary.
 _SPECTRA = {"_linalg_svd": 1, "_linalg_eigh": 0}
 _UNINITIALISED = ("empty", "new_empty", "resize", "_resize_output")
 
@@ -66,10 +67,10 @@ def compare(
     ties: Ties | None = None,
     device: torch.device | None = None,
 ) -> Difference | None:
-    """Compare two nests of tensors and numbers; `expected` is the CPU's.
+    """Compare two nested structures of tensors and numbers. `expected` is the CPU's.
 
-    `tolerance` may depend on the expected tensor, and by default follows its dtype. With `values=False` only structure,
-    dtype and shape count. With `device`, each tensor of `actual` must be on it.
+    `tolerance` may be a function of the expected tensor, and by default depends on its dtype. With `values=False` only
+    structure, dtype and shape count. With `device`, each tensor of `actual` must be on that device.
     """
     if isinstance(expected, (list, tuple)):
         if not isinstance(actual, (list, tuple)) or len(actual) != len(expected):
@@ -106,7 +107,7 @@ def compare(
 def compare_call(op: Any, args: tuple, kwargs: dict[str, Any], actual: Any, expected: Any) -> Difference | None:
     """Compare what one overload returned on the device and on the CPU, given its CPU arguments from before the call.
 
-    This is for a real program's data, whose scale is unknown: the allowance for rounding follows the magnitudes.
+    The tolerance scales with the magnitudes of the inputs and outputs, since a real program's data has any scale.
     """
     name = op.overloadpacket.__name__
     if name in _SCRATCH_AFTER_FIRST or name in _SPECTRA:

@@ -1,4 +1,4 @@
-"""Ops that return positions, where a device may choose any of several equal elements."""
+"""Ops that return indices, where a device may choose any of several equal elements."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _POOL = re.compile(r"(?:adaptive_|fractional_)?max_pool(\d)d(?:_with_indices)?")
 
 @dataclass(frozen=True)
 class Ties:
-    """What an op's indices point into. Two answers are equally good if they point at equal elements."""
+    """The tensor and axis that an op's indices refer to. Two answers are equivalent if they select equal elements."""
 
     source: torch.Tensor
     dim: int
-    distinct: bool = False  # no element may be chosen twice
+    distinct: bool = False  # Whether each element may be chosen only once.
     ordered: bool = True
 
     def arrange(self, values: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from autoshim.reporting.sites import Site
 _DYING_THREAD = re.compile(r"^Current thread 0x([0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in')
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")
-DEVICE_LOST = "lost the device"  #: The cause for a process that lives on, and can no longer use its device.
+DEVICE_LOST = "lost the device"  #: The `cause` of a Crash whose process survived, but can no longer use its device.
 _KILLS = ("SIGKILL", "SIGTERM")
 
 
@@ -27,10 +27,10 @@ _KILLS = ("SIGKILL", "SIGTERM")
 class Crash:
     cause: str
     message: str  #: The backend's message, if it left one.
-    in_child: bool  #: Whether it was a process that the program started.
+    in_child: bool  #: Whether the crash was in a child process of the program.
     calls: tuple[Entry, ...]  #: The dying thread's open calls, outermost first. Empty if it died outside any op.
     before: tuple[Entry, ...]  #: The last calls to return.
-    elsewhere: tuple[Entry, ...]  #: What other threads were in the middle of.
+    elsewhere: tuple[Entry, ...]  #: The outermost open call of each other thread.
     stack: tuple[Site, ...]  #: The dying thread's Python frames, innermost first.
 
     @property
@@ -44,7 +44,7 @@ class Crash:
 
 
 def examine(folder: Path, ending: Ending) -> Crash | None:
-    """The first of a job's processes to lose its device or to die, if any did."""
+    """Describe the first of a job's processes to lose its device or to die. None if none did."""
     recordings = recorder.read(folder)
     if losses := [each for each in recordings if each.lost]:
         first = losses[0]
@@ -76,7 +76,10 @@ def examine(folder: Path, ending: Ending) -> Crash | None:
 
 
 def _dying_thread(threads: list[Recording], dump: str) -> Recording | None:
-    """The thread that the dump names. With no dump, as after a kill, the last to enter an op and not come back."""
+    """The recording of the thread that the dump names.
+
+    With no dump, as after a kill, the most recently active thread that has an open call.
+    """
     if not dump:
         return next((each for each in reversed(threads) if each.open), None)
     named = [int(number, 16) for number, _ in _DYING_THREAD.findall(dump)[-1:]]

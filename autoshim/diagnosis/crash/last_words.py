@@ -13,5 +13,5 @@ _MESSAGE = re.compile(rf"^(?:{_FATAL_LOG}|{_TERMINATE})(.*)", re.MULTILINE)
 
 
 def fatal_message(stderr: str) -> str:
-    """The last such message without its time stamp, so that equal crashes read the same. Empty if there is none."""
+    """The last fatal C++ message in `stderr`, or "". Its time stamp is removed, so equal crashes have equal text."""
     return "".join(_MESSAGE.findall(stderr)[-1:]).strip()

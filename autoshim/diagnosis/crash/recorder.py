@@ -1,4 +1,4 @@
-"""A flight recorder: each thread's open kernel calls and its last few finished ones, in a file that outlives it."""
+"""Recording each thread's open kernel calls and its last few finished ones, in a file that survives a crash."""
 
 from __future__ import annotations
 
@@ -29,16 +29,18 @@ from autoshim.routing import advice
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
 
-# `as_subclass` calls these, and fails if a Python hook has already wrapped their result as a plain tensor.
+# Ops that are not recorded. `as_subclass` calls them, and fails if a Python hook has wrapped their result as a plain
+# tensor.
 _UNHOOKABLE = ("alias", "detach")
 
 _SUFFIX = ".buffer"
 _MAX_DEPTH = 12
 _HISTORY = 8
-_LOSS_SLOT = _MAX_DEPTH + _HISTORY + 1  # After the ring. It holds the error by which a lost device showed.
+_LOSS_SLOT = _MAX_DEPTH + _HISTORY + 1  # The slot after the ring buffer. It holds the error message of a lost device.
 _SLOT_BYTES = 1 << 13
 _HEADER = struct.Struct("<QQQQd")  # Process, thread, open calls, finished calls, time of the last call.
-_SLOT_HEAD = struct.Struct("<?I")  # Whether the backend's own kernel got the call, and the length of its text.
+# The head of a slot: whether the call reached the backend's own kernel, and the length of the call's JSON.
+_SLOT_HEAD = struct.Struct("<?I")
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Recording:
 
 
 def culprit(calls: Sequence[Entry]) -> Entry:
-    """Of a dying thread's open calls, the one to blame."""
+    """Choose which of a dying thread's open calls to blame for the crash."""
     # Views and copies are skipped in favour of their caller. Allocations are not: a dtype alone can be fatal.
     working = [i for i, entry in enumerate(calls) if not entry.op.is_memory_op or _allocates(entry.op)]
     blamed = working[-1] if working else len(calls) - 1
@@ -81,7 +83,10 @@ def _allocates(op: Op) -> bool:
 
 
 class _Buffer:
-    """A header, a slot for each open call, and a ring of slots. A slot is counted only once it is whole."""
+    """One thread's file: a header, a slot for each open call, and a ring buffer of finished calls.
+
+    The header is updated after a slot is written, so that it counts only complete slots.
+    """
 
     def __init__(self, folder: StrPath) -> None:
         self._memory = mapped.create(folder, _SUFFIX, _start_of(_LOSS_SLOT + 1))
@@ -142,7 +147,8 @@ class Recorder:
     def install(self, installation: Installation) -> None:
         table = installation.table
         kernels = table.own | installation.hooked
-        # These allocate their result before they reach a kernel, and a dtype can be fatal there already.
+        # Also record structured ops. They allocate their result before they reach a kernel, and an unsupported dtype
+        # can already abort there.
         allocating = {form for op in kernels for form in op.variants if table.composite(form) == dispatch.STRUCTURED}
         selecting = filter(None, map(ops.find, dispatch.names_with_kernel(dispatch.BACKEND_SELECT)))
         factories = {
@@ -155,7 +161,7 @@ class Recorder:
                 installation.hook(op, self._native, Level.NATIVE)
 
     def close(self) -> None:
-        """Let go of the files, which Windows cannot delete while they are mapped."""
+        """Unmap the files, which Windows cannot delete while they are mapped."""
         while self._buffers:
             self._buffers.popitem()[1].close()
 
@@ -182,7 +188,7 @@ class Recorder:
         return kernel
 
     def _native(self, call: Call, inner: Kernel) -> Kernel:
-        """Mark the call as the backend's own, and then wait for it: a lost device shows only at the next read."""
+        """Mark the call as native, and synchronize after it, since a lost device shows only at a read-back."""
         backend, device = call.backend, call.device
         waits = backend.key == "PrivateUse1" and device.type == backend.device_type
 
@@ -196,7 +202,7 @@ class Recorder:
                 if waits:
                     _read_back(buffer, backend, device)
             except Exception as error:
-                _note_if_lost(buffer, backend, error)  # Now, since the router may go on to retry the call.
+                _note_if_lost(buffer, backend, error)  # Check here, before the router retries the call.
                 raise
             return result
 
@@ -214,13 +220,17 @@ def _read_back(buffer: _Buffer, backend: Backend, device: torch.device) -> None:
 
 
 def _note_if_lost(buffer: _Buffer, backend: Backend, error: Exception) -> None:
-    """Stop recording if an error has left the device unusable. Its text may be in any language, so try the device."""
-    # On one of PyTorch's own devices, a loss comes from the program's mistake, such as a bad index.
+    """Stop recording if an error has left the device unusable.
+
+    The error's text may be localized, so test the device with a read-back.
+    """
+    # Skip PyTorch's own devices, where a loss comes from the program's mistake, such as a bad index.
     if buffer.is_paused or backend.key != "PrivateUse1" or isinstance(error, AutoshimError | Unservable):
         return
     try:
         _read_back(buffer, backend, backend.device())
-        is_lost = advice.is_device_lost(error, backend)  # It may be another of the backend's devices.
+        # The lost device may be another adapter than the one just tested.
+        is_lost = advice.is_device_lost(error, backend)
     except Exception as again:
         is_lost = not (isinstance(again, AutoshimError) or advice.is_out_of_memory(again, backend))
     if is_lost:
@@ -228,7 +238,7 @@ def _note_if_lost(buffer: _Buffer, backend: Backend, error: Exception) -> None:
 
 
 def _serialized(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> bytes:
-    """JSON that fits a slot. Only long lists can be too much, as in a `cat` of thousands, so they are cut short."""
+    """Serialize a call as JSON that fits a slot. Long lists, as in a `cat` of thousands of tensors, are truncated."""
     keep = 64
     with dispatch.no_torch_function():
         while len(text := spec.dumps([[op.name, args, kwargs], origin])) > _SLOT_BYTES - _SLOT_HEAD.size:

@@ -1,4 +1,4 @@
-"""A crash in words. It is plain text, so that any part of it can be pasted into a policy or a bug report."""
+"""Describing a crash in plain text, which can be pasted into a policy or a bug report."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A few lines that make one call on a bare backend, for a bug report. They hold shapes and dtypes, and no data."""
+"""Writing a script that repeats one call without autoshim, for a bug report. It holds no data of the user's."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from autoshim.backends import descriptors
 from autoshim.diagnosis.isolation.spec import CallSpec, TensorSpec
 
 _SECONDS = 120
-_ANY_BACKEND = "privateuseone"  # PyTorch takes this name for an out-of-tree device, whatever its own.
+_ANY_BACKEND = "privateuseone"  # PyTorch accepts this name for any out-of-tree device, even a renamed one.
 
 
 def script(call: CallSpec, backend: str, reads_back: bool = False) -> str:
-    """With `reads_back`, the script ends with a read from the device, which fails if the call has lost it."""
+    """Return the source of a script that repeats the call.
+
+    With `reads_back`, it ends with a read from the device, which fails if the call lost the device.
+    """
     op = ops.get(call.op)
     namespace, _, name = op.name.partition("::")
     modules = dict.fromkeys(["torch", backend, namespace])
@@ -68,7 +71,7 @@ def _tensor(tensor: TensorSpec, parameter: str) -> str:
 
 
 def status_of(source: str) -> int | None:
-    """How the script ends when Python runs it alone, or None if it hangs."""
+    """Run the script in a new Python process and return its exit status, or None if it hangs."""
     try:
         command = [sys.executable, "-"]
         return subprocess.run(command, input=source.encode(), capture_output=True, timeout=_SECONDS).returncode

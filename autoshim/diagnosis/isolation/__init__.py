@@ -1,1 +1,1 @@
-"""Repeating a call in another process, which a backend may abort."""
+"""Repeating a call in a worker process, since the backend may abort."""

@@ -1,4 +1,4 @@
-"""A call without its data: what can be written down about it, and rebuilt elsewhere with made-up values."""
+"""A serializable description of a call without its data, from which it can be rebuilt with random values."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ class TensorSpec:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is contiguous, and starts where its memory does."""
+        """Whether the tensor is contiguous and has no storage offset."""
         return not self.offset and torch.empty_strided(self.shape, self.stride, device="meta").is_contiguous()
 
     @property
     def memory_shape(self) -> tuple[int, ...]:
-        """The shape of the tensor to make: its own, or if it is not plain, that of the memory which it views."""
+        """The shape to allocate: the tensor's own if `is_plain`, and otherwise that of its flat storage."""
         if self.is_plain:
             return self.shape
         reach = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
@@ -61,14 +61,14 @@ class TensorSpec:
         is_whole = not (self.dtype.is_floating_point or self.dtype.is_complex)
         values = (low + unit * (high - low + 1)).floor().clamp(max=high) if is_whole else low + unit * (high - low)
         memory = values.to(self.dtype).to(device if self.on_device else "cpu")
-        # A view is made where it will be used, since a transfer would flatten it.
+        # Make the view on the device, since a transfer would make it contiguous.
         return memory if self.is_plain else memory.as_strided(self.shape, self.stride, self.offset)
 
 
 @dataclass(frozen=True)
 class CallSpec:
     op: str  #: An overload's name, such as `aten::sum.IntList_out`.
-    arguments: dict[str, Any]  #: All of them by name, with a `TensorSpec` for each tensor.
+    arguments: dict[str, Any]  #: Every argument by name, with a `TensorSpec` for each tensor.
 
     def __str__(self) -> str:
         shown = (f"{name}={describe(value)}" for name, value in self.arguments.items() if self.is_shown(name))
@@ -89,7 +89,7 @@ class CallSpec:
         return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, TensorSpec)]
 
     def on_meta(self) -> Call:
-        """The call with tensors that have no data, which is enough for a rule's conditions."""
+        """The call with meta tensors in place of device tensors, which is enough to test a rule's conditions."""
 
         def empty(tensor: TensorSpec) -> Tensor:
             place = "meta" if tensor.on_device else "cpu"
@@ -158,13 +158,13 @@ def _decode(table: dict[str, Any]) -> Any:
 
 
 def _device(name: str) -> torch.device:
-    """A process that has not loaded the backend does not know it by its own name."""
+    """Parse a device name. A renamed backend that this process has not loaded becomes "privateuseone"."""
     try:
         return torch.device(name)
     except RuntimeError:
         return torch.device("privateuseone")
 
 
-#: JSON for anything that holds specs or a kernel's arguments, and back. A tensor comes back as its spec.
+#: Encode and decode JSON that may hold specs or a kernel's arguments. A tensor is decoded as its `TensorSpec`.
 dumps = json.JSONEncoder(default=_encode, check_circular=False, separators=(",", ":")).encode
 loads = json.JSONDecoder(object_hook=_decode).decode

@@ -135,7 +135,7 @@ def _restart_if_lost(worker: Worker, target: Target) -> bool:
     return True
 
 
-# What follows runs in the worker.
+# The functions below run in the worker.
 
 
 @functools.lru_cache(maxsize=1)
@@ -151,7 +151,7 @@ def open_device(target: Target) -> torch.device:
 
 @functools.cache
 def _working_device(name: str | None) -> torch.device:
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # A convolution that rounds to 10 bits on purpose is no fault.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Turn TF32 off, since its deliberate rounding would look like a fault.
     backend = discovery.load(name)
     try:
         device = backend.device()
@@ -164,7 +164,7 @@ def _working_device(name: str | None) -> torch.device:
 
 
 def backend_of(target: Target) -> Backend:
-    """The backend's identity, in a form that the parent can take in without loading it."""
+    """The backend's identity as a plain `Backend`, which the parent can unpickle without importing the backend."""
     backend = discovery.load(target.device)
     identity = Backend(backend.name, backend.device_type, backend.key)
     identity.version = backend.version
@@ -230,7 +230,7 @@ def _trace(target: Target, packed: bytes, folder: str) -> str:
     ]
     with contextlib.closing(recorder.Recorder(folder)) as calls, session.instrumented(*verifiers, calls.install):
         try:
-            for _ in range(2):  # Cold, then warm.
+            for _ in range(2):  # Run with an empty plan cache, and then with cached plans.
                 case.run(device)
         except Exception as error:
             if isinstance(error, _KernelError):

@@ -23,11 +23,15 @@ from autoshim.launch.process import Ending
 T = TypeVar("T")
 
 _START_SECONDS = 300
-_PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")  # It follows the backend's message.
+# The start of faulthandler's dump, which comes after the backend's own message.
+_PYTHON_STACK = re.compile("Fatal Python error|Windows fatal exception")
 
 
 class Crashed(Exception):
-    """The worker died during a call. The message has the signal or status, and its last line of output."""
+    """The worker died during a call.
+
+    The message has the signal or exit status, and the worker's last line of output.
+    """
 
     def __init__(self, message: str, hung: bool = False) -> None:
         super().__init__(message)
@@ -101,7 +105,7 @@ class Worker:
                 raise WorkerError(f"a worker died while starting ({crash})") from None
             process.ready = True
         try:
-            with contextlib.suppress(OSError):  # If it has died since its last answer, `receive` says how.
+            with contextlib.suppress(OSError):  # If the worker has already died, `receive` below reports the cause.
                 process.pipe.send((function, args))
             return process.receive(self._seconds)
         except Crashed:
@@ -146,7 +150,7 @@ def _exit_with_the_parent(log: str) -> NoReturn:
         parent.join()
     with contextlib.suppress(OSError):
         os.unlink(log)
-    os._exit(0)  # A backend's own teardown may hang too.
+    os._exit(0)  # Skip the normal shutdown, since a backend's teardown may hang too.
 
 
 def _serve(pipe: Any, log: str) -> None:
@@ -154,8 +158,10 @@ def _serve(pipe: Any, log: str) -> None:
     if sys.platform == "win32":
         import msvcrt
 
-        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)  # A crash would wait for someone to close its dialog.
-    os.environ["OMP_NUM_THREADS"] = "1"  # Workers run side by side. torch is not loaded yet.
+        # Turn off the crash dialog, which would block until someone closed it.
+        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)
+    # Use one thread, since workers run in parallel. This must be set before torch is imported.
+    os.environ["OMP_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)

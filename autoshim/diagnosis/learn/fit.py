@@ -1,8 +1,8 @@
-"""From calls that failed and calls that passed, the simplest conditions that cover every failure.
+"""Finding the simplest conditions that cover every failed call, given calls that failed and calls that passed.
 
-A kernel's fault can pass by luck (a wrong divisor within tolerance, a flip of one element), so conditions that shut out
-every passing call would be too narrow, and let the next input through. The aim is the shortest description instead:
-each rule and each condition has a cost, and so has each passing call that is covered needlessly.
+A faulty kernel can pass by luck, as when a wrong divisor stays within tolerance. Conditions that exclude every passing
+call would therefore be too narrow. So the search minimizes a cost instead: each rule, each condition, and each passing
+call that a rule covers adds to it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _BEAM = 12
 
 
 def bits(flags: Iterable[object]) -> int:
-    """A set of calls as an integer, with a bit for each."""
+    """Encode a set of calls as a bit mask: bit i is set if `flags[i]` is true."""
     return sum(1 << position for position, flag in enumerate(flags) if flag)
 
 
@@ -33,12 +33,13 @@ class Evidence:
 
     def __init__(self, holds: dict[Predicate, int], failed: int, passed: int, common: int = 0) -> None:
         self.holds, self.failed, self.passed = holds, failed, passed
-        self.common = common  #: The everyday calls, which a rule should avoid matching.
+        self.common = common  #: A bit mask of the ordinary float32 calls, which a rule should avoid matching.
 
     def suspects(self, position: int, edge_cases: Collection[Predicate]) -> list[int]:
-        """For each smallest cause that would explain one call's crash and no passing call refutes, what it covers.
+        """For each smallest cause that could explain the crash of call `position`, a bit mask of the calls it covers.
 
-        If the call has edge cases, one of them is taken to be part of the cause.
+        A cause is ruled out if it covers a passing call. If the crashed call has edge cases, one of them is assumed to
+        be part of the cause.
         """
         alike = self.union([frozenset([edge_case]) for edge_case in edge_cases]) or -1
         predicates = {calls for calls in self.holds.values() if calls >> position & 1}
@@ -95,7 +96,10 @@ class Evidence:
         return min(found, key=price)
 
     def _simplifications(self, causes: list[Cause], wanted: int) -> Iterator[list[Cause]]:
-        """Widen one cause, or several into what they share, and drop the others that this makes needless."""
+        """Yield simpler lists of causes.
+
+        Each widens one cause, or merges several, and drops the causes made redundant.
+        """
         wider = [cause - {predicate} for cause in causes for predicate in sorted(cause, key=repr)]
         wider += [a & b for a, b in itertools.combinations(causes, 2)]
         failures = [self._covered(cause) & wanted for cause in causes]

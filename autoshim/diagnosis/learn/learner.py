@@ -35,10 +35,10 @@ class Learner:
         self.searched.update(str(fault.call) for fault in new)
         narrowest = []
         if new:
-            # A call can crash the CPU's kernel too.
+            # Ignore a crash of the search, since a call can crash the CPU's kernel too.
             with contextlib.suppress(Crashed, WorkerError), progress.waiting("Trying similar calls"):
                 narrowest = learn(new, target)
-        # An error may be the program's own mistake, so it gets no rule that has not been seen to help.
+        # Give each unfixed fault a `cpu` rule, except one that raised: that may be the program's own mistake.
         unfixed = [fault for fault in faults if fault.status != "raised" and not (narrowest and fault in new)]
         return narrowest + list(filter(None, map(_cpu_rule, unfixed)))
 
@@ -58,10 +58,11 @@ def learn(faults: Sequence[Fault], target: Target) -> list[str]:
 
 
 def by_op(faults: Iterable[Fault]) -> dict[str, list[Fault]]:
-    """The faults that a rule could fix, by the name that such a rule would give their op."""
+    """Group the faults that a rule could fix by their op's label."""
     groups = defaultdict(list)
     for fault in faults:
-        op = ops.find(fault.call.op) if fault.call.op.startswith("aten::") else None  # Workers load no other library.
+        # Only ATen ops can be searched, since workers import no other library.
+        op = ops.find(fault.call.op) if fault.call.op.startswith("aten::") else None
         if op and (not op.is_memory_op or op.family in _ROUTABLE_MEMORY_OPS):
             groups[op.label].append(fault)
     return groups
@@ -73,7 +74,7 @@ def _dtypes(fault: Fault) -> set[torch.dtype]:
 
 
 def _cpu_rule(fault: Fault) -> str | None:
-    """The last resort, for a failure that made-up values do not show."""
+    """A `cpu` rule for a fault that the search could not reproduce or fix. None for an op that cannot be rerouted."""
     call = fault.call.on_meta()
     if call.op.is_view or call.op.family.startswith("empty"):  # No route can replace these.
         return None

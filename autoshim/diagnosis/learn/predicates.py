@@ -28,7 +28,8 @@ class Predicate:
     def holds(self, call: Call) -> bool:
         try:
             return self._condition(call)
-        except (ArithmeticError, LookupError, RuntimeError, ValueError):  # A variation need not make sense.
+        # A random variation may have invalid arguments.
+        except (ArithmeticError, LookupError, RuntimeError, ValueError):
             return False
 
     @cached_property
@@ -36,7 +37,7 @@ class Predicate:
         return conditions.parse(as_when([self]))[0]
 
 
-#: Where kernels tend to kill the process.
+#: The edge cases in which kernels tend to crash the process.
 EDGE_CASES = (
     Predicate(("min_rank",), 6, 2),
     *(Predicate((name,), True, 2) for name in ("zero_dim", "empty", "empty_out", "negative_dim", "scalar_first")),

@@ -56,13 +56,17 @@ def cpu_accepts(replay: Replay) -> bool:
 
 
 def validated(target: Target, replay: Replay) -> Replay | None:
-    """The call with `out=` tensors that suit it, or None if a failure would not be the kernel's fault."""
+    """Return the replay with its `out=` tensors fitted to the results.
+
+    Returns None if the CPU refuses the call or gives unstable results, or if the inputs do not reach the device intact.
+    """
     device, seed = open_device(target), replay.seed
     try:
         call = _with_outs(replay.call, seed)
         results = tensors_in([run_on_host(_on_host(call, seed))])
         replay = Replay(spec.dumps(call), seed, extreme=_is_exact(call, results))
-        # Some CPU kernels take arguments that make no sense, and return whatever was in memory.
+        # Check that the CPU repeats its answer. Some CPU kernels accept invalid arguments and return uninitialized
+        # memory.
         if replay.judge([run_on_host(_on_host(each, seed)) for each in replay.calls()], CPU):
             return None
         arrived = compare(nested_tensors(call.build(device, seed)), nested_tensors(call.build(CPU, seed))) is None
@@ -90,6 +94,6 @@ def _with_outs(call: CallSpec, seed: int) -> CallSpec:
     arguments = dict(call.arguments)
     for name, result in zip(on_host.op.outs, tensors_in([run_on_host(functional)]), strict=True):
         out = arguments[name]
-        shape = out.shape if out.shape == (0,) else result.shape  # An empty one is there to be resized.
+        shape = out.shape if out.shape == (0,) else result.shape  # Keep an empty `out=` empty, to test resizing.
         arguments[name] = dataclasses.replace(shaped(out, shape), dtype=result.dtype, bounds=None)
     return CallSpec(call.op, arguments)

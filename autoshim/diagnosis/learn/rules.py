@@ -1,4 +1,4 @@
-"""From the causes of an op's failures to rules: each gets the route that fixes it and stays on the device the most."""
+"""Turning the causes of an op's failures into rules. Each gets the route that fixes most calls on the device."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from autoshim.policy import to_toml
 from autoshim.policy.values import listed
 
 _MAX_PASSES = 4
-_CALLS_SCORED = 10  # Calls by which a route is chosen.
-_MAX_CHECKS = 100  # Calls on which the chosen route is then checked.
+_CALLS_SCORED = 10  # How many failing calls are run to choose a route.
+_MAX_CHECKS = 100  # The most calls on which the chosen route is then checked.
 _OPENINGS = {"aborted": "Avoids a crash: ", "hung": "Avoids a hang: ", "raised": "Avoids ", "wrong": "Avoids a "}
 # The order of rules by route. `cpu` is always right, so it is first. `rewrite` is last, after any reshape or cast.
 _ROUTE_ORDER = {"cpu": 0, "reshape": 1, "cast": 1, "rewrite": 2}
@@ -34,7 +34,7 @@ class _Rule(NamedTuple):
 
 
 def rules_for(search: Search, worker: Worker, target: Target, evidence: str) -> list[str]:
-    """The op's rules as TOML, in order. Each was seen to fix calls, unless made-up values cannot show its fault."""
+    """The op's rules as TOML, in order. Each was checked, except for faults that made-up values cannot reproduce."""
     rule_set = _RuleSet(search, worker, target)
     for sample, outcome in search.irreproducible.items():
         # This fault depends on the data, so variations with made-up values cannot narrow it beyond the dtype.
@@ -50,7 +50,7 @@ def rules_for(search: Search, worker: Worker, target: Target, evidence: str) -> 
 
 
 def stand_ins_for(round_trips: Mapping[torch.dtype, Outcome], evidence: str) -> dict[torch.dtype, str]:
-    """An entry for each dtype that did not survive the way to the device and back."""
+    """A `stand_in` entry for each dtype whose copy to the device and back failed."""
     entries = {}
     for dtype, outcome in round_trips.items():
         if outcome.status != "right":
@@ -62,7 +62,7 @@ def stand_ins_for(round_trips: Mapping[torch.dtype, Outcome], evidence: str) -> 
 
 
 class _RuleSet:
-    """The rules so far, and what becomes of the search's calls under them."""
+    """The rules found so far, and the outcome of each of the search's calls under those rules."""
 
     def __init__(self, search: Search, worker: Worker, target: Target) -> None:
         self.rules: list[_Rule] = []
@@ -80,7 +80,7 @@ class _RuleSet:
         return route is not None
 
     def add(self, rule: _Rule, covered: Sequence[Sample] = ()) -> None:
-        """Put a rule in force, and find out what it does to these calls."""
+        """Add a rule, and rerun the `covered` calls under it to update their outcomes."""
         self.rules = self._with(rule)
         if rule.route == "cpu":
             self._outcomes = {s: outcome for s, outcome in self._outcomes.items() if not s.matches(rule.cause)}
@@ -106,7 +106,7 @@ class _RuleSet:
                     best, most = route, kept
                 if most == len(failures):
                     break
-        # If not even the CPU fixes it, the fault lies in the copies or the views.
+        # Fall back to `cpu` if that fixes the call. If it does not, the fault is in a copy or a view.
         if not best and failures[0].attempt(self._worker, self._under([_Rule(cause, "cpu")])).status == "right":
             return "cpu"
         return best

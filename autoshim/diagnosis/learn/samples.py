@@ -18,7 +18,7 @@ from autoshim.ops.call import Call
 
 
 class Sample:
-    """A call with made-up values. An original was seen to fail in a real run."""
+    """A call with made-up values. `is_original` marks a call that failed in a real run, as opposed to a variation."""
 
     def __init__(self, replay: Replay, is_original: bool = False) -> None:
         self.replay = replay
@@ -39,7 +39,7 @@ class Sample:
 
     @cached_property
     def is_common(self) -> bool:
-        """Whether it is the kind of call that programs make all the time."""
+        """Whether this is an ordinary call: all float32, with no edge case."""
         return not self.edge_cases and all(tensor.dtype == torch.float32 for tensor in self.on_meta.operands)
 
     @cached_property
@@ -59,13 +59,16 @@ class Sample:
         return attempt(worker, target, pickle.dumps(self.replay))
 
 
-#: An `untried` call is one that is presumed to be fatal.
+#: Each sample's outcome. A sample is `untried` if it was skipped because it was expected to crash.
 Outcomes = dict[Sample, Outcome]
 _Verdict = Callable[[Outcome], bool]
 
 
 def causes_in(outcomes: Outcomes, is_wanted: Callable[[Sample], bool]) -> list[Cause]:
-    """The simplest causes that between them cover the wanted failures. A crash is a fault apart from the others."""
+    """The simplest causes that between them cover the wanted failures.
+
+    Crashes and other failures are explained separately.
+    """
     wanted = bits(map(is_wanted, outcomes))
     crashes = _evidence(list(outcomes), outcomes, _is_fatal, _survives)
     others = _evidence(list(outcomes), outcomes, lambda outcome: outcome.status in ("wrong", "raised"), _is_sound)
@@ -75,10 +78,11 @@ def causes_in(outcomes: Outcomes, is_wanted: Callable[[Sample], bool]) -> list[C
 
 
 def try_safely(new: Sequence[Sample], known: Outcomes, worker: Worker, target: Target, max_crashes: int) -> Outcomes:
-    """Try the ordinary calls first, and of those the least like any fatal one.
+    """Run the `new` samples in an order that causes few crashes, and return their outcomes.
 
-    Each that survives clears some suspects. A call for which all the remaining suspects of a crash hold is not tried,
-    since a crash costs the seconds that a new process takes to start.
+    Calls with the fewest edge cases go first, and among those the least like any call that crashed. Each call that
+    survives rules out some suspected causes. A call that matches all the remaining suspects of a crash is skipped,
+    since restarting the worker takes seconds.
     """
     samples = [*known, *new]
     evidence = _evidence(samples, known, _is_fatal, _survives)
@@ -124,5 +128,5 @@ def _is_sound(outcome: Outcome) -> bool:
 
 
 def _risk(position: int, suspects: list[list[int]]) -> float:
-    """The largest share of any crash's suspects that hold for this call too."""
+    """Estimate how likely a call is to crash: the largest share of one crash's suspected causes that it matches."""
     return max((sum(calls >> position & 1 for calls in found) / len(found) for found in suspects if found), default=0)

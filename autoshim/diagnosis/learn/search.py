@@ -23,7 +23,7 @@ _DATA_SEEDS = 3
 
 
 class Search:
-    """All that is known about one op's kernel. With `thorough`, other faults than those given are sought too."""
+    """The outcomes of the calls tried for one op. With `thorough`, it also looks for faults beyond those given."""
 
     def __init__(self, label: str, thorough: bool) -> None:
         self.label = label
@@ -33,14 +33,15 @@ class Search:
             for descriptor in descriptors.DESCRIPTORS
             for formula in rewrites.table(discovery.backend_class(descriptor)).get(label, ())
         )
-        self.max_crashes = 6 if thorough else 3  #: In one batch.
+        self.max_crashes = 6 if thorough else 3  #: The most crashes allowed in one batch.
         self.outcomes: Outcomes = {}
-        self.irreproducible: Outcomes = {}  #: Calls that failed with their own values, and do not with made-up ones.
+        #: Calls that failed with the program's data, and could not be reproduced with made-up values.
+        self.irreproducible: Outcomes = {}
         self._random = Random(label)
         self._drawn: set[str] = set()
 
     def add(self, faults: Iterable[Fault], worker: Worker, target: Target) -> None:
-        """Take in calls that failed, and explore around them until the explanation stops changing."""
+        """Add calls that failed, and run random variations of them until the fitted causes stop changing."""
         for fault in faults:
             self._add_original(fault, worker, target)
         causes: list[Cause] = []
@@ -76,14 +77,14 @@ class Search:
         self.irreproducible[replicas[0]] = outcome
 
     def _batch(self, causes: list[Cause], worker: Worker, target: Target) -> list[Sample]:
-        """New variations that make sense."""
+        """A batch of new variations that the CPU accepts."""
         batch: list[Sample] = []
         crashes = 0
         for draft in self._drafts(causes):
             try:
                 if replay := worker.call(validated, target, draft.replay):
                     batch.append(Sample(replay))
-            except Crashed:  # Some CPU kernels crash on arguments that make no sense.
+            except Crashed:  # Some CPU kernels crash on invalid arguments.
                 crashes += 1
             if len(batch) == _BATCH or crashes == self.max_crashes:
                 break

@@ -53,7 +53,10 @@ def shaped(tensor: TensorSpec, shape: Any) -> TensorSpec:
 
 
 def with_extreme_values(call: CallSpec) -> list[CallSpec]:
-    """The call with large values, which show a kernel that computes in fewer bits, and then with close ones."""
+    """Variations of the call with extreme values, which expose a kernel that computes in fewer bits.
+
+    One has values of large magnitude, and one has large values that lie close together.
+    """
 
     def make_extreme(tensor: TensorSpec, close: bool) -> TensorSpec:
         if tensor.dtype == torch.float64:
@@ -110,7 +113,7 @@ class _Arguments:
         return max((math.prod(tensor.shape) for tensor in self.tensors()), default=0)
 
     def map_sizes(self, new: dict[int, int]) -> None:
-        """Replace sizes wherever they occur, so that tensors which agreed still do."""
+        """Replace sizes wherever they occur, so that sizes which were equal stay equal."""
         self.map(lambda tensor: shaped(tensor, [new.get(size, size) for size in tensor.shape]))
         for name, value in self.arguments.items():
             if isinstance(value, list) and name.endswith(("size", "sizes", "shape")) and name != "kernel_size":
@@ -141,7 +144,10 @@ class _Arguments:
         self.keep_indices_in_range()
 
     def _splice(self, axis: int, rank: int, added: list[int]) -> None:
-        """Insert the `added` size before an axis, or with none, remove the axis. Shapes align at the right."""
+        """Insert an axis of the `added` size before `axis`, or remove `axis` if `added` is empty.
+
+        Shapes align at the right, as in broadcasting.
+        """
 
         def splice(items: Any, at: int, new: list[int]) -> list[int]:
             return [*items[:at], *new, *items[at + (not new) :]]
@@ -164,7 +170,8 @@ class _Arguments:
                 self.arguments[name] = moved if isinstance(value, list) else moved[0]
             elif name in ("size", "repeats") and isinstance(value, list) and len(value) == rank:
                 self.arguments[name] = splice(value, axis, added)
-            elif name in _PER_SPATIAL_AXIS and "groups" in self.arguments:  # A convolution, which keeps its channels.
+            # A convolution gains or loses its last spatial axis.
+            elif name in _PER_SPATIAL_AXIS and "groups" in self.arguments:
                 self.arguments[name] = [*value, *value[-1:]] if added else value[:-1]
 
     def change_dtype(self, dtype: torch.dtype | None = None) -> None:

@@ -68,7 +68,8 @@ class Case:
         try:
             case.expected = case.run(CPU)
             case._find_nondeterminism()
-            # Some kernels take arguments that make no sense, and return whatever was in memory.
+            # Check that the CPU repeats its answer. Some kernels accept invalid arguments and return uninitialized
+            # memory.
             steady = case.judge(case.run(CPU), CPU) is None
         except Exception:
             return None
@@ -85,7 +86,10 @@ class Case:
         return ", ".join([*map(_describe, self.args), *named])
 
     def pack(self) -> bytes:
-        """Bytes for `pickle.loads`. A tensor's own pickling is slow, and uses `torch.load`, which may be patched."""
+        """Bytes for `pickle.loads`.
+
+        Tensors are written as raw bytes, since their own pickling is slow and uses `torch.load`, which may be patched.
+        """
         buffer = io.BytesIO()
         _Packer(buffer).dump(self)
         return buffer.getvalue()
@@ -131,7 +135,10 @@ class Case:
 
 
 def _lay_out(tensor: torch.Tensor, layout: Layout, device: torch.device) -> torch.Tensor:
-    """A copy of `tensor` on `device`. Views are made there, since a transfer would flatten them."""
+    """A copy of `tensor` on `device`, with the given layout.
+
+    The view is made on the device, since a transfer would make it contiguous.
+    """
     if layout == "plain" or tensor.dim() == 0:
         return tensor.to(device, copy=True)
     if layout == "strided":

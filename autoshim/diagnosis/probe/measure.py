@@ -50,7 +50,7 @@ class WorkerPair:
         self.device = target.worker(seconds)
 
     def order(self, op: str, column: str) -> list[int]:
-        """The samples' numbers, shuffled so that the first few are a fair choice."""
+        """The indices of an op's samples, shuffled so that the first few are a random subset."""
         try:
             count = self.cpu.call(oracle.count, op, column, self.seed)
         except Crashed as crash:
@@ -60,7 +60,7 @@ class WorkerPair:
     def solve(self, op: str, column: str, index: int) -> tuple[str, bytes] | None:
         try:
             return self.cpu.call(oracle.solve, op, column, self.seed, index)
-        except Crashed:  # The CPU has no answer either.
+        except Crashed:  # The sample crashes the CPU's kernel, so skip it.
             return None
 
 
@@ -126,7 +126,7 @@ class Suite:
         redo: Callable[[Result], bool] = lambda result: False,
         crashes_per_op: float = float("inf"),
     ) -> list[Result]:
-        """Every sample's result. A known one is reused, unless `redo` picks it or it was never tried."""
+        """Every sample's result. A result in `known` is reused, unless `redo` picks it or it was never tried."""
         fatal = {dtype: trip.reason for dtype, trip in self.round_trips(target).items() if trip.crashed}
         crashes: Counter[str] = Counter()
 

@@ -13,12 +13,13 @@ from autoshim.diagnosis.comparison.compare import Tolerance, tolerance_for
 from autoshim.diagnosis.probe.case import Case, OnHost
 from autoshim.diagnosis.probe.columns import COLUMNS
 
-# Their results are uninitialised, or depend on storage that a transfer does not keep, or need CUDA or sparse tensors.
+# The ops that are left out. Their results are uninitialised or depend on storage that a transfer does not keep, or they
+# need CUDA or sparse tensors.
 _LEFT_OUT = re.compile(r"(new_)?empty.*|resize_(as_)?|as_strided.*|to|jiterator.*|.*sparse.*")
 
 
 def catalogue() -> dict[str, str]:
-    """The ops of the measure, each with the function that it samples."""
+    """Map the name of each OpInfo entry that the probe runs to the name of its function."""
     return {name: function for name, function in opinfo.names().items() if not _LEFT_OUT.fullmatch(function)}
 
 

@@ -14,7 +14,10 @@ _ANY_ENTRIES = [to_toml({"op": "add", "route": "cpu"}), to_toml({"dtype": "bfloa
 
 
 class Output:
-    """A file that exists is kept: its rules are in force during the probe, and the new ones follow them."""
+    """The policy file named by `--out`.
+
+    If it exists, its rules apply during the probe and new rules are added to it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = files.require_writable(path)

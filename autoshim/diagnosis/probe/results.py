@@ -60,7 +60,11 @@ class Result:
 
 
 class Results:
-    """The file's first line holds the settings. Each later line is a sample's result, and replaces earlier ones."""
+    """The results by key, optionally kept in a file.
+
+    The file's first line holds the settings. Each later line is one sample's result, and replaces any earlier line for
+    that sample.
+    """
 
     def __init__(self, path: Path | None = None, **settings: Any) -> None:
         self.damaged = 0  #: Lines of the file that could not be read. Their samples run again.

@@ -14,8 +14,8 @@ from autoshim.diagnosis.probe.measure import Suite, WorkerPair
 from autoshim.diagnosis.probe.results import Key, Result, Results
 
 _MAX_ROUNDS = 12
-_MAX_TRACES = 3  # For each sample, since one sample can hit several faults.
-_TRACES_PER_KIND = 2  # For each op and round. The rules from these traces fix most similar failures.
+_MAX_TRACES = 3  # The most traces of one sample, which can hit several faults.
+_TRACES_PER_KIND = 2  # Traces for each op and kind of failure in a round. Their rules fix most similar failures.
 _FAILED_TRACES_PER_KIND = 4
 
 

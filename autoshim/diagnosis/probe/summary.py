@@ -76,5 +76,5 @@ def shortfall(results: Sequence[Result], percent: float) -> str | None:
 
 
 def _percent(part: int, whole: int) -> str:
-    """Rounded down, so that 100% means all."""
+    """Format a percentage, rounded down so that 100% means all."""
     return f"{math.floor(10000 * part / whole) / 100:.2f}%"

@@ -14,7 +14,7 @@ from autoshim._torch.subclass import map_nested_tensors, nested_tensors
 from autoshim.diagnosis.probe.case import OnHost
 
 Arguments = tuple[tuple, dict[str, Any]]
-# Takes the op, a sample, and the sample's number, by which successive samples are varied in different ways.
+# A variation takes the OpInfo entry, a sample and the sample's number. The number varies the change between samples.
 Variation = Callable[[Entry, Arguments, int], Iterator[Arguments]]
 
 _MIXTURES = [
@@ -81,7 +81,7 @@ def negative_dims(entry: Entry, sample: Arguments, number: int) -> Iterator[Argu
 
 
 def zero_dim(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
-    """Every tensor cut to its first element, and then only the first tensor."""
+    """Yield the sample with every tensor made 0-dim, and then with only the first tensor made 0-dim."""
     tensors = nested_tensors(sample)
     if all(tensor.numel() for tensor in tensors):
         sample = _map_axes(lambda axis: -(axis < 0), entry, sample)
@@ -90,7 +90,7 @@ def zero_dim(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments
 
 
 def empty(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
-    """The first tensor's first or last size made 0, wherever that size occurs."""
+    """Yield the sample with one size set to 0 in every tensor: the size of the first tensor's first or last axis."""
     if shape := nested_tensors(sample)[0].shape:
         size = shape[-(number % 2)]
         yield map_nested_tensors(
@@ -99,7 +99,7 @@ def empty(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
 
 
 def high_rank(entry: Entry, sample: Arguments, number: int) -> Iterator[Arguments]:
-    """Leading axes added to the tensors of the first one's rank, up to rank 5 to 9."""
+    """Yield the sample at ranks from 5 to 9, by adding leading axes to each tensor that has the first one's rank."""
     first = nested_tensors(sample)[0]
     for rank in (5 + number % 5, 5 + (number + 2) % 5):
         added = rank - first.dim()

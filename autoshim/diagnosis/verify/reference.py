@@ -22,7 +22,7 @@ from autoshim.routing.routes.cpu import run_on_host
 
 
 class Reference:
-    """The CPU's answer to a call. Make it first, before the device has had the chance to change the inputs."""
+    """The CPU's answer to a call. Create it before the device runs the call, which may mutate the inputs."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -30,7 +30,7 @@ class Reference:
         inputs = {id(tensor): tensor for tensor in call.inputs}
         self._copies = {key: _on_host(call.backend, tensor) for key, tensor in inputs.items()}
         for out in call.tensors(call.op.outs):
-            # Some CPU kernels resize their output on the way, and warn unless it was empty.
+            # Give the CPU an empty `out=`. Some CPU kernels resize it, and warn unless it was empty.
             self._copies.setdefault(id(out), torch.empty(0, dtype=out.dtype, device=CPU))
         self._before = self._with(self._copies)
         self._expected = self._answers(self._copies)
@@ -52,7 +52,7 @@ class Reference:
         return cls(call)
 
     def difference(self, result: Any) -> Difference | None:
-        """How the device's result differs from the CPU's, or else what it wrote."""
+        """The first difference from the CPU in the device's result or in an argument that it mutated, or None."""
         if not all(map(_is_ordinary, tensors_in([result]))):
             return None
         actual = map_tensors(lambda tensor: _on_host(self._call.backend, tensor), _outcome(self._call, result))
@@ -131,6 +131,6 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _on_host(backend: Backend, tensor: Tensor) -> Tensor:
-    if not tensor.numel():  # Reading nothing is an error on some backends.
+    if not tensor.numel():  # Copying an empty tensor to the CPU raises on some backends.
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     return tensor if tensor.is_cpu else backend.to_host(tensor)[0]

@@ -1,4 +1,4 @@
-"""Where two devices may give different values, and both be right."""
+"""Accepting differences between the device and the CPU that rounding can explain."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from autoshim.ops.call import Call
 #: Makes the call again on the CPU, with a function applied to each of its tensors, and returns the results.
 Rerun = Callable[[Callable[[Tensor], Tensor]], list[Tensor]]
 
-# How many roundings a kernel's error may amount to. A long sum makes many, but 16-bit floats are summed in 32 bits.
+# The error allowed in a kernel, in multiples of the dtype's epsilon. A long sum accumulates many roundings, except that
+# 16-bit floats are summed in float32.
 _ROUNDINGS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 128, torch.float64: 128}
 _JITTERED_RUNS = 4
 

@@ -46,8 +46,8 @@ class _ThisThread(threading.local):
 class Verifier:
     """Hands each call that differs from the CPU's to `found`. The program goes on with the device's answer.
 
-    With `share` below 1, an op's first two calls with new dtypes or ranks are checked, and later ones at random.
-    At the router's level it sits just outside the router, and so checks what is rerouted too.
+    With `share` below 1, an op's first two calls with new dtypes or ranks are checked, and later ones at random. With
+    `level=Level.ROUTER` the check wraps the router, so rerouted calls are checked too.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Verifier:
     def install(self, installation: Installation) -> None:
         def hook_kernels(table: KernelTable) -> None:
             def wraps_out(op: Op) -> bool:
-                """Whether its kernel only calls the `out=` variant, where the router and the backend's kernel are."""
+                """Whether the op is structured, and so only calls its `out=` variant, which is checked instead."""
                 is_structured = table.composite(op) == dispatch.STRUCTURED and op not in table.own
                 return is_structured and installation.backend.uncallable.isdisjoint(each.name for each in op.variants)
 
@@ -131,6 +131,6 @@ def _takes_indices(call: Call) -> bool:
 
 @contextlib.contextmanager
 def _without_side_effects() -> Iterator[None]:
-    """A check must not change the program, even by failing: the CPU may refuse a call, or a tensor be unreadable."""
+    """Run a check with autograd and autocast off, and suppress its errors, so that it cannot change the program."""
     with dispatch.no_torch_function(), observing.no_autocast(), torch.no_grad(), contextlib.suppress(Exception):
         yield

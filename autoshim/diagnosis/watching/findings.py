@@ -1,4 +1,4 @@
-"""What the instruments find in a running process, and how it gets from there to the user or the command."""
+"""The wrong results and errors found in a running process, and the file that passes them to the command."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Findings:
 
 
 class Log:
-    """One process's findings. In a job, each is on disk at once, since the process may not live to its exit."""
+    """One process's findings. In a job, each is written to disk at once, since the process may crash."""
 
     def __init__(self, folder: str) -> None:
         self.findings = Findings()
@@ -101,7 +101,7 @@ def read(folder: Path) -> Findings:
     for line in path.read_text("ascii").splitlines() if path.exists() else ():
         try:
             item = spec.loads(line)
-        except ValueError:  # Its writer was killed in the middle of it.
+        except ValueError:  # The process was killed while writing this line.
             continue
         if isinstance(item, int):
             findings.checked += item

@@ -35,13 +35,19 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    """Remembers the line that made each autograd node. Anomaly mode would too, but by formatting a whole stack."""
+    """Remembers the line that made each autograd node.
+
+    Anomaly mode does that too, but is slow as it formats a whole stack.
+    """
 
     def __init__(self) -> None:
         self._made: dict[int, dict[int, tuple[int, Site | None]]] = {}  # Each thread numbers its nodes from 0.
 
     def note_forward(self) -> None:
-        """Call this from every kernel. The first kernel after autograd makes a node belongs to that node's op."""
+        """Record the current line for the newest autograd node, unless it has one.
+
+        Every kernel must call this, since the first kernel after a node is made belongs to that node's op.
+        """
         number, made = observing.newest_node_number(), self._made.setdefault(threading.get_ident(), {})
         known = made.get(number % _NODES_REMEMBERED)
         if known is None or known[0] != number:

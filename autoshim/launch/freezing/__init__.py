@@ -1,4 +1,4 @@
-"""The hook with which PyInstaller bundles autoshim. It finds this folder through an entry point."""
+"""The hook with which PyInstaller bundles autoshim. PyInstaller finds this folder through an entry point."""
 
 from pathlib import Path
 

@@ -16,8 +16,9 @@ hiddenimports = [
 datas = [*hooks.collect_data_files("autoshim"), (str(SHIPPED_POLICIES / "*.toml"), "autoshim/policies")]
 binaries = []
 
-for _backend in filter(importlib.util.find_spec, MODULES):  # `as_cuda` imports it by name, and rules read its version.
+# Bundle each installed backend, since `as_cuda` imports it by name and rules read its version.
+for _backend in filter(importlib.util.find_spec, MODULES):
     hiddenimports.append(_backend)
     binaries += hooks.collect_dynamic_libs(_backend)
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # A backend that was built by hand has none.
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # A backend built by hand has no metadata.
         datas += hooks.copy_metadata(_backend)

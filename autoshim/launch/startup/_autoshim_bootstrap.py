@@ -1,6 +1,7 @@
-"""`python _autoshim_bootstrap.py ARGUMENTS` is `python ARGUMENTS`, in a Python that would not find our `sitecustomize`.
+"""`python _autoshim_bootstrap.py ARGUMENTS` starts the shim, and then acts as `python ARGUMENTS`.
 
-An embedded Python, which has a `._pth` file, ignores PYTHONPATH, and may not import `site` at all.
+It is for an embedded Python (one with a `._pth` file), which would not find our `sitecustomize`: such a Python ignores
+PYTHONPATH, and may not import `site` at all.
 """
 
 import builtins
@@ -11,7 +12,7 @@ import runpy
 import sys
 import types
 
-TYPE_CHECKING = False  # `typing` would add to the start of every process.
+TYPE_CHECKING = False  # Importing `typing` would slow the start of every process.
 if TYPE_CHECKING:
     from typing import Any
 
@@ -24,7 +25,7 @@ def _start_shim() -> None:
 
 
 def _put_first(folder: str) -> None:
-    """Python puts a program's folder first on the path, unless it is isolated. It did so for this file."""
+    """Replace this file's folder at the front of `sys.path` with `folder`. An isolated Python has no such entry."""
     if os.path.realpath(sys.path[0]) == os.path.realpath(_HERE):
         sys.path[0] = folder
 

@@ -1,7 +1,8 @@
 """Python runs this as it starts, in each process under `autoshim run`. It enables the shim once torch is imported.
 
-Until then it imports nothing of weight, so a script can still set torch's environment variables first. Any Python 3
-may run it, with or without autoshim. One that ignores PYTHONPATH comes here through `autoshim.pth` or the bootstrap.
+Until then it imports only light modules, so a script can still set torch's environment variables first. Any Python 3
+may run this file, with or without autoshim installed. A Python that ignores PYTHONPATH loads it through `autoshim.pth`
+or `_autoshim_bootstrap.py`.
 """
 
 import atexit
@@ -9,7 +10,7 @@ import importlib.util
 import os
 import sys
 
-TYPE_CHECKING = False  # `typing` would add to the start of every process.
+TYPE_CHECKING = False  # Importing `typing` would slow the start of every process.
 if TYPE_CHECKING:
     from typing import Any
 
@@ -21,9 +22,10 @@ UNCAUGHT = "uncaught"
 
 
 class _TorchWatcher:
-    """An import finder that finds nothing itself, and acts when torch's import is over.
+    """An import finder that enables the shim when the import of torch finishes.
 
-    If autoshim or a backend is importing torch, it waits for that import too: neither works half imported.
+    If autoshim or a backend is importing torch, the finder waits for that outer import too, since neither works half
+    imported.
     """
 
     def __init__(self) -> None:
@@ -35,7 +37,8 @@ class _TorchWatcher:
         others = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         execute = getattr(spec and spec.loader, "exec_module", None)
-        if spec is None or execute is None or not hasattr(spec.loader, "path"):  # Other loaders are shared.
+        # Patch only a file loader, which belongs to one module. Other loaders are shared between modules.
+        if spec is None or execute is None or not hasattr(spec.loader, "path"):
             return spec
 
         def exec_module(module: object) -> None:
@@ -85,7 +88,7 @@ def needs_bootstrap(executable: str) -> bool:
     if executable == sys.executable:
         folders = [folder, sys.base_prefix]  # A virtual environment starts the Python that it was made from.
     elif name.lower().startswith("python"):
-        folders = [folder or os.path.dirname(sys.executable)]  # Windows looks there first.
+        folders = [folder or os.path.dirname(sys.executable)]  # Windows searches the running executable's folder first.
     else:
         return False
     import glob
@@ -94,7 +97,7 @@ def needs_bootstrap(executable: str) -> bool:
 
 
 def with_bootstrap(application: "str | None", command: str) -> str:
-    """A Windows command line, changed to go through the bootstrap if it starts a program in a Python that needs it."""
+    """Insert the bootstrap script into a Windows command line that runs a program with an embedded Python."""
     import re
 
     words = re.finditer(r'(?:"[^"]*"|[^\s"])+', command)
@@ -115,7 +118,10 @@ def with_bootstrap(application: "str | None", command: str) -> str:
 
 
 def _load_backports_on_demand() -> None:
-    """transformers asks for torch's version before it imports torch. Import torch then, which brings the backports."""
+    """Import torch when its version is first queried, which installs the backports.
+
+    transformers queries the version before it imports torch.
+    """
     import importlib.metadata
 
     original = importlib.metadata.distribution
@@ -131,7 +137,7 @@ def _load_backports_on_demand() -> None:
 
 
 def _note_uncaught_exception(job: str) -> None:
-    """Leave the traceback that ended this process, from which the command may tell that a flag is missing."""
+    """Save this process's uncaught exception in the job's folder, so that the command can suggest a missing flag."""
     if not hasattr(sys, "last_value"):
         return
     import json
@@ -150,14 +156,15 @@ def start() -> None:
         return
     sys.meta_path.insert(0, _TorchWatcher())
     job = os.environ.get("AUTOSHIM_JOB", "")
-    # `json` would add to the start of every process.
+    # Search the text of the job, since importing `json` would slow the start of every process.
     if '"backports": true' in job and sys.version_info >= (3, 10):
         _load_backports_on_demand()
     atexit.register(_note_uncaught_exception, job)
     if sys.platform == "win32":
         import _winapi
 
-        create: Any = _winapi.CreateProcess  # Both `subprocess` and `multiprocessing` end here.
+        # Both `subprocess` and `multiprocessing` start processes through this function.
+        create: Any = _winapi.CreateProcess
 
         def create_process(application: "Any", command: "Any", *others: "Any") -> "Any":
             return create(application, command and with_bootstrap(application, command), *others)

@@ -1,8 +1,8 @@
 """Presenting the served device as CUDA. `as_cuda` installs this, and no policy can.
 
-What the program calls CUDA becomes the device before PyTorch sees it, and the device is called CUDA in the answers that
-the program gets. PyTorch and autoshim themselves see a machine with the backend and no CUDA, and so keep to the code
-that works there.
+A CUDA device in the program's arguments is translated to the real device before PyTorch sees it. The real device is
+reported to the program as CUDA. PyTorch and autoshim themselves see the backend and no CUDA, so they take the code
+paths that work on the backend.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from autoshim.patches._cuda import (
 from autoshim.patches._cuda.alias import Alias
 from autoshim.routing.installation import Installation
 
-#: The patches that it builds on, beside those that every backend gets. With these, checkpoints load anywhere.
+#: The patches that `as_cuda` needs besides the default ones. They let its checkpoints load on any machine.
 NEEDS = ("saving", "loading", "torchscript")
 _PARTS = (
     placement,

@@ -21,7 +21,7 @@ from autoshim.errors import AutoshimError
 if TYPE_CHECKING:
     from autoshim.routing.installation import Installation, Wrapper
 
-TorchDevice = torch.device  # Whatever takes its name later.
+TorchDevice = torch.device  # The real class, saved because `placement` may replace `torch.device`.
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _SOME_DEVICE = re.compile(r"\s*(\d|GPU-|MIG-)")
@@ -79,8 +79,8 @@ class Alias:
     def is_visible(self) -> bool:
         """Whether `CUDA_VISIBLE_DEVICES` allows the device.
 
-        It counts until the device's first use, and any index or UUID selects the device, since scripts hard-code
-        theirs.
+        The variable is ignored after the device's first use. Any index or UUID in it selects the device, since scripts
+        hard-code those.
         """
         return "device" in vars(self) or bool(_SOME_DEVICE.match(os.environ.get(_VISIBLE, "0")))
 
@@ -95,7 +95,7 @@ class Alias:
     def _show_index(self, real: int) -> None:
         """Make `get_device` return the CUDA index.
 
-        Every hook calls it, so it is wrapped only if the real index differs.
+        Every hook calls `get_device`, so it is wrapped only if the real index differs.
         """
         original = torch.Tensor.get_device
 
@@ -111,7 +111,7 @@ class Alias:
         return self.device if self.index_of(device) is not None else device
 
     def checked(self, device: Any) -> torch.device:
-        """The real device. Raises if the optional `device` argument names another kind."""
+        """Return the real device. Raises if the optional `device` argument names another device type."""
         if isinstance(device, torch.cuda.device):
             device = device.idx
         if device is not None and torch.device(self.real(device)).type != self.device_type:
@@ -119,7 +119,7 @@ class Alias:
         return self.device
 
     def index_of(self, device: Any) -> int | None:
-        """The CUDA index that an argument names, checked, or None if it does not name CUDA."""
+        """The CUDA index that an argument names, or None if it does not name CUDA. Raises if it is out of range."""
         if isinstance(device, str):
             if not device.startswith("cuda"):
                 return None
@@ -132,7 +132,8 @@ class Alias:
             index = int(device)
         else:
             return None
-        if index >= self.count and multiprocessing.parent_process() is None:  # A worker may name its rank.
+        # A spawned worker may use its rank as the index.
+        if index >= self.count and multiprocessing.parent_process() is None:
             raise AutoshimError(f"invalid device ordinal: there is no cuda:{index}. {self.backend} is {self.cuda}.")
         return index
 
@@ -190,8 +191,9 @@ class Alias:
             self.installation.undo.enter_context(memory.scriptable(replacement, op_name))
 
     def replace_copies(self) -> None:
-        """Also replace the functions that were imported by name earlier, as by `from torch import zeros` or by
-        `torch.cuda`'s submodules.
+        """Update earlier by-name imports of the replaced functions, such as `from torch import zeros`.
+
+        That includes the imports in `torch.cuda`'s submodules.
         """
         for name, module in list(sys.modules.items()):
             package = name.partition(".")[0]

@@ -14,7 +14,10 @@ from autoshim.patches._cuda.alias import Alias
 
 def install(alias: Alias) -> None:
     def with_device_type(values: int, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        """The device type comes before the function's other values, and is CUDA if it is left out."""
+        """Translate the optional first argument `device_type`, which defaults to CUDA.
+
+        `values` is the number of the function's other arguments.
+        """
         if "device_type" in kwargs:
             return wrapped(*args, **kwargs | {"device_type": alias.real_type(kwargs["device_type"])})
         if len(args) + len(kwargs) == values:
@@ -35,7 +38,7 @@ def install(alias: Alias) -> None:
             wrapped(*args, **kwargs)
 
     def register(wrapped: Any, library: torch.library.Library, args: Any, kwargs: Any) -> None:
-        """A library's autocast rule for CUDA is the device's too."""
+        """Wrap `Library.impl`, so that a kernel for AutocastCUDA is also registered for the device's autocast key."""
         wrapped(*args, **kwargs)
         given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
         rule, key = given["fn"], f"Autocast{alias.backend.key}"

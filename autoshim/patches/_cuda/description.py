@@ -9,16 +9,20 @@ from uuid import UUID
 
 import torch
 
-#: Libraries choose dtypes and kernels by the compute capability. 7.0 is the lowest at which they take float16, and too
-#: low for bfloat16 and flash attention.
+#: Libraries choose dtypes and kernels by the compute capability. 7.0 is the lowest at which they use float16, and is
+#: too low for bfloat16 and flash attention.
 CAPABILITY = 7, 0
-#: For a build of torch that has no CUDA: the versions of torch 2.4.1's Linux wheel.
+#: The versions to report if this build of torch has no CUDA. They are those of torch 2.4.1's Linux wheel.
 CUDA_VERSION, CUDNN_VERSION = "12.1", 90100
 
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    """Only the name and the memory are the device's. The rest are a modest GPU's, since libraries divide by them."""
+    """What `torch.cuda.get_device_properties` returns.
+
+    Only the name and the memory are the real device's. The other fields have a modest GPU's values, since libraries
+    divide by them.
+    """
 
     name: str
     total_memory: int
@@ -46,7 +50,7 @@ class DeviceProperties:
 
 
 class Runtime:
-    """What `torch.cuda.cudart()` returns. Registering host memory only speeds up its uploads, so it is left out."""
+    """What `torch.cuda.cudart()` returns. `cudaHostRegister` does nothing, since pinning only speeds up uploads."""
 
     cudaError = enum.IntEnum("cudaError", {"success": 0})
 

@@ -14,8 +14,8 @@ from autoshim.patches._cuda.alias import Alias
 _HUB_KERNELS = "USE_HUB_KERNELS"
 #: For each module, the function to replace and its fixed result.
 _ANSWERS = {
-    # Programs call `is_bf16_supported` to choose a dtype, so it says no. These two modules call it only to refuse a
-    # program that has chosen bfloat16 already, and each has a reference of its own.
+    # `is_bf16_supported` returns False, so that programs choose another dtype. These two modules check for support only
+    # to reject a program that has already chosen bfloat16, so their own references to the check return True.
     "transformers.training_args": ("is_torch_bf16_gpu_available", True),
     "accelerate.accelerator": ("is_bf16_available", True),
     # When this returns None, bitsandbytes loads the binary that its CPU kernels need.
@@ -25,7 +25,7 @@ _ANSWERS = {
 
 def install(alias: Alias) -> None:
     def answer(name: str, value: Any, module: Any) -> None:
-        if hasattr(module, name):  # Not through `alias`, which would replace every reference to the function.
+        if hasattr(module, name):  # `alias.replace` is avoided, since it would replace every reference to the function.
             alias.installation.replace(module, name, lambda *args, **kwargs: value)
 
     undo = alias.installation.undo

@@ -1,6 +1,6 @@
 """Running the Python kernels that libraries register for "cuda".
 
-Some are plain PyTorch, and run on the device. Others only launch compiled CUDA code, and the op's CPU kernel serves.
+Some are plain PyTorch, and run on the device. Others launch compiled CUDA code, so the op falls back to its CPU kernel.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from autoshim.patches import library_ops
 from autoshim.patches._cuda.alias import Alias
 from autoshim.tensor.shim import ShimTensor
 
-#: What a kernel raises in a CUDA extension or in `data_ptr`, for want of Triton, or on a build without CUDA.
+#: The errors of a kernel that needs real CUDA: from a CUDA extension, `data_ptr`, a missing Triton or a CPU-only build.
 _WITHOUT_CUDA = (RuntimeError, ImportError, AttributeError, OSError)
 
 

@@ -65,7 +65,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _Functions:
-    """The functions of `torch.cuda` that do more than call the device's module."""
+    """The `torch.cuda` functions that need their own code. The others just forward to the device module."""
 
     def __init__(self, alias: Alias) -> None:
         self._alias = alias

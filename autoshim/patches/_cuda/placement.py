@@ -28,7 +28,7 @@ def install(alias: Alias) -> None:
 class _DeviceClass(type):
     """Replaces `torch.device`, so that a bare index means CUDA.
 
-    A current torch would take it for the backend's index.
+    Current torch releases take a bare index to mean the out-of-tree backend.
     """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
@@ -76,7 +76,10 @@ def _translate_factories(alias: Alias) -> None:
 
 
 def _redirect_factory_ops(alias: Alias) -> None:
-    """TorchScript and `torch.ops` pass no Python function, so their calls are caught where CUDA's kernels would be."""
+    """Register CUDA kernels for the factory ops that redirect to the real device.
+
+    TorchScript and `torch.ops` bypass the patched Python functions.
+    """
 
     def redirect(name: str, *args: Any, **kwargs: Any) -> Any:
         return ops.get(name)(*args, **kwargs | {"device": alias.device})
@@ -102,7 +105,7 @@ def _translate_moves(alias: Alias) -> None:
 def _answer_as_cuda(alias: Alias) -> None:
     """Make tensors report CUDA to the program.
 
-    Hooks read `device` often, so it is an unwrapped function that checks its caller first.
+    Hooks read `device` often, so for speed its getter is a plain function that checks the caller first.
     """
     real_device = Tensor.device.__get__
     frame, framework_modules = sys._getframe, callers.framework_modules

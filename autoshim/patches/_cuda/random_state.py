@@ -19,7 +19,7 @@ def install(alias: Alias) -> None:
     module = alias.module
 
     def seed(name: str, *args: Any, **kwargs: Any) -> None:
-        """A forked worker cannot use the device, but may seed it, as CUDA allows."""
+        """Call the device module's seeding function. In a forked worker this does nothing, as on CUDA."""
         if not cuda.is_in_bad_fork(module):
             getattr(module, name)(*args, **kwargs)
 
@@ -27,7 +27,10 @@ def install(alias: Alias) -> None:
         return module.get_rng_state(alias.checked(device))
 
     def set_rng_state(new_state: Tensor, device: Any = None) -> None:
-        """A state that a real CUDA device saved cannot continue here, so it serves as a seed."""
+        """Restore the device's RNG state.
+
+        A state from a real CUDA device cannot be restored, so its hash is used as a seed.
+        """
         if new_state.shape == get_rng_state(device).shape:
             module.set_rng_state(new_state.cpu(), alias.device)
         else:
@@ -39,7 +42,10 @@ def install(alias: Alias) -> None:
             set_rng_state(states[alias.cuda.index % len(states)])
 
     def fork_rng(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        """Fork the device too. By default `fork_rng` would fork none, since PyTorch sees no CUDA device."""
+        """Make `fork_rng` save and restore the device's RNG state too.
+
+        By default `fork_rng` would fork none, since PyTorch sees no CUDA device.
+        """
         given = inspect.signature(wrapped).bind(*args, **kwargs).arguments
         if given.get("devices") is None and given.get("device_type") in ("cuda", None):
             given |= {"devices": [alias.cuda.index] if alias.is_visible() else [], "device_type": "cuda"}
@@ -63,7 +69,11 @@ def _replace_generators(alias: Alias) -> None:
     module, original = alias.module, type(torch.default_generator)
 
     class Generator(torch.Generator):
-        """A CUDA generator. Its offset identifies a state that it has been in, and does not count draws."""
+        """A generator that reports its device as CUDA.
+
+        `get_offset` saves the current state and returns a hash of it, rather than a count of draws. `set_offset`
+        restores the state with that hash.
+        """
 
         @functools.cached_property
         def _states(self) -> dict[tuple[int, int], Tensor]:
@@ -92,7 +102,7 @@ def _replace_generators(alias: Alias) -> None:
             return original, *super().__reduce__()[1:]
 
     class DefaultGenerator(Generator):
-        """Its state is the device's, and an op that is given it draws as if it had been given none."""
+        """The device's default generator. Passing it to an op is the same as passing no generator."""
 
         def __init__(self) -> None:
             super().manual_seed(DEFAULT_GENERATOR_MARK)

@@ -40,7 +40,7 @@ def install(alias: Alias) -> None:
             return alias.cuda if real and callers.is_program() else real
 
     def is_for_cuda(device: Any) -> bool:
-        """With no device, the generic classes take the accelerator."""
+        """Whether a `device` argument of `torch.Stream` or `torch.Event` means CUDA. None means the accelerator."""
         return callers.is_program(2) if device is None else alias.index_of(device) is not None
 
     def generic_stream(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ def install(alias: Alias) -> None:
         return Stream(device)
 
     class StreamContext:
-        """A class, since Dynamo asks whether each value is an instance of it."""
+        """Replaces `torch.cuda.StreamContext`. It must be a class, since Dynamo passes it to `isinstance`."""
 
         def __new__(cls, stream: Any) -> Any:
             return alias.module.stream(stream)

@@ -65,13 +65,13 @@ def install(alias: Alias) -> None:
 
 
 def _cuda_dtype(kind: Any) -> torch.dtype | None:
-    """The dtype of a CUDA type, or of its name."""
+    """The dtype of a type such as `torch.cuda.FloatTensor`, given as a class or a string. None for other values."""
     if isinstance(kind, str):
         return getattr(torch, kind.removeprefix(_PREFIX)).dtype if kind in _FULL_NAMES else None
     return kind.dtype if getattr(kind, "is_cuda", None) is True else None
 
 
 def _new_on(device: torch.device, cls: type, *args: Any, **kwargs: Any) -> Tensor:
-    """`torch.Tensor(...)` follows the default type, though not the default device."""
+    """`Tensor.__new__` while the default tensor type is CUDA's. `torch.Tensor(...)` ignores the default device."""
     tensor = super(Tensor, cls).__new__(cls, *args, **kwargs)  # type: ignore[misc]
     return tensor.to(device) if cls is Tensor else tensor

@@ -1,4 +1,4 @@
-"""CUDA's names under `torch.compile`, whose tracer answers for a tensor in place of the patched properties."""
+"""Reporting CUDA under `torch.compile`, where Dynamo bypasses the patched `Tensor.device` and `Tensor.is_cuda`."""
 
 from __future__ import annotations
 
@@ -22,6 +22,6 @@ def install(alias: Alias) -> None:
         for name in ("device", "is_cuda"):
             alias.patch(*dynamo.tensor_attribute(module, name), functools.partial(answer, module, name))
 
-    for compiling in compiler.current:  # None if a policy has switched the patch `compile` off.
+    for compiling in compiler.current:  # The list is empty if a policy has switched the patch `compile` off.
         compiling.is_as_cuda = True
     alias.installation.after_import(dispatch.COMPILER, set_up)

@@ -1,4 +1,4 @@
-"""What needs a real NVIDIA GPU: it is left out where that changes no value, and otherwise refused by name."""
+"""Features that need a real NVIDIA GPU. One that affects only speed is skipped, and the others raise a clear error."""
 
 from __future__ import annotations
 

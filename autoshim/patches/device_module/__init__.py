@@ -1,4 +1,4 @@
-"""Giving `torch.get_device_module(device)` what `torch.cuda` has. What the backend put there itself stays."""
+"""Adding `torch.cuda`'s functions to `torch.get_device_module(device)`, except those that the backend defines."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def install(installation: Installation) -> None:
                 installation.replace(module, name, getattr(part, name))
 
     def device(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        """torch-directml's makes a device from an index, and is given nothing else but in `with module.device(d)`."""
+        """Make `module.device(d)` a context manager if `d` is a string or a `torch.device`.
+
+        Other calls go to the original, which in torch-directml makes a device from an index.
+        """
         is_named = args and isinstance(args[0], str | torch.device)
         return Queries(backend).device(args[0]) if is_named else wrapped(*args, **kwargs)
 

@@ -12,8 +12,9 @@ Device = torch.device | str | int | None
 
 
 class Part:
-    """Its public methods are functions for the device's module. They call each other through that module, where the
-    backend may have a better one of its own.
+    """A group of functions for the device module, one for each public method.
+
+    The methods call each other through that module, so that the backend's own version is used if it has one.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -25,7 +26,7 @@ class Part:
         return [name for name in vars(cls) if not name.startswith("_")]
 
     def _resolve(self, device: Device) -> torch.device:
-        """The device with its index. One that does not exist is refused here, since a backend may crash on it."""
+        """Return the device with an explicit index. Raises for an invalid index, on which a backend may crash."""
         device_type = self._backend.device_type
         if isinstance(device, str | torch.device):
             if torch.device(device).type != device_type:

@@ -49,7 +49,7 @@ class Queries(Part):
         return DeviceProperties(self._module.get_device_name(index), self._module.mem_get_info(index)[1])
 
     def is_bf16_supported(self, including_emulation: bool = True) -> bool:
-        """False, so that programs choose float16. That is faster wherever bfloat16 needs a stand-in."""
+        """Return False, so that programs choose float16, which is faster than bfloat16 emulated by a stand-in."""
         return False
 
     def synchronize(self, device: Device = None) -> None:

@@ -1,7 +1,7 @@
 """Seeding a device's random numbers and saving their state, for a backend that draws from the CPU's generator.
 
-After `torch.manual_seed` the two share that generator, so a seeded program gets the CPU's numbers. A seed or a state
-for the device alone gives it a generator of its own, and leaves the CPU's as it was.
+After `torch.manual_seed` the device and the CPU share that generator, so a seeded program gets the CPU's numbers.
+Seeding only the device, or setting its state, gives the device its own generator and leaves the CPU's unchanged.
 """
 
 from __future__ import annotations
@@ -22,12 +22,14 @@ from autoshim.patches.device_module.part import Device, Part
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
 
-#: The seed of a generator that stands for the device's default one. A kernel gets a new Python object for it.
+#: The seed that marks a generator as the device's default one. Identity cannot mark it, since a kernel receives a new
+#: Python object for the same generator.
 DEFAULT_GENERATOR_MARK = 0x6175746F7368696D
 
 _CHECKPOINTING = "torch.utils.checkpoint"
 _seed_of = type(torch.default_generator).initial_seed  # Bypasses a subclass's override.
-# The draws that each rank skips. Any number would do that is not a multiple of a common tensor size.
+# How many random numbers each distributed rank discards after seeding. It must not be a multiple of a common tensor
+# size.
 _RANKS_SKIP = 1009
 
 
@@ -39,7 +41,7 @@ class RandomState(Part):
     def _generator(self, given: torch.Generator | None = None) -> torch.Generator | None:
         """The generator that an op draws from, or None for the CPU's.
 
-        The device's own is dropped if its state equals the CPU's.
+        The device's own generator is dropped if its state equals that of the CPU's.
         """
         if given is not None and _seed_of(given) != DEFAULT_GENERATOR_MARK:
             return given
@@ -53,7 +55,8 @@ class RandomState(Part):
     def manual_seed_all(self, seed: int) -> None:
         self._own = torch.Generator().manual_seed(int(seed))
         if _is_one_of_several_ranks():
-            # With `seed + rank`, rank 0 alone would share the CPU's generator, and then shuffle its data differently.
+            # Advance the generator so that it differs from the CPU's on every rank. With `seed + rank`, rank 0 alone
+            # would otherwise share the CPU's generator, and then shuffle its data differently.
             torch.rand(_RANKS_SKIP, generator=self._own, dtype=torch.float32, device="cpu")
         self._generator()
 
@@ -99,7 +102,7 @@ def separate_from_the_cpu(installation: Installation, state: RandomState) -> Non
     def seed_device(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
         """Call the backend's seeding function.
 
-        torch-directml's seeds the CPU's generator, so that state is restored.
+        In torch-directml that function seeds the CPU's generator, so the CPU's state is restored afterwards.
         """
         before = torch.get_rng_state()
         torch.default_generator.seed()
@@ -132,7 +135,7 @@ def separate_from_the_cpu(installation: Installation, state: RandomState) -> Non
         return generator and wrapped(generator)
 
     def device_states(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        """A checkpointed function may draw on the device though none of its arguments is there."""
+        """Save the device's RNG state for a checkpointed function, even if none of its arguments is on the device."""
         indices, states = wrapped(*args, **kwargs)
         return (
             (indices, states) if indices or state._own is None else ([module.current_device()], [state.get_rng_state()])
@@ -162,11 +165,14 @@ def separate_from_the_cpu(installation: Installation, state: RandomState) -> Non
 
 
 def save_in_checkpoints(installation: Installation) -> None:
-    """Have gradient checkpointing replay the device's draws."""
+    """Make gradient checkpointing save and restore the device's RNG state."""
     device_type = installation.backend.device_type
 
     def prefer(checkpoint: Any) -> None:
-        """torch 2.4 restores the random state of the default device type, whichever it was taken from."""
+        """Make this device checkpointing's default device type.
+
+        torch 2.4 restores a saved RNG state to that type, whichever device the state came from.
+        """
         default = checkpoint.DefaultDeviceType
         installation.undo.callback(default.set_device_type, default.get_device_type())
         default.set_device_type(device_type)

@@ -33,7 +33,7 @@ class Event(devices.EVENT_BASE):  # type: ignore[valid-type, misc]
 
     def record(self, stream: Stream | None = None) -> None:
         self._stream = stream or self._streams.current_stream()
-        if self._is_timed:  # The device has no clock to read, so the host waits for it and reads its own.
+        if self._is_timed:  # The device has no timer, so synchronize and read the host's clock.
             self._stream.synchronize()
             self._time = time.perf_counter()
 
@@ -49,7 +49,7 @@ class Event(devices.EVENT_BASE):  # type: ignore[valid-type, misc]
         return True
 
     def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds."""
+        """The time from this event to `end_event`, in milliseconds."""
         if self._time is None or end_event._time is None:
             raise RuntimeError("Both events must be created with enable_timing=True, and recorded.")
         return (end_event._time - self._time) * 1000

@@ -15,7 +15,7 @@ from autoshim.routing.installation import Installation
 
 def install(installation: Installation) -> None:
     _use_one_device(installation)
-    # A backend that has collectives of its own is left to them.
+    # Skip a backend that has its own collectives.
     if dist.is_available() and installation.backend.device_type not in dist.Backend.default_device_backend_map:
         from autoshim.patches.distributed import batch_norm, collectives, reducer  # They import `torch.distributed`.
 
@@ -45,7 +45,7 @@ def _serve_with_gloo(installation: Installation) -> None:
 
 
 def _use_one_device(installation: Installation) -> None:
-    """DataParallel's copies between devices exist for CUDA alone."""
+    """Limit DataParallel to one device, since its copies between devices are implemented only for CUDA."""
     device_type = installation.backend.device_type
 
     def initialize(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:

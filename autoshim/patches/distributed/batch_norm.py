@@ -1,4 +1,4 @@
-"""`SyncBatchNorm`, whose kernels exist for CUDA alone, from sums that autograd follows across the processes."""
+"""`SyncBatchNorm` built from a differentiable all-reduce, since PyTorch has its kernels only for CUDA."""
 
 from __future__ import annotations
 

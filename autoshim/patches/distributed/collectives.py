@@ -1,4 +1,4 @@
-"""A process group's collectives, given copies on the host in place of device tensors."""
+"""Running a process group's collectives on CPU copies of device tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autoshim.ops.call import map_tensors, tensors_in
 from autoshim.patches.distributed.trip import Trip, blank_on_host
 from autoshim.routing.installation import Installation
 
-# The methods of `ProcessGroup`, by what they do to their first argument. The others are only read.
+# The methods of `ProcessGroup`, by what they do to their first argument. Their other arguments are only read.
 _READING = ("send",)
 _UPDATING = ("allreduce", "allreduce_coalesced", "broadcast", "reduce")
 _FILLING = """
@@ -76,7 +76,7 @@ def install(installation: Installation) -> None:
 
 
 class _Work(wrapt.ObjectProxy):
-    """Gloo's handle, which writes the results to the device once the program has seen that they are there."""
+    """Wraps gloo's `Work`, and copies the results to the device on `wait`, or once `is_completed` is true."""
 
     def __init__(self, work: Any, trip: Trip, deliver: Callable[[], None], outputs: list[Tensor]) -> None:
         super().__init__(work)

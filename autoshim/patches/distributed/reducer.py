@@ -1,7 +1,8 @@
-"""DistributedDataParallel's averaging of gradients.
+"""DistributedDataParallel's all-reduce of gradients.
 
-PyTorch's reducer is C++ that needs storages and a process group for the device. So it is given a CPU tensor for each
-parameter, and at the end of a backward pass the gradients visit those. Its buckets and hooks work as on the CPU.
+PyTorch's C++ reducer needs storages and a process group for the device. So the reducer is given a CPU tensor in place
+of each parameter. At the end of a backward pass the gradients are copied to the CPU, all-reduced, and copied back.
+Buckets and communication hooks work as on the CPU.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from autoshim.patches.distributed.trip import Trip, blank_on_host
 from autoshim.routing.installation import Installation
 from autoshim.routing.router import Router
 
-_FINDS_UNUSED = 5  # Its place among the arguments that follow the parameters.
+_FINDS_UNUSED = 5  # The position of `find_unused_parameters` among the reducer's arguments after `parameters`.
 
 
 def install(installation: Installation) -> None:
@@ -39,9 +40,11 @@ class _HostReducer(reducer.Reducer):
         self._router = router
         self._parameters = parameters
         self._finds_unused = args[_FINDS_UNUSED]
-        self._is_expecting = False  #: Whether the next backward pass is to be averaged.
-        self._used: set[int] = set()  #: Since the last averaging, so also under `no_sync`.
-        self._arrived: Counter[int] = Counter()  #: In this pass.
+        self._is_expecting = False  #: Whether the next backward pass ends with an all-reduce.
+        #: The indices of the parameters that got a gradient since the last all-reduce, including under `no_sync`.
+        self._used: set[int] = set()
+        #: How many gradients each parameter, by index, has received in this backward pass.
+        self._arrived: Counter[int] = Counter()
         self._arrivals_in_static_pass: int | None = None
         self._accumulators = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters]
         self._hooks = [
@@ -49,7 +52,8 @@ class _HostReducer(reducer.Reducer):
         ]
 
     def prepare_for_forward(self) -> None:
-        if self._is_expecting and self._arrived:  # Let PyTorch name the parameters that got no gradient.
+        # The last pass was never all-reduced. Do it now, so that PyTorch's error names the unused parameters.
+        if self._is_expecting and self._arrived:
             self._average(set(self._arrived))
         super().prepare_for_forward()
 
@@ -65,9 +69,9 @@ class _HostReducer(reducer.Reducer):
             hook.remove()
 
     def _arrive(self, index: int) -> None:
-        """Note that a parameter has its gradient.
+        """Count a parameter's gradient, and schedule the all-reduce once the expected gradients have arrived.
 
-        The end of a backward pass is no signal, as reentrant checkpointing nests passes.
+        Waiting for the end of a backward pass would not work, since reentrant checkpointing nests passes.
         """
         self._used.add(index)
         if not self._is_expecting:

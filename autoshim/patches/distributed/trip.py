@@ -1,4 +1,4 @@
-"""A collective's trip to the host, and its row in the report."""
+"""Copying a collective's tensors to the CPU and back, and recording the cost in the report."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _REASON = "Processes exchange tensors through gloo, which works in the host's me
 class Trip:
     """One collective's copies to the CPU and back.
 
-    It may be asynchronous, so only the time inside `timed` is counted.
+    A collective may be asynchronous, so only the time inside `timed` is counted.
     """
 
     def __init__(self, router: Router, name: str) -> None:
