@@ -139,7 +139,7 @@ def examples_of(nodes: list[Node]) -> list[Tensor]:
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:

@@ -16,10 +16,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
+from autoshim import ops
 from autoshim._torch import door, dynamo, subclass
 from autoshim._torch.dispatch import Kernel
-from autoshim.ops.call import needs_grad, tensors_in
+from autoshim.ops.call import Call, needs_grad, tensors_in
 from autoshim.recording.replayer import RECORDED_CALL, Replayer
+from autoshim.routing import advice
 from autoshim.routing.plan import PlanCache
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -78,7 +80,7 @@ class Stretch:
         if replayer is None or self._kind == Kind.ORDINARY:
             return self._node_by_node(*args)
         if (kernel := self._kernel) is None:
-            kernel = self._kernel = PlanCache().kernel(self._plan)
+            kernel = self._kernel = PlanCache().kernel(self._plan, explain=self._explained)
             replayer.holders.add(self)
         return kernel(*args)
 
@@ -93,6 +95,14 @@ class Stretch:
         # The first call makes the ops' plans. Symbolic shapes may not come again, unless in the next layers.
         at_call = 2 if is_fixed or self.uses > RECORDED_CALL else RECORDED_CALL
         return replayer.recorded(self._node_by_node, at_call=at_call, reuses_buffers=is_fixed)
+
+    def _explained(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception:
+        """A replay that has written an input cannot start again, so no hook gives its lack of memory CUDA's error."""
+        replayer = self._replayer()
+        if replayer is None or not advice.is_out_of_memory(error, replayer.installation.backend):
+            return error
+        installation = replayer.installation
+        return installation.explain(error, Call(installation.backend, ops.get("empty_strided"), (), {}))
 
     def _node_by_node(self, *args: Any) -> Sequence[Any]:
         values, recorder = dict(zip(self._inputs, args, strict=True)), door.this_thread.recorder
@@ -176,7 +186,7 @@ def _smoothed(kinds: dict[Node, Kind]) -> dict[Node, Kind]:
 
 def _kind(node: Node, device_type: str) -> Kind:
     if node.op == "call_module":
-        node.meta["module"] = node.graph.owning_module.get_submodule(node.target)
+        node.meta["module"] = node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
         return Kind.ORDINARY
     package = str(getattr(node.target, "__module__", None) or "torch").partition(".")[0]
     made = subclass.leaves(dynamo.example_of(node, () if node.target is operator.setitem else _UNKNOWN))

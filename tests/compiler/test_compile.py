@@ -169,6 +169,19 @@ def test_aliased_inputs_and_views_of_a_written_input(device):
     torch.testing.assert_close(got, program(function, rand(4, 4)), check_device=False)
 
 
+@pytest.mark.directml
+def test_a_replay_that_writes_and_runs_out_of_memory_raises_cudas_error(device, replays):
+    def fail(*inputs):
+        raise RuntimeError("Could not allocate tensor with 12 bytes. There is not enough GPU video memory available!")
+
+    double, x = torch.compile(lambda x: x.mul_(2) + 1), rand(3).to(device)
+    for _ in range(3):
+        double(x)
+    replays[0].run = fail
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        double(x)
+
+
 def test_a_replayed_write_counts_as_a_new_version(device, replays):
     double, x = torch.compile(lambda x: x.mul_(2).sum()), rand(3).to(device)
     for _ in range(3):
