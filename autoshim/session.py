@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-import faulthandler
 import importlib
 import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -139,7 +138,7 @@ class Session:
         if settings is None:
             return
         self._diagnostics = settings.diagnostics or self._diagnostics
-        self._trace_aborts()
+        stacks.show_on_crash(self.job.folder, self._undo)
         if sys.platform == "win32" and torch.distributed.is_available():
             patch(torch.distributed.TCPStore, "__init__", windows.store_without_libuv, self._undo)
         if settings.backports:  # First, so that the patches of `as_cuda` find what the backports add.
@@ -161,18 +160,6 @@ class Session:
             self._undo.enter_context(wanted.inherited())
         if settings.serves_out_of_tree:
             self._await_backend(settings)
-
-    def _trace_aborts(self) -> None:
-        """Enable faulthandler, so that a backend's abort prints each thread's Python stack besides its C++ message."""
-        if faulthandler.is_enabled():
-            return
-        # On Windows it also dumps handled exceptions, so dump to a file that `autoshim run` filters.
-        if sys.platform == "win32":
-            stacks.keep(self.job.folder)
-        else:
-            with suppress(OSError, RuntimeError, ValueError):  # A program with a window may have no stderr.
-                faulthandler.enable(2)  # By file descriptor, since a notebook replaces `sys.stderr`.
-                self._undo.callback(faulthandler.disable)
 
     def _await_backend(self, settings: Settings) -> None:
         """Serve the out-of-tree backend now or once it is imported.

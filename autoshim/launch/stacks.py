@@ -1,12 +1,15 @@
-"""The Python stack of a process that crashes, which faulthandler writes to a file in the job's folder."""
+"""The Python stack of a process that crashes, on stderr or in a file in the job's folder."""
 
 from __future__ import annotations
 
 import atexit
+import ctypes
 import faulthandler
 import os
 import re
+import signal
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from autoshim.launch import windows
@@ -16,6 +19,60 @@ _SUFFIX = ".stack"
 # The first line of a dump, as CPython's Modules/faulthandler.c writes it. For a Windows exception that has no name, it
 # gives the code.
 _HEADLINE = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (code 0x([0-9a-f]+)|.*)", re.MULTILINE)
+
+
+def show_on_crash(folder: str, undo: ExitStack) -> None:
+    """A backend that aborts leaves one line of C++. Have Python add the stack of each thread.
+
+    On Windows, faulthandler also dumps the exceptions that a healthy program handles, so it never gets stderr there.
+    """
+    if faulthandler.is_enabled():
+        return
+    if sys.platform != "win32":
+        with suppress(OSError, RuntimeError, ValueError):  # A program with a window may have no stderr.
+            faulthandler.enable(2)  # By number, since `sys.stderr` may be a notebook's.
+            undo.callback(faulthandler.disable)
+    elif folder:
+        keep(folder)  # The command prints the file.
+    elif signal.getsignal(signal.SIGABRT) == signal.SIG_DFL:
+        _show_unhandled(undo)
+
+
+def _show_unhandled(undo: ExitStack) -> None:
+    """Install C callbacks for an abort and for an exception that nothing handles. `signal`'s would run too late."""
+    if sys.platform != "win32":
+        return
+    filter_type = ctypes.WINFUNCTYPE(ctypes.c_long, ctypes.c_void_p)
+    set_filter = ctypes.WinDLL("kernel32").SetUnhandledExceptionFilter
+    set_filter.argtypes, set_filter.restype = [ctypes.c_void_p], ctypes.c_void_p
+    earlier = None
+
+    def on_exception(details: int) -> int:
+        if verdict := earlier and filter_type(earlier)(details):
+            return verdict
+        _dump("Windows fatal exception: unhandled")
+        return 0  # EXCEPTION_CONTINUE_SEARCH
+
+    def restore() -> None:
+        atexit.unregister(restore)
+        set_filter(earlier)
+        ctypes.pythonapi.PyOS_setsig(int(signal.SIGABRT), None)  # None is SIG_DFL.
+
+    _callbacks.append(filter_type(on_exception))
+    earlier = set_filter(_callbacks[-1])
+    ctypes.pythonapi.PyOS_setsig(int(signal.SIGABRT), _on_abort)
+    atexit.register(restore)  # A callback cannot run once the interpreter is gone.
+    undo.callback(restore)
+
+
+def _dump(headline: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"{headline}\n\n".encode())
+        faulthandler.dump_traceback(2)
+
+
+_on_abort = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: _dump("Fatal Python error: Aborted"))
+_callbacks: list[object] = []  # Kept for good, since a filter that is installed later may still call ours.
 
 
 def keep(folder: str) -> None:
