@@ -149,10 +149,10 @@ def natively(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def unreported(backend: Backend) -> Iterator[None]:
+def unreported(backend: Backend) -> Iterator[Reroute]:
     """A block whose calls are not the program's work: they get no row in the report, and `strict` allows them."""
     outer, this_thread.reroute = this_thread.reroute, Reroute(backend, strict=False)
     try:
-        yield
+        yield this_thread.reroute
     finally:
         this_thread.reroute = outer

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
-from autoshim.dispatch.reroute import natively, unreported
+from autoshim.dispatch.reroute import Step, natively, unreported
 from autoshim.errors import DeviceIndexError
 from autoshim.patches.indices.bounds import Bounds
 from autoshim.rewrites.basics import constant, where
@@ -62,9 +62,9 @@ class PendingChecks:
         if not self._queues:
             return
         with self._unseen():
-            if (queue := self._queues.pop(device, None)) is None:
+            _reduce(queue := self._queues.pop(device, _Queue()))
+            if not queue.flags:
                 return
-            _reduce(queue)
             flags, messages = zip(*queue.flags, strict=True)
             found = self._backend.to_host(_joined(list(flags)))[0].tolist()
         for flag, message in zip(found, messages, strict=True):
@@ -76,8 +76,9 @@ class PendingChecks:
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
-        """The checks' own ops reach neither autograd, the program's modes nor the report."""
-        with self._lock, dispatch.no_torch_function(), dispatch.below_autograd(), unreported(self._backend):
+        """The checks' own ops reach neither autograd, the program's modes nor the report, and are not checked."""
+        with self._lock, dispatch.no_torch_function(), dispatch.below_autograd(), unreported(self._backend) as reroute:
+            reroute.steps.append(Step("", "index check"))
             yield
 
 

@@ -76,7 +76,8 @@ def add_to_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
     shape = broadcast_shape(tensors_in([first, second])) or ()
     if abs(alpha) == 1 and math.prod(shape) % 4 == 0 and isinstance(first, Tensor) and first.dtype == torch.float16:
         with contextlib.suppress(Unservable):
-            return _spread(second if alpha == 1 else -second, first, shape) + _spread(first, first, shape)
+            term, total = _spread(second if alpha == 1 else -second, first, shape), _spread(first, first, shape)
+            return total + term if total is first else total.add_(term)
     return arithmetic.add(first, second, alpha)
 
 
