@@ -152,9 +152,9 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
-def hide_from_compiler(compiler: Any) -> None:
+def hide_from_compiler(compiler: Any, package: str = "autoshim") -> None:
     """Stop `torch.compile` from tracing a hook that an uncompiled part of the program calls."""
-    compiler.trace_rules.add(__name__.partition(".")[0])
+    compiler.trace_rules.add(package)
 
 
 @contextlib.contextmanager

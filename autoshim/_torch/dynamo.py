@@ -121,10 +121,10 @@ def example_of(node: Node, default: Any = None) -> Any:
 
 
 @contextlib.contextmanager
-def tracing_the_composite(overload: Any, key: str) -> Iterator[None]:
-    """Put an op's composite kernel at a key of the Python dispatcher, which is on only while Dynamo traces."""
+def tracing_the_composite(overload: Any, key: str, kernel: Any = None) -> Iterator[None]:
+    """Put an op's composite kernel, or another, at a key of the Python dispatcher, which only Dynamo turns on."""
     at = torch._C._parse_dispatch_key(key)
-    overload.py_kernels[at] = overload.decompose
+    overload.py_kernels[at] = kernel or overload.decompose
     overload._dispatch_cache.clear()
     try:
         yield

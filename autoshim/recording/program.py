@@ -87,7 +87,7 @@ class Program:
             if fixed is not None:
                 self._globals[item.name] = fixed
             return item.name
-        if type(item) in (list, tuple) and not (item and type(item[0]) is int):
+        if type(item) in (list, tuple) and not (item and all(type(each) is int for each in item)):
             inside = "".join(f"{self._text(each)}, " for each in item)
             return f"[{inside}]" if type(item) is list else f"({inside})"
         name = f"c{len(self._globals)}"

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -361,3 +362,13 @@ def test_a_pretrained_model_in_its_own_dtype_gives_the_cpus_text(device):
         assert answer() == want
         model.forward = torch.compile(model.forward)
         assert answer() == want
+
+
+def test_the_ops_that_the_backend_has_above_autograd_are_traced(device):
+    def function(x, weight):
+        return F.linear(F.max_pool2d(x.relu(), 2), weight)
+
+    compiled = torch.compile(function)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "autoshim: torch.compile")
+        assert_same_as_cpu(device, lambda x, w: (function if x.is_cpu else compiled)(x, w), rand(2, 4, 4), rand(3, 2))

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import autoshim
+from autoshim import compiler
 from autoshim.compiler import fusion
 from autoshim.recording import replayer
 
@@ -35,6 +36,13 @@ def replays(enable, monkeypatch):
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", "autoshim")
         yield ran
+
+
+@pytest.fixture
+def node_by_node(replays):
+    """For tests that count a graph's steps, which a backend's own fused kernels would merge."""
+    installation = compiler.current[0].installation
+    installation.replace(installation.backend, "fuse", lambda graph: None)
 
 
 def net():
@@ -66,6 +74,7 @@ def test_a_model_is_replayed_whole_from_its_third_call(device, replays):
     assert len(replays) == 2
 
 
+@pytest.mark.usefixtures("node_by_node")
 def test_temporaries_share_buffers_by_liveness(device, replays):
     def chain(x):
         for _ in range(6):
@@ -78,6 +87,7 @@ def test_temporaries_share_buffers_by_liveness(device, replays):
         assert len(buffers) >= 12 and len(set(buffers.values())) == 3
 
 
+@pytest.mark.usefixtures("node_by_node")
 def test_empty_cache_frees_the_buffers(device, replays):
     compiled, x = torch.compile(net().to(device)), rand(3, 8).to(device)
     want = [compiled(x).cpu() for _ in range(3)][-1]
@@ -107,6 +117,7 @@ def changes_modes(x, y):
 
 
 @pytest.mark.parametrize("function", [slices_and_writes, reads_and_falls_back, changes_modes])
+@pytest.mark.usefixtures("node_by_node")
 def test_what_cannot_be_recorded_runs_between_the_replays(function, device, replays):
     assert_compiles(function, device, (3, 8), (8,), calls=6)
     assert replays
@@ -352,6 +363,7 @@ CACHES = (2, 2, 5, 4), (2, 2, 5, 4)
         (attention_after_a_write, [(2, 6, 1, 4), *CACHES, (1, 5)], False),
     ],
 )
+@pytest.mark.usefixtures("node_by_node")
 def test_a_pattern_is_fused_only_where_that_changes_no_value(function, shapes, is_fused, device, monkeypatch):
     targets, fuse = [], fusion.fuse
 
@@ -362,3 +374,13 @@ def test_a_pattern_is_fused_only_where_that_changes_no_value(function, shapes, i
     monkeypatch.setattr(fusion, "fuse", noting)
     assert_compiles(function, device, *shapes, calls=3)
     assert any(getattr(each, "__module__", "") == fusion.__name__ for each in targets) == is_fused
+
+
+def test_a_size_that_is_returned_before_a_tensor_does_not_hide_it(device, replays):
+    compiled = torch.compile(lambda x: (x.shape[0] + 1, x.sin()), dynamic=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("autoshim.compiler.graph.RECORDED_CALL", 2)
+        for seed in range(4):
+            size, sines = compiled((x := rand(5, seed=seed)).to(device))
+            torch.testing.assert_close((size, sines.cpu()), (6, x.sin()))
+    assert replays

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -50,7 +51,7 @@ class Dlprim(Backend):
 
     def release_memory(self, device: torch.device) -> None:
         """The backend keeps every freed buffer, even when the device is full."""
-        getattr(torch, DEVICE_TYPE).empty_cache()
+        sys.modules[self.name].impl_empty_cache()
 
 
 BACKEND = Dlprim

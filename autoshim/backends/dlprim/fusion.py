@@ -6,7 +6,6 @@ one kernel runs call by call.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim import Dlprim
 from autoshim.backends.dlprim.kernels import fused, pointwise
 from autoshim.errors import Unservable
+from autoshim.ops import Op
 from autoshim.ops.call import needs_grad, tensors_in
 from autoshim.ops.families import names
 from autoshim.routing.installation import Installation
@@ -91,10 +91,30 @@ def _as_one_kernel(chain: Kernel) -> Kernel:
 def _plan(installation: Installation, chain: Kernel, args: tuple[Any, ...]) -> Kernel:
     backend, resolver = installation.backend, installation.router.resolver
     assert isinstance(backend, Dlprim)
-    if queue := backend.queue(tensors_in(args)[0].device):
-        with contextlib.suppress(Unservable):
-            return fused.plan(queue, chain, args, lambda op: not resolver.users_rules(op))
-    return chain
+    traced: list[Op] = []
+
+    def allows(op: Op) -> bool:
+        traced.append(op)
+        return not resolver.users_rules(op)
+
+    if not (queue := backend.queue(tensors_in(args)[0].device)):
+        return chain
+    try:
+        run = fused.plan(queue, chain, args, allows)
+    except Unservable:
+        return chain
+    # The report counts each op as it would without compiling. The last one gets the time.
+    rules = {op: each.rule for op in traced for each in resolver.candidates(op) if each.route == "kernel"}
+    counted, with_count = [op for op in traced if op in rules], installation.router.accountant.with_count
+    counts = [with_count(op, rules[op], tuple) for op in counted[:-1]]
+    timed = with_count(counted[-1], rules[counted[-1]], run) if counted else run
+
+    def kernel(*args: Any) -> Any:
+        for count in counts:
+            count()
+        return timed(*args)
+
+    return kernel
 
 
 def _name(node: fx.Node) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from autoshim import ops
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, dynamo
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops.call import Call
 from autoshim.rewrites.basics import per_axis
@@ -25,6 +25,14 @@ def install(installation: Installation) -> None:
     installation.take_over("linear", lambda *args: composite(*args))
     installation.take_over("relu", lambda tensor: tensor.clone().relu_())
     installation.hook("max_pool2d", _pool)
+
+    def trace_as_on_the_cpu(_: object) -> None:
+        """These hooks come before fake tensors too, and their routes need real ones."""
+        for overload in (ops.get(name).overload for name in ("linear", "relu", "max_pool2d")):
+            key, kernel = f"Autograd{installation.backend.key}", dispatch.kernel_at(overload, "AutogradCPU")
+            installation.undo.enter_context(dynamo.tracing_the_composite(overload, key, kernel))
+
+    installation.after_import(dispatch.COMPILER, trace_as_on_the_cpu)
 
 
 def _pool(call: Call, inner: Kernel) -> Kernel:

@@ -44,6 +44,13 @@ def install(installation: Installation) -> None:
 
         return door.launch(kernel)
 
+    def empty_cache(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        """Compiled graphs keep buffers too."""
+        if installation.replayer:
+            installation.replayer.forget()
+        wrapped(*args, **kwargs)
+
+    installation.patch(module, "empty_cache", empty_cache)
     state.reset(None)
     installation.replace(state, "first_seed", seed_from_the_backend)
     installation.patch(module, "manual_seed_all", seed)

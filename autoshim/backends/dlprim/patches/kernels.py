@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from autoshim import ops
 from autoshim._torch import dispatch, door, subclass
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import Backend
 from autoshim.backends.dlprim import DEVICE_TYPE
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
@@ -50,7 +51,7 @@ def install(installation: Installation) -> None:
     def queue_of(device: torch.device) -> Queue | None:
         # With `wrap()` alone no hook sees the copies to the CPU, at which a kernel's error is raised.
         is_served = installation.is_registered and device.type == DEVICE_TYPE
-        return _queue(device.index or 0, allocators) if is_served else None
+        return _queue(installation.backend, device.index or 0, allocators) if is_served else None
 
     def plan(call: Call) -> Kernel:
         if not (queue := queue_of(call.device)):
@@ -64,6 +65,8 @@ def install(installation: Installation) -> None:
 
     installation.replace(installation.backend, "queue", queue_of)
     installation.replace(installation.backend, "fuse", fuse)
+    for package in ("pyopencl", "pytools"):  # A hook calls them to build a kernel.
+        installation.after_import(dispatch.COMPILER, functools.partial(dispatch.hide_from_compiler, package=package))
     users_rules = installation.router.resolver.users_rules
     for op, record in planning.records().items():
         is_composite, parts = installation.table.is_above_autograd(op), _COMPOSITES.get(op.name)
@@ -77,7 +80,7 @@ def _records_no_gradient(call: Call) -> bool:
     return not call.needs_grad
 
 
-def _queue(index: int, allocators: list[Any]) -> Queue | None:
+def _queue(backend: Backend, index: int, allocators: list[Any]) -> Queue | None:
     from autoshim.backends.dlprim import sharing
     from autoshim.backends.dlprim.kernels.queue import Queue
 
@@ -89,7 +92,8 @@ def _queue(index: int, allocators: list[Any]) -> Queue | None:
                 any_tensor = empty([1], dtype=torch.float32)
             try:
                 commands = sharing.command_queue(any_tensor.data_ptr(), functools.partial(module.synchronize, index))
-                _queues[index] = Queue(commands, empty, empty_strided, module.empty_cache)
+                release = functools.partial(backend.release_memory, device)
+                _queues[index] = Queue(commands, empty, empty_strided, release)
             except Unservable as error:
                 log.warning("autoshim's OpenCL kernels are not used on %s:%d: %s.", DEVICE_TYPE, index, error)
                 _queues[index] = None
