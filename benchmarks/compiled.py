@@ -45,8 +45,9 @@ def start(name: str, is_compiled: bool) -> Callable[[], dict[str, float]]:
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    if is_compiled:
-        autoshim.enable(report=False, backports=torch.__version__ < "2.5" and _has_current_transformers())
+    backports = _has_current_transformers()
+    if is_compiled or backports:  # With no devices, the backend stays bare.
+        autoshim.enable(report=False, backports=backports, devices=None if is_compiled else [])
     models: list[Any] = []
     build = fullsize.build
     fullsize.build = lambda *args: models.append(build(*args)) or models[-1]

@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 
 from autoshim._torch import callers, dispatch, dynamo, subclass
 from autoshim.compiler import fusion, graph
+from autoshim.ops.call import needs_grad
 from autoshim.recording.replayer import Replayer
 from autoshim.routing.installation import Installation
 from autoshim.tensor.shim import ShimTensor
@@ -36,6 +37,7 @@ class Compiling:
     said: set[str]
     #: Whether CUDA's names stand for the device. Other backends would then generate code for a real CUDA device.
     is_as_cuda: bool = False
+    graphs_run: int = 0
 
 
 #: Empty while the shim is off. A compiled function outlives the `enable()` under which it was made.
@@ -64,6 +66,13 @@ def install(installation: Installation) -> None:
                 installation.undo.enter_context(dynamo.tracing_the_composite(op.overload, f"Autograd{table.key}"))
         installation.patch(*dynamo.frame_converter(module), functools.partial(_convert_frame, module))
 
+    def empty_cache(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if installation.replayer:
+            installation.replayer.forget()
+        return wrapped(*args, **kwargs)
+
+    if hasattr(device_module := getattr(torch, device_type, None), "empty_cache"):
+        installation.patch(device_module, "empty_cache", empty_cache)
     installation.patch(torch, "compile", _compile)
     installation.patch(*dynamo.DESCRIBER, describe)
     installation.after_import(dispatch.COMPILER, set_up)
@@ -90,7 +99,13 @@ class Backend:
             return module.forward
         backend.fuse(module)
         fusion.fuse(module, backend)
-        return graph.Graph(module, backend.device_type, _replayer).run
+        return functools.partial(_run, graph.Graph(module, backend.device_type, _replayer))
+
+
+def _run(compiled: graph.Graph, *args: Any) -> Any:
+    for compiling in current:
+        compiling.graphs_run += 1
+    return compiled.run(*args)
 
 
 def _replayer() -> Replayer | None:
@@ -119,19 +134,28 @@ def _compile(compile_: Callable[..., Any], _: None, args: Any, options: dict[str
 
 
 def _unless_pointless(compiled: Callable[..., Any], original: Callable[..., Any], owner: Any) -> Callable[..., Any]:
-    """Skip Dynamo for a call that would not be replayed anyway."""
+    """Skip Dynamo for a call that would not be replayed anyway, and say so if its first call runs no graph."""
+    is_first = True
 
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
-        replayer = _replayer()
-        if current and (replayer is None or torch.is_grad_enabled()):
-            modules = (each for each in (owner, *args) if isinstance(each, nn.Module))
-            tensors = subclass.nested_tensors((args, kwargs, [[*module.parameters()] for module in modules]))
-            ours = [each for each in tensors if each.device.type == current[0].installation.backend.device_type]
-            if (replayer is None and (ours or not tensors)) or any(each.requires_grad for each in ours):
-                _say_uncompiled(_WATCHED if replayer is None else _AUTOGRAD)
-                return original(*args, **kwargs)
-        return (compiled if current else original)(*args, **kwargs)
+        nonlocal is_first
+        if not current:
+            return original(*args, **kwargs)
+        compiling, replayer = current[0], _replayer()
+        if not (is_first or replayer is None or torch.is_grad_enabled()):
+            return compiled(*args, **kwargs)
+        modules = (each for each in (owner, *args) if isinstance(each, nn.Module))
+        tensors = subclass.nested_tensors((args, kwargs, [[*module.parameters()] for module in modules]))
+        ours = [each for each in tensors if each.device.type == compiling.installation.backend.device_type]
+        if (replayer is None and (ours or not tensors)) or needs_grad(ours):
+            _say_uncompiled(_WATCHED if replayer is None else _AUTOGRAD)
+            return original(*args, **kwargs)
+        before, result = compiling.graphs_run, compiled(*args, **kwargs)
+        if is_first and ours and compiling.graphs_run == before and not compiling.said:
+            _say_uncompiled("Dynamo found no graph", ". Set TORCH_LOGS=graph_breaks to see what stops it")
+        is_first = False
+        return result
 
     return call
 

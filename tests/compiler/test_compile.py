@@ -299,6 +299,12 @@ def test_a_program_that_cannot_be_traced_runs_and_is_told_once(device):
     assert "tracing failed" in message
 
 
+def test_a_program_with_no_graph_is_told_so(device):
+    hidden = torch.compiler.disable(lambda x: x + 1)
+    (message,) = said(lambda: assert_compiles(lambda x: hidden(x), device, (3,)))
+    assert "no graph" in message
+
+
 def test_verify_checks_the_uncompiled_program(enable, device, replays):
     enable(verify=True)
     (message,) = said(lambda: assert_compiles(net(), device, (3, 8)))

@@ -108,8 +108,6 @@ class Memory(Part):
         return max(total - reserved, 0) if free is None else free, total
 
     def empty_cache(self) -> None:
-        if replayer := self._installation.replayer:
-            replayer.forget()
         self._release(self._resolve(None))
 
     def memory_stats(self, device: Device = None) -> dict[str, int]:
