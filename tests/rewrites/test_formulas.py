@@ -105,6 +105,8 @@ def overloads_by_backend():
         for name, formulas in sorted(rewrites.table(CORRECTED.get(folder, Backend)).items()):
             own = [each for each in formulas if (each.backend or "") == folder and each.kind != Kind.KERNEL]
             kinds = {each.kind == Kind.COMPLEX_FORMULA for each in own if each.source not in CALLING_THE_PLUGIN}
+            if folder == "directml" and (op := ops.find(name)) and "enable_gqa" in op.defaults:
+                continue  # DirectML's attention is written for torch 2.4's schema, the only one that it meets.
             for of_complex in sorted(kinds) if _is_on_the_cpu(name) and ops.find(name) else ():
                 yield pytest.param(folder, name, of_complex, id=f"{folder}{'complex' * of_complex} {name}".strip())
 
