@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
-from autoshim.dispatch.reroute import Step, natively, unreported
+from autoshim.dispatch.reroute import Step, natively, this_thread, unreported
 from autoshim.errors import DeviceIndexError
 from autoshim.patches.indices.bounds import Bounds
 from autoshim.rewrites.basics import constant, where
@@ -25,6 +25,7 @@ _MAX_FLAGS = 16
 _MAX_MESSAGES = 8
 _EXACT_IN_FLOAT32 = 2**22  # Indices up to here, and the midpoint of their bounds, are exact in float32.
 _FAILED = 0x5AFE5 * 2.0**-40  # A flag's value. It is unlikely in memory that no kernel has written, as in dry mode.
+_CHECKING = Step("", "index check")
 
 
 class _Queue:
@@ -59,7 +60,8 @@ class PendingChecks:
                 _reduce(queue)
 
     def raise_if_any_failed(self, device: torch.device) -> None:
-        if not self._queues:
+        reroute = this_thread.reroute
+        if not self._queues or (reroute is not None and _CHECKING in reroute.steps):  # A check's own op may read back.
             return
         with self._unseen():
             _reduce(queue := self._queues.pop(device, _Queue()))
@@ -78,7 +80,7 @@ class PendingChecks:
     def _unseen(self) -> Iterator[None]:
         """The checks' own ops reach neither autograd, the program's modes nor the report, and are not checked."""
         with self._lock, dispatch.no_torch_function(), dispatch.below_autograd(), unreported(self._backend) as reroute:
-            reroute.steps.append(Step("", "index check"))
+            reroute.steps.append(_CHECKING)
             yield
 
 
