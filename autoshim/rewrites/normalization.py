@@ -67,7 +67,7 @@ def group_norm_backward(
         scale = rstd if weight is None else rstd * upcast(weight).reshape(groups, -1, 1)
         share = scale * (-1 / (shape[2] * area))
         shift, slope = (of_bias * share).sum(2, keepdim=True), (of_weight * share).sum(2, keepdim=True) * rstd
-        of_x = shift.addcmul(centred, slope).addcmul_(grad, scale).view(x.shape)
+        of_x = centred.mul_(slope).add_(shift).add_(grad * scale).view(x.shape)
     return (
         of_x,
         of_weight.sum(0).view(channels) if output_mask[1] else None,

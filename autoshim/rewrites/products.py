@@ -94,4 +94,5 @@ def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distan
             slopes = differences.abs().div_(lengths[:, part])
             slopes = where(differences == 0, 0, slopes if p == 2 else slopes.pow(p - 1))
         rows.append(differences.sign().mul_(slopes).mul_(grad[:, part]).sum(2))
+        del differences, slopes  # Or they would be alive beside the next chunk's.
     return joined(rows, 1).view(*distances.shape[:-1], -1)

@@ -27,8 +27,8 @@ from autoshim.routing.routes.cpu import run_on_host
 
 CORRECTED = {"directml": DirectML, "dlprim": Dlprim}
 
-#: These cannot run on CPU tensors. `tests/backends/directml/test_bytes.py` tests them.
-CALLING_THE_PLUGIN = ("directml/corrections/bytes.py",)
+#: These cannot run on CPU tensors. `test_bytes.py` tests the first, and `test_magnitudes.py` the other.
+CALLING_THE_PLUGIN = ("directml/corrections/bytes.py", "directml/corrections/division.py")
 
 # What these return after their first result is for their own backward, and differs between PyTorch's devices too.
 PRIVATE_RESULTS = ("log_sigmoid_forward", "_embedding_bag", "_embedding_bag_forward_only", "_linalg_det")

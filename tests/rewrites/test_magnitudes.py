@@ -24,8 +24,7 @@ def magnitudes(dtype, count, marks):
     limits = torch.finfo(dtype)
     places = (torch.arange(count) + rand(count, dtype=torch.float64, seed=SEED).abs()) / count
     least = 16 * limits.tiny  # Its products with small factors are not denormal yet.
-    # The reciprocal of a larger divisor is denormal, so a GPU that multiplies by it gets 0.
-    greatest = min(limits.max, 2.0**124) if os.environ.get("SOFTDML_RECIPROCAL") == "1" else limits.max
+    greatest = limits.max
     sizes = [least * (greatest / least) ** places, 0.01 * 1e4**places]
     sizes = torch.cat([*sizes, torch.tensor([*marks, greatest, math.inf])])
     return torch.cat([sizes, -sizes, torch.tensor([0, math.nan])]).to(dtype)
