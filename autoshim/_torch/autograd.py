@@ -10,7 +10,7 @@ import torch
 
 
 class _Dataless(torch.Tensor):
-    """Claims a device without allocating there, which would initialize it."""
+    """A tensor that reports a device but allocates nothing, since an allocation would initialize the device."""
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -20,7 +20,7 @@ class _Dataless(torch.Tensor):
 def has_device_thread(device_type: str) -> bool:
     """Whether the engine has a worker thread for a device.
 
-    It starts its threads in the first backward pass of the process, so it has none for a backend imported after that.
+    The engine starts its threads in the process's first backward pass, so a backend imported later has none.
     """
     device = torch.device(device_type, 0)
 

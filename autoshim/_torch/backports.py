@@ -1,4 +1,4 @@
-"""The private parts of torch 2.4 that the backports use. No other torch imports this file."""
+"""The private parts of torch 2.4 that the backports use. This file is imported only on torch 2.4."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch._functorch import autograd_function, pyfunctorch, vmap
 
 from autoshim._torch import dispatch, framework
 
-#: Its `infer_schema` is the one that `custom_op` calls.
+#: The module whose `infer_schema` is called by `custom_op`.
 SCHEMA_MODULE = "torch._custom_op.impl"
-#: Later releases keep `TransformGetItemToIndex` there.
+#: The module in which later releases define `TransformGetItemToIndex`.
 VMAP_INDEXING_MODULE = "torch._dynamo._trace_wrapped_higher_order_op"
 #: The dispatch key of rules for `vmap`.
 VMAP_KEY = "FuncTorchBatched"
@@ -28,7 +28,7 @@ MOVED_MODULES = {
     "torch.distributed.fsdp": "torch.distributed._composable.fsdp",
 }
 
-# Each of these is an owner and the name of its attribute.
+# Patch targets, as (owner, attribute name).
 TORCHSCRIPT_TEST = (torch.serialization, "_is_torchscript_zip")
 QUANTIZED_REBUILDER = (torch._utils, "_rebuild_qtensor")
 
@@ -46,7 +46,10 @@ def default_safe_globals() -> dict[str, Any]:
 
 
 def is_loading_weights_only() -> bool:
-    """The `weights_only` of the `torch.load` call in progress, which it does not pass to `_is_torchscript_zip`."""
+    """The `weights_only` argument of the running `torch.load`, read from its frame.
+
+    `torch.load` does not pass that argument to `_is_torchscript_zip`.
+    """
     frame: Any = sys._getframe(1)
     while frame is not None and not (frame.f_globals is vars(_serialization) and frame.f_code.co_name == "load"):
         frame = frame.f_back
@@ -65,12 +68,12 @@ def checkpoint_pickle(file: Any) -> bytes:
 
 
 def let_compiler_trace(package: str, compiler: Any) -> None:
-    """Have `torch.compile` trace a package's functions as it does the program's, though autoshim is hidden from it."""
+    """Let `torch.compile` trace into one of autoshim's packages. It skips the rest of autoshim."""
     compiler.trace_rules.get_mod_inlinelist().add(importlib.import_module(package).__path__[0])
 
 
 def let_compiler_fold(function: Callable[..., Any], compiler: Any) -> None:
-    """Have `torch.compile` evaluate a query while it traces. It lists those by identity as it is imported."""
+    """Have Dynamo constant-fold a function. Dynamo lists such functions by identity when it is imported."""
     compiler.variables.torch.constant_fold_functions[function] = None
 
 
@@ -88,7 +91,7 @@ def overload_and_library(op: Any, library: torch.library.Library | None) -> tupl
     if isinstance(op, str):
         op = torch._library.utils.lookup_op(op)
     op = torch.library._maybe_get_opdef(op) or op
-    if isinstance(op, CustomOpDef):  # Its library is destroyed when the op is defined again.
+    if isinstance(op, CustomOpDef):  # Use the op's own library, which is destroyed when the op is redefined.
         return op._opoverload, op._lib
     if library is None:
         library = torch.library.Library(op.namespace, "FRAGMENT")
@@ -117,7 +120,7 @@ def select_by_device_argument(op: Any) -> None:
 
 
 def call_vmap_rule(overload: Any, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Serve the innermost `vmap` with a rule, which takes and returns plain tensors and their batch dimensions."""
+    """Run an op's `vmap` rule at the innermost level. The rule takes and returns plain tensors with batch dims."""
     interpreter: Any = pyfunctorch.retrieve_current_functorch_interpreter()
     level = interpreter.level()
     plain, in_dims = vmap.unwrap_batched(args, level)

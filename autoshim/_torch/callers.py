@@ -16,7 +16,10 @@ framework_modules: set[str] = set()
 
 
 def is_program(depth: int = 1) -> bool:
-    """Whether the program called the function that asks. With a `depth` of 2, that function's caller."""
+    """Whether the current function was called by the program rather than by torch, a backend or autoshim.
+
+    With `depth=2`, the question is about the current function's caller.
+    """
     frame: FrameType | None = sys._getframe(depth).f_back
     while frame is not None and (frame.f_code.co_name in _RELAYS or _package(frame) == "wrapt"):
         frame = frame.f_back

@@ -11,13 +11,13 @@ import torch
 
 from autoshim._torch.lookup import private
 
-# Each of these is an owner and the name of its attribute.
+# Patch targets, as (owner, attribute name).
 #: Runs before PyTorch first puts anything on a real CUDA device.
 INITIALIZER = (torch.cuda, "_lazy_init")
-#: `is_available` and `device_count` start with it.
+#: `torch.cuda.is_available` and `device_count` call this first.
 BUILD_QUERY = (torch.cuda, "_is_compiled")
 FORK_QUERY = (torch.cuda, "_is_in_bad_fork")
-#: Behind `with torch.device(...)` and `torch.set_default_device`.
+#: Called by `with torch.device(...)` and `torch.set_default_device`.
 DEFAULT_DEVICE = (private("torch.utils._device:DeviceContext"), "__init__")
 #: Makes a subclass's tensor that has a device but no data.
 WRAPPER_SUBCLASS = (torch.Tensor, "_make_wrapper_subclass")
@@ -48,7 +48,7 @@ def is_in_bad_fork(device_module: Any) -> bool:
 
 
 def script_op(function: object) -> str | None:
-    """The op that TorchScript takes one of torch's functions for."""
+    """The name of the op to which TorchScript compiles a torch function, or None."""
     return private("torch.jit._builtins:_find_builtin")(function)
 
 

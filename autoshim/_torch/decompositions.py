@@ -10,5 +10,5 @@ from autoshim._torch.dispatch import Kernel, Overload
 
 
 def decomposition(op: Overload) -> Kernel:
-    """An op's formula without the wrappers for `out=` and promotion, which cost more than a kernel and call prims."""
+    """An op's decomposition without its wrappers for `out=` and type promotion, which are slow and call prims."""
     return inspect.unwrap(decomposition_table[op])

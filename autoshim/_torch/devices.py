@@ -6,7 +6,7 @@ import torch
 
 from autoshim._torch.lookup import private
 
-# Each of these is an owner and the name of its attribute.
+# Patch targets, as (owner, attribute name).
 SCATTER = (private("torch.nn.parallel._functions:Scatter"), "apply")
 SYNC_BATCH_NORM = (private("torch.nn.modules._functions:SyncBatchNorm"), "apply")
 COALESCED_BROADCAST = (torch.distributed, "_broadcast_coalesced")

@@ -92,7 +92,7 @@ def keyset_of(key: str) -> Any:
 
 
 def kernel_at(op: Overload, key: str) -> Kernel:
-    """Call whatever is registered at `key`, which must have a kernel: without one, torch may segfault."""
+    """Return a function that calls the op's kernel at `key`. Torch may segfault if there is no kernel there."""
     kernel = functools.partial(op._op_dk, key_named(key))
     return kernel if key in (IMPLICIT, EXPLICIT, STRUCTURED, AUTOGRAD) else door.launch(kernel, op.name())
 
@@ -104,7 +104,7 @@ def saved_kernel(name: str, key: str) -> Kernel:
 
 
 def backend_kernel(op: Overload, key: str) -> Kernel:
-    """Call what serves `key`, past autograd, modes, `__torch_function__` and hooks on BackendSelect."""
+    """Return a function that calls the op at `key`, bypassing autograd, modes, `__torch_function__` and hooks."""
     return door.launch(functools.partial(redispatcher(op), keyset_of(key)), op.name())
 
 
@@ -115,19 +115,20 @@ def keys_of(tensors: list[torch.Tensor]) -> Any:
 
 
 def redispatcher(op: Overload) -> Kernel:
-    """Calls whatever serves the key set that is its first argument."""
+    """Return a function that redispatches the op. Its first argument is the dispatch key set."""
     return op._handle.redispatch_boxed
 
 
 def is_above_autograd() -> bool:
-    """False inside a kernel that autograd has already passed the call down to."""
+    """Whether autograd's dispatch keys are enabled. They are excluded inside a kernel that runs below autograd."""
     return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
 
 
 def is_transformed() -> bool:
     """Whether a dispatch mode, `torch.func` or forward-mode autograd expects to see the ops beneath a composite."""
     is_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    has_mode = _C._len_torch_dispatch_stack() > 0 and door.this_thread.recorder is None  # Or it is the recorder's.
+    # While recording, the mode is the recorder's own, and does not count.
+    has_mode = _C._len_torch_dispatch_stack() > 0 and door.this_thread.recorder is None
     return is_forward_mode or has_mode or _C._are_functorch_transforms_active()
 
 
@@ -148,7 +149,7 @@ def no_autocast_cache() -> Iterator[None]:
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """None if autocast is off for the device."""
+    """The autocast dtype of a device type, or None if autocast is off there."""
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
@@ -168,7 +169,10 @@ def library(namespace: str) -> Iterator[torch.library.Library]:
 
 
 def register(kernels: torch.library.Library, name: str, kernel: Kernel, key: str) -> None:
-    """Register a kernel. Where torch can save kernels, it may replace another Python one, as MPS has for some ops."""
+    """Register a kernel.
+
+    If this torch can save kernels, it may override another Python kernel, as MPS has for some ops.
+    """
     options = {"allow_override": True} if CAN_SAVE_KERNELS else {}
     kernels.impl(name, kernel, key, with_keyset=key == BACKEND_SELECT, **options)
 

@@ -1,7 +1,7 @@
 """The one place through which every launch on the device passes, so that it can be recorded.
 
-PyTorch shows a dispatch mode each op that goes through the dispatcher. The functions here show the recorder the rest:
-kernels that are called directly, and work that a list of launches could not repeat.
+A dispatch mode sees each op that goes through the dispatcher. The functions here report the rest to the recorder:
+kernels that are called directly, and work that replaying a list of kernel launches could not repeat.
 """
 
 from __future__ import annotations
@@ -15,21 +15,22 @@ from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-CHECK = "check"  #: In place of an op's name.
+CHECK = "check"  #: Passed in place of an op's name, for a function that is marked with `check`.
 _CONSTANT, _KERNEL = "_is_constant", "_behind_the_door"
 
 
 class _ThisThread(threading.local):
-    recorder: Any = None  #: The `Recorder` that is at work.
+    recorder: Any = None  #: The active `Recorder`, or None.
 
 
 this_thread = _ThisThread()
 
 
 def launch(kernel: F, op_name: str = "") -> F:
-    """Mark a function that a replay calls again as a whole, with its own tensors and with the same other arguments.
+    """Mark a function to be recorded as one step. A replay calls it with new tensors and the same other arguments.
 
-    It must get every device tensor as an argument or in a list, and may not return anything that it has read back.
+    The function must get every device tensor as an argument or in a list, and may not return values that it has read
+    back from the device.
     """
 
     def through_the_door(*args: Any, **kwargs: Any) -> Any:
@@ -41,17 +42,17 @@ def launch(kernel: F, op_name: str = "") -> F:
 
 
 def behind(kernel: F) -> F:
-    """The function that `launch` or `allocation` has marked, or any other as it is."""
+    """Unwrap a function that `launch` or `allocation` has wrapped. Any other function is returned unchanged."""
     return getattr(kernel, _KERNEL, kernel)
 
 
 def allocation(allocate: F) -> F:
-    """Mark a function that returns a new tensor without values. A replay may use another tensor in its place."""
+    """Mark a function that returns a new uninitialized tensor. A replay may reuse another buffer in its place."""
     return launch(allocate, "aten::empty_strided")
 
 
 def check(inspect: F) -> F:
-    """Mark a launch that only inspects its tensors. A replay calls it once for the same arguments and values."""
+    """Mark a function that only reads its tensors. A replay skips repeats with the same arguments and values."""
     return launch(inspect, CHECK)
 
 
@@ -74,6 +75,6 @@ def is_constant(tensor: Tensor) -> bool:
 
 
 def keep_the_call(reason: str) -> None:
-    """Say that the running op does more than launch kernels. A replay dispatches it again, hooks and all."""
+    """Tell the recorder that the running op does more than launch kernels, so a replay must dispatch it again."""
     if (recorder := this_thread.recorder) is not None:
         recorder.keep_the_call(reason)

@@ -1,4 +1,4 @@
-"""Dynamo, the tracer of `torch.compile`. Nothing here imports it before the program does, which takes seconds."""
+"""The private parts of Dynamo. This module does not import Dynamo before the program does, as that takes seconds."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from autoshim._torch.lookup import private
 
-#: Each is an owner and the name of its function.
+#: A patch target, as (owner, attribute name).
 DESCRIBER = private("torch._subclasses.meta_utils:MetaTensorDescriber"), "describe_tensor"
 
 _IS_BEFORE_2_5 = torch.__version__ < "2.5"
-# Parameters become inputs, so that a replaced one is seen. From torch 2.5 on they always do.
+# Make parameters graph inputs, so that a graph sees a replaced parameter. From torch 2.5 that is the default.
 _SETTINGS = {"inline_inbuilt_nn_modules": True} if _IS_BEFORE_2_5 else {}
 _LINKS_TO_THE_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
 
@@ -44,12 +44,12 @@ def geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def is_symbolic(number: Any) -> bool:
-    """False also for a symbol that tracing has since fixed to one value."""
+    """Whether a number is symbolic. A symbol that tracing has specialized to one value is not."""
     return isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(number.node.expr.free_symbols)
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Whether two sizes are known to be equal. Unlike `==`, it makes the graph depend on no symbol's value."""
+    """Whether two sizes are known to be equal. Unlike `==`, this adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(first == second)
@@ -77,7 +77,7 @@ def settings(dynamo: Any) -> Any:
 
 
 def let_attention_be_traced(dynamo: Any) -> None:
-    """`MultiheadAttention` has helpers that return a bool, which torch 2.4 takes for ops and so cannot trace."""
+    """Let torch 2.4's Dynamo trace `MultiheadAttention`, whose bool-returning helpers it mistakes for ops."""
     if _IS_BEFORE_2_5:
         helpers, rules = torch.nn.modules.activation, dynamo.trace_rules.get_torch_obj_rule_map()
         dynamo.variables.torch.constant_fold_functions[helpers._is_make_fx_tracing] = None
@@ -85,13 +85,13 @@ def let_attention_be_traced(dynamo: Any) -> None:
 
 
 def skipping_the_frame(dynamo: Any, error: Exception) -> Exception:
-    """The error on which Dynamo runs a frame as it is, and says nothing."""
+    """The exception that makes Dynamo run a frame eagerly, without logging anything."""
     skip = dynamo.exc.Unsupported(str(error))
     skip.logged = True
     return skip
 
 
-@functools.cache  # Dynamo takes no name twice, and gives none back.
+@functools.cache  # Cached, since Dynamo refuses a duplicate backend name and cannot unregister one.
 def register_backend(dynamo: Any, name: str, backend: Callable[..., Any]) -> None:
     dynamo.register_backend(backend, name)
 
@@ -116,7 +116,7 @@ def inductor(mode: str | None, options: Any, dynamic: bool | None) -> Callable[.
 
 
 def example_of(node: Node, default: Any = None) -> Any:
-    """What a node gave when it was traced, with fake tensors and symbolic sizes."""
+    """A node's example value from tracing, with fake tensors and symbolic sizes."""
     return node.meta.get("example_value", default)
 
 
@@ -134,7 +134,7 @@ def tracing_the_composite(overload: Any, key: str, kernel: Any = None) -> Iterat
 
 
 def examples_of(nodes: list[Node]) -> list[Tensor]:
-    """The fake tensors that nodes gave."""
+    """The fake tensors among the nodes' example values."""
     return [leaf for leaf in tree_leaves([example_of(node) for node in nodes]) if isinstance(leaf, Tensor)]
 
 
@@ -143,7 +143,7 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:
-    """Have Dynamo take a subclass for a plain tensor, and leave its `__torch_function__` to the graph's calls."""
+    """Have Dynamo trace a subclass as a plain tensor. Its `__torch_function__` then runs when the graph does."""
     builder, variables = dynamo.variables.builder.VariableBuilder, dynamo.variables
 
     def wrap(self: Any, tensor: Tensor) -> Any:
@@ -159,7 +159,7 @@ def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:
 
 
 def described_without_storage(describe: Callable[..., Any], describer: Any, tensor: Tensor, **options: Any) -> Any:
-    """Describe a tensor that has no real storage, by way of a meta tensor with its layout and its aliases."""
+    """Describe a tensor that has no real storage to Dynamo, using a meta tensor with the same layout and aliasing."""
     storage = tensor.untyped_storage()
     storages = vars(describer).setdefault("_meta_storages", {})
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):

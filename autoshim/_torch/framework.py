@@ -14,7 +14,7 @@ from torch.utils import backend_registration
 from autoshim._torch.identity import attributes
 from autoshim._torch.lookup import Missing, private
 
-# Each of these is an owner and the name of its attribute.
+# Patch targets, as (owner, attribute name).
 MODULE_APPLY = (nn.Module, "_apply")
 SAVERS = [(torch.serialization, "_save"), (torch.serialization, "_legacy_save")]
 ZIP_LOADER = (torch.serialization, "_load")
@@ -51,7 +51,7 @@ def reduce_plain(tensor: Tensor, protocol: int, metadata: dict[str, bool]) -> tu
 
 
 def reduce_parameter(tensor: Tensor) -> tuple[Any, ...]:
-    """Pickle a tensor that passes for a Parameter as a real one."""
+    """Pickle a tensor that is flagged as a Parameter, so that it loads as a real `nn.Parameter`."""
     arguments: tuple[Any, ...] = (tensor.data, tensor.requires_grad, OrderedDict(), attributes(tensor))
     return torch._utils._rebuild_parameter_with_state, arguments
 

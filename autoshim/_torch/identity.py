@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from autoshim._torch.lookup import private
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_STATE = "_shim"  # Where a ShimTensor keeps its values.
+_STATE = "_shim"  # The attribute in which a ShimTensor keeps its state.
 
-#: Exchanges all of two tensors but their Python objects.
+#: Swaps the `TensorImpl`s of two tensors, leaving their Python objects in place.
 swap = private("torch._C:_swap_tensor_impl")
 
 
@@ -30,7 +30,8 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
         if _STATE in vars(tensor) or _STATE in vars(displaced):
             _swap_classes(tensor, displaced)
         for name, table in hooks.items():
-            # The hooks stayed with the Python object, but autograd registered them on the old tensor.
+            # Register the hooks again. They stayed with the Python object, but autograd has them on the old
+            # `TensorImpl`.
             if table is not None:
                 setattr(tensor, name, table)
         tensor.grad = gradient
@@ -40,7 +41,7 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
 
 
 def can_become(tensor: Tensor) -> bool:
-    """False while C++ holds a weak reference to the tensor, as the profiler does."""
+    """Whether `become` can change the tensor. It cannot while C++ holds a weak reference, as the profiler does."""
     try:
         swap(tensor, tensor)
     except RuntimeError:
@@ -75,7 +76,7 @@ def attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def _swap_classes(tensor: Tensor, other: Tensor) -> None:
-    """Exchange the ShimTensor parts of two tensors. The first keeps any subclass that the program gave it."""
+    """Swap the class and ShimTensor state of two tensors. `tensor` keeps any subclass that the program gave it."""
     is_parameter = isinstance(tensor, nn.Parameter)
     states = vars(other).pop(_STATE, None), vars(tensor).pop(_STATE, None)
     own = getattr(type(tensor), "_plain_class", type(tensor))

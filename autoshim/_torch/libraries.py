@@ -11,9 +11,9 @@ from torch import _C
 from autoshim._torch import dispatch
 from autoshim._torch.lookup import private
 
-#: Runs at the first use of `torch.ops.namespace.op`. It is an owner and the name of its attribute.
+#: The method that runs at the first use of `torch.ops.namespace.op`, as (owner, attribute name).
 LOOKUP = (private("torch._ops:_OpNamespace"), "__getattr__")
-#: An autograd key that no device of autoshim's has. It always has PyTorch's fallback for ops without a derivative.
+#: An autograd key that no served device uses, so its kernel is always PyTorch's autograd fallback.
 FALLBACK_AUTOGRAD = "AutogradOther"
 
 
@@ -37,7 +37,7 @@ def looked_up() -> Iterator[str]:
 
 
 def dispatched_schema(name: str) -> dispatch.Schema | None:
-    """None for an op that is not defined, or that only TorchScript knows."""
+    """An op's schema, or None if the op is not defined or is known only to TorchScript."""
     return dispatch.schema(name) if _C._dispatch_has_kernel(name) else None
 
 
@@ -56,7 +56,10 @@ def runs_on_the_cpu(name: str) -> bool:
 
 
 def key_for_any_tensor(name: str, backend_key: str) -> str | None:
-    """The key of a library op's kernel for a backend, if that kernel only calls other ops and so takes a subclass."""
+    """The dispatch key of a library op's Python or composite kernel for a backend, or None.
+
+    Such a kernel only calls other ops, so it accepts a tensor subclass.
+    """
     if not is_from_a_library(name):
         return None
     if dispatch.has_kernel(name, backend_key):

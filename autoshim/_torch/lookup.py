@@ -1,4 +1,4 @@
-"""Looking up private names that a later torch may lack. A missing one costs only the feature that uses it."""
+"""Looking up private names that a later torch may lack. A missing name breaks only the feature that uses it."""
 
 from __future__ import annotations
 

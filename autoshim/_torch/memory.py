@@ -16,10 +16,10 @@ from autoshim._torch.lookup import private
 
 #: The address of a tensor's `c10::TensorImpl`.
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
-#: The tensor that autograd takes a view to be of, or None.
+#: A view's base according to autograd, or None.
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
-#: How often a tensor has been written.
+#: A tensor's version counter.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 #: `detached_as(cls, tensor)` is `tensor.detach()` as an instance of a subclass.
@@ -43,15 +43,16 @@ def tensor_at(address: int) -> Tensor:
 
 
 def live_tensors(device_type: str) -> list[Tensor]:
-    """Every tensor on such a device that has a Python object. It takes some tens of milliseconds.
+    """Every tensor of this device type that has a Python object. The search takes some tens of milliseconds.
 
-    C++ owns some of those objects. If it frees one meanwhile, PyTorch warns, so finish a backend's queued work first.
+    C++ owns some of those objects, and PyTorch warns if it frees one during the search. So finish the backend's queued
+    work first.
     """
 
     def is_wanted(tensor: Tensor) -> bool:
         try:
             return tensor.device.type == device_type
-        except RuntimeError:  # It was freed so.
+        except RuntimeError:  # C++ freed the tensor during the search.
             return False
 
     objects = gc.get_objects()
@@ -67,7 +68,7 @@ def held(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def scriptable(function: object, op_name: str) -> Iterator[None]:
-    """Have TorchScript, which knows torch's functions by identity, take a replacement for the op."""
+    """Have TorchScript compile calls of `function` to an op. It recognizes torch's functions by identity."""
     table = torch.jit._builtins._get_builtin_table()
     table[id(function)] = op_name
     try:

@@ -31,7 +31,7 @@ def names() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class _Lookup:
-    """Stands for a function of the catalogue that pickle cannot name, such as a lambda."""
+    """A picklable reference to an OpInfo function that pickle cannot name, such as a lambda."""
 
     name: str
     attribute: str
@@ -51,7 +51,10 @@ class Entry:
         self.binary = type(self._info).__name__ == "BinaryUfuncInfo"
 
     def function(self, in_place: bool = False) -> Callable[..., Any] | None:
-        """The operator in a form that can be sent to another process, which seldom needs the catalogue to call it."""
+        """The operator as a picklable function, or None if it has no such variant.
+
+        Only a function that pickle cannot name makes the other process import the catalogue.
+        """
         attribute = "inplace_variant" if in_place else "op"
         function = getattr(self._info, attribute)
         try:

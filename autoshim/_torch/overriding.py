@@ -16,7 +16,7 @@ from torch import Tensor
 from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
 
-#: What subclasses commonly define, and no kernel uses.
+#: Attributes that subclasses commonly define, and that no kernel uses.
 _BOILERPLATE = frozenset(
     {"__module__", "__doc__", "__dict__", "__annotations__", "__new__", "__init__", "__repr__", "__torch_function__"}
 )
@@ -31,12 +31,12 @@ def _overrides(kind: type) -> bool:
 
 
 def is_among(values: Iterable[Any]) -> bool:
-    """Whether one of these arguments is such a tensor, or a list with one."""
+    """Whether any argument, or any item of a list argument, is a subclass that overrides Tensor's attributes."""
     return any(is_among(value) if type(value) is list else _overrides(type(value)) for value in values)  # type: ignore[arg-type]
 
 
 def on_plain_tensors(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a kernel with a plain alias in place of each such tensor. A returned alias becomes its original again."""
+    """Call a kernel with a plain alias in place of each overriding subclass. Returned aliases are mapped back."""
     aliases: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}
 

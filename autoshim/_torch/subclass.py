@@ -19,7 +19,7 @@ T = TypeVar("T", bound=Tensor)
 #: The op by which `a.data = b` asks whether it may copy the one's metadata into the other.
 SHALLOW_COPY_QUERY = "_has_compatible_shallow_copy_type"
 SHALLOW_COPY_OP = getattr(torch.ops.aten, SHALLOW_COPY_QUERY).default
-#: What a wrapper is asked when C++ cannot tell its layout from its dispatch keys.
+#: The op by which C++ asks a wrapper for its layout, if the dispatch keys do not tell.
 LAYOUT_QUERY = torch.ops.prim.layout.default
 
 no_subclass_torch_function = _C.DisableTorchFunctionSubclass
@@ -37,7 +37,7 @@ for _key in (_Key.PythonTLSSnapshot, _Key.Conjugate, _Key.Negative, _Key.ZeroTen
 
 
 def geometry(like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    """The sizes, strides and offset of a tensor's memory in a dtype. A complex number takes a pair of real ones."""
+    """The sizes, strides and offset of `like`, viewed in `dtype`. A complex element takes a pair of real ones."""
     if dtype.is_complex and not like.is_complex():
         return like.shape[:-1], tuple([step // 2 for step in _stride(like)[:-1]]), like.storage_offset() // 2
     return like.shape, _stride(like), _storage_offset(like)
@@ -57,7 +57,7 @@ def wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.devic
 
 
 def as_zero_tensor(tensor: T) -> T:
-    """A wrapper like this one, flagged as the immutable zeros by which forward-mode AD skips a missing tangent."""
+    """A copy of a wrapper with the ZeroTensor key, which forward-mode AD uses for a missing tangent."""
     make: Any = Tensor._make_wrapper_subclass
     options = {
         "dtype": tensor.dtype,
@@ -71,9 +71,9 @@ def as_zero_tensor(tensor: T) -> T:
 
 @contextlib.contextmanager
 def passing_only_for_parameter(kind: type[Tensor]) -> Iterator[None]:
-    """Stop a wrapper that is flagged as a Parameter from passing for an instance of each subclass of Parameter.
+    """Make a wrapper that is flagged as a Parameter fail `isinstance` for subclasses of Parameter.
 
-    torch 2.4 has that fault, by which DistributedDataParallel takes such a wrapper for an `UninitializedParameter`.
+    In torch 2.4 it passes, so DistributedDataParallel takes such a wrapper for an `UninitializedParameter`.
     """
     meta: Any = type(torch.nn.Parameter)
     original = meta.__instancecheck__
@@ -111,7 +111,8 @@ def sparse_values(tensor: Tensor) -> Tensor:
 def full_dispatch(tracking_views: bool = False) -> Any:
     """A context in which subclasses and the conjugate and negative bits work.
 
-    `torch.tensor` turns subclasses off, and `__torch_dispatch__` the bits, on which PyTorch's complex kernels rely.
+    `torch.tensor` disables subclass dispatch. `__torch_dispatch__` disables the Conjugate and Negative keys, on which
+    PyTorch's complex kernels rely.
     """
     excluded = _C._dispatch_tls_local_exclude_set() - _NEEDED_BY_KERNELS
     if tracking_views:
@@ -130,7 +131,7 @@ def map_nested_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def name_of(overload: Overload) -> str:
-    """`aten::add.Tensor`."""
+    """An overload's qualified name, such as `aten::add.Tensor`."""
     return overload.name()
 
 
@@ -150,7 +151,7 @@ class Interceptor(TorchDispatchMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Unlike `with mode`, this can be nested and used by several threads at once."""
+        """A block in which this mode is on. Unlike `with mode`, it can be nested and used by several threads."""
         if any(_C._get_dispatch_stack_at(i) is self for i in range(_C._len_torch_dispatch_stack())):
             yield
             return

@@ -41,12 +41,14 @@ def as_constant(tensor: Tensor) -> Tensor:
 
 def make_known(tensors: list[Tensor]) -> None:
     """Record tensors as constants of the running trace, unless the trace has values for them already."""
-    # No variable holds a tensor here. The tracer would name its value after that, and `check_trace` compares names.
+    # Index the list rather than bind a variable. The tracer would name the value after the variable, and `check_trace`
+    # compares names.
     for i in range(len(tensors)):
         try:
             _C._get_value_trace(tensors[i])  # type: ignore[attr-defined]
         except RuntimeError:
-            if not tensors[i].requires_grad:  # If it does, the op raises the error of any device.
+            # A tensor that requires grad is left for the tracer to refuse, as on any device.
+            if not tensors[i].requires_grad:
                 with paused():
                     constants = [as_constant(tensors[i])]
                 _C._set_value_trace(tensors[i], _C._get_value_trace(constants[0]))  # type: ignore[attr-defined]
@@ -66,7 +68,7 @@ def paused() -> Iterator[None]:
 
 
 def graphs_of(script: Any) -> list[Any]:
-    """The graph of a function, or of each method of a module and its parts."""
+    """The graph of a script function, or of each method of a script module and its submodules."""
     if not isinstance(script, jit.ScriptModule):
         return [script.graph]
     compiled: list[Any] = [part._c for part in script.modules()]

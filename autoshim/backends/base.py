@@ -17,16 +17,17 @@ from torch.fx import GraphModule
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 
-#: `half_precision` is for holding float16 and bfloat16 in two bytes, and `gpu` for a device that is not a CPU.
+#: The device traits that a policy can test. `half_precision` means that float16 and bfloat16 are stored in two bytes,
+#: and `gpu` that the device is not a CPU.
 TRAITS = ("float64", "half_precision", "gpu")
 
 
 class Backend:
-    #: The name of its descriptor, which is that of its code in this package. Empty if it has none.
+    #: The name of the backend's descriptor, and of its folder in this package. Empty if it has none.
     folder = ""
     #: Whether kernels that no rule names are hooked too, so that their errors can be retried and explained.
     watched = True
-    #: Op families that get no such hook, because a training step calls them too often.
+    #: Op families that are not hooked even if `watched` is set, because a training step calls them too often.
     trusted: frozenset[str] = frozenset()
     #: Ops whose kernel on the backend's key must not be replaced, because the methods below call it.
     reserved: frozenset[str] = frozenset()
@@ -41,10 +42,10 @@ class Backend:
     pooled_bytes = 0
 
     def __init__(self, name: str, device_type: str, key: str) -> None:
-        self.name = name  #: The module that loads it, or for one of PyTorch's own its device type.
+        self.name = name  #: The module that loads the backend. For one of PyTorch's own devices, the device type.
         self.device_type = device_type
         self.key = key  #: Its dispatch key.
-        #: Called when the host has waited for a device anyway. It raises the errors that queued work has found.
+        #: Called after a read-back has synchronized a device, to raise any errors from queued checks.
         self.after_read: Callable[[torch.device], None] = _do_nothing  # Not a lambda: `probe` pickles a backend.
 
     def __repr__(self) -> str:
@@ -70,7 +71,7 @@ class Backend:
         return [name_of(index).rstrip("\0") for index in range(count() if count else 1)]
 
     def memory_in_use(self, device: torch.device) -> tuple[int, int] | None:
-        """The bytes that tensors hold and that the allocator has taken, for a backend with no `memory_allocated`."""
+        """The allocated and the reserved bytes, for a backend with no `memory_allocated`. None if they are unknown."""
         return None
 
     def allocation_size(self, size: int) -> int:
@@ -82,7 +83,7 @@ class Backend:
         return None
 
     def free_memory(self, device: torch.device, reserved: int) -> int | None:
-        """The bytes that the allocator can still take once it holds `reserved`, if the total would overstate them."""
+        """The bytes that can still be allocated once `reserved` are held, or None to use the total minus `reserved`."""
         return None
 
     def capacity(self, device: torch.device) -> int:
@@ -108,33 +109,39 @@ class Backend:
         return {}
 
     def adapt(self, call: Any, kernel: Kernel) -> Kernel:
-        """Wrap one of the backend's own kernels so that a hook can call it safely. This is a plan's innermost layer."""
+        """Wrap one of the backend's own kernels so that a hook can call it safely.
+
+        This is the innermost layer of a plan.
+        """
         return kernel
 
     def buffer_of(self, tensor: Tensor) -> int:
-        """A number that two live tensors have in common just if they share memory."""
+        """An id of the tensor's buffer. Two live tensors have the same id exactly if they share a buffer."""
         return memory.storage_address(tensor)
 
     def offset_of(self, tensor: Tensor) -> int | None:
-        """Where a tensor starts in its buffer. None if that, its sizes and its strides do not tell its values."""
+        """A tensor's storage offset.
+
+        None if its offset, sizes and strides do not fully describe it, as with a neg bit.
+        """
         return None if tensor.is_neg() or tensor.is_conj() else int(tensor.storage_offset())
 
     def offsets_of(self, tensors: Sequence[Tensor]) -> tuple[int | None, ...]:
-        """`offset_of` for each tensor. Every replay asks."""
+        """`offset_of` for each tensor. Every replay calls this, so a backend may override it for speed."""
         return tuple(map(self.offset_of, tensors))
 
     def is_written_alone(self, tensor: Tensor) -> bool:
-        """False if a write to the tensor has to be passed on to views that are copies."""
+        """Whether a write to the tensor needs no follow-up. It does need one if some of its views are copies."""
         return True
 
     def allocator(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Kernel:
-        """The quickest way to many new tensors of one layout."""
+        """Return a fast function that allocates an uninitialized tensor with this layout."""
         return functools.partial(torch.empty_strided, size, stride, dtype=dtype, device=device)
 
     def viewer(
         self, base_offset: int, size: Sequence[int], stride: Sequence[int], offset: int
     ) -> tuple[Kernel, tuple[Any, ...]] | None:
-        """A function that makes a view of a base, and its arguments after the base. None if that takes more."""
+        """A function that makes this view, and its arguments after the base. None if one call cannot make the view."""
         return Tensor.as_strided, (size, stride, offset)
 
     def fuse(self, graph: GraphModule) -> None:
@@ -152,22 +159,22 @@ class Backend:
         self.synchronize(device)
 
     def host_generator(self, generator: torch.Generator | None) -> torch.Generator | None:
-        """A CPU generator whose draws follow from this one's state, and advance it. None is the default one."""
+        """A CPU generator seeded by a draw from a device generator. A CPU generator or None is returned unchanged."""
         if generator is None or generator.device.type == "cpu":
             return generator
         seed = torch.randint(2**31 - 1, (), generator=generator, device=generator.device, dtype=torch.int32)
         return torch.Generator().manual_seed(int(seed))
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
-        """An exact copy on the CPU, and the bytes that crossed for it."""
+        """Return an exact copy on the CPU, and the number of bytes transferred."""
         return tensor.cpu(), tensor.nbytes
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """An exact copy of a CPU tensor."""
+        """Return an exact copy of a CPU tensor on the device."""
         return tensor.contiguous().to(device)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
-        """Fill a device tensor, and so its aliases, from one of the same shape and dtype, on the device or the CPU."""
+        """Copy into a device tensor and its aliases. `source` has the same shape and dtype, and may be on the CPU."""
         destination.copy_(source)
 
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
@@ -191,12 +198,12 @@ def require_fit(size: int, limit: float, unit: str) -> None:
 
 
 def span(size: Sequence[int], stride: Sequence[int]) -> int:
-    """The elements from a view's first to its last, gaps included."""
+    """The number of storage elements from a view's first element to its last, gaps included."""
     return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
 
 
 def merged_axes(axes: Iterable[Sequence[int]]) -> list[tuple[int, ...]]:
-    """The fewest axes that visit the same elements in the same order. Each is a size, and every tensor's stride."""
+    """Merge adjacent axes where every tensor's strides allow it. Each axis is (size, stride of each tensor, ...)."""
     merged: list[tuple[int, ...]] = []
     for size, *strides in axes:
         if merged and all(outer == step * size for outer, step in zip(merged[-1][1:], strides, strict=True)):

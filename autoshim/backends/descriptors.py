@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 class Descriptor:
     """An out-of-tree backend."""
 
-    #: Names its code in this package, its file in `policies/`, and its implementations: `implements(backend=name)`.
+    #: The name of the backend's folder in this package and of its file in `policies/`, also used in
+    #: `implements(backend=name)`.
     name: str
-    module: str  #: What a program imports to load it.
+    module: str  #: The module that a program imports to load the backend.
     device_type: str
     aliases: tuple[str, ...] = ()
     #: The module of each of its own patches, by the name that policies use. A released name never changes.

@@ -53,7 +53,8 @@ def opted_in(device_type: str) -> Backend:
     from autoshim.backends.base import Backend
 
     backend = Backend(device_type, device_type, OPT_IN[device_type])
-    # CUDA's gaps are few and known, and its kernels are so quick that a hook on each would show.
+    # Hook only the CUDA ops that a rule names. CUDA's gaps are few and known, and a hook on every kernel would slow it
+    # noticeably.
     backend.watched = device_type != "cuda"
     return backend
 

@@ -1,4 +1,4 @@
-"""What a backend's error texts mean. They are data, so a supervisor can read them without loading the backend."""
+"""The meanings of backends' error texts. They are in TOML files, so they can be read without loading the backend."""
 
 from __future__ import annotations
 

@@ -35,12 +35,13 @@ class Compiling:
 
     installation: Installation
     said: set[str]
-    #: Whether CUDA's names stand for the device. Other backends would then generate code for a real CUDA device.
+    #: Whether `as_cuda` is on. Other `torch.compile` backends would then generate code for a real CUDA device.
     is_as_cuda: bool = False
     graphs_run: int = 0
 
 
-#: Empty while the shim is off. A compiled function outlives the `enable()` under which it was made.
+#: The current `Compiling`, in a list that is empty while the shim is off. It is global, since a compiled function
+#: outlives the `enable()` under which it was made.
 current: list[Compiling] = []
 
 
@@ -60,7 +61,8 @@ def install(installation: Installation) -> None:
         dynamo.trace_as_tensor(module, ShimTensor)
         dynamo.let_attention_be_traced(module)
         table = installation.table
-        # The backend's own kernel for a composite, such as DirectML's `reshape`, would be given fake tensors.
+        # Have Dynamo trace PyTorch's composite. The backend's own kernel, such as DirectML's `reshape`, cannot take
+        # fake tensors.
         for op in table.own:
             if table.is_above_autograd(op) and table.composite(op) == dispatch.IMPLICIT:
                 installation.undo.enter_context(dynamo.tracing_the_composite(op.overload, f"Autograd{table.key}"))
@@ -82,9 +84,9 @@ def _lacks_a_storage(tensor: Tensor) -> bool:
     return isinstance(tensor, ShimTensor) or (type(tensor) in (Tensor, nn.Parameter) and not dynamo.has_storage(tensor))
 
 
-@dataclass(unsafe_hash=True)  # Dynamo sets attributes on it.
+@dataclass(unsafe_hash=True)  # Not frozen, since Dynamo sets attributes on it.
 class Backend:
-    """Dynamo's backend. A graph with no tensor on the device goes to Inductor, if it has that one's settings."""
+    """autoshim's backend for Dynamo. A graph with no device tensor goes to Inductor if `inductor` has its settings."""
 
     inductor: tuple[Any, ...] | None = field(default=None, hash=False)
     __name__ = NAME
@@ -113,10 +115,14 @@ def _replayer() -> Replayer | None:
 
 
 def _compile(compile_: Callable[..., Any], _: None, args: Any, options: dict[str, Any]) -> Any:
-    """`torch.compile`. Any graph break is allowed, since a program that cannot be traced must still run."""
+    """Wrap `torch.compile` to use autoshim's backend.
+
+    `fullgraph` is turned off, so that untraceable code still runs.
+    """
     options = dict(options)
     model, backend = args[0] if args else options.pop("model", None), options.get("backend", "inductor")
-    # PyTorch's own `cond` and `flex_attention` name a backend that generates no code, and need their whole graph.
+    # Leave other backends alone. PyTorch's `cond` and `flex_attention` name one that generates no code, and need
+    # `fullgraph`.
     is_ours = backend in ("inductor", NAME) or (current[0].is_as_cuda and callers.is_program())
     if not is_ours or options.get("disable"):
         return compile_(model, **options)
@@ -168,7 +174,7 @@ def _convert_frame(module: Any, convert: Callable[..., Any], converter: Any, arg
             return convert(*args, **kwargs)
     except Exception as error:
         code = args[0].f_code
-        if code.co_flags & inspect.CO_GENERATOR:  # Dynamo never starts in one.
+        if code.co_flags & inspect.CO_GENERATOR:  # Dynamo never starts tracing in a generator's frame.
             raise
         summary = next(iter(str(error).strip().splitlines()), type(error).__name__)
         _say_uncompiled("tracing failed", f" in `{code.co_name}`: {summary[:200].rstrip('.')}")

@@ -1,6 +1,7 @@
 """Replacing patterns of a graph's nodes with calls that give the same values by fewer launches.
 
-A pattern is found by its ops and shapes. It is left alone if another node between its own may write to a tensor.
+A pattern is found by its ops and shapes. It is left alone if a node between its first and last nodes may write to a
+tensor.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ _ALL = slice(None)
 _NEGATIONS = (operator.neg, torch.neg, "neg")
 _SPLITS = ("split", "chunk", torch.split, torch.chunk)
 _MOST_PIECES = 8
-# These neither write nor have any other effect.
+# Calls that have no side effects.
 _HARMLESS = (operator.getitem, operator.add, operator.mul, *_NEGATIONS, "size", "expand", "reshape", "contiguous")
 
 
@@ -39,13 +40,13 @@ def fuse(module: GraphModule, backend: Backend) -> None:
 
 
 def copied_pieces(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Equal pieces of the last axis, each in memory of its own. Unlike slices that are copies, they can be replayed."""
+    """Split the last axis into equal copies. They can be replayed, unlike the backend's slices at an offset."""
     rows, shape = x.reshape(-1, count, x.shape[-1] // count), (*x.shape[:-1], x.shape[-1] // count)
     return tuple(rows.index_select(1, table(x, _places, place)).view(shape) for place in range(count))
 
 
 def _copy_the_pieces(split: Node) -> None:
-    """The queries, keys and values of one projection, or the halves of a gate."""
+    """Replace an even `split` or `chunk` of the last axis, as of a fused QKV projection, with `copied_pieces`."""
     whole, pieces = dynamo.example_of(split.all_input_nodes[0]), dynamo.example_of(split)
     if not (isinstance(whole, Tensor) and _is_plain_float(whole) and whole.dim() and 1 < len(pieces) <= _MOST_PIECES):
         return
@@ -59,7 +60,7 @@ def _copy_the_pieces(split: Node) -> None:
 
 
 def _may_write(node: Node) -> bool:
-    """Also true for a node that can tell a copy from a view by its strides."""
+    """Whether a node may write to a tensor, or could tell a copy from a view by its strides."""
     if not node.op.startswith("call"):
         return False
     target = node.target
@@ -69,12 +70,12 @@ def _may_write(node: Node) -> bool:
     if package == "_operator":
         return name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
     if getattr(target, "__module__", None) == functional.__name__ and node.args and node.args[-1] is True:
-        return True  # `inplace`, by position.
+        return True  # `inplace=True` may be passed by position.
     return bool(is_in_place) or "as_strided" in name or node.op == "call_module" or package not in ("torch", "autoshim")
 
 
 def rotate_half(x: Tensor) -> Tensor:
-    """`cat((-x[..., half:], x[..., :half]), -1)`, with no slice. On DirectML, one at an offset is a copy."""
+    """`cat((-x[..., half:], x[..., :half]), -1)`, with no slice. On DirectML, a slice at an offset is a copy."""
     halves = x.reshape(-1, 2, x.shape[-1] // 2).index_select(1, table(x, _places, 1, 0))
     return halves.mul_(table(x, _signs)).view(x.shape)
 
@@ -88,7 +89,7 @@ def _signs() -> Tensor:
 
 
 def _fuse_rotation(cat: Node) -> None:
-    """Rotary position embeddings."""
+    """Replace the `cat` of a rotary position embedding with `rotate_half`."""
     match cat.args[:1], cat.args[1:] or (cat.kwargs.get("dim"),), "out" in cat.kwargs:
         case ([Node(args=(Node() as upper,)) as negated, Node() as lower],), (-1,), False:
             if negated.target not in _NEGATIONS or not upper.target is lower.target is operator.getitem:
@@ -105,7 +106,7 @@ def _fuse_rotation(cat: Node) -> None:
 
 
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """Attention for one position, where a group of heads shares its keys: the group's heads serve as the positions."""
+    """Grouped-query attention for one token. The query heads that share a key head are treated as its sequence."""
     batch, heads, _, width = query.shape
     grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], width)
     result = functional.scaled_dot_product_attention(grouped, key, value, **options)
@@ -113,7 +114,7 @@ def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, **options: Any) 
 
 
 def _fuse_repeated_heads(attention: Node) -> None:
-    """Grouped-query attention, for which models copy each head of the cache several times."""
+    """Replace attention over repeated key and value heads with `attend_in_groups`, which does not copy them."""
     options, (query, *others) = attention.kwargs, attention.args or (None,)
     if len(others) != 2 or options.get("is_causal") or options.get("dropout_p") or options.get("enable_gqa"):
         return
@@ -132,7 +133,7 @@ def _fuse_repeated_heads(attention: Node) -> None:
 
 
 def _repetition(node: Any) -> list[Node] | None:
-    """For `x[:, :, None].expand(...).reshape(...)`, which repeats each head, its nodes from the last to `x`."""
+    """Match `x[:, :, None].expand(...).reshape(...)`, which repeats heads. Returns its nodes, from the last to `x`."""
     match node:
         case Node(target="contiguous", args=(inner,), kwargs={}):
             return (found := _repetition(inner)) and [node, *found]
@@ -154,7 +155,7 @@ def _is_plain_float(example: Tensor) -> bool:
 
 
 def _replace(last: Node, others: list[Node], function: Callable[..., Tensor], args: Any, kwargs: Any) -> None:
-    """Have a pattern's last node call a function, and drop the nodes that only it needed. They come latest first."""
+    """Make a pattern's last node call `function`, and drop the `others` (latest first) if they are then unused."""
     node, waiting = last, set(others)
     while waiting:
         node = node.prev

@@ -1,7 +1,7 @@
-"""Running one of Dynamo's graphs: as stretches of nodes that are recorded and replayed, and ordinary calls between.
+"""Running a Dynamo graph as stretches of consecutive nodes, which are recorded and replayed where possible.
 
-A stretch ends where shapes start or stop being symbolic, so that a growing cache leaves the others' recordings valid.
-Stretches with the same nodes, as in each layer of a model, share their recordings.
+A stretch ends where shapes start or stop being symbolic, so a growing key-value cache invalidates only the symbolic
+stretches' recordings. Stretches with the same nodes, as in each layer of a model, share their recordings.
 """
 
 from __future__ import annotations
@@ -25,23 +25,24 @@ from autoshim.routing import advice
 from autoshim.routing.plan import PlanCache
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# A function of another package is in the graph by `allow_in_graph`, and may do more than call ops.
+# The packages whose functions can be recorded. Any other is in the graph by `allow_in_graph`, and may do more than call
+# ops.
 _PACKAGES = ("torch", "_operator", "builtins", "math", "autoshim")
-_FEWEST_FIXED_NODES = 8  # Fewer than this, between nodes with symbolic shapes, are not worth a stretch of their own.
+_FEWEST_FIXED_NODES = 8  # A shorter run of fixed-shape nodes between symbolic ones is merged with them.
 _UNKNOWN = object()
 
 
 class Kind(enum.Enum):
-    FIXED = enum.auto()  #: Its shapes never change.
+    FIXED = enum.auto()  #: The node's shapes never change.
     SYMBOLIC = enum.auto()
-    ORDINARY = enum.auto()  #: It is not recorded: it uses the CPU, or changes a mode such as autocast.
+    ORDINARY = enum.auto()  #: The node is not recorded, since it uses the CPU or changes a mode such as autocast.
 
 
 class Part(NamedTuple):
     run: Callable[..., Sequence[Any]]
     inputs: list[Node]
     outputs: list[Node]
-    dead: list[Node]  #: No later part needs these.
+    dead: list[Node]  #: The inputs that no later part needs.
 
 
 class Graph:
@@ -62,7 +63,7 @@ class Stretch:
     """Consecutive nodes, as a function from the values that they use to those that are used later."""
 
     def __init__(self, part: Part, nodes: list[Node], kind: Kind, replayer: Callable[[], Replayer | None]) -> None:
-        self.uses = 0  #: How often the graph has these nodes.
+        self.uses = 0  #: How many stretches of the graph have these same nodes.
         self._inputs, self._outputs = part.inputs, part.outputs
         self._nodes, self._kind, self._replayer = nodes, kind, replayer
         last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
@@ -70,7 +71,8 @@ class Stretch:
         for used in last_use.keys() - part.outputs:
             self._dead[last_use[used]].append(used)
         self._kernel: Kernel | None = None
-        self._parts: list[Part] | None = None  # Its pieces, once some of its nodes have refused to be recorded.
+        # The smaller stretches that replace this one if some of its nodes cannot be recorded.
+        self._parts: list[Part] | None = None
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if self._parts is not None:
@@ -92,12 +94,16 @@ class Stretch:
         replayer, tensors, is_fixed = self._replayer(), tensors_in(args), self._kind == Kind.FIXED
         if replayer is None or not all(map(replayer.takes, tensors)) or needs_grad(tensors):
             return self._node_by_node
-        # The first call makes the ops' plans. Symbolic shapes may not come again, unless in the next layers.
+        # Record at the second call, since the first makes the ops' plans. Symbolic shapes may not recur, so wait longer
+        # for those unless many layers share the stretch.
         at_call = 2 if is_fixed or self.uses > RECORDED_CALL else RECORDED_CALL
         return replayer.recorded(self._node_by_node, at_call=at_call, reuses_buffers=is_fixed)
 
     def _explained(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception:
-        """A replay that has written an input cannot start again, so no hook gives its lack of memory CUDA's error."""
+        """Convert a replay's out-of-memory error to CUDA's.
+
+        No hook does so if the replay had already written an input.
+        """
         replayer = self._replayer()
         if replayer is None or not advice.is_out_of_memory(error, replayer.installation.backend):
             return error
@@ -130,7 +136,7 @@ def _call(node: Node, values: dict[Node, Any]) -> Any:
 
 
 def _filled(argument: Any, values: dict[Node, Any]) -> Any:
-    """An argument with each node's value in its place."""
+    """Replace each node in an argument with its value."""
     if type(argument) is Node:
         return values[argument]
     if isinstance(argument, list):
@@ -170,7 +176,7 @@ def _runs(kinds: dict[Node, Kind]) -> Iterator[tuple[Kind, list[Node]]]:
 
 
 def _signature(part: Part, nodes: list[Node]) -> Hashable:
-    """Equal for two stretches that differ only in their nodes' names."""
+    """A key that is equal for two stretches which differ only in their nodes' names."""
     places = {node: f"%{place}" for place, node in enumerate((*part.inputs, *nodes))}
     calls = ((node.op, node.target, repr(map_arg((node.args, node.kwargs), places.__getitem__))) for node in nodes)
     return *calls, *map(places.__getitem__, part.outputs)
@@ -197,7 +203,7 @@ def _kind(node: Node, device_type: str) -> Kind:
     if not all(each is None or isinstance(each, (int, float, *_SYMBOLIC)) for each in others):
         return Kind.ORDINARY
     if not any(each is not None for each in made) and node.target is not operator.setitem:
-        return Kind.ORDINARY  # It is there for its effect.
+        return Kind.ORDINARY  # A node with no result is there for a side effect.
     if node.target == "requires_grad_" or node.kwargs.get("requires_grad"):
         return Kind.ORDINARY
     numbers = (*others, *(number for tensor in tensors for number in dynamo.geometry(tensor)))

@@ -1,1 +1,1 @@
-"""Putting a Python kernel on an op, and reaching the kernel beneath it. Nothing else registers with the dispatcher."""
+"""Registering Python kernels for ops, and calling the kernels that they replace. Only this package registers any."""

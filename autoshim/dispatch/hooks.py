@@ -1,4 +1,4 @@
-"""Registering Python kernels for one backend's ops, where autograd, every thread and C++ callers all pass."""
+"""Registering Python kernels with the dispatcher, so that they see the calls of autograd, every thread and C++."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from autoshim.ops.call import Call, tensors_in
 
 log = logging.getLogger("autoshim")
 
-#: Gives the kernel that a hook has taken the place of, in the form that is quickest for calls like this one.
+#: Takes a call, and returns the kernel that the hook replaced, in the fastest form for such calls.
 Original = Callable[[Call], Kernel]
 
 
@@ -44,8 +44,8 @@ class Hooks:
     def wrap(self, op: Op, table: KernelTable, make: Callable[[Original], Kernel], needs_original: bool) -> None:
         """Register the hook that `make` returns.
 
-        It goes on the backend's own key, which other devices never pass, if the kernel there is not needed or stays
-        within reach. Otherwise it goes on BackendSelect, above that kernel.
+        The hook goes on the backend's own key, where other devices never see it, if the replaced kernel is not needed
+        or can still be called. Otherwise it goes on BackendSelect, above that kernel.
         """
         key, composite = table.key, table.composite(op)
         keys = [key, f"Autograd{key}"] if table.is_above_autograd(op) else [key]
@@ -60,7 +60,8 @@ class Hooks:
             originals = {key: lambda call: self._original_kernels[op.name]}
         elif composite and (op not in table.own or table.selects_backend(op)):
             originals = dict.fromkeys(keys, lambda call: kernel_at(op, composite))
-        # With several `out=` tensors, the kernel of a backend that is not served may not survive a call from Python.
+        # Do not hook a factory, nor an in-tree backend's op with several `out=` tensors, which may crash if Python
+        # calls it.
         elif table.selects_backend(op) or (len(op.outs) > 1 and key != "PrivateUse1"):
             return log.debug("%s cannot be hooked on this torch", op)
         for at, original in originals.items():
@@ -71,32 +72,33 @@ class Hooks:
 
 
 def backend_kernel(key: str, call: Call) -> Kernel:
-    """What serves a backend's key, for calls like this one."""
+    """The kernel at a backend's key, in a form that takes the arguments of calls like this one."""
     op = call.op
     keyset = dispatch.keys_of(tensors_in(call.arguments.values()))
     if keyset is not None and (next_key := keyset.highestPriorityTypeId().name) != key and next_key != "CPU":
-        return _passing_on(op, keyset, next_key)  # Another operand is sparse or on `meta`, which comes first.
+        return _passing_on(op, keyset, next_key)  # A sparse or meta operand has a dispatch key of higher priority.
     if op.takes_numbers and call.has_numbers_for_tensors and dispatch.has_kernel(op.name, key):
         return kernel_at(op, key)
     return boxed(dispatch.backend_kernel(op.overload, key), call)
 
 
 def for_fake_tensors(call: Call, table: KernelTable, original: Original) -> Kernel:
-    """What PyTorch would run on the tensors that Dynamo traces with. They pass the hooks above the backend's key."""
-    if any(tensor.device.type == "meta" for tensor in call.inputs):  # A fake tensor says so while its meta kernel runs.
+    """The kernel that PyTorch would run for fake tensors, which reach the hooks above the backend's key."""
+    # A fake tensor reports the meta device while its meta kernel runs.
+    if any(tensor.device.type == "meta" for tensor in call.inputs):
         return _passing_on(call.op, dispatch.keyset_of("Meta"), "Meta")
     return call.op.overload.decompose if table.composite(call.op) == dispatch.IMPLICIT else original(call)
 
 
 def boxed(kernel: Kernel, call: Call) -> Kernel:
-    """A hook is given a Python number where C++ had wrapped one in a tensor. This kernel wants the tensor."""
+    """Wrap a kernel so that Python numbers in Tensor arguments become tensors. A hook receives them unwrapped."""
     op = call.op
     return (lambda *args, **kwargs: kernel(*op.box_numbers(args), **kwargs)) if call.has_numbers_for_tensors else kernel
 
 
 @functools.cache
 def kernel_at(op: Op, key: str) -> Kernel:
-    """What is registered at a key, called without `__torch_function__`, which would dispatch the op again."""
+    """The op's kernel at a key, called with `__torch_function__` off, since that would dispatch the op again."""
     kernel, no_torch_function = dispatch.kernel_at(op.overload, key), dispatch.no_torch_function
     takes_numbers = op.takes_numbers
 
@@ -115,7 +117,7 @@ def _hidden(call: Call) -> Kernel:
 
 
 def _only_for(key: str, op: Op, ours: Kernel) -> Kernel:
-    """A kernel for BackendSelect, which the tensors of every device pass. All but the backend's go straight on."""
+    """A BackendSelect kernel that calls `ours` for the backend's tensors, and redispatches for any other device."""
     backend_key, below_backend_select = dispatch.key_named(key), dispatch.BELOW_BACKEND_SELECT
     kernels: dict[int, Kernel] = {}
 
@@ -133,10 +135,10 @@ def _only_for(key: str, op: Op, ours: Kernel) -> Kernel:
 
 
 def _passing_on(op: Op, keyset: Any, key: str) -> Kernel:
-    """Another device's kernel, as if C++ had called it.
+    """Return a function that calls another device's kernel as C++ would.
 
-    A kernel may assign a new tensor to its caller's variable in place of writing to the old one, as the CPU's float16
-    `mean.out` does. A hook stands between the two, and so has to hand that tensor on.
+    A kernel may rebind its C++ output argument to a new tensor instead of writing to it, as the CPU's float16
+    `mean.out` does. The hook's caller would not see that, so its output tensor is pointed at the new one.
     """
     if op.takes_numbers and dispatch.has_kernel(op.name, key):
         kernel = kernel_at(op, key)

@@ -24,21 +24,23 @@ from autoshim.ops.call import Call
 
 F = TypeVar("F", bound=Kernel)
 
-#: The result is cached with the call's plan, so it may not depend on a tensor's data. `explain` prints its docstring.
+#: A test of a call. Its result is cached with the plan, so it may not depend on a tensor's data. `explain` prints its
+#: docstring.
 Condition = Callable[[Call], bool]
 
 
 class Kind(enum.IntEnum):
     """The kinds of implementation, in order of priority."""
 
-    #: A device kernel of autoshim's own. It has none of the faults that the shipped rules avoid, so it precedes them.
+    #: A device kernel of autoshim's own. It comes before the shipped rules, since it has none of the faults that they
+    #: avoid.
     KERNEL = enum.auto()
     #: A formula for one backend, which may call that backend's faulty kernel through `natively`.
     CORRECTION = enum.auto()
-    #: Other ops that compute the same result on any backend. It returns new tensors, from which the route derives the
-    #: in-place and `out=` variants. One that is registered for an in-place overload writes its operand last.
+    #: A formula from other ops, for any backend. It returns new tensors, from which the route derives the in-place and
+    #: `out=` variants. A formula for an in-place overload must write its operand last.
     FORMULA = enum.auto()
-    #: The same, for calls with complex numbers. No other kind is given those.
+    #: A formula for calls with complex numbers. Other formulas are never given such calls.
     COMPLEX_FORMULA = enum.auto()
     #: A replacement for the backend's own kernel, such as a view that aliases correctly. It cannot decline.
     OVERRIDE = enum.auto()
@@ -75,7 +77,7 @@ class Implementation:
         return summary.partition("\n")[0].rstrip(".") if summary else name
 
     def accepts(self, call: Call) -> bool:
-        """Whether it is for a call of its op, or of an in-place or `out=` variant of that."""
+        """Whether this implementation applies to a call of its op, or of an in-place or `out=` variant."""
         if call.op.name != self.op:
             call = call.as_functional() or call
         is_for_its_numbers = self.kind == Kind.OVERRIDE or (self.kind == Kind.COMPLEX_FORMULA) == call.is_complex
@@ -110,7 +112,10 @@ def implements(
 
 @functools.cache
 def load(package: ModuleType) -> None:
-    """Import a package's modules, and so run their decorators. It waits for first use, to keep `enable()` quick."""
+    """Import a package's modules, and so run their decorators.
+
+    Callers do this at first use, to keep `enable()` quick.
+    """
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
 

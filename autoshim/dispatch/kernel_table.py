@@ -27,7 +27,7 @@ class KernelTable:
 
         #: The overloads that the backend implements.
         self.own = self._ops(self._own)
-        #: The overloads for which it has nothing, and that reach its own fallback if it has one.
+        #: The overloads for which the backend has no kernel. They reach its own fallback, if it has one.
         self.absent = self._ops(needed - self._own - self._above_autograd - self._composite.keys())
 
     def _ops(self, names: Iterable[str]) -> frozenset[Op]:
@@ -48,7 +48,7 @@ class KernelTable:
         return op.name in self._selecting
 
     def absent_with_variants(self) -> set[Op]:
-        """The absent overloads, and the forms of each that would only allocate a result and then call it."""
+        """The absent overloads, plus their variants that would only allocate a result and call them."""
         found = set(self.absent)
         for op in self.absent:
             if self.own.isdisjoint(op.variants):
@@ -56,7 +56,7 @@ class KernelTable:
         return found
 
     def entrances(self, overloads: Iterable[Op]) -> list[Op]:
-        """Of the overloads that one name selects, those that need a hook for every call to be seen once."""
+        """Select the overloads to hook so that every call of any of `overloads` is seen exactly once."""
         overloads = list(overloads)
         beneath = [op for op in overloads if not self.is_above_autograd(op.functional or op)]
         kernels = [op for op in beneath if op in self.own or op in self.absent]

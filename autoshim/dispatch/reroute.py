@@ -17,28 +17,28 @@ from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 
-# Where a backend cannot be asked to finish its queue, the first read waits for it. What that read takes beyond a slow
-# bus's time for the same bytes is recorded as waiting.
+# If a backend cannot synchronize, the first read-back includes the wait for its queue. The time beyond what a slow bus
+# would need for those bytes is recorded as waiting.
 _SLOWEST_LATENCY = 5e-4
 _SLOWEST_BYTES_PER_SECOND = 1e9
 
 
 class Step(NamedTuple):
-    """A route that is at work on a call. The ops that it calls are served beneath it."""
+    """A route that is serving a call. The ops that the route calls run while this step is on the stack."""
 
     family: str
     route: str
     rule: object = None  #: The rule that chose the route, if one did.
-    may_use_cpu: bool = True  #: False for a route that counts only if all of its ops stay on the device.
+    may_use_cpu: bool = True  #: False if the route must decline rather than let any of its ops run on the CPU.
 
 
 class Reroute:
-    """The ops that a route calls may be rerouted in turn. They share its reroute, so a call and a byte count once."""
+    """The state of one rerouted call. Nested reroutes share it, so each call and each byte is counted once."""
 
-    note = ""  #: Why the first choice of route did not serve.
+    note = ""  #: Why the rule's first route declined the call.
     used_cpu = False
     bytes_to_host = 0
-    bytes_read = 0  #: Those of them that were a flag or a count, for a call that stayed on the device.
+    bytes_read = 0  #: The part of `bytes_to_host` that only read a flag or a count, which is not a CPU fallback.
     bytes_to_device = 0
     waited: float | None = None
 
@@ -53,7 +53,7 @@ class Reroute:
         return all(step.may_use_cpu for step in self.steps)
 
     def route_of(self, rule: object, family: str) -> str | None:
-        """The innermost route that a rule has at work on an op family. It must not be entered again."""
+        """The innermost route on the stack for this rule and op family, or None. That route must not be re-entered."""
         for step in reversed(self.steps):
             if step.rule is rule and step.family == family:
                 return step.route
@@ -104,12 +104,12 @@ class Reroute:
 
 
 def needs_differentiable_copy(tensor: Tensor) -> bool:
-    """A rule on a composite such as `matmul` acts above autograd, where a copy has to be one that autograd sees."""
+    """Whether autograd must record a copy of the tensor, as under a rule on a composite such as `matmul`."""
     return tensor.requires_grad and dispatch.is_above_autograd()
 
 
 def _resolved(tensor: Tensor) -> Tensor:
-    """Backends copy memory, and would miss the bits that stand for a pending conjugation or negation."""
+    """Resolve the conjugate and negative bits, which a backend's raw copy would ignore."""
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
@@ -143,7 +143,7 @@ def capacity(device: torch.device) -> float:
 
 
 def natively(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Call an op past the rules that would rewrite it, for a rewrite that only corrects the backend's own kernel."""
+    """Call an op while skipping its rewrite rules, so that a correction can reach the backend's own kernel."""
     op, reroute = ops.get(name), this_thread.reroute
     return op(*args, **kwargs) if reroute is None else reroute.run(Step(op.family, "native"), op, args, kwargs)
 

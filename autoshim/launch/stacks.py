@@ -22,15 +22,15 @@ _HEADLINE = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (code 
 
 
 def show_on_crash(folder: str, undo: ExitStack) -> None:
-    """A backend that aborts leaves one line of C++. Have Python add the stack of each thread.
+    """Print each thread's Python stack on a crash. A backend's abort otherwise leaves just one line from C++.
 
-    On Windows, faulthandler also dumps the exceptions that a healthy program handles, so it never gets stderr there.
+    On Windows, faulthandler also dumps the exceptions that a healthy program handles, so it is not given stderr there.
     """
     if faulthandler.is_enabled():
         return
     if sys.platform != "win32":
         with suppress(OSError, RuntimeError, ValueError):  # A program with a window may have no stderr.
-            faulthandler.enable(2)  # By number, since `sys.stderr` may be a notebook's.
+            faulthandler.enable(2)  # By file descriptor, since a notebook replaces `sys.stderr`.
             undo.callback(faulthandler.disable)
     elif folder:
         keep(folder)  # The command prints the file.
@@ -39,7 +39,10 @@ def show_on_crash(folder: str, undo: ExitStack) -> None:
 
 
 def _show_unhandled(undo: ExitStack) -> None:
-    """Install C callbacks for an abort and for an exception that nothing handles. `signal`'s would run too late."""
+    """Install C callbacks for an abort and for an exception that nothing handles.
+
+    Python's signal handlers would run too late.
+    """
     if sys.platform != "win32":
         return
     filter_type = ctypes.WINFUNCTYPE(ctypes.c_long, ctypes.c_void_p)
@@ -72,7 +75,7 @@ def _dump(headline: str) -> None:
 
 
 _on_abort = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: _dump("Fatal Python error: Aborted"))
-_callbacks: list[object] = []  # Kept for good, since a filter that is installed later may still call ours.
+_callbacks: list[object] = []  # Never freed, since an exception filter that is installed later may still call ours.
 
 
 def keep(folder: str) -> None:

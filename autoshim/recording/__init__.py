@@ -11,9 +11,11 @@ from autoshim.recording.replayer import Replayer
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import Level
 
-# PyTorch builds these from views, copies and several kernels. They get a hook only so that they can be recorded.
+# PyTorch builds these from views, copies and several kernels. These composites are hooked only so that they can be
+# recorded.
 _COMPOSITES = ("linear", "matmul", "scaled_dot_product_attention", "layer_norm", "group_norm", "batch_norm", "rms_norm")
-# These pass a number on to an `out=` form, which cannot be recorded. A float's remainder takes over 100 launches.
+# Overloads that are hooked so that they can be recorded, since the `out=` variant that they call cannot be. A float's
+# remainder takes over 100 launches.
 _WITH_A_NUMBER = ("remainder.Scalar", "fmod.Scalar")
 
 

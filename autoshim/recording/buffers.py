@@ -16,7 +16,8 @@ from autoshim.recording.steps import Value
 #: The first and the last step that use a temporary.
 Lifetime = tuple[int, int]
 
-# A backend's kernels may rely on the zeros with which it fills the others, as DirectML's do for 64-bit values.
+# The dtypes whose buffers can be reused. Kernels may rely on new buffers of other dtypes being zeroed, as DirectML's do
+# for 64-bit values.
 REUSABLE = (torch.bool, torch.float16, torch.bfloat16, torch.float32)
 _MOST_SLACK = 8  # A temporary takes no buffer that is more than this many times its size.
 
@@ -29,7 +30,10 @@ class Buffer:
 
 
 class Pool:
-    """No temporary outlives its replay, so all recordings share the buffers. A buffer goes with its last recording."""
+    """Buffers that all recordings share, since no temporary outlives its replay.
+
+    A buffer is freed with the last recording that uses it.
+    """
 
     def __init__(self, backend: Backend, most_bytes: float = math.inf) -> None:
         self._most_bytes = most_bytes  # A larger temporary is allocated at each replay.

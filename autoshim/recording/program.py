@@ -17,7 +17,10 @@ from autoshim.recording.steps import Kind, Recording, Step, Value, values_in
 
 
 class Program:
-    """`run` takes the inputs, and `source` is its text. With a pool, temporaries and their views are made only once."""
+    """A recording, compiled to the Python function `run`, whose text is `source`.
+
+    With a pool, the temporaries and their views are made once and reused by every replay.
+    """
 
     def __init__(self, recording: Recording, backend: Backend, pool: Pool | None = None) -> None:
         self._backend = backend
@@ -25,14 +28,17 @@ class Program:
         self._fixed: dict[Value, Tensor] = {}
         results = list(values_in([recording.results]))
         steps = _needed(list(self._with_direct_views(_checking_once(recording), results)), results)
-        #: It keeps them alive.
+        #: The pooled buffers that the program uses. This reference keeps them alive.
         self.buffers: dict[Value, Buffer] = pool.assign(_lifetimes(steps, results)) if pool else {}
         self.source = "\n    ".join(self._lines(recording, [step for step in steps if not self._make_once(step)]))
         exec(_compiled(self.source), self._globals)
         self.run: Kernel = self._globals.pop("replay")
 
     def _with_direct_views(self, steps: Iterable[Step], results: list[Value]) -> Iterator[Step]:
-        """Make each view from its base in one step. An input's views that are returned keep the ops that made them."""
+        """Make each view from its base in one step.
+
+        A returned view of an input keeps its original op, so that autograd tracks it.
+        """
         returned = {value.base for value in results if value.base is not None and value.base.kind == Kind.INPUT}
         for step in steps:
             views = list(values_in([step.results])) if step.kind == Kind.VIEW else []
@@ -50,7 +56,7 @@ class Program:
         return self._backend.viewer(base_offset, layout.shape, layout.stride, layout.offset or 0)
 
     def _make_once(self, step: Step) -> bool:
-        """Make a reused temporary, or a view of one or of a constant, now. False for any other step."""
+        """If a step makes a pooled temporary, or a view of one or of a constant, run it now and return True."""
         value = step.results
         if step.kind not in (Kind.ALLOCATION, Kind.VIEW) or type(value) is not Value:
             return False
@@ -127,7 +133,10 @@ def _needed(steps: list[Step], results: list[Value]) -> list[Step]:
 
 
 def _lifetimes(steps: list[Step], results: list[Value]) -> dict[Value, Lifetime]:
-    """Of the allocations that only launches use. An ordinary call may keep one, and an upload fills all of it."""
+    """The lifetimes of the allocations that can be pooled.
+
+    Those are used only by launches. An ordinary call may keep its operand, and an upload overwrites a whole buffer.
+    """
     exposed = {value.owner for value in results}
     lifetimes: dict[Value, Lifetime] = {}
     for i, step in enumerate(steps):
@@ -153,5 +162,5 @@ def _tracking_views(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(source: str) -> CodeType:
-    """Sizes are not in the text, so a growing cache's next recording finds its code here."""
+    """Compile a program's source. It contains no sizes, so recordings that differ only in size share the code."""
     return compile(source, f"{__file__}:replay", "exec")

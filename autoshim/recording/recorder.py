@@ -1,8 +1,8 @@
 """Watching one call, and listing the steps that would repeat it on other tensors of the same layout.
 
-A dispatch mode shows each op, and the recorder follows it through hooks and composite kernels down to the launches,
-which pass the door. An op that it cannot follow stays in the list as an ordinary call. Anything that could make the
-steps depend on data refuses the whole recording: a read-back, a fallback, a random draw, or a shape that data decides.
+A dispatch mode shows each op. The recorder follows the op through hooks and composite kernels down to its launches,
+which `_torch/door.py` reports. An op that it cannot follow stays in the list as an ordinary call. The whole recording
+is refused if its steps could depend on data: after a read-back, a fallback, a random draw, or a data-dependent shape.
 """
 
 from __future__ import annotations
@@ -38,24 +38,24 @@ Kwargs = dict[str, Any]
 _PLAIN = frozenset({Tensor, Parameter})
 _NO_TENSORS = frozenset({bool, int, float, type(None)})
 _ALLOCATING = names("aten::empty.memory_format aten::empty_strided")
-# They return a number or a flag that the layouts decide.
+# Ops that return a number or a flag which depends only on metadata.
 _QUERIES = names("is_same_size result_type _fused_sdp_choice prim::layout prim::device")
-# Their schemas do not say that they write their second argument.
+# Ops that write their second argument, although their schemas do not say so.
 _COPYING = names("_copy_from _copy_from_and_resize")
 
 
 class Recorder:
     def __init__(self, installation: Installation) -> None:
         self.recording = Recording()
-        self.refusals: list[str] = []  #: If there is any, the recording may not be replayed.
+        self.refusals: list[str] = []  #: The reasons why the recording may not be replayed. Empty if it may.
         self._installation = installation
         self._backend = installation.backend
         self._ledger = installation.router.ledger
         self._mode = subclass.Interceptor(self._serve)
         self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}  # By the tensor's `id`.
-        self._made: list[int] = []  # Those keys, in order.
+        self._made: list[int] = []  # The keys of `_known`, in the order in which they were added.
         self._count = 0
-        self._written: set[int | None] = set()  # Buffers.
+        self._written: set[int | None] = set()  # The ids of the buffers that have been written.
         self._repeated_calls = 0  # The hooked calls that a replay makes again.
         self._is_paused = False
         self._kept: list[str] = self.refusals  # Why the innermost op must stay an ordinary call.
@@ -72,7 +72,7 @@ class Recorder:
                 result = function(*args, **kwargs)
         finally:
             door.this_thread.recorder = None
-            del self._mode  # It refers back to this object.
+            del self._mode  # Break the reference cycle between the mode and this object.
         recording.seconds = perf_counter() - start
         recording.device_calls = self._ledger.device_calls - calls - self._repeated_calls
         recording.results = self._as_values(result)
@@ -87,7 +87,7 @@ class Recorder:
             self.refusals.append("an input is reshaped in place")
         return result
 
-    # What the door and the accountant call.
+    # The methods that `door` and the accountant call.
 
     def launch(self, kernel: Kernel, op_name: str, args: Args, kwargs: Kwargs) -> Any:
         op = ops.get(op_name) if "::" in op_name else None
@@ -135,7 +135,8 @@ class Recorder:
         op, tensors = ops.get(subclass.name_of(overload)), tensors_in((*args, *kwargs.values()))
         places = {tensor.device.type for tensor in tensors} | {getattr(kwargs.get("device"), "type", "cpu")}
         with subclass.full_dispatch(), dispatch.no_torch_function():
-            if places <= {"cpu", "meta"} or op.family in _QUERIES:  # What they give follows from the key.
+            # Their results depend only on the plan's key, so they need no step.
+            if places <= {"cpu", "meta"} or op.family in _QUERIES:
                 if op.is_random and not self._is_composite(op):
                     self.refusals.append(f"{op} is random")
                 return self.unrecorded(op, args, kwargs)
@@ -175,7 +176,7 @@ class Recorder:
         return result
 
     def _kernel(self, op: Op, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Kernel | None:
-        """What the dispatcher would run, or None for an op whose inside is not watched."""
+        """The kernel that the dispatcher would run, or None if the recorder does not follow this op's inner calls."""
         table = self._installation.router.resolver.table(op)
         composite = table.composite(op)
         if not op.name.startswith("aten::") or op.name in _ALLOCATING or any(held_by(x) is None for x in tensors):
@@ -206,7 +207,7 @@ class Recorder:
         return op not in table.own and table.composite(op) is not None and not _is_view(op)
 
     def _check(self, op: Op | None, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """Refuse what may have let data or chance decide the later steps."""
+        """Refuse the recording if this op could make later steps depend on data or on random numbers."""
         if not _holds_only_device_tensors(result):
             self.refusals.append(f"{op or 'a kernel'} reads a value back")
         elif op is not None and not op.name.startswith("aten::"):
@@ -301,7 +302,7 @@ class Recorder:
         return value
 
     def _find(self, tensor: Tensor, thoroughly: bool = False) -> Value | None:
-        """None also for a tensor that has been changed in a way that no step shows."""
+        """The `Value` of a tensor, or None if it is unknown or has changed in a way that no step records."""
         reference, value = self._known.get(id(tensor), (None, None))
         if reference is None or value is None or reference() is not tensor:
             return None
@@ -312,7 +313,9 @@ class Recorder:
         return map_tensors(self._as_value, nested) if tensors_in([nested]) else nested
 
     def _as_value(self, tensor: Tensor) -> Value | Tensor | None:
-        if tensor.is_cpu:  # No input is on the CPU and nothing is read back, so the key decides its values.
+        # Store a CPU tensor as a constant. No input is on the CPU and nothing is read back, so its values cannot
+        # change.
+        if tensor.is_cpu:
             return self.unrecorded(Tensor.clone, (tensor,), {})
         if value := self._find(tensor):
             return value
@@ -325,12 +328,12 @@ class Recorder:
 
 
 def held_by(tensor: Tensor) -> Tensor | None:
-    """The plain tensor with a tensor's values: itself, or the one inside a stand-in. None for any other kind."""
+    """The plain tensor that holds a tensor's values: itself, or a stand-in's inner tensor. Otherwise None."""
     return tensor if _is_plain(tensor) else getattr(tensor, "_held", None)
 
 
 def inputs_of(args: Args) -> tuple[list[Tensor], Sequence[Tensor]]:
-    """The plain tensor for each tensor among the arguments, and then the stand-ins among them."""
+    """Return two lists: each tensor argument as a plain tensor (unwrapping stand-ins), and the stand-ins."""
     tensors = [each for each in args if type(each) not in _NO_TENSORS]
     if _PLAIN.issuperset(map(type, tensors)):
         return tensors, ()
@@ -341,7 +344,7 @@ def inputs_of(args: Args) -> tuple[list[Tensor], Sequence[Tensor]]:
 
 
 def _within(context: Any, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """Dispatch an op beneath the routes that were at work when it was recorded."""
+    """Dispatch an op with the reroute's stack of steps restored to what it was when the op was recorded."""
     outer, this_thread.reroute = this_thread.reroute, context and Reroute(*context)
     try:
         with dispatch.no_torch_function():
@@ -371,5 +374,5 @@ def _holds_only_device_tensors(result: Any) -> bool:
 
 
 def _has_no_mask(op: Op, args: Args) -> bool:
-    """Indexing has the tag `dynamic_output_shape` for its masks alone."""
+    """Whether the call is `index` with no mask. Only masks make that op's output shape depend on data."""
     return op.family == "index" and all(each.dtype not in (torch.bool, torch.uint8) for each in tensors_in(args[1:2]))

@@ -30,10 +30,13 @@ log = logging.getLogger("autoshim")
 
 Tensors = Sequence[Tensor]
 
-#: A plan is recorded at this call. Recording costs as much as several calls, and many shapes come only once or twice.
+#: A plan is recorded on its nth call. Recording costs as much as several calls, and many shapes come only once or
+#: twice.
 RECORDED_CALL = 4
-_MAX_VARIANTS = 16  # For one key. Past that, a float such as a learning rate is taken never to repeat.
-_MOST_POOLED_BYTES = 16 << 20  # A larger temporary costs little to allocate beside its kernels, and much to keep.
+# The most variants recorded for one key. Beyond that, a float such as a learning rate is assumed never to repeat.
+_MAX_VARIANTS = 16
+# A larger temporary is not pooled: allocating it is cheap next to its kernels, and keeping it is costly.
+_MOST_POOLED_BYTES = 16 << 20
 _COPIES = ("aten::_to_copy", "aten::clone")
 
 #: What a replay returns for a call that it has not served.
@@ -45,7 +48,8 @@ class Replayer:
         self._small_pool = Pool(installation.backend, installation.backend.pooled_bytes)  # For single ops.
         self.installation = installation
         self.pool = Pool(installation.backend, _MOST_POOLED_BYTES)
-        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  #: What keeps recordings outside the plan cache.
+        #: The objects that keep recordings outside the plan cache.
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
         installation.undo.callback(self.forget)
 
     def forget(self) -> None:
@@ -58,7 +62,7 @@ class Replayer:
         return self._wrapper(call)(plan) if self._can_record(call) else plan
 
     def on_first_call(self, call: Call, plan: Kernel, replace: Callable[[Kernel], None]) -> Kernel:
-        """Like `replayed`, for a hook's plan. One call shows whether it does more than launch the backend's kernel."""
+        """Like `replayed`, but a hook's plan is recorded only if its first call does more than launch one kernel."""
         router = self.installation.router
         is_composite = router.resolver.table(call.op).is_above_autograd(call.op)
         if (is_composite and call.op not in router.resolver.kernels) or not self._can_record(call):
@@ -66,7 +70,10 @@ class Replayer:
         wrap = self._wrapper(call)
 
         def work() -> tuple[int, int]:
-            """A composite that a kernel of autoshim's own has served adds to neither count."""
+            """The counts of reroutes and of a composite's inner calls.
+
+            One of autoshim's own kernels adds to neither.
+            """
             return router.accountant.reroutes, router.ledger.device_calls * is_composite
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -78,9 +85,10 @@ class Replayer:
         return kernel
 
     def _can_record(self, call: Call) -> bool:
-        """Whether the key of a call's plan holds all that the launches depend on, but for what `variant` adds."""
+        """Whether a call's launches depend only on its plan's key and on what `variant` adds."""
         op, values = call.op, call.arguments
-        is_a_copy = op.name in _COPIES and call.device == call.inputs[0].device  # A stand-in's takes several kernels.
+        # A copy is worth recording, since a stand-in's copy takes several kernels.
+        is_a_copy = op.name in _COPIES and call.device == call.inputs[0].device
         if (op.is_memory_op and not is_a_copy) or op.outs or (call.needs_grad and dispatch.is_above_autograd()):
             return False
         if op.is_random and not self.installation.table.is_above_autograd(op):
@@ -114,7 +122,10 @@ class Replayer:
         has_bucketed_floats: bool = False,
         reuses_buffers: bool = False,
     ) -> Kernel:
-        """A kernel for calls with one key, which records one of them. `written` has the positions of arguments."""
+        """Return a kernel that runs `plan`, records call number `at_call`, and replays later calls.
+
+        `written` has the positions of the arguments that the op mutates.
+        """
         replays: dict[Hashable, Replay | None] = {}
         calls: Counter[Hashable] = Counter()
         variant_of = self.variant
@@ -140,7 +151,10 @@ class Replayer:
         return kernel
 
     def variant(self, tensors: Tensors) -> Hashable:
-        """What launches depend on that a plan's key lacks. None while something else has to see each op."""
+        """The part of a recording's key that the plan's key lacks: storage offsets and autocast.
+
+        Returns None if replay is not possible now, as when a dispatch mode or the profiler has to see each op.
+        """
         if this_thread.reroute is not None or door.this_thread.recorder is not None:
             return None
         if dispatch.is_transformed() or tracer.is_tracing() or dispatch.profiler_is_running():
@@ -154,13 +168,13 @@ class Replayer:
     def replay(
         self, recorder: Recorder, tensors: Tensors, stand_ins: Tensors, reuses_buffers: bool = False
     ) -> Replay | None:
-        """The replay of what has just been recorded on these tensors, if it may have one."""
+        """Build a `Replay` from the recording just made on these tensors. None if it cannot be replayed."""
         if recorder.refusals:
             log.debug("Not recorded: %s.", recorder.refusals[0])
             return None
         try:
             replay = Replay(self.installation, recorder.recording, self.pool if reuses_buffers else self._small_pool)
-        except RuntimeError as error:  # The buffers do not fit.
+        except RuntimeError as error:  # The pooled buffers do not fit in memory, so do without them.
             if retry.is_the_programs(error, self.installation.backend):
                 raise
             replay = Replay(self.installation, recorder.recording, None)
@@ -188,7 +202,7 @@ class Replay:
         self._needs_site = any(has_site for _, has_site in shares)
 
     def suits(self, tensors: Tensors, stand_ins: Tensors) -> bool:
-        """Whether the inputs alias as the recording assumes: one that is written shares memory with no other."""
+        """Whether the inputs alias as the recording assumes. A written input may share no buffer with another."""
         if self._repeated:
             inputs = *tensors, *stand_ins
             if any(inputs[first] is not inputs[again] for first, again in self._repeated):
@@ -215,7 +229,7 @@ class Replay:
         except RuntimeError as error:
             if self.written or self._versioned or retry.is_the_programs(error, self._backend):
                 raise
-            return DECLINED  # As a rule memory has run out. The plan can work in pieces, or explain the error.
+            return DECLINED  # This is usually a lack of memory. The plan can then split the call, or explain the error.
         finally:
             this_thread.reroute = None
             if self._lock is not None:

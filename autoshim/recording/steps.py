@@ -14,7 +14,7 @@ from autoshim.reporting.ledger import Item
 
 
 class Kind(enum.Enum):
-    """The kinds of step, and with the first two, the ways in which a tensor comes to be."""
+    """The kinds of step, which are also the origins of a `Value`. INPUT and CONSTANT are origins only."""
 
     INPUT = enum.auto()
     CONSTANT = enum.auto()
@@ -29,8 +29,8 @@ class Layout(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
-    offset: int | None  #: None for a tensor that is more than a stretch of one buffer.
-    buffer: int | None  #: Identifies its memory during the recording. None if it has none of its own.
+    offset: int | None  #: The storage offset, or None if the tensor is not a plain view of one buffer.
+    buffer: int | None  #: The id of its buffer during the recording. None if it has no buffer of its own.
 
 
 class Value:
@@ -43,7 +43,7 @@ class Value:
         self.kind = kind
         self.layout = layout
         self.device = device
-        self.base: Value | None = None  #: For a view, the value that it is a view of. That is never a view itself.
+        self.base: Value | None = None  #: For a view, its base, which is never itself a view.
         self.constant: torch.Tensor | None = None
 
     def __repr__(self) -> str:
@@ -59,8 +59,8 @@ class Step(NamedTuple):
     kernel: Kernel | None  #: None for an allocation, and for a view that no single call has made.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: Any  #: Nested as the kernel returns them, with None for each that is not new.
-    writes: list[Value] | None = None  #: None if the step may have any effect.
+    results: Any  #: The new values, nested as the kernel returns them, with None for each result that is not new.
+    writes: list[Value] | None = None  #: The values that the step mutates, or None if it may have any side effect.
 
     @property
     def operands(self) -> list[Value]:
@@ -77,13 +77,16 @@ class Entry(NamedTuple):
 
 @dataclass
 class Recording:
-    inputs: list[Value] = field(default_factory=list)  #: A tensor that was passed twice is here twice.
+    #: The inputs in order. A tensor that was passed twice is listed twice.
+    inputs: list[Value] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     results: Any = None
     written: list[int] = field(default_factory=list)  #: The positions of the inputs that are written.
-    versioned: list[int] = field(default_factory=list)  #: The positions of those whose version counter goes up.
+    #: The positions of the inputs whose version counter is incremented.
+    versioned: list[int] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-    device_calls: int = 0  #: Those that the report would lose, as a replay passes no hook.
+    #: How many native kernel calls each replay adds to the report, since it skips the hooks that count them.
+    device_calls: int = 0
     seconds: float = 0.0
 
 

@@ -1,6 +1,7 @@
 """On-device equivalents of ops, by subject. To add one, write a function under `@implements` in the fitting module.
 
-They know no backend. A formula that corrects one backend's kernel is in `backends/<folder>/corrections/`.
+These formulas are independent of the backend. A formula that corrects one backend's kernel is in
+`backends/<folder>/corrections/`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ def find(call: Call) -> list[Implementation]:
 
 
 def table(backend: Backend | type[Backend] = Backend) -> dict[str, list[Implementation]]:
-    """The table of implementations, once these formulas and a backend's corrections are in it."""
+    """Load this package's formulas and a backend's corrections, and return the table of implementations."""
     implementations.load(sys.modules[__name__])
     backend.load_corrections()
     return implementations.TABLE

@@ -1,7 +1,7 @@
 """Combining the values that share an index, without a scatter that adds.
 
-A backend's `scatter_add` may keep just one of the values that collide. Here no two writes that matter ever meet, so
-the result is also the same at every run. The values are sorted by index, and each run of equal indices is totalled
+A backend's `scatter_add` may keep just one of the values that collide. These formulas never write two needed values to
+one place, so the result is also deterministic. The values are sorted by index, and each run of equal indices is reduced
 in a tree of blocks, so the work is linear.
 """
 
@@ -66,7 +66,10 @@ def _selected(reduce: str, mask: Tensor, values: Tensor, dim: int | None = None)
 
 
 def accumulate(values: Tensor, index: Tensor, size: int, reduce: str = "sum") -> Tensor:
-    """`result[a, index[a, k, b], b]` collects `values[a, k, b]`. The index may have size 1 on the outer axes."""
+    """Reduce each `values[a, k, b]` into `result[a, index[a, k, b], b]`.
+
+    The index may have size 1 on its outer axes.
+    """
     before, _, after = values.shape
     if len(index) * size * index.shape[2] >= 2**31 - 1 or values.dtype == torch.bool or values.is_complex():
         raise Unservable("it accumulates real numbers, in fewer than 2**31 slots")
@@ -91,7 +94,7 @@ def accumulate(values: Tensor, index: Tensor, size: int, reduce: str = "sum") ->
 
 
 def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor:
-    """`result[:, keys[k]]` collects `values[:, k]`."""
+    """Reduce each `values[:, k]` into `result[:, keys[k]]`, by sorting the keys."""
     count, spare = len(keys), spare_bytes(values.nbytes)
     keys, order = keys.sort()
     is_last = keys != padded(keys, 0, 0, 1, -1)[1:]
@@ -111,9 +114,11 @@ def _by_sorting(values: Tensor, keys: Tensor, slots: int, reduce: str) -> Tensor
 
 
 def _in_blocks(values: Tensor, keys: Tensor, queries: int, spare: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The values as (before, blocks, width, after), the keys as (blocks, width), and the key that follows each block.
+    """Split sorted values and keys into blocks.
 
-    Wide blocks need few kernels, but each query copies one, and the copies must fit in `spare` bytes.
+    Returns the values as (before, blocks, width, after), the keys as (blocks, width), and the first key after each
+    block. Wide blocks need fewer kernels, but each of the `queries` copies one block, and the copies must fit in
+    `spare` bytes.
     """
     fitting = spare * len(keys) // (queries * values.nbytes)
     width = 2 ** max(min(fitting, _WIDEST_BLOCK, 2 * len(keys)).bit_length() - 1, 1)
@@ -124,7 +129,7 @@ def _in_blocks(values: Tensor, keys: Tensor, queries: int, spare: int) -> tuple[
 
 
 def _totals(values: Tensor, keys: Tensor, reduce: str, spare: int) -> Tensor:
-    """At the last place of each run of equal keys, the run's total. The other places hold parts of it."""
+    """Reduce each run of equal keys into its last position. The other positions hold partial results."""
     count = len(keys)
     blocks, keys, following = _in_blocks(values, keys, count, spare)
     totals = _selected(reduce, keys.unsqueeze(2) == keys.unsqueeze(1), blocks.unsqueeze(2), 3)
@@ -137,7 +142,10 @@ def _totals(values: Tensor, keys: Tensor, reduce: str, spare: int) -> Tensor:
 
 
 def _totals_at(values: Tensor, keys: Tensor, reduce: str, spare: int, ends: Tensor, wanted: Tensor) -> Tensor:
-    """The totals of the wanted keys, given where their runs end. The places are floats, which divide quickly."""
+    """The totals of the `wanted` keys, given the positions `ends` at which their runs end.
+
+    The positions are floats, which are faster to divide.
+    """
     if len(ends) >= len(keys):
         ends, totals = ends.long(), _totals(values, keys, reduce, spare)
         return _selected(reduce, keys.index_select(0, ends) == wanted, totals.index_select(1, ends))

@@ -97,7 +97,7 @@ def softshrink(x: Tensor, lambd: float) -> Tensor:
 
 @functools.cache
 def _shrinks_nan_to_zero(dtype: torch.dtype) -> bool:
-    """The CPU's answer depends on the dtype and on the release of PyTorch."""
+    """Whether the CPU's `softshrink` maps NaN to 0, which depends on the dtype and on the torch release."""
     return torch.ops.aten.softshrink(torch.tensor([torch.nan], dtype=dtype, device="cpu")).item() == 0
 
 
@@ -165,6 +165,6 @@ def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 @functools.cache
 def _has_a_slope_at_minus_three() -> bool:
-    """Which side a corner of `hardswish` belongs to depends on the release of PyTorch."""
+    """Whether the CPU's `hardswish` has a nonzero gradient at exactly -3, which depends on the torch release."""
     corner = torch.tensor([-3.0], dtype=torch.float32, device="cpu")
     return torch.ops.aten.hardswish_backward(corner, corner).item() != 0

@@ -37,7 +37,7 @@ def lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
 
 @implements("lerp_.Scalar")
 def lerp_(start: Tensor, end: Tensor, weight: float) -> Tensor:
-    """Adam calls this for its first moment. It updates the tensor without a copy."""
+    """In-place `lerp` without a copy, for Adam's update of its first moment."""
     if abs(weight) < 0.5 and start.dtype is torch.float32:
         return start.add_((end - start).mul_(weight))
     return start.copy_(lerp(start, end, weight))
@@ -65,7 +65,7 @@ def _is_all_float32(call: Call) -> bool:
 
 @implements("add_.Tensor", when=lambda call: call.arguments["alpha"] != 1 and _is_all_float32(call))
 def add_(tensor: Tensor, other: Tensor, alpha: float) -> Tensor:
-    """Optimizers call this at each step. It updates the tensor without a copy."""
+    """In-place `add` with `alpha`, without a copy. Optimizers call it at each step."""
     return tensor.add_(other * alpha)
 
 
@@ -77,7 +77,7 @@ def _counts(call: Call) -> bool:
 
 @implements("add_.Tensor", when=_counts)
 def count_(tensor: Tensor, step: int, alpha: float) -> Tensor:
-    """Batch norm counts its batches this way. It updates the tensor without a copy."""
+    """Add a Python int in place without a copy, as batch norm does to `num_batches_tracked`."""
     return tensor.add_(constant(step, tensor))
 
 
@@ -121,7 +121,7 @@ def _division(dividend: Operand, divisor: Operand) -> list[Tensor]:
 
 
 def _divides_exactly(divisor: Operand) -> bool:
-    """Whether it is 1, 2, 4 or a higher power of two, by which a quotient is neither rounded nor overflows."""
+    """Whether the divisor is a host scalar that is a power of two from 1 up, so the quotient needs no rounding."""
     number = _on_the_host(divisor)
     return number is not None and 1 <= number <= EXACT_IN_FLOAT32 and math.frexp(number)[0] == 0.5
 
@@ -169,7 +169,7 @@ def _modulo(dividend: Operand, divisor: Operand, floor: bool) -> Tensor:
 implements("remainder.Tensor", "remainder.Scalar_Tensor")(functools.partial(_modulo, floor=True))
 implements("fmod.Tensor")(functools.partial(_modulo, floor=False))
 
-# These are what PyTorch computes for such exponents, and are exact where exp(exponent * log(base)) is not.
+# The exponents that PyTorch special-cases, with its formulas. They are exact where exp(exponent * log(base)) is not.
 _SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     0: torch.ones_like,
     1: clone,
@@ -197,7 +197,10 @@ def float_to_a_number(base: Tensor, exponent: float) -> Tensor:
 
 @implements("pow.Tensor_Tensor", when=is_floating)
 def float_power(base: Operand, exponent: Operand) -> Tensor:
-    """A GPU computes exp(exponent * log(base)), and takes only small whole powers of a negative base."""
+    """`pow` with its special cases corrected.
+
+    A GPU computes exp(exponent * log(base)), and supports a negative base only for small integer exponents.
+    """
     base, exponent = promote(base, exponent)
     is_even = exponent.abs() >= EXACT_IN_FLOAT32
     base = torch.where(is_even | (base.isinf() & (exponent != exponent.floor())), base.abs(), base)

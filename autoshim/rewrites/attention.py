@@ -24,7 +24,7 @@ _unfused = torch.ops.aten._scaled_dot_product_attention_math.default
 
 
 def require_valid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> None:
-    """The checks of PyTorch's own kernel that the products do not make."""
+    """Make the checks of PyTorch's attention kernel that the matrix products would not make."""
     has_one_dtype = query.dtype == key.dtype == value.dtype and query.is_floating_point()
     is_mask_valid = mask is None or (not is_causal and mask.dtype in (torch.bool, torch.float32, query.dtype))
     if min(query.dim(), key.dim(), value.dim()) < 2 or not has_one_dtype or not is_mask_valid:
@@ -32,7 +32,7 @@ def require_valid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 
 
 def additive_mask(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, rows: range) -> Tensor | None:
-    """What is added to the scores of some rows of the query."""
+    """The mask to add to the attention scores of these query rows, or None."""
     if is_causal:
         places = arange(max(rows.stop, key.shape[-2]), query, torch.float32)
         mask = places[rows.start : rows.stop, None] >= places[: key.shape[-2]]

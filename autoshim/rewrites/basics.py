@@ -29,12 +29,12 @@ _SMALL = 2**24
 
 
 def upcast(tensor: Tensor) -> Tensor:
-    """In float32 if it is narrower, so that a formula rounds once, as a fused kernel does."""
+    """Convert float16 or bfloat16 to float32, so that a formula rounds only once, as a fused kernel does."""
     return tensor.float() if tensor.dtype in _NARROW else tensor
 
 
 def promote(*operands: Operand, floating: bool = False) -> list[Tensor]:
-    """The operands on one device, and in the dtype that their op computes in. None may be written to."""
+    """The operands on one device, and in the dtype that their op computes in. Do not mutate the results."""
     dtype, device = dtype_and_device(operands)
     if floating and not dtype.is_floating_point:
         dtype = torch.get_default_dtype()
@@ -61,7 +61,7 @@ def item(operand: Operand) -> float:
 
 
 def scalar_tensor(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A 0-dim tensor that calls share, since making one costs as much as an op. Never write to it or return it."""
+    """A cached 0-dim tensor, since making one costs as much as an op. Never mutate it or return it from an op."""
     is_negative_zero = value == 0 and math.copysign(1, value.real) < 0  # The cache would confuse it with 0.0.
     return (_shared_scalar if dtype in _SHARED_DTYPES and not is_negative_zero else _new_scalar)(value, dtype, device)
 
@@ -83,14 +83,14 @@ def constant(value: float, like: Tensor) -> Tensor:
 
 
 def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
-    """`torch.where`, which by itself would make a float64 tensor of a number."""
+    """`torch.where` with Python numbers converted to the other operand's dtype. torch would make them float64."""
     if not isinstance(chosen, Tensor):
         chosen = constant(chosen, cast(Tensor, otherwise))
     return torch.where(condition, chosen, otherwise if isinstance(otherwise, Tensor) else constant(otherwise, chosen))
 
 
 def clamp_min(tensor: Tensor, bound: Operand) -> Tensor:
-    """It uses `where`, which keeps NaN. A GPU's `max` drops it."""
+    """`clamp_min` by `where`, which propagates NaN. A GPU's `max` drops NaN."""
     bound = bound if isinstance(bound, Tensor) else constant(bound, tensor)
     return torch.where(tensor < bound, bound, tensor)
 
@@ -108,12 +108,12 @@ def arange(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor
 
 
 def clone(tensor: Tensor) -> Tensor:
-    """A contiguous copy: a result may alias no input."""
+    """A contiguous copy, for a result that would otherwise alias an input."""
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def wrap_dim(dim: int, tensor: Tensor) -> int:
-    """A dim counted from the front. A 0-dim tensor passes for one of shape (1,)."""
+    """Convert a dim to a non-negative one. A 0-dim tensor is treated as having shape (1,)."""
     rank = max(tensor.dim(), 1)
     if not -rank <= dim < rank:
         raise Unservable("dim is out of range")
@@ -173,7 +173,7 @@ def polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
 
 
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """1 where the mask holds and 0 elsewhere. A backend may cast bools by way of the host."""
+    """Convert a mask to ones and zeros with `where`, since a backend may cast bools through the CPU."""
     return where(mask, scalar_tensor(1, dtype, mask.device), 0)
 
 
@@ -193,13 +193,13 @@ def joined(parts: list[Tensor], dim: int) -> Tensor:
 
 
 def by_rows(function: Callable[[Tensor], Tensor], rows: Tensor, needed: int) -> Tensor:
-    """Apply a function that treats each row by itself to a chunk at a time, if its temporaries take too many bytes."""
+    """Apply a row-wise function, in chunks of rows if its temporaries (`needed` bytes in all) are too large."""
     parts = chunks(len(rows), needed, 2 * rows.nbytes)
     return joined([function(rows[part]) for part in parts], 0) if parts[1:] else function(rows)
 
 
 def padded(tensor: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
-    """Constant padding along one axis. With none to add, it is the tensor itself."""
+    """Constant padding along one axis. Returns the tensor itself if there is no padding."""
 
     def border(width: int) -> list[Tensor]:
         return [constant(value, tensor).expand(with_size(tensor.shape, dim, width))] if width > 0 else []

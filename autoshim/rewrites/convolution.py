@@ -1,4 +1,4 @@
-"""3-D and transposed convolutions from the plain 2-D one and its backward, which every backend starts with."""
+"""3-D and transposed convolutions, built from the 2-D convolution and its backward, which every backend has."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from autoshim.rewrites.taps import Taps, unrolled, window_count
 class _Plain(NamedTuple):
     """A convolution that is not transposed.
 
-    A 3-D one is run in 2-D, with the kernel's depth in the channels and the image's in the batch.
+    A 3-D one runs in 2-D, with the kernel's depth folded into the channels and the image's depth into the batch.
     """
 
     stride: list[int]
@@ -66,7 +66,10 @@ class _Plain(NamedTuple):
         return _Plain(self.stride[1:], self.padding[1:], self.dilation[1:], self.groups)
 
     def _slabs(self, image: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Taps]]:
-        """Yield a few output planes at a time, with the input planes that they read and the positions within those."""
+        """Split the output along its depth.
+
+        Yields each output slice, the input slice that it reads, and the depth taps within that input slice.
+        """
         size, kernel, (stride, padding, dilation) = image.shape[2], weight.shape[2], (each[0] for each in self[:3])
         sizes = self.output_size(image, weight)
         held = image.nbytes + len(image) * len(weight) * math.prod(sizes) * image.itemsize
@@ -84,9 +87,10 @@ def _stacked(image: Tensor, depth: Taps, weight: Tensor) -> Tensor:
 
 
 def _overlap_add(parts: list[tuple[int, Tensor]], start: int, planes: Tensor) -> None:
-    """Append planes by their depth, with what they share with the last part moved into them.
+    """Append `(start, planes)` to `parts`, after adding in the planes of the last part that overlap them.
 
-    Adding into a slice of the whole would cost DirectML a second copy of the whole.
+    The overlap is cut from the last part, so the parts stay disjoint. Accumulating into slices of one tensor would cost
+    DirectML a second copy of that tensor.
     """
     if parts and (kept := start - parts[-1][0]) < parts[-1][1].shape[2]:
         first, last = parts.pop()
@@ -97,7 +101,7 @@ def _overlap_add(parts: list[tuple[int, Tensor]], start: int, planes: Tensor) ->
 
 
 def _laid_out(parts: list[tuple[int, Tensor]], depth: int) -> Tensor:
-    """The parts in one tensor, with zeros where no part is."""
+    """Concatenate the parts along the depth axis, with zeros in the gaps."""
     ends = [start for start, _ in parts[1:]] + [depth]
     pieces = [padded(part, 2, 0, end - start - part.shape[2]) for (start, part), end in zip(parts, ends, strict=True)]
     return joined(pieces, 2).contiguous()
@@ -111,7 +115,7 @@ def _plain(image: Tensor, transposed: bool, *geometry: list[int], groups: int) -
 
 
 def _fitted(tensor: Tensor, sizes: list[int]) -> Tensor:
-    """Pad with zeros for the windows that only `output_padding` makes room for, as when it equals the stride."""
+    """Pad or crop the last axes to `sizes`. A large `output_padding` can add windows, which get zeros."""
     widths = [width for size, have in zip(sizes[::-1], tensor.shape[::-1], strict=False) for width in (0, size - have)]
     return pad(tensor, widths) if any(widths) else tensor
 

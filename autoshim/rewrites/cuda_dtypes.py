@@ -15,7 +15,7 @@ from autoshim.rewrites.basics import EXACT_IN_FLOAT32, clamp_max, constant, indi
 
 @implements("histc", when=lambda call: is_integer(call.arguments["self"]))
 def histc(tensor: Tensor, bins: int, min: float, max: float) -> Tensor:
-    """As on CUDA, the bounds are whole, a bin is found by integer division, and the counts have the tensor's dtype."""
+    """`histc` for integers, as on CUDA: integer bounds, bins by integer division, and counts in the input's dtype."""
     low, high, values = int(min), int(max), tensor.reshape(-1).long()
     if bins <= 0 or low > high:
         raise RuntimeError("torch.histc: bins must be > 0" if bins <= 0 else "max must be larger than min")
@@ -27,7 +27,8 @@ def histc(tensor: Tensor, bins: int, min: float, max: float) -> Tensor:
         low, high = low - 1, high + 1
     is_inside = (values >= constant(low, values)) & (values <= constant(high, values))
     places = where(is_inside, values + constant(-low, values), 0)
-    if high - low not in (bins - 1, bins):  # A mixture of experts has a bin for each value.
+    # Skip the division if each value has its own bin, as in a mixture of experts.
+    if high - low not in (bins - 1, bins):
         places = integers.divide(places * constant(bins, values), constant(high - low, values), floor=False)[0]
     if high - low != bins - 1:
         places = clamp_max(places, bins - 1)
@@ -36,6 +37,6 @@ def histc(tensor: Tensor, bins: int, min: float, max: float) -> Tensor:
 
 @implements("torchvision::nms", when=lambda call: call.arguments["dets"].dtype == torch.float16)
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """It runs on the CPU, in float32 at least. Each box depends on those before it, so a GPU gains little."""
+    """Run float16 NMS on the CPU in float32. Each box depends on those before it, so a GPU would gain little."""
     kept = torch.ops.torchvision.nms(upcast(download(boxes)), upcast(download(scores)), iou_threshold)
     return upload(kept, boxes.device)

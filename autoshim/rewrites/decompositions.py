@@ -1,6 +1,6 @@
-"""The formulas of `torch._decomp` that are as right as one of our own could be, in no more kernels.
+"""The decompositions from `torch._decomp` that are as accurate as a formula of our own, in no more kernels.
 
-Most are not. They call prims, which no backend has, index with tensors, or make a new tensor for each constant.
+Most are unsuitable: they call prims, which no backend has, or index with tensors, or make a tensor for each constant.
 """
 
 from __future__ import annotations

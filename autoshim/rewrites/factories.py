@@ -1,4 +1,7 @@
-"""Ops that make a tensor from numbers. Most reach a backend through `out=`, which says the dtype and the device."""
+"""Ops that make a tensor from numbers.
+
+Most reach a backend as their `out=` variant, whose `out` gives the dtype and the device.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ def eye(*sizes: int, out: Tensor) -> Tensor:
 
 @implements("arange.start_out")
 def arange_on_the_cpu(start: float, end: float, step: float, out: Tensor) -> Tensor:
-    """The values are made on the CPU, which is exact. The upload does not make the program wait for the device."""
+    """Compute `arange` on the CPU, where it is exact, and upload it. The upload does not synchronize."""
     return upload(torch.arange(start, end, step, dtype=out.dtype, device="cpu"), out.device)
 
 
@@ -47,7 +50,7 @@ def _as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _evenly_spaced(start: Operand, end: Operand, steps: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Each half is counted from its own end, as on the CPU, so that both ends are exact."""
+    """`linspace` on the device. Each half is computed from its own end, as on the CPU, so both ends are exact."""
     if dtype == torch.bool or not 0 <= steps <= EXACT_IN_FLOAT32:
         raise Unservable("it counts the steps in float32")
     ends = (start, end)
@@ -84,7 +87,7 @@ def linspace(start: complex, end: complex, steps: int, out: Tensor) -> Tensor:
 
 
 def _between_tensors(function: Callable[..., Tensor], /, start: Any, end: Any, *args: Any, **options: Any) -> Tensor:
-    """PyTorch's own kernels read the ends back to the host."""
+    """`linspace` or `logspace` with tensor endpoints, which PyTorch's own kernels would read back to the host."""
     device, (steps, *base) = options["device"], args
     if device is None or device.type == "cpu":
         ends = (download(each).item() if isinstance(each, Tensor) else each for each in (start, end))

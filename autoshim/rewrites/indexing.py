@@ -45,7 +45,7 @@ def _lifted(tensor: Tensor) -> Tensor:
 
 
 def _compact(index: Tensor, dim: int) -> Tensor:
-    """An index at rank 3, without the copies that `expand` made of it on either side of `dim`."""
+    """Reshape an index to (before, dim, after). An outer axis that was only expanded is reduced to size 1."""
     shape = list(index.shape)
     for side in (range(dim), range(dim + 1, index.dim())):
         if all(index.stride(other) == 0 or shape[other] == 1 for other in side):
@@ -147,7 +147,7 @@ def index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
 
 
 def fills_rows(call: Call) -> bool:
-    """Whether an in-place op can write into a view of its tensor at rank 3."""
+    """`self` is contiguous and not 0-dim, so an in-place op can write into a rank-3 view of it."""
     tensor = call.arguments["self"]
     return tensor.is_contiguous() and tensor.dim() > 0
 

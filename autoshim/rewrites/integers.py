@@ -1,6 +1,6 @@
 """Exact integer arithmetic from sums, products and comparisons of tensors.
 
-A backend that has only those in full width passes everything else, scalars included, through float32.
+Some backends compute only those ops at full integer width, and compute every other op, and every scalar, in float32.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class LongDivision:
         self.inverse = divisor.float().reciprocal_().mul_(1 - 2.0**-_BITS_PER_ESTIMATE)
 
     def step(self, rest: Tensor) -> tuple[Tensor, Tensor]:
-        """The next digit of the quotient and the new remainder, which may still exceed the divisor once."""
+        """Return the next partial quotient and the new remainder, which may still be as large as the divisor."""
         digit = (rest.float() * self.inverse).to(rest.dtype)
         return digit, (digit * self.minus_divisor).add_(rest)
 
@@ -64,7 +64,7 @@ def divide(dividend: Tensor, divisor: Tensor, floor: bool) -> tuple[Tensor, Tens
 
 
 def power(base: Tensor, exponent: Tensor | int) -> Tensor:
-    """By repeated squaring, which wraps around as PyTorch does."""
+    """Integer `pow` by repeated squaring, which wraps around on overflow as PyTorch does."""
     result = torch.ones_like(base)
     if isinstance(exponent, int):
         if exponent < 0:
@@ -80,7 +80,7 @@ def power(base: Tensor, exponent: Tensor | int) -> Tensor:
 
 
 def _by_places(table: Callable[[Tensor], Tensor], places: Tensor) -> Tensor:
-    """Look up each shift in a table made on the CPU. A negative or excessive one shifts every bit out."""
+    """Look up each shift count in a table made on the CPU. A negative or too large count shifts every bit out."""
     if not is_integer(places):
         raise Unservable("only integers are shifted")
     bits = torch.iinfo(places.dtype).bits

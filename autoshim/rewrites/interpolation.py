@@ -16,7 +16,10 @@ from autoshim.rewrites.taps import Taps, along_last_axes, backward_along_last_ax
 
 
 def _step(size: int, outputs: int, scale: float | None, aligned: bool, dtype: torch.dtype) -> Tensor:
-    """The distance between outputs, rounded as PyTorch rounds it: that decides which pixel is the nearest."""
+    """The distance between outputs in input pixels.
+
+    It is rounded as in PyTorch, since that decides the nearest pixel.
+    """
     if aligned:
         step = (size - 1) / (outputs - 1) if outputs > 1 else 0
     else:
@@ -72,7 +75,7 @@ def _cubic(size: int, outputs: int, scale: float | None, dtype: torch.dtype, ali
 
 @table
 def _antialiased(size: int, outputs: int, scale: float | None, dtype: torch.dtype, aligned: bool, radius: int) -> Taps:
-    """The kernel is stretched to cover all the inputs that fall to one output."""
+    """The taps of an antialiased resize, whose filter is stretched to cover all the inputs of one output."""
     if size == outputs:
         return Taps(size, cpu_arange(size)[:, None])
     step = _step(size, outputs, scale, aligned, dtype)
@@ -88,7 +91,7 @@ def _antialiased(size: int, outputs: int, scale: float | None, dtype: torch.dtyp
 
 def _register(name: str, rank: int, build: Callable[..., Taps]) -> None:
     def tables(tensor: Tensor, sizes: list[int], outputs: list[int], options: tuple[Any, ...]) -> list[Taps]:
-        """`options` is `align_corners`, if the mode has it, and then a scale for each axis."""
+        """The taps for each axis. `options` is `align_corners`, if the mode has it, and then a scale for each axis."""
         if len(sizes) != rank + 2 or len(outputs) != rank or min(outputs) < 1:
             raise Unservable("the sizes do not suit the mode")
         aligned, scales = options[: -len(outputs)], options[-len(outputs) :]

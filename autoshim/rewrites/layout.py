@@ -78,7 +78,8 @@ def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, s
     windows = flatten_around(grad, dim).unflatten(2, (-1, size)).transpose(2, 3)
     if overlap > count or step > size:
         return unrolled(length, size, step, 0, 1, count).transposed.apply(windows.flatten(1, 2), 1).view(input_sizes)
-    # A row for each step's worth of a window. Read with one place less to a row, each starts a step after the last.
+    # Overlap-add by skewing. Row j holds the j-th chunk of `step` elements of every window. Padding the rows and
+    # reshaping them one shorter shifts row j by j steps, so that a sum over the rows adds the overlaps.
     rows = padded(windows, 2, 0, -size % step).reshape(len(windows), count, overlap, -1).transpose(1, 2)
     rows = padded(rows, 2, 0, overlap).flatten(1, 2)[:, :-overlap].unflatten(1, (overlap, -1))
     sums = upcast(rows).sum(1).view(len(windows), -1, windows.shape[3])
@@ -86,7 +87,7 @@ def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, s
 
 
 def _patches(sizes: list[int], *geometry: list[int]) -> tuple[list[Taps], list[int], list[int]]:
-    """For the height and the width: the unrolled windows, their number and the kernel's size."""
+    """Return three [height, width] lists: the unrolled windows' taps, the window counts and the kernel sizes."""
     kernel, dilation, padding, stride = (per_axis(each, 2) for each in geometry)
     axes = list(zip(sizes, kernel, stride, padding, dilation, strict=True))
     counts = [window_count(*each) for each in axes]
@@ -116,7 +117,7 @@ def _above_diagonal(matrices: Tensor, diagonal: int) -> Tensor:
 
 @implements("tril")
 def tril(tensor: Tensor, diagonal: int) -> Tensor:
-    """It uses `where`, since a product with a mask would turn an infinity into NaN."""
+    """`tril` by `where`, since multiplying by a mask would turn an infinity into NaN."""
     return where(_above_diagonal(tensor, diagonal), 0, tensor.reshape(-1, *tensor.shape[-2:])).view(tensor.shape)
 
 

@@ -1,6 +1,6 @@
 """Solves, inverses and determinants of small matrices, a column at a time for the whole batch.
 
-Factors and pivots are LAPACK's, so those that one op returns serve any other, on the device or on the CPU.
+Factors and pivots follow LAPACK's conventions, so any op accepts those of another, on the device or on the CPU.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from autoshim.rewrites.basics import indicator, joined, padded, where
 from autoshim.rewrites.tables import table
 from autoshim.rewrites.taps import cpu_arange
 
-#: Each column takes some twenty kernels, whatever the batch. For larger matrices the CPU is far quicker.
+#: The largest matrix order that is handled. Each column takes some twenty kernels, so beyond this the CPU is far
+#: quicker.
 MAX_ORDER = 16
 
 
@@ -71,19 +72,19 @@ def _batch(matrices: Tensor, right: Tensor) -> torch.Size:
 
 
 def _first_largest(column: Tensor) -> Tensor:
-    """The values hold no NaN, so no backend's kernel needs a correction."""
+    """The index of the first maximum. It uses the backend's own `argmax`, which is safe as the values hold no NaN."""
     return natively("argmax", column, 1, True)
 
 
 def _info(failed: Tensor, batch: torch.Size) -> Tensor:
-    """The place of the first failure, counted from 1, or 0 if there is none."""
+    """LAPACK's `info`: the position of the first failure, counted from 1, or 0 if there is none."""
     return _first_largest(padded(indicator(failed), 1, 1, 0, 0.5)).int().view(batch)
 
 
 class _Eliminated(NamedTuple):
-    """What Gauss-Jordan elimination leaves. All have one batch axis."""
+    """The results of Gauss-Jordan elimination. Every tensor has one batch axis."""
 
-    matrices: Tensor  #: Their right-hand sides are solved, but for a division by `diagonal`.
+    matrices: Tensor  #: The reduced matrices. Their right-hand columns, divided by `diagonal`, are the solution.
     pivot_rows: list[Tensor]
     pivots: list[Tensor]
     diagonal: Tensor  #: The diagonal of U, as a column.
@@ -93,7 +94,7 @@ class _Eliminated(NamedTuple):
         return self.matrices[:, :, len(self.pivots) :] / self.diagonal
 
     def factors(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        """The LU factors and the pivots of the first matrices of the batch, which had this shape."""
+        """The LU factors and pivots of the input of this `shape`, whose matrices come first in the batch."""
         count, order = math.prod(shape[:-2]), shape[-1]
         rows, divisors = joined(self.pivot_rows, 1), where(self.diagonal == 0, 1, self.diagonal).mT
         rows = rows[:, :, :order]
@@ -149,7 +150,7 @@ def solve(matrices: Tensor, right: Tensor, left: bool, check_errors: bool) -> tu
     systems = torch.cat([_flat(matrices if left else matrices.mT, batch), _flat(columns, batch)], 2)
     count = len(systems)
     if batch != matrices.shape[:-2] or saves_transpose == left:
-        # The matrices whose factors the backward formula expects go through the same kernels, ahead of the others.
+        # The backward formula needs the LU factors of other matrices than those solved, so prepend those to the batch.
         saved = padded(_flat(matrices.mT if saves_transpose else matrices), 2, 0, columns.shape[-1])
         systems = torch.cat([saved, systems])
     done = _eliminate(systems)
@@ -159,7 +160,11 @@ def solve(matrices: Tensor, right: Tensor, left: bool, check_errors: bool) -> tu
 
 
 def _eliminate_for_det(matrices: Tensor) -> _Eliminated:
-    """The backward formulas take the factors of a contiguous matrix to be those of its transpose."""
+    """Eliminate for a determinant.
+
+    A contiguous matrix is transposed first, since PyTorch's backward formulas then expect the LU factors of the
+    transpose.
+    """
     return _eliminate(_flat(matrices.mT if matrices.is_contiguous() else matrices))
 
 
@@ -198,7 +203,7 @@ def solve_triangular(matrices: Tensor, right: Tensor, upper: bool, left: bool, u
 
 
 def _row_order(pivots: Tensor) -> Tensor:
-    """The rows of each matrix, in the order in which its factors have them."""
+    """Convert LAPACK pivots to a permutation: for each row of the factors, the index of the original row."""
     taken = (pivots.reshape(-1, pivots.shape[-1], 1).float() - 1).long()
     rows = table(taken, _rows, taken.shape[1])
     order = rows.expand(taken.shape)

@@ -42,7 +42,7 @@ def _rows_and_targets(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _classes(scores: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows of scores, and for each place whether it counts, and its class."""
+    """Return the scores as (batch, class, place), a mask of the counted targets, and the targets with 0 if ignored."""
     scores, target = _rows_and_targets(scores, target)
     counted = target != constant(ignore_index, target)
     return scores, counted, where(counted, target, 0)

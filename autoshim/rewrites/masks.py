@@ -35,7 +35,7 @@ def _flat_together(tensor: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, tuple[
 
 
 def _nonzero(tensor: Tensor, count: int | None, fill_value: int) -> Tensor:
-    """The first `count` places, or as many as there are."""
+    """The indices of the first `count` nonzero elements, padded with `fill_value`. `count=None` gives all of them."""
     mask = tensor.reshape(-1) if tensor.dtype == torch.bool else tensor.reshape(-1) != 0
     counts = _running_count(mask)
     count = int(download(counts[-1])) if count is None else count

@@ -53,7 +53,7 @@ def group_norm_backward(
     groups: int,
     output_mask: list[bool],
 ) -> tuple[Tensor | None, ...]:
-    """Two sums over each channel hold all that is needed, which keeps the passes over the image to six."""
+    """Group norm's gradients from two sums over each channel, which needs only six passes over the input."""
     shape = (batch, groups, channels // groups, area)
     grad, rstd = upcast(grad).reshape(shape), upcast(rstd).reshape(batch, groups, 1, 1)
     centred = upcast(x).reshape(shape) - upcast(mean).reshape(batch, groups, 1, 1)
@@ -146,10 +146,7 @@ def layer_norm_backward(
 
 @implements("rms_norm")
 def rms_norm(x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
-    """It computes in float32.
-
-    The kernel of torch 2.4 squares in the input's dtype, so float16 overflows from 256 on.
-    """
+    """`rms_norm` in float32. torch 2.4 squares in the input's dtype, so float16 overflows from 256 on."""
     count = len(normalized_shape)
     if not count or list(x.shape[-count:]) != normalized_shape or not x.is_floating_point():
         raise Unservable("the input does not suit the norm")

@@ -1,6 +1,6 @@
 """The fused optimizers and `GradScaler`'s two ops. The other optimizers are made of plain arithmetic and `lerp`.
 
-Each works out every new value before it writes any, so that one that cannot finish has changed nothing.
+Each op computes every new value before it writes any, so a failure leaves the tensors unchanged.
 """
 
 from __future__ import annotations

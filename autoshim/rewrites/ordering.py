@@ -37,7 +37,7 @@ _FEW_TESTS = 32  # Up to this many test elements, comparing with each is cheaper
 
 
 def _ranked(rows: Tensor, ranks: list[int]) -> Tensor:
-    """Where each row has its elements of these ranks."""
+    """The indices along dim 1 of the elements that have these positions in sorted order."""
 
     def places(part: Tensor) -> Tensor:
         order = part.sort(stable=True, dim=1).indices
@@ -82,7 +82,7 @@ def median(tensor: Tensor) -> Tensor:
 
 @implements("nanmedian.dim")
 def nanmedian_along(tensor: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """NaN sorts last, so the middle is that of the numbers before it."""
+    """The median of the values that are not NaN. A sort puts those first."""
     dim = wrap_dim(dim, tensor)
     rows = flatten_around(tensor, dim)
     middle = (clamp_min(indicator(rows == rows).sum(1, keepdim=True) - 1, 0) * 0.5).long()
@@ -124,7 +124,7 @@ def bucketize(values: Tensor, boundaries: Tensor, out_int32: bool, right: bool) 
 
 
 def _running(step: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, dim: int) -> Tensor:
-    """An inclusive scan, in strides that double."""
+    """An inclusive scan in log2(n) steps, with an offset that doubles at each step."""
     rows = flatten_around(upcast(tensor), wrap_dim(dim, tensor))
     length = rows.shape[1]
     for stride in (2**power for power in range((length - 1).bit_length())):

@@ -62,7 +62,8 @@ def replication_pad(tensor: Tensor, widths: list[int]) -> Tensor:
 
 @implements("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
 def replication_pad_backward(grad: Tensor, tensor: Tensor, widths: list[int]) -> Tensor:
-    # An edge collects a whole border, so the transposed table would be as wide as that in every row.
+    # Sum the borders directly. An edge element receives a whole border's gradient, which would make the transposed
+    # table of taps too wide.
     for dim, left, right in _sides(tensor, widths):
         size, rows = tensor.shape[dim], flatten_around(upcast(grad), dim)
         if size == 1:

@@ -1,4 +1,4 @@
-"""Pooling at any rank. A box's mean and its maximum can both be taken an axis at a time."""
+"""Pooling at any rank. A window's mean and its maximum can both be computed one axis at a time."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ def _adaptive_tables(image: Tensor, output_size: list[int]) -> list[Taps]:
 
 @implements("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
-    if list(image.shape[-len(output_size) :]) == output_size:  # As in VGG and AlexNet at their usual size.
+    # The pool is the identity, as in VGG and AlexNet at their usual size.
+    if list(image.shape[-len(output_size) :]) == output_size:
         return clone(image)
     return along_last_axes(image, _adaptive_tables(image, output_size))
 
@@ -58,7 +59,7 @@ def adaptive_avg_pool(image: Tensor, output_size: list[int]) -> Tensor:
 def adaptive_avg_pool_backward(grad: Tensor, image: Tensor) -> Tensor:
     if grad.shape == image.shape:
         return clone(grad)
-    # The third axis from the end is the depth or else the channels, which pool to themselves.
+    # Axis -3 is the depth in 3-D and the channels in 2-D. It is pooled only if its size changes.
     sizes = list(grad.shape[-2:] if grad.shape[-3] == image.shape[-3] else grad.shape[-3:])
     return backward_along_last_axes(grad, _adaptive_tables(image, sizes))
 
@@ -93,7 +94,10 @@ def _without_padding(*geometry: int) -> Taps:
 
 
 def _maxima(image: Tensor, tables: list[Taps]) -> tuple[Tensor, Tensor]:
-    """Each window's maximum and its place in the image. Going from the last axis makes the first of equals win."""
+    """Each window's maximum and its flat index in the image.
+
+    Reducing the last axis first makes the first of equal values win.
+    """
     if image.dtype == torch.bool or math.prod(image.shape[-len(tables) :]) > EXACT_IN_FLOAT32:
         raise Unservable("it is for numbers, and counts places in float32")
     places, stride = image, 1

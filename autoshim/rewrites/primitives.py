@@ -1,4 +1,4 @@
-"""The ops that other rewrites are made of, for a backend that has little but arithmetic, comparisons and bits."""
+"""The ops that other rewrites are made of, for a backend with only arithmetic, comparisons and bitwise ops."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def floor(tensor: Tensor) -> Tensor:
 
 @implements("round")
 def round_to_even(tensor: Tensor) -> Tensor:
-    """Adding the least number that has no fraction bits makes the hardware round, and it rounds halves to even."""
+    """Round half to even, by adding and subtracting the smallest float that has no fraction bits."""
     if is_integer(tensor):
         return clone(tensor)
     tensor = upcast(tensor)

@@ -67,7 +67,7 @@ def addmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: flo
 
 
 def _differences(first: Tensor, second: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """The differences of every two points, as (batch, first, second, coordinate), for a few of the first at a time."""
+    """Yield each slice of `first` with its pairwise differences, as (batch, first, second, coordinate)."""
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
     first, second = (each.expand(*batch, -1, -1).reshape(-1, *each.shape[-2:]) for each in (first, second))
     needed = first.nbytes * second.shape[1]
@@ -94,5 +94,5 @@ def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distan
             slopes = differences.abs().div_(lengths[:, part])
             slopes = where(differences == 0, 0, slopes if p == 2 else slopes.pow(p - 1))
         rows.append(differences.sign().mul_(slopes).mul_(grad[:, part]).sum(2))
-        del differences, slopes  # Or they would be alive beside the next chunk's.
+        del differences, slopes  # Free these before the next chunk's are allocated.
     return joined(rows, 1).view(*distances.shape[:-1], -1)

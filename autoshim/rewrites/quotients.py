@@ -1,7 +1,7 @@
 """Exact remainders and whole quotients of float32, by long division of the significands in int64.
 
-`a - b * floor(a / b)` is only as exact as the last bit of `a`. And a GPU may compute `a / b` as `a * (1 / b)`, which
-falls short of a whole number that it should reach.
+`a - b * floor(a / b)` is only as exact as the last bit of `a`. Also, a GPU may compute `a / b` as `a * (1 / b)`, which
+can give slightly less than an exact integer quotient.
 """
 
 from __future__ import annotations
@@ -34,9 +34,10 @@ def _two_to(index: Tensor, first: int, step: int, count: int, dtype: torch.dtype
 
 
 def significand(size: Tensor) -> tuple[Tensor, Tensor]:
-    """An int64 below 2**28 and a whole float from 0 to 128, such that `size == integer * 4 ** (scale - 76)`.
+    """Split positive normal floats into `(integer, scale)`, such that `size == integer * 4 ** (scale - 76)`.
 
-    The size must be a positive normal number. The integer has room for `log2` to be a little off.
+    `integer` is an int64 below 2**28, and `scale` is a float32 that holds a whole number from 0 to 128. `integer` has
+    spare bits, so the split is exact even if the GPU's `log2` is slightly off.
     """
     scale = size.log2().mul_(0.5).add_(SCALES // 2).floor_()
     factor = _two_to(scale, BIAS, -1, SCALES, torch.float32)
@@ -44,7 +45,11 @@ def significand(size: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _Operands:
-    """The magnitudes of a dividend and a divisor. Where there is nothing to divide, both count as 1."""
+    """The significands and scales of a dividend and a divisor.
+
+    Both are replaced by 1 where no long division applies: a smaller or non-finite dividend, or a zero, subnormal or NaN
+    divisor.
+    """
 
     def __init__(self, dividend: Tensor, divisor: Tensor) -> None:
         if dividend.dtype != torch.float32:
@@ -59,7 +64,7 @@ class _Operands:
         self._division = LongDivision(self.divisor)
 
     def reduced(self, number: Tensor) -> Tensor:
-        """A number that leaves the same remainder, and is less than twice the divisor."""
+        """Reduce `number` modulo the divisor, to a value below twice the divisor."""
         return self._division.step(self._division.step(number)[1])[1]
 
     def divided(self, number: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,13 +76,13 @@ class _Operands:
         return first + second + indicator(fits, torch.int64), torch.where(fits, less, rest)
 
     def quotient(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Where the whole quotient of the magnitudes is known, that quotient, and its remainder."""
+        """Return a mask of where the quotient is valid, the integer quotient of the magnitudes, and its remainder."""
         shift = _two_to(clamp_max(self.gap, _WHOLE_ABOVE), 0, 2, _WHOLE_ABOVE + 1, torch.int64)
         return self.is_divided & (self.gap <= constant(_WHOLE_ABOVE, self.gap)), *self.divided(self.dividend * shift)
 
 
 def _in_chunks(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    """The long division holds many int64 temporaries, so large operands are divided a chunk at a time."""
+    """Decorate a division to run in chunks on large operands, since it holds many int64 temporaries."""
 
     @functools.wraps(divide)
     def chunked(dividend: Tensor, divisor: Tensor) -> Tensor:
@@ -125,7 +130,7 @@ def floored(dividend: Tensor, divisor: Tensor) -> Tensor:
 
 @_in_chunks
 def truncated(dividend: Tensor, divisor: Tensor) -> Tensor:
-    """The correctly rounded quotient, without its fraction. So 1 / 0.1 gives 10, although 0.1 is a little more."""
+    """Round the quotient to float32, then truncate it. So 1 / 0.1 gives 10, although the float 0.1 is a little more."""
     operands, estimate = _Operands(dividend, divisor), dividend / divisor
     is_known, whole, rest = operands.quotient()
     whole, size = whole.float(), operands.divisor.float()

@@ -39,7 +39,10 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
 
 @implements("var_mean.correction")
 def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """It takes two passes, since the mean of the squares would cancel where the mean is large."""
+    """The variance and the mean, in two passes.
+
+    The mean of the squares would lose precision where the mean is large.
+    """
     require_floating(tensor)
     tensor, axes = upcast(tensor), reduced_dims(tensor, dim)
     mean = tensor.mean(axes, keepdim=True)
@@ -93,7 +96,7 @@ def nansum(tensor: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) 
 
 
 def _reversed(tensor: Tensor) -> Tensor:
-    """Values in the opposite order. Inverting an integer's bits cannot overflow, as negating it can."""
+    """Map values so that their order is reversed. Integers are bitwise inverted, since negation can overflow."""
     return -tensor if tensor.is_floating_point() else ~tensor
 
 
@@ -126,7 +129,7 @@ def argmin(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
 
 
 def values_at(tensor: Tensor, dim: int, places: Tensor) -> tuple[Tensor, Tensor]:
-    """One element of each row along a dim, and its place."""
+    """Gather the elements at the indices `places` along `dim`. Returns the values and `places`."""
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
     return rows.gather(1, places.view(len(rows), 1, -1)).view(places.shape), places
 

@@ -1,7 +1,7 @@
 """`grid_sample` in two and three dimensions.
 
-Along each axis a point has a few taps: one, two or four by the mode. A corner is one tap from each axis. The corners
-are taken one at a time, so the memory stays that of the result.
+Along each axis a point reads one, two or four pixels (its taps), depending on the mode. A corner is a choice of one tap
+on each axis. The corners are summed one at a time, so temporaries are no larger than the result.
 """
 
 from __future__ import annotations
@@ -38,16 +38,16 @@ _SHIFTS = {_BILINEAR: (0, 1), _NEAREST: (0,), _BICUBIC: (-1, 0, 1, 2)}  # The ta
 
 
 class _Tap(NamedTuple):
-    """Each tensor is (batch, 1, points)."""
+    """One pixel that each point reads along one axis. Each tensor has the shape (batch, 1, points)."""
 
-    offset: Tensor  #: Its share of a place in the flattened image.
-    inside: Tensor  #: Whether it is in the image. If not, the offset is 0.
+    offset: Tensor  #: This axis's term of the index into the flattened image.
+    inside: Tensor  #: Whether the pixel is inside the image. If not, the offset is 0.
     weight: Tensor
     slope: Callable[[], Operand]  #: The derivative of the weight with respect to the grid.
 
 
 def _folded(at: Tensor, size: int, padding: int, aligned: bool) -> tuple[Tensor, Tensor]:
-    """Bring a coordinate into the image. Also returns the derivative of that, which is 1, -1 or 0."""
+    """Clamp or reflect a coordinate into the image. Returns it with its derivative, which is 1, -1 or 0."""
     slope = torch.ones_like(at)
     if padding == _REFLECTION and size > 1:
         low, span = (0, size - 1) if aligned else (-0.5, size)

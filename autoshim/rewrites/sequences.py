@@ -1,7 +1,7 @@
 """`nn.LSTM` and `nn.GRU` over a whole sequence. These ops are composites, so their formulas run above autograd.
 
-Only the state has to go step by step. The input's projection, the gates' derivatives and the weights' gradients are
-each computed once for all steps.
+Only the hidden state is computed step by step. The input's projection, the gates' derivatives and the weights'
+gradients are each computed once for all steps.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from autoshim.rewrites.basics import arange, constant, one_minus, require_floati
 
 
 def _lstm(inputs: Tensor, weight: Tensor, bias: Tensor, h: Tensor, c: Tensor, project: Tensor | None = None) -> Any:
-    """`inputs` is the input's share of the gates at each step. Returns each step's states."""
+    """Run an LSTM, where `inputs` is the input's projection at each step. Returns `h` and `c` for every step."""
     size, weight, hs, cs = c.shape[1], weight.t(), [], []
     for share in (inputs + bias).unbind():
         gates = h.mm(weight) + share
@@ -35,7 +35,7 @@ def _lstm(inputs: Tensor, weight: Tensor, bias: Tensor, h: Tensor, c: Tensor, pr
 
 
 def _lstm_backward(grads: Any, inputs: Tensor, hidden: Tensor, weight: Tensor, before: Any, after: Any) -> Any:
-    """`hidden` is the state's share of the gates. Returns the gradients of both shares and of the first states."""
+    """Return the gradients of `inputs`, `hidden` (the state's projection), and the initial `h` and `c`."""
     i, f, g, o = (inputs + hidden).chunk(4, 2)
     i, f, g, o, squashed = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid(), after[1].tanh()
     slopes = [g * (i - i * i), before[1] * (f - f * f), i - i * g * g, squashed * (o - o * o)]
@@ -150,7 +150,7 @@ def _network(
             steps = _direction(kind, x.flip(0) if direction else x, first, own, has_biases)
             outputs.append(steps[0].flip(0) if direction else steps[0])
             last.append([each[-1] for each in steps])
-        x = torch.cat(outputs, 2)  # A copy even of one, since the program may write to it and backward needs it.
+        x = torch.cat(outputs, 2)  # `cat` copies even a single output, which the program may mutate and backward needs.
     finals = (torch.stack(each) for each in zip(*last, strict=True))
     return tuple(each.to(sequence.dtype) for each in (x.transpose(0, 1) if batch_first else x, *finals))
 

@@ -21,11 +21,11 @@ Indices = list[Tensor | None]
 
 
 class _Rows(NamedTuple):
-    """A subscript as a choice among the rows of (before, rows, after)."""
+    """Advanced indexing, reduced to an `index_select` on axis 1 of a table of shape (before, rows, after)."""
 
     order: list[int]  #: The permutation that brings the indexed axes together.
     table: Tensor
-    chosen: Tensor  #: 1-D.
+    chosen: Tensor  #: The indices of the selected rows, as a 1-D tensor.
     shape: tuple[int, ...]  #: The shape of `tensor[indices]`.
 
 
@@ -34,7 +34,7 @@ def _is_mask(index: Tensor) -> bool:
 
 
 def _without_masks(tensor: Tensor, indices: Indices) -> tuple[Tensor, Indices]:
-    """The axes under each mask as one, and the mask as the places that it selects there."""
+    """Flatten the axes that each bool mask covers, and replace the mask with the indices that it selects."""
     result: Indices = []
     for index in indices:
         if index is not None and _is_mask(index):
@@ -93,7 +93,7 @@ def _source(values: Tensor, rows: _Rows) -> Tensor:
 
 
 def _masked_put(tensor: Tensor, indices: Indices, value: Tensor, accumulate: bool) -> Tensor | None:
-    """`tensor[mask] = value` needs no count if every selected place gets the same."""
+    """`tensor[mask] = value` by `where`, if every selected position gets the same value. Otherwise None."""
     *skipped, mask = indices
     if mask is None or not _is_mask(mask) or any(each is not None for each in skipped):
         return None

@@ -11,14 +11,14 @@ from torch import Tensor
 from autoshim._torch import door
 from autoshim.dispatch.reroute import upload
 
-_MAX_BYTES = 2**27  # The oldest are dropped beyond this.
+_MAX_BYTES = 2**27  # The size of the cache. The least recently used tables are dropped beyond it.
 
 _tables: OrderedDict[Hashable, Tensor] = OrderedDict()
 
 
 @door.constant
 def table(like: Tensor, build: Callable[..., Tensor], *sizes: Hashable) -> Tensor:
-    """`build(*sizes)` on the device of `like`, and in its dtype if it holds floats. Never write to it or return it."""
+    """`build(*sizes)`, cached on the device of `like`. Floats get the dtype of `like`. Never mutate or return it."""
     key = build, sizes, like.dtype, like.device
     found = _tables.pop(key, None)
     if found is None:

@@ -1,7 +1,8 @@
 """Linear maps along one axis, in which each output is a weighted sum of a few inputs: resampling, pooling, padding.
 
-The table of taps depends on sizes alone, so it is built on the CPU. Its transpose is another such table, and so a
-backward pass gathers too: it needs no scatter, whose duplicate indices a backend may drop.
+Those inputs are the output's taps. The table of taps depends only on sizes, so it is built on the CPU. Its transpose is
+another such table, so the backward pass is a gather too. That avoids a scatter, whose duplicate indices a backend may
+drop.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ _MAX_UPLOADED = 64
 
 @dataclass(frozen=True)
 class Taps:
-    size: int  #: The input's length. As an index it stands for a zero, which fills up the shorter rows.
-    index: Tensor  #: (outputs, taps).
+    size: int  #: The input's length. An index equal to `size` reads a zero, and pads the shorter rows.
+    index: Tensor  #: The input index of each tap, with the shape (outputs, taps).
     weight: Tensor | None = None  #: The weights have the indices' shape. None means all ones.
     _uploaded: dict[Hashable, tuple[Tensor, Tensor | None]] = field(default_factory=dict, init=False)
 
@@ -42,7 +43,7 @@ class Taps:
         return Taps(outputs, index, None if self.weight is None else self.weight.flatten()[taken])
 
     def _on(self, device: torch.device, dtype: torch.dtype, rows: slice) -> tuple[Tensor, Tensor | None]:
-        """Some rows of the table on a device. They are kept, since an upload may wait for the device."""
+        """The indices and weights of some rows, on a device. They are cached, since an upload may synchronize."""
         key = device, dtype, rows.start, rows.stop
         if key not in self._uploaded:
             if len(self._uploaded) >= _MAX_UPLOADED:
@@ -55,9 +56,9 @@ class Taps:
     def gathered(
         self, tensor: Tensor, dim: int, filler: float = 0, copies: int = 2
     ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """The taps as (before, outputs, taps, after), their indices and their weights, for a few outputs at a time.
+        """Yield the gathered values as (before, outputs, taps, after), their indices and their weights, in chunks.
 
-        They are so few that `copies` temporaries of their size fit.
+        A chunk is small enough for `copies` temporaries of its size to fit.
         """
         tensor, (outputs, width) = flatten_around(tensor, dim), self.index.shape
         row, dtype = tensor.nbytes // self.size, torch.promote_types(tensor.dtype, torch.float32)
@@ -70,7 +71,7 @@ class Taps:
             yield tensor.index_select(1, index).unflatten(1, (-1, width)), index, weight
 
     def apply(self, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Sums are taken and returned in float32 at least, unless a dtype is given for the result."""
+        """Apply the map along `dim`. Sums are taken in float32 at least, and converted to `dtype` if it is given."""
         if self.weight is not None:
             require_floating(tensor)
 
@@ -85,7 +86,7 @@ class Taps:
 
 
 def table(build: Callable[..., Taps]) -> Callable[..., Taps]:
-    """Remember the latest tables of a kind, since a model asks for the same few at every step."""
+    """Cache a function that builds taps, since a model asks for the same few tables at every step."""
     return functools.lru_cache(maxsize=64)(build)
 
 
@@ -115,7 +116,7 @@ def windows(size: int, kernel: int, stride: int, padding: int, dilation: int, ou
 
 @table
 def unrolled(*geometry: int) -> Taps:
-    """Those windows laid end to end, with an output for each tap."""
+    """The taps of `windows` laid end to end, with one output for each tap."""
     taps = windows(*geometry)
     return Taps(taps.size, taps.index.view(-1, 1))
 

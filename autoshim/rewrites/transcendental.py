@@ -1,7 +1,7 @@
 """Logarithms, exponentials, hyperbolic and error functions, in forms that neither overflow nor cancel.
 
-A GPU computes many of these to an absolute error of about 1e-7, which leaves nothing of a small result. Near a zero
-of the function, a few terms of its Taylor series take over.
+A GPU computes many of these with an absolute error of about 1e-7, which swamps a small result. So near a zero of the
+function, a few terms of its Taylor series are used instead.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from autoshim.rewrites.basics import Operand, clamp_max, constant, one_minus, po
 
 @implements("hypot")
 def hypot(first: Operand, second: Operand) -> Tensor:
-    """It uses the ratio of the sides, whose squares could overflow."""
+    """`hypot` from the ratio of the sides, since their squares could overflow."""
     a, b = (side.abs() for side in promote(first, second))
     longer, shorter = torch.where(a > b, a, b), torch.where(a > b, b, a)
     ratio = where(shorter == 0, 0, shorter / longer)
@@ -74,7 +74,7 @@ def exp2(tensor: Tensor) -> Tensor:
 
 
 def single(tensor: Operand) -> Tensor:
-    """The operand in float32, for a formula whose series has no more digits than that."""
+    """The operand in float32. Declines float64, since the series here are accurate only to float32."""
     (x,) = promote(tensor, floating=True)
     if x.dtype != torch.float32:
         raise Unservable("its series is as exact as float32 only")
@@ -94,7 +94,7 @@ def expm1(tensor: Tensor) -> Tensor:
 
 
 def _log1p_series(x: Tensor, unit: float = 1) -> tuple[Tensor, Tensor]:
-    """Where `x` is near 0, and `log1p(x) / unit` there, by the series of 2 atanh(x / (2 + x))."""
+    """Return a mask of where `x` is near 0, and `log1p(x) / unit` there by the series of 2 atanh(x / (2 + x))."""
     is_near, ratio = x.abs() < constant(0.06, x), x / (x + 2)
     return is_near, (ratio * ratio).mul_(2 / 3 / unit).add_(2 / unit).mul_(ratio)
 
@@ -128,7 +128,7 @@ def tanh(tensor: Tensor) -> Tensor:
 
 @implements("sinh")
 def sinh(tensor: Tensor) -> Tensor:
-    """It starts from `exp(x / 2)`, since `exp(x)` overflows before the result does."""
+    """`sinh` from `exp(x / 2)`, since `exp(x)` overflows before the result does."""
     x = single(tensor)
     up = (x * 0.5).exp_()
     down = up.reciprocal()
@@ -137,14 +137,14 @@ def sinh(tensor: Tensor) -> Tensor:
 
 @implements("cosh")
 def cosh(tensor: Tensor) -> Tensor:
-    """It starts from `exp(abs(x) / 2)`, since `exp(x)` overflows before the result does."""
+    """`cosh` from `exp(abs(x) / 2)`, since `exp(x)` overflows before the result does."""
     root = single(tensor).abs().mul_(0.5).exp_()
     half = (root * 0.5).mul_(root)
     return half.reciprocal().mul_(0.25).add_(half)
 
 
 def _with_asymptote(size: Tensor, nearer: Tensor) -> Tensor:
-    """`log(2 * size)` where it equals `asinh` and `acosh`, whose own formulas overflow."""
+    """Use `log(2 * size)` for a large `size`, where the formulas of `asinh` and `acosh` overflow, else `nearer`."""
     return torch.where(size > constant(1e4, size), size.log().add_(math.log(2)), nearer)
 
 

@@ -16,7 +16,7 @@ from autoshim.rewrites.basics import Operand, constant, one_minus, polynomial, p
 from autoshim.rewrites.tables import table
 from autoshim.rewrites.transcendental import single
 
-# Taylor's series. They are within float32's precision up to tan(pi / 8), and up to pi / 2.
+# The Taylor coefficients. They reach float32's precision up to tan(pi / 8) for atan, and up to pi / 2 for sin.
 _ATAN_TERMS = [(-1) ** n / (2 * n + 1) for n in range(8)]
 _SINE_TERMS = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
 
@@ -30,7 +30,7 @@ def _turns_per_unit() -> Tensor:
 
 
 def _sine(x: Tensor, is_cosine: bool) -> Tensor:
-    """The angle is counted in int64, where whole turns wrap away. For any float32, it is exact to 2**-36 turns."""
+    """`sin` or `cos`. The angle is reduced in int64, where full turns wrap around, and is exact to 2**-36 turns."""
     size = x.abs()
     is_large = (size > constant(2**-20 if is_cosine else 1, x)) & (size < constant(math.inf, x))
     units, scale = quotients.significand(where(is_large, size, 1))
@@ -52,12 +52,16 @@ _BY_SERIES: dict[str, Callable[[Tensor], Tensor]] = {
     "tan": lambda x: _sine(x, False).div_(_sine(x, True)),
     "sinc": lambda x: where(x == 0, 1, _sine(x * math.pi, False).div_(x * math.pi)),
 }
-_COARSE = 0x5AFE5 * 2.0**-40  # A flag's value. It is unlikely in memory that no shader has written, as in dry mode.
+# The value that marks an inaccurate `sin`. Unwritten memory, as in softdml's dry mode, is unlikely to hold it.
+_COARSE = 0x5AFE5 * 2.0**-40
 
 
 @functools.cache
 def has_coarse_sine(device: torch.device) -> bool:
-    """Direct3D and Vulkan allow an error of 0.0005 or more, and any for a large angle. This asks the device, once."""
+    """Test once whether the device's `sin` is inaccurate.
+
+    Direct3D and Vulkan allow an error of 0.0005 or more, and any error for a large angle.
+    """
     angles = torch.tensor([1e-6, 0.5, 3.14, 1e3, 1e5, 1e9, 1e20], dtype=torch.float32, device="cpu")
     angles, inverses = (upload(each, device) for each in (angles, 1 / angles.sin()))
     error = natively("sin", angles).mul_(inverses).add_(-1).abs_().sum()

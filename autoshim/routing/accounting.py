@@ -30,7 +30,7 @@ Serve = Callable[[Reroute, tuple[Any, ...], dict[str, Any]], tuple[str, Any]]
 
 class Accountant:
     def __init__(self, resolver: Resolver, ledger: Ledger, strict: bool) -> None:
-        self.reroutes = 0  #: How many have been recorded.
+        self.reroutes = 0  #: The number of reroutes recorded so far.
         self._resolver = resolver
         self._ledger = ledger
         self._strict = strict
@@ -60,8 +60,8 @@ class Accountant:
                 this_thread.reroute = None
             if reroute.used_cpu and route not in OFF_DEVICE:
                 route, reroute.note = "cpu", f"{rule.reason} Some of the ops of its formula ran on the CPU."
-            # The report gives steady costs. A first call also imports modules and compiles shaders, so the time of one
-            # that imported is left out, and any other first call is brought down to the time of the second.
+            # The report gives steady-state costs. A call that imported a module counts as zero time. A first call also
+            # compiles shaders, so its time is later reduced to that of the second call.
             seconds = perf_counter() - start - (reroute.waited or 0) if modules == len(sys.modules) else 0.0
             item, site = self._item(op, route, rule, reroute.note), sites.current(skip=1)
             cost = 1, seconds, reroute.waited or 0.0, reroute.bytes_to_host, reroute.bytes_to_device
@@ -79,7 +79,10 @@ class Accountant:
         return kernel
 
     def with_count(self, op: Op, rule: Rule, launch: Kernel) -> Kernel:
-        """Like `with_accounting`, for a single launch. It skips the program's line, which would double the cost."""
+        """Like `with_accounting`, for a single launch.
+
+        It does not look up the program's line, which would double the cost.
+        """
         record, item = self._ledger.record, self._item(op, rule.route, rule)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -94,7 +97,7 @@ class Accountant:
         return kernel
 
     def _item(self, op: Op, route: str, rule: Rule, note: str = "") -> Item:
-        """What the report calls such a reroute. The first one of each rule is logged."""
+        """The report's row for such a reroute. The first reroute under each rule is logged."""
         key = op, route, rule, not note
         if item := self._items.get(key):
             return item

@@ -17,7 +17,7 @@ MARK = "\nautoshim: "
 
 
 def is_fatal(error: Exception, backend: Backend) -> bool:
-    """Out of memory and a lost device are not gaps to route around."""
+    """Whether an error is one that no other route can avoid, such as running out of memory or a lost device."""
     message = known_message(error, backend)
     return message is not None and message.fatal
 
@@ -40,8 +40,8 @@ def summary(error: Exception, backend: Backend) -> str:
 
 
 def explained(error: Exception, call: Call, advice: str = "") -> Exception:
-    """The same error, which now also names the op and its arguments, and says what it means and what to do."""
-    if MARK in str(error):  # The call that failed was made for this one.
+    """Add the op, its arguments, and the error's meaning and remedy to an error's text, and return the error."""
+    if MARK in str(error):  # The error is already explained, by an inner call that this call made.
         return error if str(call) in str(error) else extended(error, f"that was part of {call}")
     lines = [f"in {call}"]
     if isinstance(error, UnicodeDecodeError):
@@ -84,7 +84,7 @@ def known_message(error: Exception, backend: Backend) -> messages.Message | None
 
 
 def extended(error: Exception, text: str) -> Exception:
-    """Add to an error's text in place, so that its type and traceback stay and whoever catches it still does."""
+    """Append to an error's text in place, which keeps its type and traceback."""
     if isinstance(error, UnicodeError) and hasattr(error, "reason"):
         error.reason += MARK + text
     else:

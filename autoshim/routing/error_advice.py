@@ -28,14 +28,14 @@ def install(installation: Installation) -> None:
         return typed(advice.explained(error, call), call.device)
 
     def typed(error: Exception, device: torch.device) -> Exception:
-        """Running out of memory is CUDA's error, which applications catch to work in tiles or to try again."""
+        """Convert an out-of-memory error to `torch.cuda.OutOfMemoryError`, which applications catch to retry."""
         if not advice.is_out_of_memory(error, backend) or _IN_USE in str(error) or backend.key != "PrivateUse1":
             return error
         words = "".join([advice.own_words(error), *str(error).partition(advice.MARK)[1:]])
         return torch.cuda.OutOfMemoryError(f"{words}\n{_memory_in_use(installation, device)}")
 
     installation.explain = explain
-    # Memory ops are called too often for hooks of their own. Allocation is the exception, as memory runs out there.
+    # Hook allocations, so that running out of memory is explained. Other memory ops are called too often to hook.
     for op in installation.table.own:
         if op.name in backend.original_kernels() and op.family.startswith("empty"):
             installation.hook(op, lambda call, inner: inner, Level.PROGRAM)

@@ -33,7 +33,7 @@ log = logging.getLogger("autoshim")
 
 
 class Installation(Patcher):
-    """What a patch, the stand-ins and the diagnostic instruments are given, to add themselves to."""
+    """One backend's hooks and patches. Patches, stand-ins and diagnostics register themselves through it."""
 
     def __init__(self, router: Router) -> None:
         super().__init__()
@@ -42,10 +42,10 @@ class Installation(Patcher):
         self.policy = router.resolver.policy
         self.table = router.resolver.table("aten")
         self.is_registered = False
-        #: Gives the error to raise for one that a hooked call has raised.
+        #: Takes an error from a hooked call, and returns the error to raise in its place.
         self.explain: Callable[[Exception, Call], Exception] = lambda error, call: error
-        self.kernels: dict[Op, Kernel] = {}  #: Each registered hook's, on the backend's key.
-        self.replayer: Any = None  #: The `Replayer`, unless something has to see every call.
+        self.kernels: dict[Op, Kernel] = {}  #: The kernel of each registered hook on the backend's key, by op.
+        self.replayer: Any = None  #: The `Replayer`, or None if replay is off, as when `verify` has to see every call.
         self._hooks = Hooks(self.backend, self.undo)
         self._layers: dict[Op, list[tuple[Level, Layer]]] = defaultdict(list)
         self._overrides = router.resolver.overrides
@@ -75,7 +75,10 @@ class Installation(Patcher):
         self._overrides[op] = Implementation(op.name, kernel, Kind.OVERRIDE, self.backend.folder, reason=reason)
 
     def add_kernel(self, implementation: Implementation) -> None:
-        """Serve an op by a device kernel of autoshim's own. Here its `kernel` takes a call, and returns the launch."""
+        """Serve an op by a device kernel of autoshim's own.
+
+        `implementation.kernel` takes a `Call` and returns the launch.
+        """
         op, table, resolver = ops.get(implementation.op), self.table, self.router.resolver
         if not resolver.observe and (op in table.own or op in table.absent or table.composite(op)):
             resolver.kernels[op] = implementation
@@ -85,7 +88,7 @@ class Installation(Patcher):
         self.when_registered(functools.partial(self._hooks.register, name, kernel, key))
 
     def defer(self, names: Iterable[str]) -> Callable[[], None]:
-        """Leave ops unhooked until the returned function is called, unless more than a patch needs them.
+        """Leave ops unhooked until the returned function is called, unless they have layers other than a patch's.
 
         After that the hooks stay, since a kernel that another thread is in must not be removed.
         """
@@ -203,7 +206,10 @@ def _found(op: Op | str) -> Op:
 
 
 def patch(owner: Any, name: str, wrapper: Wrapper, undo: ExitStack) -> None:
-    """Wrap `owner.name` until `undo` closes. If the program has wrapped it again by then, ours stays but is inert."""
+    """Wrap `owner.name` until `undo` closes.
+
+    If the program has wrapped it again by then, our wrapper stays but is disabled.
+    """
     if isinstance(owner, Missing) or not hasattr(owner, name):  # A later torch may drop a private function.
         return log.warning("autoshim cannot patch %s of %r, which torch %s lacks.", name, owner, torch.__version__)
     inherited = name not in vars(owner)

@@ -8,8 +8,8 @@ only for the layers that it needs.
 `requires_grad`; every other argument; the default dtype; and grad and inference mode. A layer may decide by these and
 by nothing else, and it may not keep the call. To change a dtype or a shape, it dispatches the op again.
 
-One thing is held loosely. Of a float that is given to plain arithmetic, such as a learning rate, the key holds how it
-compares with the numbers that a check or one of the op's rules names.
+The float scalars of arithmetic ops are the exception. They are bucketed by the thresholds that checks and rules test,
+so a changing learning rate still hits the cache.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from autoshim._torch import overriding
 from autoshim._torch.dispatch import Kernel, no_torch_function
 from autoshim.ops.call import Call
 
-#: From a call and the kernel beneath, makes the kernel for the calls that have the same key.
+#: A layer takes a call and the inner kernel, and returns the kernel for all calls with the same key.
 Layer = Callable[[Call, Kernel], Kernel]
 
 #: Makes the plan for a call, from its positional and keyword arguments.
@@ -38,8 +38,9 @@ Planner = Callable[[tuple[Any, ...], dict[str, Any]], Kernel]
 #: Given a call, its new plan and a function that replaces that plan in the cache, returns the kernel to cache for now.
 FirstCall = Callable[[tuple[Any, ...], dict[str, Any], Kernel, Callable[[Kernel], None]], Kernel]
 
-MAX_PLANS = 512  #: For each op.
-_MAX_TENSORS = 32  # In a list. A `cat` of ever more tensors would fill the memory, so it is planned at each call.
+MAX_PLANS = 512  #: The most plans cached for each op.
+# A call with a longer tensor list is not cached, since a `cat` of ever more tensors would fill the memory.
+_MAX_TENSORS = 32
 
 _FLOAT16, _FLOAT32 = (torch.finfo(dtype).max for dtype in (torch.float16, torch.float32))
 _CHECKED_FLOATS = {sign * size for sign in (1, -1) for size in (0, 1, 2**7, 2**8, 2**15, _FLOAT16, 2**24, _FLOAT32)}
@@ -52,7 +53,7 @@ class Level(enum.IntEnum):
     NATIVE = enum.auto()  #: Sees the calls that the router lets through.
     ROUTER = enum.auto()
     STAND_IN = enum.auto()  #: Takes the calls that make a dtype which the device cannot hold.
-    PROGRAM = enum.auto()  #: Sees what the program sees.
+    PROGRAM = enum.auto()  #: Sees each call as the program made it.
 
 
 class PlanCache:
@@ -74,8 +75,8 @@ class PlanCache:
     ) -> Kernel:
         """A kernel that serves each call of one op by its plan.
 
-        For an arithmetic op, `constants` gives the numbers that its rules name. It is asked at the first call.
-        `explain` gives the error to raise for one that the plan has raised.
+        For an arithmetic op, `constants` returns the numbers that its rules test, and is called once. `explain` takes
+        an error from the plan, and returns the error to raise in its place.
         """
         plans: OrderedDict[Hashable, Kernel] = OrderedDict()
         bounds: Sequence[float] | None = None
@@ -86,7 +87,8 @@ class PlanCache:
             try:
                 return (plans.get(key) or new_plan(key, args, kwargs))(*args, **kwargs)
             except Exception as error:
-                # A variable that held the error would make a cycle, which keeps the call's temporaries alive.
+                # Raise without binding the new error to a variable. That would make a reference cycle, which keeps the
+                # call's temporaries alive.
                 raise explain(error, args, kwargs).with_traceback(error.__traceback__) from error.__cause__
 
         def replace(key: Hashable, plan: Kernel) -> None:
@@ -116,7 +118,7 @@ class PlanCache:
 
 
 def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] | None = None) -> Hashable:
-    """None for a call that is not cached. Every hook starts here, so each step counts."""
+    """The plan cache's key for a call, or None if it cannot be cached. Every hook calls this, so it must be fast."""
     parts: list[Any] = [get_default_dtype(), is_grad_enabled(), is_inference_mode_enabled()]
     if kwargs:
         parts += kwargs
@@ -131,7 +133,7 @@ def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] 
                 parts.append((*value,))
             elif kind is float and bounds:
                 parts += kind, bisect.bisect(bounds, value), value in bounds, value.is_integer(), value != value
-            else:  # With its type, since `True == 1 == 1.0`.
+            else:  # Include the type, since `True == 1 == 1.0`.
                 parts += kind, value if kind in _HASHABLE else _key_of_other(value, bounds)
     except (TypeError, RuntimeError):  # A long list, a symbolic size, or a layout without strides.
         return None
@@ -146,12 +148,13 @@ _HASHABLE = frozenset(
 def _key_of_other(value: Any, bounds: Sequence[float] | None) -> Hashable:
     if issubclass(type(value), torch.Generator):  # `isinstance` runs Python code of torch's, which Dynamo would trace.
         return value.device
-    if isinstance(value, Tensor):  # A subclass. One that wraps another tensor says what else its plans depend on.
+    if isinstance(value, Tensor):  # A tensor subclass. A wrapper adds its `_plan_key`.
         with no_torch_function():
             sizes, strides = value.shape, value.layout == torch.strided and value.stride()
             hash((sizes, strides))
             return value.dtype, sizes, strides, value.device, value.requires_grad, getattr(value, "_plan_key", None)
-    is_kept = isinstance(value, list | tuple) and (len(value) <= _MAX_TENSORS or bounds)  # As an optimizer's lists are.
+    # An arithmetic op's long lists, such as an optimizer's, are cached too.
+    is_kept = isinstance(value, list | tuple) and (len(value) <= _MAX_TENSORS or bounds)
     key = key_of(value, {}, bounds) if is_kept else None
     if key is None:
         raise TypeError

@@ -1,4 +1,4 @@
-"""What will serve a call, as data: a policy and the table of implementations, applied to one backend's kernels."""
+"""Choosing how to serve a call, from the policy, the table of implementations and the backend's kernels."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.policy.model import Origin, Policy, Rule
 
-#: A rule's route hands a call that it declines to the next of these.
+#: The order of fallback: a route that declines a call passes it to the next one here.
 _FALLING_THROUGH = ("rewrite", "reshape", "cast", "cpu")
 
 _OWN_KERNEL = Rule("native", "The backend has a kernel for it.")
@@ -27,9 +27,9 @@ class Candidate(NamedTuple):
     """One way to serve a call."""
 
     route: str  #: One of a policy's routes, or "kernel", or "fallback" for the backend's own CPU fallback.
-    rule: Rule  #: It says for which calls, and why.
+    rule: Rule  #: The rule that gives the candidate's conditions and its reason.
     implementations: tuple[Implementation, ...] = ()  #: What the route runs, in the order in which they are tried.
-    note: str = ""  #: More on why it is the candidate, such as why the rule's own route is not.
+    note: str = ""  #: An extra explanation, such as why the rule's own route does not apply.
 
     def __str__(self) -> str:
         return f"{self.route}: {self.rule.reason} {self.note}".strip()
@@ -44,15 +44,16 @@ class Resolver:
         self._missing = self._tables["aten"].absent_with_variants()
         self._rules: dict[Op, tuple[Rule, ...]] = {}
         self._hooks: dict[str, dict[Op, bool]] = {}
-        self.kernels: dict[Op, Implementation] = {}  #: Those of `Kind.KERNEL` that a patch has switched on.
+        #: The `Kind.KERNEL` implementations that a patch has switched on, by op.
+        self.kernels: dict[Op, Implementation] = {}
         self.overrides: dict[Op, Implementation] = {}
 
     def resolve(self, call: Call) -> list[Candidate]:
         """The candidates for a call, in order. It runs nothing, and depends only on the key of the call's plan.
 
-        They are a user's rule, a kernel of autoshim's own, a shipped rule, a correction, and the backend's kernel. The
-        first rule serves the call by one of its routes, the last of which is the CPU. The candidates of later rules are
-        reached only when a correction calls its own op through `natively`.
+        The order is: the user's rules, a kernel of autoshim's own, the shipped rules, corrections, and the backend's
+        kernel. The first rule serves the call by one of its routes, the last of which is the CPU. The candidates of
+        later rules are reached only when a correction calls its own op through `natively`.
         """
         op = call.op
         rules = [rule for rule in self.rules(op) if rule.matches(call)] if self.is_ruled(op) else []
@@ -74,7 +75,7 @@ class Resolver:
         return listed if self.is_missing(op) else [*listed, self._native(op)]
 
     def routes(self, op: Op, rule: Rule, call: Call | None = None) -> list[Candidate]:
-        """The candidates of one rule: for a call, or without one for any call of the op."""
+        """The candidates that one rule gives for a call, or for any call of the op if `call` is None."""
         if rule.route == "native":
             return [
                 Candidate("fallback", rule) if op in self.table(op).absent else self._native(op)._replace(rule=rule)
@@ -82,7 +83,8 @@ class Resolver:
         if rule.route == "error":
             return [Candidate("error", rule)]
         routes = _FALLING_THROUGH[_FALLING_THROUGH.index(rule.route) :]
-        # Only a policy's conditions describe the fault. Without them, another shape or dtype would reach it too.
+        # Fall straight to the CPU unless a policy's conditions describe the fault. Without them, a reshaped or cast
+        # call might hit the same fault.
         if not rule.conditions or rule.origin == Origin.BUILT_IN:
             routes = tuple(dict.fromkeys([rule.route, "cpu"]))
         if rule.route != "rewrite":
@@ -110,7 +112,8 @@ class Resolver:
         """The op's rules in order, ending with the one that serves it if the backend has no kernel."""
         if op not in self._rules:
             rules = [rule for rule in self.policy.rules if rule.selects(op)]
-            if self.policy.backends:  # With no policy for this backend, as under `--no-builtin`, it is left as it is.
+            # Corrections apply only if the backend has a policy, and so not under `--no-builtin`.
+            if self.policy.backends:
                 rules += [_rule_for_correction(each) for each in self.formulas(op) if each.reason]
             if self.is_missing(op):
                 rules = list(filter(_matters_without_a_kernel, rules))
@@ -199,7 +202,11 @@ def _kernel_candidate(kernel: Implementation) -> Candidate:
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:
-    """An op with no kernel is rewritten anyway, and a reshape or a cast cannot help it unless the rule sets `to`."""
+    """Whether to keep a rule for an op that has no kernel.
+
+    Such an op is rewritten anyway, so conditional rewrite rules for a class of ops are dropped. So are reshape and cast
+    rules, unless they set `to`.
+    """
     if rule.route == "rewrite":
         return not rule.conditions or not all(selector.op_class for selector in rule.ops)
     return rule.route not in ("reshape", "cast") or rule.to is not None

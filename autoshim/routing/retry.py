@@ -1,4 +1,4 @@
-"""Which errors of a backend's kernel can be met by repeating the call on the CPU."""
+"""Deciding which errors of a backend's kernel allow the call to be retried on the CPU."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _KERNEL_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, OverflowError
 
 
 def is_from_the_kernel(error: Exception, backend: Backend) -> bool:
-    """False for autoshim's own errors too."""
+    """Whether an error came from the backend's kernel, and not from autoshim or from the program's own code."""
     return (
         isinstance(error, _KERNEL_ERRORS)
         and not isinstance(error, AutoshimError)
@@ -34,7 +34,7 @@ def is_the_programs(error: Exception, backend: Backend) -> bool:
 
 
 def is_repeatable(call: Call) -> bool:
-    """Whether a failed attempt cannot have changed the inputs."""
+    """Whether a failed call is safe to retry: it writes no input, or it is idempotent."""
     written = {id(tensor) for tensor in call.tensors(call.op.written)}
     return call.op.family in families.IDEMPOTENT or written.isdisjoint(map(id, call.inputs))
 

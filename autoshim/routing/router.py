@@ -57,8 +57,9 @@ class Router:
     def first_that_serves(self, call: Call, candidates: Sequence[Candidate], on_cpu: CpuRoute = cpu.serve) -> Kernel:
         """A kernel that tries the routes of one rule in turn, and reports the one that served. The last is the CPU."""
         backend, op, rule = self.backend, call.op, candidates[0].rule
-        # The CPU has no kernel for a device-only op. And if autograd records the ops of a composite's formula, starting
-        # again would run the program's saved-tensor hooks twice. So these formulas' ops go to the CPU one by one.
+        # Usually a formula declines if any of its ops needs the CPU, and the whole call falls back. Two kinds let
+        # single ops fall back instead: a device-only op, which has no CPU kernel, and a composite that autograd is
+        # recording, whose restart would run the program's saved-tensor hooks twice.
         is_recorded = call.needs_grad and self.resolver.table(op).is_above_autograd(op)
         may_use_cpu = is_recorded or op.name in families.DEVICE_ONLY
         on_device = [(each, Step(op.family, each.route, rule, may_use_cpu)) for each in candidates[:-1]]
@@ -109,7 +110,8 @@ class Router:
             rule, kernel = next(
                 (each for each in choices if not (skips_rewrites and each[0].route == "rewrite")), (None, own)
             )
-            # A reshape or a cast under a rule with no conditions makes a call that the same rule matches again.
+            # Use the backend's kernel for the route's own inner call, which a rule with no conditions would match
+            # again.
             route = rule and reroute.route_of(rule, family)
             is_its_own_call = (
                 rule and route and (op.is_memory_op or (route in ("reshape", "cast") and not rule.conditions))
@@ -119,7 +121,7 @@ class Router:
         return choose
 
     def _by_rule(self, call: Call, candidates: list[Candidate], native: Kernel) -> Kernel | None:
-        """None if the rule leaves the call to the backend's own kernel."""
+        """The kernel for one rule's candidates, or None if the rule leaves the call to the backend's own kernel."""
         route, rule = candidates[0].route, candidates[0].rule
         backend, op = self.backend, call.op
 
@@ -149,17 +151,18 @@ class Router:
             return launch
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            """A kernel on the Autograd key would skip dispatch modes, forward AD and the negative bit."""
+            """Launch the kernel, unless that would skip a dispatch mode, forward-mode AD or a negative bit."""
             has_bit = any(type(value) is torch.Tensor and value.is_neg() for value in args)
             return (otherwise if has_bit or dispatch.is_transformed() else launch)(*args, **kwargs)
 
         return kernel
 
     def _with_retry(self, call: Call, native: Kernel) -> Kernel:
-        """The backend's own kernel. If it raises, this call and later ones with the same key run on the CPU."""
+        """Wrap the backend's kernel so that if it raises, this call and later ones with its key run on the CPU."""
         backend, op, ledger = self.backend, call.op, self.ledger
         if self.resolver.table(op).is_above_autograd(op):
-            return native  # The program's hooks and modes run inside it, and each op that it calls has its own retry.
+            # Do not retry a composite: the program's hooks run inside it, and each op that it calls has its own retry.
+            return native
         on_cpu: Kernel | None = None
         unrecorded, thread = door.behind(native), door.this_thread
 
@@ -183,7 +186,7 @@ class Router:
                         error, call, f"It may have written its input, so it was not retried. {rule.remedy}"
                     )
                     raise
-            # Outside the handler: if the CPU refuses the call too, its message is the clearer one.
+            # Retry outside the `except` block, so that an error from the CPU, which is clearer, is raised alone.
             rule = self._retried.setdefault(f"{op.label} {rule.table['when']}", rule)
             retried = self.first_that_serves(call, [Candidate("cpu", rule)])
             result, on_cpu = retried(*args, **kwargs), retried
@@ -192,7 +195,7 @@ class Router:
         return kernel
 
     def _within_memory(self, call: Call, whole: Kernel) -> Kernel:
-        """Refuse a call whose sizes would overflow, and run it in pieces if that or a lack of memory stops it."""
+        """Wrap a kernel so that a call runs in pieces if it runs out of memory or exceeds the size limit."""
         backend, op, axis = self.backend, call.op, splitting.batch_axis(call)
         is_near_the_limit = splitting.largest(call) * 8 > backend.max_tensor_size
         if axis is None and not is_near_the_limit:
@@ -211,7 +214,7 @@ class Router:
                 is_a_piece = reroute is not None and _IN_PIECES in reroute.steps
                 if axis is None or is_a_piece or not advice.is_out_of_memory(error, backend):
                     raise
-            # Outside the handler, where the traceback no longer holds the temporaries.
+            # Split outside the `except` block, whose traceback would keep the temporaries alive.
             return self.with_accounting(op, _SPLIT, serve)(*args, **kwargs)
 
         return kernel

@@ -14,7 +14,7 @@ from autoshim.ops.call import Call, broadcast_shape, tensors_in
 from autoshim.routing import advice
 from autoshim.routing.routes import results
 
-_SMALL = 1 << 18  # In elements. Smaller calls cannot fill a device, so they skip the check.
+_SMALL = 1 << 18  # Calls with fewer elements than this cannot fill a device, so they skip the check.
 
 #: Ops that treat each item of their first axis by itself, with the arguments that have that axis.
 _BATCHED = {
@@ -33,7 +33,7 @@ class Axis(NamedTuple):
     """An axis along which a call can be cut with no change to any value."""
 
     length: int
-    of_inputs: dict[str, int]  #: Where it is in each argument that has it.
+    of_inputs: dict[str, int]  #: The axis's dim in each argument that has it.
     of_results: int
 
 
@@ -42,7 +42,10 @@ def is_large(call: Call) -> bool:
 
 
 def largest(call: Call) -> int:
-    """The most elements in any tensor of a call. Only the ops whose results can outgrow their inputs count those."""
+    """The most elements in any tensor of a call.
+
+    Results are estimated only for ops where they can exceed the inputs.
+    """
     arguments, family = call.arguments, call.op.family
     sizes = [tensor.numel() for tensor in tensors_in(arguments.values()) if not tensor.is_cpu]
     if not call.op.outs and call.op.is_pointwise and sizes[1:]:

@@ -17,8 +17,8 @@ def round_to_bfloat16(values: Tensor) -> Tensor:
     # Small values are scaled up first, so that the difference below is no denormal, which a GPU may flush.
     scale = (values.abs() < 1).to(values.dtype).mul_(_SHIFT - 1).add_(1)
     scaled = values * scale
-    # The product is rounded at float32's last bit, so the difference is `scaled / _SHIFT` with 8 bits left.
-    # The clamp keeps an infinity from cancelling itself.
+    # The product is rounded to float32's precision, so adding `scaled` back leaves `scaled / _SHIFT` with 8 significant
+    # bits. The clamp keeps an infinity from becoming NaN.
     return (scaled * (1 / _SHIFT - 1)).clamp_(-_MAX, _MAX).add_(scaled).mul_(_SHIFT).div_(scale)
 
 

@@ -64,19 +64,20 @@ def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
 def _real_part(source: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.bool:
         return source != 0
-    source.new_empty(1, device="cpu").to(dtype)  # For PyTorch's warning that the imaginary part is lost.
+    source.new_empty(1, device="cpu").to(dtype)  # Trigger PyTorch's warning that the imaginary part is lost.
     return shim.unwrapped(source).select(-1, 0)
 
 
 def _upload(reroute: Reroute, target: Tensor, values: Tensor) -> None:
-    if target.shape == values.shape and target.is_contiguous():  # As weights are loaded, with no second copy there.
+    # Upload directly, with no temporary on the device. Loading weights takes this path.
+    if target.shape == values.shape and target.is_contiguous():
         reroute.write(target, values.contiguous())
     else:
         target.copy_(reroute.to_device(values, target.device))
 
 
 def _converted(stand_ins: StandIns, source: Tensor, destination: Tensor) -> Tensor:
-    """What to copy into the destination's inner tensor."""
+    """The source's values as the destination's inner tensor must hold them: rounded to its dtype, or as packed bits."""
     dtype, is_packed = destination.dtype, shim.is_packed(destination)
     if is_packed and shim.is_packed(source):
         return shim.unwrapped(source) if source.dtype == dtype else packing.converted(source, dtype, as_bits=True)
@@ -97,6 +98,6 @@ def resolve_neg(stand_ins: StandIns, tensor: Tensor) -> Tensor:
 
 
 def read(stand_ins: StandIns, tensor: Tensor) -> Tensor:
-    """The values on the CPU. The program asked for them, so this is no reroute and is not recorded as one."""
+    """A tensor's values on the CPU. The program asked for them, so the copy is not recorded as a reroute."""
     reroute = this_thread.reroute or Reroute(stand_ins.backend, strict=False)
     return HostCopies(stand_ins, reroute, tensor.device).to_host(tensor)

@@ -28,7 +28,7 @@ Convert = Callable[[Any], Any]
 
 
 def serve_plain(call: Call) -> Any:
-    """A call in which no stand-in takes part. If the policy reroutes it, the router records that."""
+    """Run a call that involves no stand-in on the inner tensors. The router records it if the policy reroutes it."""
     result = call.replace(**{name: map_tensors(shim.unwrapped, value) for name, value in call.arguments.items()}).run()
     for tensor in call.tensors(call.op.written):
         shim.sync_metadata(tensor)
@@ -36,7 +36,7 @@ def serve_plain(call: Call) -> Any:
 
 
 def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel:
-    """The same op on the tensors that store the operands, with its results rounded and made stand-ins."""
+    """Plan the same op on the stand-ins' inner tensors, with its results rounded and wrapped as stand-ins."""
     call.require_one_device()
     op, dtypes = call.op, _result_dtypes(call)
     if dtypes is None:
@@ -51,7 +51,8 @@ def _on_values(stand_ins: StandIns, call: Call, stand_in: StandIn, dtypes: Dtype
     on_device = call.converting(_converters(stand_ins, call, dtypes[0]), op)
     finishers = [_finisher(stand_ins, call, dtype) for dtype in dtypes]
     is_simple = op.returned == (None,) and not op.written and op.returns_a_tensor
-    reads_the_host = any(map(shim.is_on_host, call.inputs))  # A view, of a dtype that the device can take.
+    # An input can be a view of a host stand-in, in a dtype that the device supports.
+    reads_the_host = any(map(shim.is_on_host, call.inputs))
     written = [
         (name, _rounder(stand_ins, call, each.dtype)) for name in call.written for each in call.tensors([name])[:1]
     ]
@@ -214,7 +215,7 @@ def _finisher(stand_ins: StandIns, call: Call, dtype: torch.dtype | None) -> Con
     adopt = stand_ins.adopter(dtype, call.device)
     is_packed = dtype.itemsize == 1 and stand_ins.packs(
         dtype, call.device
-    )  # float8 is made to be kept, not computed in.
+    )  # float8 results are packed, since that dtype is for storage.
 
     def finish(values: Tensor) -> Tensor:
         if values.dtype != store:

@@ -1,4 +1,4 @@
-"""Dispatching the ops of ShimTensors under the current policy, as one may outlive the `enable()` that made it."""
+"""Dispatching the ops of ShimTensors under the current policy. A ShimTensor may outlive the `enable()` that made it."""
 
 from __future__ import annotations
 
@@ -31,13 +31,14 @@ class ShimDispatcher:
 
     def __init__(self, unregistered: Callable[[torch.device], Installation | None]) -> None:
         self._unregistered = unregistered
-        self._installed: dict[str, StandIns] = {}  #: By device type, as is the next.
+        #: The stand-ins by device type: of served devices here, and in `_unhooked` of those that only `wrap()` uses.
+        self._installed: dict[str, StandIns] = {}
         self._unhooked: dict[str, StandIns] = {}
         self._plans = PlanCache()
         self._kernels: dict[dispatch.Overload, Kernel] = {}
 
     def install(self, installation: Installation) -> None:
-        """Add the layers that the policy's stand-ins need. It comes after the router's."""
+        """Add the layers that the policy's stand-ins need. Call it after the router's layers are added."""
         device_type = installation.backend.device_type
         self._installed[device_type] = StandIns(installation, self)
         factories.add_layers(self._installed[device_type])
@@ -85,7 +86,7 @@ class ShimDispatcher:
         return inner is not None and not source.is_complex() and inner.device.type in self._installed
 
     def _explain(self, op: Op, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception:
-        """Widening and rounding pass no hook, so their errors get their advice and their type here."""
+        """Add advice to an error from widening or rounding, which run outside the hooks that usually add it."""
         for tensor in shim.shims_in(args, kwargs):
             if stand_ins := self._installed.get(tensor.device.type):
                 return stand_ins.installation.explain(error, Call(stand_ins.backend, op, args, kwargs))
@@ -116,7 +117,7 @@ class ShimDispatcher:
         return call.kernel(marking)
 
     def _marked(self, result: Tensor, own: list[Tensor], leaves_device: bool) -> Tensor:
-        """A result of wrapped tensors is wrapped, unless the program has taken it off the device."""
+        """Wrap a result of wrapped tensors, unless it was moved to the CPU or is an argument that the op wrote."""
         if (result.is_cpu and leaves_device) or any(result is tensor for tensor in own):
             return result
         if isinstance(result, ShimTensor):
@@ -125,7 +126,7 @@ class ShimDispatcher:
         return shim.make(Content(result, self, wrapped=True), result.dtype, result.device)
 
     def _stand_ins(self, place: torch.device, tensors: list[ShimTensor]) -> StandIns | None:
-        """The device's current stand-ins, or those that made the tensors if the policy now stores them otherwise."""
+        """The device's current `StandIns`, or these tensors' own if the policy has since changed their store."""
         stand_ins = self._installed.get(place.type) or self._unhooked.get(place.type) or self._without_hooks(place)
         for tensor in tensors:
             storage = shim.content(tensor).storage

@@ -25,7 +25,7 @@ from autoshim.tensor import device, host, packing, pairs, precision, selection
 from autoshim.tensor.shim import ShimTensor
 from autoshim.tensor.stand_ins import StandIns
 
-#: What makes a sparse tensor on a device from none there, by the family of keys that it is dispatched on.
+#: The ops that create a sparse tensor on a device from no sparse input there, by the prefix of their dispatch key.
 _SPARSE_FACTORIES = {
     "Sparse": "_to_copy zeros _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors",
     "SparseCsr": "_to_copy sparse_compressed_tensor.comp_plain_value sparse_compressed_tensor.comp_plain_value_size",
@@ -99,7 +99,7 @@ def _allocation(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
 
 
 def _zero_tensor(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
-    """Forward-mode AD's missing tangent. It has to be flagged, or its product with an infinity would be NaN."""
+    """Make a stand-in's missing tangent for forward-mode AD. It must be a ZeroTensor, or inf times it would be NaN."""
     place, dtype = call.device, call.arguments["dtype"] or torch.get_default_dtype()
     if stand_ins.stand_in(dtype, place) is None:
         return inner
@@ -135,7 +135,8 @@ def _results(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
         return inner
     if selection.needs_stand_in(stand_ins, call):
         plan, replayer = _fully_dispatched(selection.plan(stand_ins, call)), stand_ins.installation.replayer
-        return replayer.replayed(call, plan) if replayer and op.is_memory_op else plan  # Hooks record the other ops.
+        # Only memory ops need replay added here. The hooks add it for other ops.
+        return replayer.replayed(call, plan) if replayer and op.is_memory_op else plan
     # Every kernel takes a float64 scalar, since that is what a Python number is.
     foreign = stand_ins.dtypes - {torch.float64}
     names = [name for name, x in call.arguments.items() if isinstance(x, Tensor) and x.is_cpu and x.dtype in foreign]

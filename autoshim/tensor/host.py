@@ -20,7 +20,7 @@ from autoshim.tensor.stand_ins import StandIns
 
 
 class HostCopies(Reroute):
-    """A reroute's copies, for tensors that may be stand-ins. The bytes go to the reroute's account."""
+    """A reroute whose copies also handle stand-ins. The bytes are counted in the reroute that it wraps."""
 
     def __init__(self, stand_ins: StandIns, reroute: Reroute, device: torch.device) -> None:
         super().__init__(reroute.backend, reroute.strict)
@@ -28,7 +28,7 @@ class HostCopies(Reroute):
         self._stand_ins, self._reroute, self._device = stand_ins, reroute, device
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        """The values on the CPU. For a tensor that lives there, that is its inner tensor and no copy."""
+        """A tensor's values on the CPU. For a stand-in that is kept there, this is its inner tensor and not a copy."""
         if not isinstance(tensor, ShimTensor):
             return tensor if tensor.is_cpu else self._reroute.to_host(tensor)
         inner, storage = shim.content(tensor).inner, shim.content(tensor).storage

@@ -19,7 +19,7 @@ from autoshim.tensor.stand_ins import StandIns
 #: A product widens at most this many elements of a weight at once. Each takes 8 bytes meanwhile.
 MAX_WIDENED = 2**24
 
-#: For each product, the operands that can be cut: along which of their axes, and which axis of the result that is.
+#: For each product, the operands that can be split, each with its axis to split and the matching axis of the result.
 _PRODUCT_AXES = {
     "linear": {"weight": (0, -1)},
     "mm": {"mat2": (1, -1), "self": (0, -2)},
@@ -32,7 +32,7 @@ _ADDENDS = {"linear": "bias", "addmm": "self", "baddbmm": "self"}
 
 
 def plan(stand_ins: StandIns, call: Call, stand_in: StandIn) -> Kernel | None:
-    """None if widening the operands will do."""
+    """Plan a call on packed stand-ins. None if converting the operands to float32 is good enough."""
     writes_packed = any(map(shim.is_packed, call.tensors(call.written)))
     if not writes_packed and not any(map(shim.is_packed, call.inputs)):
         return None
@@ -53,7 +53,7 @@ def bits_of(stand_ins: StandIns, tensor: Tensor) -> Tensor:
 
 
 def _on_bits(stand_ins: StandIns, call: Call) -> Kernel | None:
-    """An op that only copies elements runs on their bits, so a lookup or a write to a cache costs just its rows."""
+    """Plan an op that only copies elements to run on their bits, so that it converts nothing. None for other ops."""
     op, arguments = call.op, call.arguments
     if op.family not in precision.COPYING or op.outs or arguments.get("accumulate"):
         return None

@@ -38,14 +38,14 @@ def values_of(tensor: Tensor) -> Tensor:
 
 
 def converted(tensor: Any, dtype: torch.dtype, as_bits: bool = False) -> Tensor:
-    """A packed tensor's values in another dtype, or their bits. Its axes keep their order, and stay expanded."""
+    """A packed tensor's values in another dtype, or their bits. The order of its strides and any expansion are kept."""
     codes, kernels = shim.unwrapped(tensor), shim.content(tensor).storage.format.stand_ins.bit_kernels  # type: ignore[union-attr]
     table = _table(tensor.dtype, dtype, as_bits, codes.device)
     if not codes.numel():
         return table.new_empty(codes.shape)
     if codes.is_contiguous():
         return kernels.look_up(table, codes)
-    # In the order of memory, a transposed weight is read in one pass and a broadcast one only once.
+    # Look the codes up in memory order, so that a transposed weight is read in one pass and a broadcast one only once.
     shape, steps = codes.shape, codes.stride()
     for axis in (axis for axis, step in enumerate(steps) if not step):
         codes = codes.narrow(axis, 0, 1)
@@ -67,7 +67,7 @@ def bits_of(values: Tensor, dtype: torch.dtype, kernels: Any) -> Tensor:
 @functools.cache
 @door.constant
 def _table(source: torch.dtype, target: torch.dtype, as_bits: bool, device: torch.device) -> Tensor:
-    """What the CPU converts each bit pattern of `source` to."""
+    """A device table that maps each bit pattern of `source` to its value in `target`, as the CPU converts it."""
     with memory.inference_mode(False):
         patterns = torch.arange(256**source.itemsize, device="cpu").to(container(source))
         values = patterns.view(source).float().to(target)

@@ -24,7 +24,7 @@ from autoshim.tensor.stand_ins import StandIns
 
 
 def plan(stand_ins: StandIns, call: Call, involved: list[StandIn]) -> Kernel | None:
-    """A plan by the op's formula for complex numbers, if the call has such numbers and the op such a formula."""
+    """Plan a call on complex stand-ins by the op's complex formula. None if it has no such operand or formula."""
     paired = next((stand_in for stand_in in involved if stand_in.is_paired), None)
     if paired is None or involved[0].store is None or any(map(shim.is_on_host, tensors_in(call.arguments.values()))):
         return None
@@ -82,7 +82,7 @@ def real_geometry(size: Sequence[int], stride: Sequence[int]) -> tuple[list[int]
 
 
 def view(stand_ins: StandIns, call: Call) -> Kernel | None:
-    """The plan for a view of pairs, or as pairs. None for any other view."""
+    """Plan a view of a complex stand-in, or a complex view of a float32 tensor. None for any other view."""
     op, source = call.op, call.inputs[0]
     keeps_pairs = stand_ins.keeps_pairs(torch.complex64, source.device)
     if op.family in ("_conj", "_neg_view") and (keeps_pairs or shim.is_packed(source)):
@@ -124,7 +124,7 @@ def _as_complex(adopt: Kernel, like: Tensor, source: Tensor, *args: Any) -> Tens
 
 
 def _shaped(source: ShimTensor, like: Tensor) -> Tensor:
-    """View the source as `like` views a meta tensor that has the source's geometry and no offset."""
+    """Apply to `source` the view that made `like` from a meta tensor with the source's sizes and strides."""
     if like.is_complex():
         shift = like.storage_offset()
         return _as_strided(source, like.shape, like.stride(), source.storage_offset() + shift if shift else None)
@@ -140,7 +140,7 @@ def _as_strided(source: ShimTensor, size: Sequence[int], stride: Sequence[int], 
 
 
 def reshape_in_place(call: Call) -> Tensor:
-    """`t_`, `resize_` and the like."""
+    """Run an op that changes a complex stand-in's shape or strides in place, such as `t_` or `resize_`."""
     tensor, arguments = call.arguments["self"], call.arguments
     if call.op.family in ("resize", "resize_as"):
         size = arguments["size"] if "size" in arguments else arguments["the_template"].shape

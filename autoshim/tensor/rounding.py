@@ -13,17 +13,17 @@ _WORKING = torch.finfo(torch.float32)
 
 
 def is_needed(dtype: torch.dtype, store: torch.dtype) -> bool:
-    """Whether the values of a dtype gain digits in the one that stores them, which have to be rounded away."""
+    """Whether results computed in `store` have more precision than `dtype`, and so have to be rounded."""
     return store.itemsize > dtype.itemsize and torch.finfo(dtype).eps > _WORKING.eps
 
 
 def number(value: float, dtype: torch.dtype, store: torch.dtype = torch.float64) -> float:
-    """The nearest value that the dtype has, and that the one which stores it can hold."""
+    """Round a number to `dtype`, and clamp it to the range of `store`."""
     return fitted(torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype), store).item()
 
 
 def fitted(values: Tensor, store: torch.dtype) -> Tensor:
-    """CPU values in the dtype that stores them. A finite one stays finite, as attention masks need."""
+    """Convert CPU values to `store`. Finite values are clamped to stay finite, as attention masks need."""
     if (
         values.is_floating_point()
         and store.is_floating_point
@@ -34,7 +34,7 @@ def fitted(values: Tensor, store: torch.dtype) -> Tensor:
 
 
 def tensor(values: Tensor, dtype: torch.dtype, kernels: Any) -> Tensor:
-    """The nearest values that the dtype has, ties to even, in the dtype that `values` has."""
+    """Round values to the precision of `dtype`, ties to even. The result keeps the dtype of `values`."""
     if not values.numel():
         return values
     if values.dim() > 4:  # Devices limit the rank, and a user's own policy may have no rules for the ops below.
@@ -58,7 +58,7 @@ def _leading_bits(x: Tensor, splitter: float) -> Tensor:
 
 @functools.cache
 def _format(dtype: torch.dtype) -> tuple[float, float, float]:
-    """The dtype's splitter, its smallest step, and what it makes of a value that is too large."""
+    """The dtype's Veltkamp splitter, its smallest subnormal, and the value to which it converts an overflow."""
     # `finfo` has the wrong `eps` for one of the float8 dtypes.
     eps = min(2.0**-bits for bits in range(24) if number(1 + 2.0**-bits, dtype) == 1 + 2.0**-bits)
     return eps / _WORKING.eps + 1, eps * torch.finfo(dtype).smallest_normal, number(math.inf, dtype)

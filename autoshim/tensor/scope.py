@@ -19,7 +19,7 @@ from autoshim.routing.routes import results
 
 
 class Scope:
-    """A call on a wrapped tensor makes plain tensors and calls other ops on them, and those must be routed too."""
+    """A dispatch mode that applies the policy to the plain tensors inside a call on a wrapped tensor."""
 
     def __init__(self, installation: Installation) -> None:
         self._installation = installation

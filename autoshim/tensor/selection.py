@@ -59,7 +59,8 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
             return copies.plan(stand_ins, call, involved[0])
         if on_device := pairs.plan(stand_ins, call, involved):
             return on_device
-        # `zeros_like` and the like allocate and then write, and a list may hold tensors of several dtypes.
+        # Decompose `zeros_like` and the like, which allocate and then write, and foreach ops, whose lists may mix
+        # dtypes.
         if (
             composite
             and ("device" in call.arguments or op.family.startswith("_foreach"))
@@ -75,7 +76,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
 
 
 def needs_stand_in(stand_ins: StandIns, call: Call) -> bool:
-    """Whether a call on plain tensors has to be served here."""
+    """Whether a call on plain tensors involves a dtype or a layout that needs a stand-in."""
     return bool(_involved(stand_ins, call, tensors_in(call.arguments.values())))
 
 

@@ -32,8 +32,9 @@ class Content(NamedTuple):
     inner: Tensor  #: A plain tensor with the values.
     dispatcher: Dispatcher
     storage: Storage | None = None  #: For a stand-in, what its views share.
-    wrapped: bool = False  #: Whether it comes from `wrap()`, and so makes its results ShimTensors too.
-    #: PyTorch's conjugate and negative bits, for an inner tensor on a device, whose views would lose them.
+    #: Whether the tensor comes from `wrap()`, so that the results of its ops are ShimTensors too.
+    wrapped: bool = False
+    #: The conjugate and negative bits. They are kept here, since the views of a device's inner tensor would lose them.
     is_conj: bool = False
     is_neg: bool = False
 
@@ -45,7 +46,7 @@ class ShimTensor(Tensor):
     """
 
     _shim: Content
-    #: The class that it would have if the device could hold it.
+    #: The class that the tensor would have if the device could hold it.
     _plain_class: type[Tensor] = Tensor
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
@@ -94,14 +95,17 @@ class ShimTensor(Tensor):
 
     @property
     def _held(self) -> Tensor | None:
-        """For recordings: the inner tensor, if `_plan_key` and that tensor are all that an op on this one reads."""
+        """The inner tensor, for use as a recording's input. None if an op depends on more than that and `_plan_key`."""
         inner, _, storage, wrapped, is_conj, is_neg = self._shim
         is_plain = type(inner) is Tensor and not (inner.is_cpu or is_conj or is_neg)
         return inner if is_plain and storage is not None and not (storage.mirror or wrapped) else None
 
     @property
     def _pairs(self) -> Tensor | None:
-        """For formulas: `view_as_real` as a plain tensor, if that is how the values are kept."""
+        """The inner tensor if it holds (real, imag) pairs, which complex formulas use as `view_as_real`.
+
+        Otherwise None.
+        """
         return self._shim.inner if is_paired(self) else None
 
     # These are methods, and not cases of `__torch_function__`, which is off in hooks and in nested calls.

@@ -1,4 +1,4 @@
-"""Calls on a ShimTensor that can skip trips through PyTorch's dispatcher, when nothing there has to see them."""
+"""Fast paths that send a call on a ShimTensor straight to its plan, when nothing in PyTorch's dispatcher needs it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _OPS: dict[tuple[Any, int], dispatch.Overload] = {
 
 
 def op_for(function: Any, args: Sequence[Any], shim_class: type[Tensor]) -> dispatch.Overload | None:
-    """The op that a call without keywords comes to. None if it has to take the usual way."""
+    """The ATen op that a positional call of `function` maps to, or None if it must go through PyTorch's dispatcher."""
     op = _OPS.get((function, len(args)))
     if op is None or _is_observed():
         return None
@@ -41,7 +41,10 @@ def _is_observed() -> bool:
 
 
 def with_explicit_ends(index: Any, shape: Sequence[int]) -> Any:
-    """An index whose leading `:` are `0:length`. PyTorch skips those, where torch 2.4 makes a view for each `:`."""
+    """Replace each leading `:` of an index with `0:length`.
+
+    torch 2.4 skips the latter, but makes a view for each `:`.
+    """
     if type(index) is not tuple or _is_observed():
         return index
     items, axis = list(index), 0

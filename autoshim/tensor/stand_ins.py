@@ -31,7 +31,8 @@ class StandIns:
         self.dispatcher = dispatcher
         self.bit_kernels = self.backend.bit_kernels or bits
         self._entries = installation.policy.stand_ins
-        #: The dtypes that have a stand-in on some device. Asking a device about itself waits until one turns up.
+        #: The dtypes that have a stand-in on some device. The device's traits are queried only once a tensor has one of
+        #: them.
         self.dtypes = frozenset(dtype for entry in self._entries if not entry.sparse for dtype in entry.dtypes)
         self._scope = Scope(installation)
         self._rules: dict[StandIn, Rule] = {}
@@ -41,7 +42,7 @@ class StandIns:
         return nullcontext() if self.installation.is_registered else self._scope.active()
 
     def stand_in(self, dtype: torch.dtype, device: torch.device, sparse: bool = False) -> StandIn | None:
-        """The first entry that covers such a tensor."""
+        """The policy's first stand-in for this dtype, device and layout, or None."""
         for entry in self._entries if device.type == self.backend.device_type else ():
             covers = entry.sparse == sparse and (dtype in entry.dtypes or not entry.dtypes)
             if covers and entry.applies(self.backend, device):
@@ -49,12 +50,12 @@ class StandIns:
         return None
 
     def store(self, dtype: torch.dtype, device: torch.device) -> torch.dtype | None:
-        """The dtype in which the device holds values of this one, or None if no single number there can."""
+        """The dtype in which the device stores this dtype. None if it is kept on the CPU or as complex pairs."""
         stand_in = self.stand_in(dtype, device)
         return dtype if stand_in is None else None if stand_in.is_paired else stand_in.store
 
     def packs(self, dtype: torch.dtype, device: torch.device) -> bool:
-        """Whether a tensor of this dtype that is loaded or allocated there keeps its own bits."""
+        """Whether loaded or allocated tensors of this dtype are packed: stored as their own bits."""
         stand_in = self.stand_in(dtype, device)
         return stand_in is not None and stand_in.is_packed
 
@@ -81,7 +82,7 @@ class StandIns:
         if stand_in is None:
             return lambda inner: inner
         format = self.format(stand_in, dtype)
-        device = self.backend.device() if device.index is None else device  # As a tensor reports it.
+        device = self.backend.device() if device.index is None else device  # Add the index, as `tensor.device` has one.
 
         def adopt(inner: Tensor) -> Tensor:
             if isinstance(inner, ShimTensor):

@@ -24,7 +24,7 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True)
 class Mirror:
-    """A host copy of a device tensor, through which that tensor is viewed in a dtype that the device cannot show.
+    """A CPU copy of a device tensor, used to view that tensor in a dtype that the device does not support.
 
     It is read again before each use and written back after each write, so the two behave as aliases.
     """
@@ -34,7 +34,7 @@ class Mirror:
 
 
 class Storage:
-    """Shared by a stand-in and its views. While it lives, the ledger counts their bytes beyond the dtype's own size."""
+    """Shared by a stand-in and its views. While it lives, the ledger counts the stand-in's extra bytes."""
 
     __slots__ = ("_held", "format", "mirror")
 

@@ -1,4 +1,4 @@
-"""Ops that share or rearrange memory. A view of a stand-in is one too, whatever its dtype."""
+"""Ops that share or rearrange memory. A view of a stand-in is also a stand-in, whatever its dtype."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def _view_of_bits(stand_ins: StandIns, source: Tensor, dtype: torch.dtype) -> Te
 
 def _through_mirror(stand_ins: StandIns, stand_in: StandIn, call: Call) -> Tensor:
     source = call.arguments["self"]
-    # For PyTorch's own errors on strides that do not allow the view.
+    # Run the view on a meta tensor, to raise PyTorch's own error for unsuitable strides.
     call.replace(self=torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")).run()
     mirror = Mirror(source.detach(), torch.empty(source.shape, dtype=source.dtype, device="cpu"))
     inner = call.replace(self=mirror.copy).run()
@@ -105,7 +105,7 @@ def _through_mirror(stand_ins: StandIns, stand_in: StandIn, call: Call) -> Tenso
 
 
 def reshape_in_place(call: Call) -> Tensor:
-    """`t_`, `resize_` and the like."""
+    """Run an op that changes a ShimTensor's shape or strides in place, such as `t_` or `resize_`."""
     tensor = call.arguments["self"]
     if shim.is_paired(tensor):
         return pairs.reshape_in_place(call)

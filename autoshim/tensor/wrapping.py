@@ -19,7 +19,7 @@ from autoshim.tensor.shim import Content, Dispatcher, ShimTensor
 
 
 def wrap_tensor(tensor: Tensor, dispatcher: Dispatcher) -> Tensor:
-    """An alias of the tensor, through which gradients reach it. A Parameter itself becomes a ShimTensor."""
+    """Return a ShimTensor alias that passes gradients to `tensor`. A Parameter is converted in place instead."""
     if isinstance(tensor, nn.Parameter):
         return _wrap_in_place(tensor, dispatcher)
     result = _wrap_input(tensor, dispatcher)
@@ -42,7 +42,7 @@ def is_wrapped(tensor: Tensor) -> bool:
 
 
 def alias(tensor: Tensor, dispatcher: Dispatcher, wrapped: bool) -> Tensor:
-    """The same values outside any graph, as a wrapped tensor or as what the program would have without `wrap()`."""
+    """A detached alias of `tensor`: a wrapped ShimTensor, or with `wrapped=False` what it would be without `wrap()`."""
     with dispatch.no_torch_function():
         values = tensor.detach()
         inside = shim.content(values) if isinstance(values, ShimTensor) else Content(values, dispatcher)
@@ -56,7 +56,7 @@ def _wrap_input(tensor: Tensor, dispatcher: Dispatcher) -> Tensor:
 
 
 def _wrap_in_place(tensor: Tensor, dispatcher: Dispatcher) -> Tensor:
-    """Ties, and an optimizer that was made earlier, depend on the tensor's identity."""
+    """Make a tensor a wrapped ShimTensor in place, since tied weights and existing optimizers rely on its identity."""
     if isinstance(tensor, ShimTensor):
         tensor.data = alias(tensor, dispatcher, wrapped=True)
     elif not nn.parameter.is_lazy(tensor):

@@ -72,7 +72,8 @@ class DirectML(Backend):
             "aten::empty.memory_format": native.allocate,
             "aten::empty_strided": native.empty_strided,
             "aten::copy_": copying.copy_,
-            # These spare CPU tensors a hook that most training steps would pass.
+            # With these, the ops can be hooked on the backend's key. A hook above it would also slow CPU tensors, in
+            # most training steps.
             "aten::ones_like": native.ones_like,
             "aten::mse_loss_backward": native.mse_loss_backward,
             "aten::relu": native.relu,
@@ -106,7 +107,8 @@ class DirectML(Backend):
         return None if base_offset or offset else (native.alias, (tuple(size), tuple(stride)))
 
     def to_host(self, tensor: Tensor) -> tuple[Tensor, int]:
-        if not records.is_native(tensor):  # A rule on a composite op meets wrappers. A ShimTensor counts its own bytes.
+        # A rule on a composite op can be given a wrapper subclass. A ShimTensor counts its own bytes.
+        if not records.is_native(tensor):
             return tensor.cpu(), 0
         copy = copying.download(tensor)
         return copy, copy.untyped_storage().nbytes()
@@ -114,7 +116,7 @@ class DirectML(Backend):
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.dtype in _ALWAYS_HELD and tensor.layout == torch.strided:
             return copying.upload(tensor, device)
-        return super().to_device(tensor, device)  # It may need a stand-in.
+        return super().to_device(tensor, device)  # The dtype or layout may need a stand-in.
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         if source is destination:  # A formula has written its `out=` itself.

@@ -1,11 +1,13 @@
 """Views that share memory.
 
-The plugin cannot bind a buffer at an offset. A view that starts at 0 is a true alias. Any other is a *window*: a copy
-that is written back to its parent after each write, and read again once that very parent has been written. So windows
-miss the writes made through every other alias, and an alias of a window is cut off altogether.
+The plugin cannot bind a buffer at an offset. A view that starts at 0 is a true alias. A view at an offset is a
+*window*: a copy of part of its parent tensor. The plugin copies a window back to its parent after each write to it, and
+refreshes it after a write to that exact parent tensor. So a window misses writes made through any other alias, and a
+view of a window is disconnected from the buffer.
 
-Here all the windows on a buffer get one parent, its *anchor*. A view of a window is another window on the anchor, and
-a write through an alias is followed by one through the anchor. The anchor also lists the buffer's mirrors.
+This module gives all the windows on a buffer one parent, the buffer's *anchor*. A view of a window is another window on
+the anchor. A write through any alias is followed by a no-op write to the anchor, which makes the windows refresh. The
+anchor also lists the buffer's mirrors (see `mirrors.py`).
 """
 
 from __future__ import annotations
@@ -28,10 +30,10 @@ _EVERYWHERE = Region(0, (native.MAX_BYTES,), (1,))
 
 
 class Anchor:
-    """One element of a buffer, which lives as long as any window on that buffer, or mirror of it.
+    """A one-element view of a buffer, which lives as long as any window or mirror of that buffer.
 
-    The windows hold it through shallow copies. A weak reference to one of those would not be safe, as the plugin
-    releases them on a thread of its own.
+    The windows keep it alive through shallow copies. A weak reference to such a copy would not be safe, since the
+    plugin releases them on its own thread.
     """
 
     def __init__(self, element: Tensor, buffer: int) -> None:
@@ -39,7 +41,7 @@ class Anchor:
         self.has_had_a_window = False
         self._most_mirrors = _FEW_MIRRORS
         self.buffer = buffer
-        self.mirrors: dict[int, mirrors.Mirror] = {}  #: By the buffer of the copy.
+        self.mirrors: dict[int, mirrors.Mirror] = {}  #: The buffer's mirrors, by the id of each mirror's own buffer.
 
     def new_parent(self) -> Tensor:
         parent = native.shallow_copy(self.element)
@@ -47,10 +49,10 @@ class Anchor:
         return parent
 
     def mirrors_of(self, region: Region, but: mirrors.Mirror | None) -> list[mirrors.Mirror]:
-        """The mirrors in use that a write to a region may concern."""
+        """The live mirrors that may overlap a written region, other than `but`."""
         found = [each for each in [*self.mirrors.values()] if each is not but and each.region.may_overlap(region)]
-        # A dropped slice looks alive while queued work holds it, and refreshing it queues more such work. So wait for
-        # the queue once there are many.
+        # Wait for the queue if there are many mirrors. A deleted slice looks alive while queued work holds it, and
+        # refreshing it would queue more such work.
         must_wait = len(found) > self._most_mirrors
         if must_wait:
             queue.wait(self.element.device)
@@ -60,10 +62,10 @@ class Anchor:
         return found
 
 
-#: By buffer. This is not the session's, since windows may outlive the session in which they were made.
+#: The anchors by buffer id. They are global, since windows may outlive the session that made them.
 anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary()
 _anchoring = threading.RLock()
-#: Views need no hook until there is a window. These are called before one is made.
+#: Callbacks that run before a window is made. They install the hooks on views, which are not needed until then.
 on_window: list[Callable[[], None]] = []
 
 
@@ -78,7 +80,8 @@ def before_a_window() -> None:
 
 def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int = 0) -> Tensor:
     """A view that starts `shift` elements after the tensor does."""
-    # The plugin goes by the thread's mode, but a view is an inference tensor only if its base is.
+    # Match inference mode to the base. The plugin follows the thread's mode, but a view must be an inference tensor
+    # exactly if its base is.
     if tensor.is_inference() != torch.is_inference_mode_enabled():
         with memory.inference_mode(tensor.is_inference()):
             return view(tensor, size, stride, shift)
@@ -91,7 +94,7 @@ def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int 
     root = memory.tensor_at(parent) if parent else tensor
     if not offset:
         return native.alias(root, size, stride)
-    # Asking the capacity is slow, and needless for a view that starts within the tensor.
+    # An empty view past the end of the buffer gets a new buffer. `capacity` is slow, so it is tested last.
     if 0 in size and shift >= span(tensor.shape, native.strides(tensor)) and offset >= native.capacity(root):
         return native.empty_strided(size, stride, dtype=root.dtype, device=root.device)
     before_a_window()
@@ -117,7 +120,7 @@ def anchor_of(tensor: Tensor) -> Anchor:
 
 
 def announce_write(tensor: Tensor) -> None:
-    """Pass a write on to the tensor's other views. Windows read again at their next use, and mirrors at once."""
+    """Propagate a write to the tensor's other views. Windows refresh at their next use, and mirrors at once."""
     buffer, offset, parent = locate(tensor)
     if (buffer in anchors or buffer in mirrors.by_buffer) and tensor.numel():
         door.keep_the_call("its write has to reach other views")
@@ -138,7 +141,7 @@ def _announce(buffer: int, written: Region, writer: mirrors.Mirror | None, windo
 
 
 def rebind(tensor: Tensor, to: Tensor) -> None:
-    """Make a tensor another view. Changing its record instead would reshape its `detach()` and `.data` too."""
+    """Make `tensor` view the memory of `to`. Editing its record instead would also reshape its `detach()` aliases."""
     door.keep_the_call("it rebinds a tensor")
     with dispatch.no_torch_function():
         tensor.data = to

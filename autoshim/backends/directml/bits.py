@@ -1,4 +1,7 @@
-"""DirectML's forms of the kernels in `autoshim.tensor.bits`, which documents them. They pass no hook."""
+"""DirectML's forms of the kernels in `autoshim.tensor.bits`, which documents them.
+
+They call the plugin's kernels directly, bypassing autoshim's hooks.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +29,14 @@ def round_to_bfloat16(values: Tensor) -> Tensor:
     """
     low_17_bits, one_and_a_half, stretch, back, one_and_bit_15, high_16_bits = _constants(values.device)
     result = native.empty(values.shape, torch.float32, values.device)
-    # A float near 1.5 that ends in the bits to be dropped, and in the last bit to be kept.
+    # Make a float near 1.5 whose low bits are the 16 bits to be dropped and the lowest bit to be kept.
     _and(values, low_17_bits, out=result)
     _or(result, one_and_a_half, out=result)
-    # Ties go to even. The product adds 96 units in the last place, or 97 if the kept bit is odd, and the sum takes 97.
+    # Break ties to even. The product adds 96 ulps, or 97 if the lowest kept bit is odd, and the sum subtracts 97.
     _mul(result, stretch, out=result)
     _add(result, back, out=result)
-    # Bit 15 now says whether to round up. It may also be set for an exact value, which the factor cannot carry.
+    # Bit 15 now says whether to round up. It may also be set for a value that is already exact, which the factor is too
+    # small to change.
     _and(result, one_and_bit_15, out=result)
     _mul(result, values, out=result)
     _and(result, high_16_bits, out=result)
@@ -42,7 +46,10 @@ def round_to_bfloat16(values: Tensor) -> Tensor:
 @functools.cache
 @door.constant
 def _constants(device: torch.device) -> list[Tensor]:
-    """Each is uploaded as two elements: the plugin fills in a single one as a number, which need not keep its bits."""
+    """The constants of `round_to_bfloat16`.
+
+    Each is uploaded as two elements, since the plugin uploads a single element as a number, which may change its bits.
+    """
     with memory.inference_mode(False):
         masks = torch.tensor([0x0001FFFF, 0x3F808000, 0xFFFF0000], device="cpu").int().view(torch.float32)
         numbers = torch.tensor([1.5, 1 + 64 * _ULP, -97 * _ULP], dtype=torch.float32, device="cpu")
@@ -51,7 +58,7 @@ def _constants(device: torch.device) -> list[Tensor]:
 
 
 def look_up(table: Tensor, codes: Tensor) -> Tensor:
-    """DirectML counts a negative index from the table's end, which is where the code lies if read as unsigned."""
+    """Gather `table[codes]`. DirectML counts a negative index from the end, which is the code's unsigned value."""
     index = native.view(copying.packed(codes, torch.int32), (-1,))
     return native.view(_gather(table, 0, index, out=native.empty(index.shape, table.dtype, table.device)), codes.shape)
 

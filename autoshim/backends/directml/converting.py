@@ -13,7 +13,7 @@ from autoshim.backends.directml.regions import Region
 _remainder = dispatch.backend_kernel(ops.get("remainder.Tensor_out").overload, "PrivateUse1")
 
 _ON_THE_HOST = (torch.bool, torch.uint8)
-_MARGIN = 8  # Elements, since a window reads whole words.
+_MARGIN = 8  # Spare elements at the end of a buffer, since a window reads whole 4-byte words.
 
 
 def is_native(source: torch.dtype, target: torch.dtype) -> bool:
@@ -47,7 +47,7 @@ def convert(vector: Tensor, dtype: torch.dtype) -> Tensor:
         wide = torch.int16 if dtype == torch.int16 else torch.int32
         signed = _cast(reinterpret(vector, torch.int8), wide)
         return _cast(native.bitwise_and_(signed, native.constant(255, wide, vector.device)), dtype)
-    if not dtype.is_floating_point:  # The low end of each word.
+    if not dtype.is_floating_point:  # Keep the low bytes of each element, which wraps as PyTorch does.
         words = vector if vector.dtype == torch.int16 else _cast(vector, torch.int32)
         return native.alias(reinterpret(words, dtype), vector.shape, (words.itemsize // dtype.itemsize,))
     return _cast(_cast(vector, torch.float32), dtype)
@@ -58,17 +58,21 @@ def _cast(vector: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def reinterpret(vector: Tensor, dtype: torch.dtype) -> Tensor:
-    """A vector's bytes as another dtype. Only a window copies plain bytes, and it cannot start at element 0."""
+    """Copy a vector's bytes into a new vector of another dtype.
+
+    Only a window copies raw bytes, and a window cannot start at element 0, so the vector is first staged at offset 1.
+    """
     count, length, device = len(vector), vector.nbytes // dtype.itemsize, vector.device
     staged = native.alias(native.empty((count + _MARGIN,), vector.dtype, device), (count + 1,), (1,))
     parts = [native.alias(native.zero(vector.dtype, device), (1,), (1,)), vector]
     if native.has_hooks():
         return native.copy_bytes(native.concatenate(parts, out=staged), 1, length, dtype)
 
-    # A window reads its parent again once that has been written. So make one of the new dtype, and swap its parent.
+    # Make a window of the new dtype, then rebind its parent to the staged bytes. The window copies them when it sees
+    # that its parent was written.
     parent = native.empty((length + _MARGIN,), dtype, device)
     window = native.window(parent, (length,), (1,), 1)
-    native.window(staged, (1,), (1,), 1)  # The plugin counts the writes only to a tensor that has had a window.
+    native.window(staged, (1,), (1,), 1)  # The plugin tracks writes only to a tensor that has had a window.
     native.concatenate(parts, out=staged)
     aliasing.rebind(parent, staged)
     result = native.empty((length,), dtype, device)

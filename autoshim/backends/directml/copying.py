@@ -50,7 +50,7 @@ def copy(destination: Tensor, source: Tensor) -> None:
 def _require_broadcast(source: Sequence[int], destination: Sequence[int]) -> None:
     pairs = zip(reversed(source), reversed(destination), strict=False)
     if len(source) > len(destination) or any(have not in (1, want) for have, want in pairs):
-        # For the error in PyTorch's own words.
+        # Repeat the copy on the CPU, to raise PyTorch's own error.
         nothing = torch.empty((), device="cpu")
         torch.empty(tuple(destination), device="cpu").copy_(nothing.expand(tuple(source)))
 
@@ -60,7 +60,7 @@ def download(tensor: Tensor) -> Tensor:
     host = torch.empty(0, dtype=tensor.dtype, device="cpu")
     if not tensor.numel():
         return host.new_empty(tensor.shape)
-    # The plugin reads the whole buffer, however little of it a view shows.
+    # Pack a partial view first, since the plugin downloads the whole buffer.
     base = None if is_window(tensor) else memory.base_of(tensor)
     size = span(tensor.shape, native.strides(tensor)) if base is None else base.numel()
     if size > tensor.numel() and is_movable(tensor):
@@ -77,7 +77,7 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
 
 
 def packer(size: Sequence[int], source: torch.dtype, dtype: torch.dtype, device: torch.device) -> Kernel:
-    """`packed`, for many tensors of one size and dtype."""
+    """Return a faster equivalent of `packed` for tensors of one size and dtype."""
     if not converting.is_native(source, dtype) or len(size) > native.MAX_RANK or dtype.itemsize == 8:
         return functools.partial(packed, dtype=dtype)
     allocate = native.allocator(size, native.packed_strides(size), dtype, device)
@@ -109,7 +109,7 @@ def _upload_into(destination: Tensor, host: Tensor) -> None:
 
 
 def is_movable(tensor: Tensor) -> bool:
-    """A device without float64 holds such tensors, but no kernel will touch them."""
+    """Whether kernels can copy the tensor. A device without float64 stores such tensors, but no kernel takes them."""
     return tensor.dtype != torch.float64 or native.has_float64(tensor.device)
 
 
@@ -118,7 +118,8 @@ def _rewrite_buffer(destination: Tensor, host: Tensor) -> None:
     buffer = aliasing.whole(destination)
     contents = download(buffer) if buffer.numel() > destination.numel() else host.new_empty(buffer.shape)
     contents.as_strided(destination.shape, native.strides(destination), offset).copy_(host)
-    # Windows see an upload into their parent. It fills the buffer from the start, whatever the parent's shape.
+    # Upload through the windows' parent, so that they refresh. An upload fills the buffer from its start, whatever the
+    # parent's shape.
     anchor = aliasing.anchors.get(key)
     written = memory.tensor_at(parent) if parent else anchor.element if anchor else destination
     native.copy(written if written.is_contiguous() else buffer, contents.view(1, -1))
@@ -133,7 +134,7 @@ def _transfer(destination: Tensor, source: Tensor) -> None:
 
     is_wide = destination.itemsize == 8
     too_many_axes = destination.dim() > native.MAX_RANK
-    # The plugin writes a window back through float32.
+    # Scatter into a 64-bit window, which the plugin would write back through float32.
     if (is_wide and is_window(destination)) or (too_many_axes and not destination.is_contiguous()):
         _scatter(destination, packed(source, destination.dtype))
     elif too_many_axes:
@@ -152,11 +153,11 @@ def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _aligned(destination: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of both with one shape, and with no more axes than kernels take if merging some can achieve that."""
+    """Return views of both tensors with one shape, merging axes if there are more than the kernels support."""
     steps = [0] * (destination.dim() - source.dim())
     steps += [step if length > 1 else 0 for length, step in zip(source.shape, native.strides(source), strict=True)]
     axes = list(zip(destination.shape, native.strides(destination), steps, strict=True))
-    # An expanded destination has one element where it shows many.
+    # Write an expanded axis of the destination only once.
     axes = [(length if to else 1, to, step) for length, to, step in axes]
     if len(axes) > native.MAX_RANK:
         axes = regions.merged(axes)

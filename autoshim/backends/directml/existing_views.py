@@ -1,7 +1,7 @@
 """Slices that are alive when autoshim is switched on or off.
 
-The plugin keeps a slice in step with the very tensor that it was taken from, and autoshim with its buffer's anchor.
-Each would miss the other's writes, so at the switch every live slice is rebound to the kind that follows.
+The plugin synchronizes a slice with the tensor that it was taken from, and autoshim with the buffer's anchor. Neither
+kind sees the other's writes. So `enable()` and `disable()` rebind every live slice to the kind in use next.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from autoshim.tensor.shim import ShimTensor, unwrapped
 
 
 def adopt() -> None:
-    """Give the anchor to the windows that the bare plugin has made, and to the views that it has cut off from them."""
+    """Rebind the windows made before `enable()`, and the views of those windows, to their buffer's anchor."""
     with dispatch.no_torch_function():
         tensors = [each for each in _live_tensors() if records.is_native(each)]
         windows = {records.own_buffer(each): each for each in tensors if records.is_window(each)}
@@ -36,7 +36,7 @@ def adopt() -> None:
 
 
 def hand_back() -> None:
-    """Make each slice a window on its base, as the bare plugin would have. ShimTensors keep their own views right."""
+    """Rebind each slice as a window on its base, as the plugin would make it. ShimTensors manage their own views."""
     mirrors.sweep()
     if not aliasing.has_windows():
         return
@@ -51,7 +51,7 @@ def hand_back() -> None:
         owners = {_storage(each): each for each in sorted(candidates, key=_claim_to_its_buffer)}
         for tensor in slices.values():
             owner, (offset, size, stride) = owners.get(_storage(tensor)), mirrors.origin(tensor)[1]
-            # Autograd has recorded a mirror's own strides.
+            # Leave a mirror that has a `grad_fn`, since autograd has recorded its strides.
             is_fixed = mirrors.is_mirrored(tensor) and tensor.grad_fn is not None
             if owner is not None and owner.dtype == tensor.dtype and tensor.numel() and not is_fixed:
                 with memory.inference_mode(tensor.is_inference()):
@@ -64,14 +64,15 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _claim_to_its_buffer(tensor: Tensor) -> tuple[int, bool]:
-    """The greatest is that of the tensor which the program most likely writes."""
+    """A sort key that is highest for the tensor through which the program most likely writes to the buffer."""
     return tensor.numel(), memory.base_of(tensor) is None
 
 
 def _live_tensors() -> list[Tensor]:
-    """The plugin's thread must not release a tensor while Python takes hold of it, so this waits for each device."""
+    """Every live DirectML tensor. Each device is synchronized first, so the plugin's thread frees none meanwhile."""
     waited: set[torch.device] = set()
-    devices = set(native.devices_in_use)  # Those that only the bare plugin has used are found by their tensors.
+    # Devices that were used only without autoshim are found from their tensors, below.
+    devices = set(native.devices_in_use)
     while True:
         for device in devices - waited:
             with contextlib.suppress(RuntimeError):  # A device that is full, or was removed, takes no command.

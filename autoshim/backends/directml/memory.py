@@ -24,10 +24,10 @@ _QUERY_STATE, _MEMORY_BUDGET = 9, 1
 
 
 def in_use(index: int, tile_megabytes: int = 1) -> tuple[int, int]:
-    """The bytes in buffers, including those that only queued work still needs, and the bytes in the heaps.
+    """Return the allocated bytes, including buffers that only queued work holds, and the bytes reserved in heaps.
 
-    Without tiled resources the plugin has no heaps and keeps no count, so both are 0. The plugin tells how full
-    each tile of its heaps is. Larger tiles are quicker to read, and round each heap up by more.
+    Without tiled resources the plugin has no heaps and keeps no count, so both are 0. The plugin reports how full each
+    tile of its heaps is. Larger tiles are faster to read, but round each heap up by more.
     """
     tiles = sys.modules["torch_directml"].gpu_memory(index, tile_megabytes)
     return round(sum(tiles) * tile_megabytes * 10**6), len(tiles) * tile_megabytes * 10**6
@@ -35,7 +35,7 @@ def in_use(index: int, tile_megabytes: int = 1) -> tuple[int, int]:
 
 @functools.cache
 def total(index: int) -> int | None:
-    """The adapter's bytes. The plugin does not tell, so DXCore, by which it finds adapters, is asked."""
+    """The adapter's memory in bytes, from DXCore, since the plugin does not report it."""
 
     def size(adapter: c_void_p) -> int:
         kinds = [_DEDICATED_MEMORY, *[_SHARED_MEMORY] * any(_property(adapter, _IS_INTEGRATED))]
@@ -47,7 +47,7 @@ def total(index: int) -> int | None:
 def free(index: int, reserved: int) -> int | None:
     """The bytes that the plugin can still take, once it holds `reserved`.
 
-    It sizes its heaps by the system's budget for the process at its start. The budget may have shrunk since.
+    The plugin sizes its heaps by the process's memory budget at startup. The budget may have shrunk since.
     """
     first, now = _first_budget(index), _ask(index, _budget)
     if first is None or now is None:
@@ -67,7 +67,7 @@ def _first_budget(index: int) -> int | None:
 
 
 def _budget(adapter: c_void_p) -> tuple[int, int]:
-    """The bytes of the adapter's own memory that the system grants the process, and those that it uses."""
+    """The process's budget of the adapter's local memory, and its current usage, in bytes."""
     node_and_segment, figures = (c_uint32 * 2)(), (c_uint64 * 4)()
     query = _method(adapter, _QUERY_STATE, c_uint32, c_size_t, c_void_p, c_size_t, c_void_p)
     if query(_MEMORY_BUDGET, ctypes.sizeof(node_and_segment), node_and_segment, ctypes.sizeof(figures), figures) < 0:
@@ -109,6 +109,6 @@ def _property(adapter: c_void_p, which: int) -> bytes:
 
 
 def _method(instance: c_void_p, place: int, *parameters: Any) -> Any:
-    """A method of a COM object, which starts with the address of a table of them."""
+    """Bind the method at index `place` in a COM object's vtable."""
     table = ctypes.cast(instance, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0]
     return functools.partial(ctypes.CFUNCTYPE(ctypes.c_int32, c_void_p, *parameters)(table[place]), instance)

@@ -1,7 +1,8 @@
 """Views that the plugin cannot make on their base's buffer, or only at a great cost.
 
-Such a view gets a buffer of its own, a *mirror* of a region of its source. `aliasing.announce_write` keeps the two
-equal. Nothing tells when the last tensor on a buffer goes, so unused mirrors are found by their reference counts.
+Such a view gets a buffer of its own, a *mirror* of a region of its source. `aliasing.announce_write` copies writes in
+both directions. There is no callback when a buffer's last tensor is freed, so unused mirrors are found by polling their
+buffers' reference counts.
 """
 
 from __future__ import annotations
@@ -18,12 +19,13 @@ from autoshim.backends.directml.regions import Region
 if TYPE_CHECKING:
     from autoshim.backends.directml.aliasing import Anchor
 
-_CHECKS_PER_SWEEP = 8  # On average, however many mirrors there are.
+# The average number of mirrors that each call of `sweep_now_and_then` checks, however many there are.
+_CHECKS_PER_SWEEP = 8
 
 
 class Mirror(abc.ABC):
     def __init__(self, source: Anchor, region: Region, copy: Tensor) -> None:
-        """The mirror lasts while any tensor is on `copy`'s buffer."""
+        """Register `copy` as a mirror of a region of `source`. It stays registered while any tensor uses its buffer."""
         self.source, self.region = source, region
         self.copy = native.alias(copy, (1,), (1,))
         self.buffer = records.locate(copy).buffer
@@ -32,14 +34,14 @@ class Mirror(abc.ABC):
 
     @abc.abstractmethod
     def pull(self) -> None:
-        """Read the source's region again."""
+        """Refresh the copy from the source's region."""
 
     @abc.abstractmethod
     def push(self, written: Region) -> Region:
-        """Pass a write to the copy on to the source, and return the source's region that has changed."""
+        """Write a changed region of the copy back to the source, and return the source's region that changed."""
 
     def distance(self, in_copy: int) -> int:
-        """The bytes between two elements in the source, from the bytes between them in the copy."""
+        """Convert a distance in bytes within the copy to the matching distance in the source."""
         return in_copy
 
     def drop_if_unused(self) -> bool:
@@ -50,14 +52,14 @@ class Mirror(abc.ABC):
         return is_unused
 
 
-#: By the buffer of the copy. This is not the session's, since views may outlive the session in which they were made.
+#: All mirrors, by the id of each one's own buffer. They are global, since views may outlive the session that made them.
 by_buffer: dict[int, Mirror] = {}
 _dropping = threading.RLock()
 _calls_since_sweep = 0
 
 
 def sweep() -> bool:
-    """Drop the mirrors that no tensor uses, and say whether there were any. A mirror's own mirrors come first."""
+    """Drop unused mirrors, and return whether there were any. The newest go first, as they may mirror older ones."""
     global _calls_since_sweep
     _calls_since_sweep = 0
     return sum(mirror.drop_if_unused() for mirror in reversed([*by_buffer.values()])) > 0
@@ -75,9 +77,10 @@ def is_mirrored(tensor: Tensor) -> bool:
 
 
 def origin(tensor: Tensor) -> tuple[Tensor, Region]:
-    """A tensor on the buffer that would be this one's storage on the CPU, and where this one would lie in it.
+    """Follow a tensor's mirrors back to the original buffer. Returns a tensor on that buffer, and a region in it.
 
-    The region counts this tensor's elements, which the first result may not have.
+    The region is the view that this tensor would be on the CPU. It is counted in this tensor's elements, whose dtype
+    may differ from the returned tensor's.
     """
     buffer, offset, _ = records.locate(tensor)
     root, unit = tensor, tensor.itemsize

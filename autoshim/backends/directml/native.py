@@ -31,7 +31,7 @@ MAX_BYTES = 2**32 - 4
 # Past this rank, allocating can overrun an array on the plugin's stack.
 _MAX_ALLOCATED_RANK = 8
 
-#: The stride of one element by which `copy_bytes` marks its call of `empty_strided`. No tensor is so long.
+#: The stride that marks a one-element `empty_strided` call as coming from `copy_bytes`. No real tensor has it.
 HANDOVER_STRIDE = 2**32 - 1
 _LARGE_BYTES = 1 << 20
 _SPECIAL_OPTIONS = ("pin_memory", "memory_format", "layout")  # The plugin's `empty` checks these.
@@ -68,13 +68,13 @@ _mse_backward = _kernel("mse_loss_backward.grad_input")
 
 #: The strides that kernels see. For a slice that is a mirror, `Tensor.stride` is patched to give the CPU's.
 strides = Tensor.stride
-#: A second tensor with the same record.
+#: Makes a second tensor that shares the plugin's record (see `records.py`) with the first.
 shallow_copy = _kernel("detach")
 view = _kernel("_unsafe_view")
 concatenate = _kernel("cat.out")
 #: `alias(tensor, size, stride)` is a new tensor over the start of the same buffer.
 alias = _kernel("_reshape_alias")
-# The plugin registers this kernel for sparse tensors as well, where no hook hides it.
+# The plugin's `empty`, reached at the sparse key, where the plugin also registers it and no hook replaces it.
 _allocate = dispatch.backend_kernel(ops.get("empty.memory_format").overload, "SparsePrivateUse1")
 _empty_strided_out = door.behind(_kernel("empty_strided.out"))  # It is only called within an allocation.
 
@@ -86,7 +86,7 @@ def has_float64(device: torch.device) -> bool:
 
 @door.allocation
 def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Tensor:
-    """`empty.memory_format`. The plugin would leave a device without its index, and so unequal to the same with it."""
+    """The kernel of `empty.memory_format`. It fills in a missing device index, which the plugin would leave unset."""
     if device.index is None:  # As from `tensor.new(...)`. PyTorch's `to` fills in the current device.
         device = torch.empty(0, device="cpu", dtype=torch.float32).to(device).device
     devices_in_use.add(device)
@@ -98,7 +98,7 @@ def allocate(size: Sequence[int], *, device: torch.device, **options: Any) -> Te
 
 
 def allocate_large(new: Callable[[], Tensor], size: int, device: torch.device) -> Tensor:
-    """Run a function that allocates a megabyte or more. `queue.py`, which needs this module, puts its own here."""
+    """Run a function that allocates a megabyte or more. `queue.py` replaces this with a version that throttles."""
     return new()
 
 
@@ -118,14 +118,14 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def _typed(error: RuntimeError, note: str = "") -> RuntimeError:
-    """Views pass no hook that would turn a lack of memory into the error that applications catch."""
+    """Convert the plugin's allocation error to OutOfMemoryError. Views bypass the hooks that usually do so."""
     return torch.cuda.OutOfMemoryError(f"{error}{note}") if "Could not allocate" in str(error) else error
 
 
 def allocator(
     size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
-    """The quickest way to many tensors of one geometry."""
+    """Return a fast function that allocates an uninitialized tensor with this size, stride and dtype."""
     nbytes = span(size, stride) * dtype.itemsize
     require_fit(nbytes, MAX_BYTES, "bytes")
     size, stride = tuple(size), tuple(stride)
@@ -138,8 +138,8 @@ def allocator(
     if dtype == torch.float16 and nbytes:
         new = functools.partial(_allocate_unfilled, size, stride, _receiver(device))
     else:
-        # This method parses its arguments twice as fast as a call through the dispatcher's own binding. The layout only
-        # chooses the kernel, which is `_allocate`.
+        # `new_empty` parses its arguments twice as fast as the dispatcher's binding. The sparse layout only selects the
+        # kernel `_allocate`, and the result is dense.
         new = functools.partial(_nothing(dtype, device).new_empty, size, layout=torch.sparse_coo)
     return door.allocation(functools.partial(allocate_large, new, nbytes, device) if nbytes >= _LARGE_BYTES else new)
 
@@ -153,9 +153,9 @@ def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 #: The installations with the patch `directml.writes`, whose hooks pass tensors to and from the plugin's own code.
 installations: list[Any] = []
-#: By thread, the tensor that is being passed.
+#: The tensor that is being passed between a hook and the plugin's C++ code, by thread id.
 handed_over: dict[int, Tensor] = {}
-#: By `id`, the `out=` tensors of `_allocate_unfilled`. A copy into one of them hands its source over.
+#: The `out=` tensors of `_allocate_unfilled`, by `id`. A copy into one of them puts its source in `handed_over`.
 receivers: dict[int, Tensor] = {}
 
 
@@ -174,8 +174,8 @@ def _receiver(device: torch.device) -> Tensor:
 def _allocate_unfilled(size: Sequence[int], stride: Sequence[int], receiver: Tensor) -> Tensor:
     """Allocate float16 without the kernel by which the plugin's `empty` fills it with zeros.
 
-    Its `empty_strided` does not fill, but a hook hides that kernel. `empty_strided.out` calls it directly, and then
-    dispatches `_copy_from_and_resize(new, out)`, which is where the new tensor is taken.
+    The plugin's `empty_strided` does not fill, but a hook hides that kernel. `empty_strided.out` calls it directly, and
+    then dispatches `_copy_from_and_resize(new, out)`, whose hook captures the new tensor.
     """
     if not (installations and installations[-1].is_registered):
         return _allocate(size, dtype=torch.float16, device=receiver.device)
@@ -189,10 +189,10 @@ def take_handed_over() -> Tensor:
 
 @door.launch
 def copy_bytes(buffer: Tensor, offset: int, length: int, dtype: torch.dtype) -> Tensor:
-    """A new vector of any dtype, with the bytes that start `offset` elements into a buffer. It needs the hooks.
+    """Copy raw bytes, from `offset` elements into a buffer, to a new vector of any dtype. It needs the hooks.
 
-    The plugin makes a window by calling `empty_strided` and copying bytes into the result. For `HANDOVER_STRIDE`, the
-    hook on that op returns the tensor that is handed over here.
+    The plugin makes a window by calling `empty_strided` and copying bytes into the result. Given `HANDOVER_STRIDE`, the
+    hook on that op returns the tensor in `handed_over`, so the bytes land in the new vector.
     """
     result = empty((length,), dtype, buffer.device)
     handed_over[get_ident()] = alias(result, (length,), (1,))
@@ -214,7 +214,7 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) ->
 
 
 def ones_like(tensor: Tensor, **options: Any) -> Tensor:
-    # Every backward pass starts from one of these.
+    # A fast path for the scalar 1 from which every backward pass starts.
     if not tensor.dim() and tensor.dtype == torch.float32 and options.keys().isdisjoint(("dtype", "device")):
         return copy(empty((), torch.float32, tensor.device), _ONE)
     return ops.get("empty_like")(tensor, **options).fill_(1)
@@ -225,7 +225,7 @@ def mse_loss_backward(grad: Tensor, value: Tensor, target: Tensor, reduction: in
 
 
 def relu(tensor: Tensor) -> Tensor:
-    """`maximum` gives the same values in one pass. `relu.out` is the kernel itself, and then a copy."""
+    """`relu` by `maximum` where possible, which takes one pass. The plugin's `relu.out` adds a copy."""
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
     if dtype in (torch.float32, torch.float16) and len(shape) < MAX_RANK and 0 not in shape:
         return _maximum(tensor, zero(dtype, device), out=empty(shape, dtype, device))
@@ -242,7 +242,7 @@ def zero(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
-    """A copy of part of `parent`'s buffer, which the plugin keeps in step with `parent`."""
+    """Make a window: a copy of part of `parent`'s buffer, which the plugin synchronizes with `parent`."""
     # Given an offset, the kernel leaves its argument alone and returns a new tensor.
     try:
         return _restride(parent, size, stride, offset)
@@ -251,7 +251,7 @@ def window(parent: Tensor, size: Sequence[int], stride: Sequence[int], offset: i
 
 
 def reshape_in_place(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
-    """Change a tensor's record, which its shallow copies share."""
+    """Change a tensor's size and stride in the plugin's record. Its shallow copies change too."""
     return _restride(tensor, size, stride)
 
 
@@ -271,7 +271,7 @@ def copy(destination: Tensor, source: Tensor) -> Tensor:
 
 
 def copy_bits(destination: Tensor, source: Tensor) -> None:
-    """Copy within a dtype and shape. Unlike `copy`, this does not pass 64-bit values through float32."""
+    """Copy between tensors of one dtype and shape. Unlike `copy`, this keeps every bit of 64-bit values."""
     _or(source, source, out=destination)
 
 
@@ -281,14 +281,14 @@ def clear(tensor: Tensor) -> None:
 
 
 def scalar(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For a dtype of 4 or 8 bytes, the plugin makes it with no upload."""
+    """A new 0-dim tensor. For a dtype of 4 or 8 bytes, the plugin fills it with no upload."""
     return copy(empty((), dtype, device), torch.tensor(value, dtype=dtype, device="cpu"))
 
 
 @functools.lru_cache(maxsize=1024)
 @door.constant
 def constant(value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A scalar that nothing may write."""
+    """A cached 0-dim tensor, which must not be mutated."""
     with memory.inference_mode(False):
         return scalar(value, dtype, device)
 

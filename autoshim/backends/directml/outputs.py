@@ -17,8 +17,8 @@ from autoshim.backends.directml.records import is_window, locate, shares_a_buffe
 from autoshim.ops import Op, families
 from autoshim.ops.call import Call, map_tensors
 
-#: These replace several outputs with new tensors and return references to them. When the caller is Python, PyTorch
-#: frees those tensors before it reads the references.
+#: `out=` kernels that cannot be called from Python. They replace their outputs with new tensors and return references
+#: to those, which PyTorch frees before it reads the references.
 UNCALLABLE = frozenset(
     f"aten::{name}"
     for name in (
@@ -53,14 +53,14 @@ def fitting() -> Iterator[None]:
 
 
 def guard(call: Call, inner: Kernel) -> Kernel:
-    """Give a kernel only destinations that it can write, and move its results to where they belong.
+    """Wrap a kernel so that it writes only to tensors it handles correctly, and copy its results to the real outputs.
 
-    Some kernels ignore their destination's strides, none writes a window of 64-bit values exactly, and some read an
-    input after they have begun to overwrite it. Others point their caller's variable at a new tensor, which does
-    nothing for an alias, or for a caller on the far side of a hook.
+    Some kernels ignore their output's strides, none writes a 64-bit window exactly, and some read an input after they
+    have begun to overwrite it. Others rebind their C++ output argument to a new tensor, which neither an alias nor a
+    Python caller sees.
     """
     op, arguments = call.op, call.arguments
-    # `_index_put_impl` manages a destination on the CPU. Any other kernel would abort.
+    # Only `_index_put_impl` accepts a CPU destination. Any other kernel would abort.
     names = [name for name in call.written if arguments[name] is not None]
     if any(arguments[name].is_cpu for name in names):
         if op.family == "_index_put_impl":
@@ -69,7 +69,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     if not names:
         return inner
     positions = {name: position for position, name in enumerate(op.positional)}
-    # Where each destination is among the arguments, and where among the results if it is one.
+    # For each destination: its position or keyword among the arguments, and its position among the results or None.
     slots = [(positions.get(name, name), op.returned.index(name) if name in op.returned else None) for name in names]
     read = [i for name, i in positions.items() if name not in names and _is_on_the_device(arguments[name])]
     heeds_strides = op.is_pointwise and not op.family.endswith("_backward") and op.family not in _IGNORING_STRIDES
@@ -129,7 +129,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
 
     if len(names) > 1 or not first.is_contiguous() or not first.numel() or op.returned != (names[0],):
         return kernel
-    # The caller takes any tensor that the kernel returns, but a reduction's may have the wrong shape.
+    # For a new `out=`, the kernel's own result can be returned. A reduction's is checked, as its shape may be wrong.
     if call.has_new_outs:
         return inner if op.is_pointwise or op.family in families.PRODUCTS else into_a_new_tensor
     return in_place if first.itemsize < 8 else kernel
@@ -144,7 +144,7 @@ def _with(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
 
 
 def settle(destination: Tensor, written: Tensor) -> None:
-    """Finish a write that a kernel has made to `written`."""
+    """Complete a kernel's write: copy `written` to `destination` if they differ, and update the other views."""
     if written is not destination and not _is_same_view(written, destination):
         store(destination, written)
     elif aliasing.has_windows():
@@ -158,7 +158,7 @@ def _is_writable(tensor: Tensor, heeds_strides: bool) -> bool:
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors show the same memory alike. Reductions return a new view of their destination."""
+    """Whether two tensors are the same view of one buffer. Reductions return a new view of their destination."""
     if first.shape != second.shape or not (first.is_contiguous() and second.is_contiguous()):
         return False
     place = locate(first)

@@ -1,6 +1,7 @@
-"""`torch.empty` of a vector that is too large for one buffer, which fails only if it is used.
+"""Deferring the out-of-memory error of a `torch.empty` vector too large for one buffer until the vector is used.
 
-`from_pretrained(device_map=...)` allocates one as large as the model, to warm CUDA's allocator up, and drops it.
+`from_pretrained(device_map=...)` allocates a vector as large as the model to warm up CUDA's allocator, and never uses
+it.
 """
 
 from __future__ import annotations
@@ -43,7 +44,8 @@ def defer_the_error(call: Call, inner: Kernel) -> Kernel:
         try:
             return inner(*args, **kwargs)
         except RuntimeError as error:
-            if this_thread.reroute is not None:  # A formula may hand it straight to one of the plugin's kernels.
+            # Raise at once inside a reroute, whose formula may pass the tensor straight to one of the plugin's kernels.
+            if this_thread.reroute is not None:
                 raise
             like = torch.empty(size, dtype=dtype, device="meta")
             result = subclass.wrapper(Unallocated, like, dtype, device, conj=False, neg=False)

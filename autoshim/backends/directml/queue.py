@@ -1,7 +1,7 @@
 """Waiting for the plugin to free the buffers of finished work.
 
-Each queued command holds its buffers, and a thread of the plugin's releases them, in order, once the GPU has run it.
-Nothing in the plugin stops the host from getting far ahead of that thread, and its heaps never shrink.
+Each queued command holds its buffers until the GPU has run it, and a thread of the plugin's then releases them in
+order. Nothing in the plugin stops the host from getting far ahead of that thread, and the plugin's heaps never shrink.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from torch import Tensor
 from autoshim.backends.directml import memory, mirrors, native, records
 
 _POLL_SECONDS = 0 if sys.platform == "win32" else 0.0001  # Any longer sleep takes Windows up to 16 ms.
-# Shares of the device's memory. The margin is wide because kernels also allocate by themselves, unseen.
+# Fractions of the device's memory: how much is allocated between two readings of the usage, how much may await freeing,
+# and how much of the heaps stays spare. The margin is wide, since kernels also allocate internally.
 _BETWEEN_LOOKS = 1 / 128
 _MOST_UNFREED = 1 / 16
 _MARGIN = 1 / 6
@@ -38,9 +39,10 @@ def drain(device: torch.device) -> None:
 
 
 def release(device: torch.device) -> None:
-    """Drain, and give the system back what the plugin can be made to. It never shrinks a heap.
+    """Drain the queue, and make the plugin free what it can. It never shrinks a heap.
 
-    Without tiled resources it has no heaps, but keeps the buffers that were freed last. Tiny ones push those out.
+    Without tiled resources the plugin has no heaps, but caches the most recently freed buffers. Allocating many tiny
+    ones evicts those.
     """
     drain(device)
     if not memory.in_use(device.index)[1]:
@@ -52,14 +54,16 @@ def wait(device: torch.device) -> None:
     """Wait until the plugin has released all that queued work holds. It takes one tiny kernel and no read-back."""
     marker = native.empty((2,), torch.int32, device)
     native.clear(native.alias(marker, (2,), (1,)))
-    native.window(marker, (1,), (1,), 1)  # After a copy within the device, the plugin submits what it has recorded.
+    # Making a window copies within the device, which makes the plugin submit its recorded commands.
+    native.window(marker, (1,), (1,), 1)
     while records.holders(marker) > 1:
         time.sleep(_POLL_SECONDS)  # The plugin's thread may need the GIL.
 
 
 _allocating = threading.RLock()
-_until_next_look: Counter[torch.device] = Counter()  #: In bytes. Reading the plugin's figures is slow.
-_least_since_wait: Counter[torch.device] = Counter()  #: The fewest bytes that were seen in use.
+#: The bytes that may be allocated before the plugin's usage, which is slow to read, is read again.
+_until_next_look: Counter[torch.device] = Counter()
+_least_since_wait: Counter[torch.device] = Counter()  #: The lowest usage in bytes seen since the last drain.
 
 
 def _throttle(size: int, device: torch.device) -> None:
@@ -79,7 +83,10 @@ def _throttle(size: int, device: torch.device) -> None:
 
 
 def _allocate_large(new: Callable[[], Tensor], size: int, device: torch.device) -> Tensor:
-    """When two threads make the heaps grow at once, the plugin may tell one of them that memory has run out."""
+    """Allocate with throttling, and retry once after a drain.
+
+    The lock is needed because the plugin may report running out of memory when two threads grow its heaps at once.
+    """
     with _allocating:
         _throttle(size, device)
         with contextlib.suppress(RuntimeError):
@@ -93,7 +100,7 @@ native.allocate_large = _allocate_large
 
 
 def _drain_at_exit(process: int) -> None:
-    """The plugin's thread aborts the process if it has to release a Python object after the interpreter is gone."""
+    """Drain every device at exit. The plugin's thread aborts if it frees a Python object after Python shuts down."""
     if os.getpid() == process:  # A forked child does not have that thread.
         for device in native.devices_in_use:
             with contextlib.suppress(RuntimeError):  # A device that was removed takes no command.

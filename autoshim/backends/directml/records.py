@@ -30,16 +30,16 @@ _WITNESSES = 12
 
 
 class Place(NamedTuple):
-    buffer: int  #: Equal for two live tensors just if they share memory.
-    offset: int  #: In elements.
-    parent: int  #: For a view with an offset, the address of the tensor that it is kept in step with. Otherwise 0.
+    buffer: int  #: An id that is equal for two live tensors exactly if they share a buffer.
+    offset: int  #: The storage offset, in elements.
+    parent: int  #: For a window (a view with an offset), the address of its parent's `TensorImpl`. Otherwise 0.
 
 
 _new_place = functools.partial(tuple.__new__, Place)  # Three times as fast as calling the class.
 
 
 class _Fields(NamedTuple):
-    """Offsets in bytes."""
+    """The byte offset of each field within its C++ object."""
 
     record: int
     buffer: int
@@ -49,7 +49,7 @@ class _Fields(NamedTuple):
     offset: int
 
 
-_found: _Fields | None = None  # They are the same on every device.
+_found: _Fields | None = None  # The offsets are the same on every device.
 
 
 def is_native(tensor: Tensor) -> bool:
@@ -60,7 +60,7 @@ def is_native(tensor: Tensor) -> bool:
 
 
 def is_window(tensor: Tensor) -> bool:
-    """Whether a tensor of the plugin's is a view with an offset. Every view and write asks, so this is kept short."""
+    """Whether a tensor of the plugin's is a view with an offset. Every view and write calls this, so it is inlined."""
     fields = _found or _fields(tensor.device)
     return _word_at(_word_at(memory.address_of(tensor) + fields.record).value + fields.link).value != 0
 
@@ -80,7 +80,7 @@ def own_buffer(tensor: Tensor) -> int:
 
 
 def locate(tensor: Tensor) -> Place:
-    """Where a tensor of the plugin's lies."""
+    """The buffer, the offset and the parent of a native DirectML tensor."""
     fields = _found or _fields(tensor.device)
     record = _word_at(memory.address_of(tensor) + fields.record).value
     link = _word_at(record + fields.link).value
@@ -100,7 +100,7 @@ def holders(tensor: Tensor) -> int:
 
 @functools.cache
 def _vtable(device: torch.device) -> int:
-    """The first word of every tensor of the plugin's."""
+    """The vtable pointer of the plugin's `TensorImpl` subclass."""
     tensor = native.empty((1,), torch.float32, device)
     return _word_at(memory.address_of(tensor)).value
 
@@ -118,7 +118,7 @@ def _fields(device: torch.device) -> _Fields:
 
 
 def _search(device: torch.device) -> _Fields:
-    # Padding holds whatever the heap had there, which can match a pattern in two tensors but not in a dozen.
+    # Compare a dozen tensors, since uninitialized padding could match a pattern by chance in just two.
     tensors = [native.empty((32,), torch.float32, device) for _ in range(_WITNESSES)]
     offsets = list(range(11, 11 + _WITNESSES))
     shared = [native.shallow_copy(tensor) for tensor in tensors]  # These have the same records,
@@ -151,7 +151,7 @@ def _search(device: torch.device) -> _Fields:
 
 
 def _find(matches: Callable[[int], bool], width: int = sizeof(c_size_t)) -> int:
-    """The first field that matches. The search stops there, so it never reads past the object's end."""
+    """The lowest byte offset that matches. The search stops there, so it never reads past the object's end."""
     for field in range(0, 512, width):
         if matches(field):
             return field

@@ -1,7 +1,8 @@
 """Reading and writing part of a buffer in place, at a cost that does not grow with the gaps in that part.
 
-A kernel binds a buffer only from its start. But a region at an offset is the second plane of a view that has one more
-axis, whose stride is the offset, and `gather` and `scatter` can pick that plane. Both keep every bit of any dtype.
+A kernel binds a buffer only from its start. To reach a region at an offset, the buffer is viewed with an extra leading
+axis of size 2 whose stride is that offset. The region is then index 1 of that axis, which `gather` and `scatter` can
+select. Both keep every bit of any dtype.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class Region(NamedTuple):
     stride: Sequence[int]
 
     def may_overlap(self, other: Region) -> bool:
-        """False if the two lie apart in the buffer, or in each of its rows, as two columns do."""
+        """Whether two regions may share an element. They cannot if their spans, or their columns, are disjoint."""
         if self.offset >= other.end() or other.offset >= self.end():
             return False
         for row in self.stride:
@@ -47,13 +48,13 @@ class Region(NamedTuple):
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """The axes along which the first tensor moves, outermost first, merged where both tensors allow it."""
+    """Sort axes by the first tensor's stride, outermost first, and merge them. Size 1 and stride 0 are dropped."""
     moving = sorted((axis for axis in axes if axis[0] > 1 and axis[1]), key=lambda axis: -axis[1])
     return merged_axes(moving)  # type: ignore[return-value]
 
 
 def is_nested(size: Sequence[int], stride: Sequence[int]) -> bool:
-    """Whether each axis steps over all the smaller ones. DirectML asks that of a kernel's output."""
+    """Whether each stride exceeds the span of the axes with smaller strides, as DirectML requires of an output."""
     inner = 1
     for step, length in sorted(zip(stride, size, strict=True)):
         if length > 1 and step < inner:
@@ -71,7 +72,10 @@ def read(buffer: Tensor, region: Region, into: Tensor, stride: Sequence[int]) ->
 
 
 def write(buffer: Tensor, region: Region, values: Tensor) -> None:
-    """Store values of the region's size. Their own buffer is read, and with over four axes they must be contiguous."""
+    """Write `values` to a region of a buffer.
+
+    `values` is read from the start of its own buffer, and must be contiguous if it has more than four axes.
+    """
     axes = merged(zip(region.size, region.stride, native.strides(values), strict=True)) or [(1, 1, 1)]
     size, to, steps = zip(*axes, strict=True)
     offset, has_few_axes = region.offset, len(axes) < native.MAX_RANK

@@ -13,7 +13,7 @@ from autoshim.backends.directml.regions import Region
 
 
 class _Reinterpreted(mirrors.Mirror):
-    """A mirror with the bytes of a stretch of its source."""
+    """A mirror that holds the bytes of a contiguous range of its source, in another dtype."""
 
     def __init__(self, source: aliasing.Anchor, region: Region, copy: Tensor) -> None:
         super().__init__(source, region, copy)
@@ -35,7 +35,8 @@ class _Reinterpreted(mirrors.Mirror):
 def view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == tensor.dtype:
         return aliasing.view(tensor, tensor.shape, native.strides(tensor))
-    shape = _geometry(mirrors.origin(tensor)[1], tensor.dtype, dtype).shape  # Or PyTorch's own error.
+    # This raises PyTorch's own error for an invalid view.
+    shape = _geometry(mirrors.origin(tensor)[1], tensor.dtype, dtype).shape
     with memory.inference_mode(tensor.is_inference()):
         if not tensor.numel():
             return native.empty(shape, dtype, tensor.device)
@@ -55,7 +56,7 @@ def _geometry(region: Region, dtype: torch.dtype, other: torch.dtype) -> Tensor:
 
 
 def storage_of(tensor: Tensor) -> Tensor:
-    """A vector of the tensor's dtype over all that would be its storage on the CPU."""
+    """A 1-D view, in the tensor's dtype, of everything that would be the tensor's storage on the CPU."""
     storage = aliasing.whole(mirrors.origin(tensor)[0])
     if storage.dtype == tensor.dtype:
         return storage

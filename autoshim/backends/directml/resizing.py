@@ -1,4 +1,4 @@
-"""`resize_`. A buffer cannot grow, so the tensor moves to a new one, of which the old one becomes a mirror."""
+"""`resize_`. A buffer cannot grow, so the tensor moves to a new buffer, and the old buffer becomes a mirror of it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def resize(tensor: Tensor, size: Sequence[int]) -> None:
     if min(size, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
     count, stride = math.prod(size), native.packed_strides(size)
-    # Asking a buffer's size is slow. Shrinking does not need it, and nor does the usual `out=`, which is new and empty.
+    # Reading a buffer's size is slow, so skip it when shrinking, and for a new empty `out=`.
     if count <= span(tensor.shape, native.strides(tensor)) and not mirrors.is_mirrored(tensor):
         return aliasing.rebind(tensor, aliasing.view(tensor, size, stride))
     with memory.inference_mode(tensor.is_inference()):

@@ -1,4 +1,4 @@
-"""Slices that cost their own size.
+"""Slices that take memory for their own elements only, and not for their whole span.
 
 A window copies all that it spans, which for a few columns of a wide matrix is nearly the matrix. Such a slice is a
 mirror instead, in which each gap has shrunk to a few elements. A gap never closes, so that `view`, `reshape` and
@@ -23,19 +23,21 @@ from autoshim.backends.directml.mirrors import Mirror
 from autoshim.backends.directml.records import locate
 from autoshim.backends.directml.regions import Axis, Region
 
-# A window takes no kernel, so it stays unless a mirror saves this many elements and a tenth,
+# A window needs no kernel, so a mirror replaces it only if the mirror saves this many elements and a tenth of its
+# length.
 LEAST_SAVING = 1 << 20
-# or is this many times smaller and saves a little. That is for a table's columns, of which all may be alive at once.
+# A mirror is also used if it is this many times smaller and saves this many elements. That suits the columns of a
+# table, which may all be alive at once.
 LARGE_RATIO, LEAST_SAVING_AT_A_LARGE_RATIO = 16, 1 << 14
 
-#: These are called before a slice gets other strides than it has on the CPU.
+#: Callbacks that run before a slice is compacted, which gives it other strides than on the CPU.
 on_compaction: list[Callable[[], None]] = []
 
 
 class Layout(NamedTuple):
-    axes: tuple[Axis, ...]  #: Merged and outermost first, with their strides in the source and in the copy.
-    stride: tuple[int, ...]  #: Of the slice in the copy.
-    length: int  #: Of the copy.
+    axes: tuple[Axis, ...]  #: The merged axes, outermost first, as (length, stride in the source, stride in the copy).
+    stride: tuple[int, ...]  #: The slice's strides in the copy.
+    length: int  #: The number of elements in the copy.
 
 
 class Slice(Mirror):
@@ -67,7 +69,7 @@ class Slice(Mirror):
         return sum(map(operator.mul, self._index(elements), (*self.region.stride, 1)))
 
     def _index(self, elements: int) -> list[int]:
-        """The steps along each axis that cover a distance in the copy, and the elements that are left over."""
+        """Convert an offset in the copy to an index along each axis, followed by the remainder."""
         index = []
         for step in self._in_copy:
             count, elements = divmod(elements, step)
@@ -82,7 +84,7 @@ class Slice(Mirror):
 
 
 def compact(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int) -> Tensor | None:
-    """A view that starts `shift` elements after the tensor does, or None if a window is about as small."""
+    """A compact mirror of the view that starts `shift` elements after `tensor`. None if a window is nearly as small."""
     layout = _layout(tuple(size), tuple(stride))
     if layout is None or not copying.is_movable(tensor):
         return None

@@ -1,7 +1,8 @@
 """Gradients through a write to a view.
 
-Autograd finds a view's place in its base by `storage_offset()`, which is always 0 here. With view replay on, it
-instead repeats the op that made the view. That is a setting of the thread, so it is on for just that op.
+Autograd finds a view's place in its base by `storage_offset()`, which is always 0 here. With view replay on, autograd
+instead repeats the op that made the view. View replay is a thread-local setting, so it is turned on only around each
+such op.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ def install(installation: Installation) -> None:
 
 
 def _aliasing_if_whole(slice_: Kernel) -> Kernel:
-    """Each `:` of a subscript is a call of `slice`. With no gradient it equals `alias`, which passes no second hook."""
+    """Wrap `slice` so that a full `:` calls `alias` when grad mode is off, which skips a second hook."""
     alias = dispatch.kernel_at(ops.get("alias").overload, dispatch.AUTOGRAD)
 
     def kernel(tensor: Tensor, *bounds: Any) -> Tensor:
@@ -67,7 +68,10 @@ def _replayed(differentiable: Kernel, family: str) -> Kernel:
 
 
 def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -> Tensor:
-    """Reshape a view in place. View replay would restore its first shape, so the tensor becomes a view of that view."""
+    """Run an in-place view op such as `t_`.
+
+    View replay would restore a view's original shape, so the tensor is swapped for the result of the functional op.
+    """
     if tensor.is_leaf and tensor.requires_grad and not vars(tensor).get(_IS_RESHAPED):
         vars(tensor)[_IS_RESHAPED] = True
         tensor.register_post_accumulate_grad_hook(_fit_the_gradient)
@@ -81,6 +85,6 @@ def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -
 
 
 def _fit_the_gradient(leaf: Tensor) -> None:
-    """A backward pass that was recorded before a leaf was reshaped gives the old shape. The CPU broadcasts that."""
+    """Broadcast a leaf's gradient to its new shape, as the CPU does if the leaf was reshaped after the forward."""
     if leaf.grad is not None and leaf.grad.shape != leaf.shape:
         leaf.grad = torch.empty_like(leaf).copy_(leaf.grad)

@@ -27,7 +27,7 @@ class Dlprim(Backend):
         implementations.load(corrections)
 
     def queue(self, device: torch.device) -> Queue | None:
-        """Where autoshim's kernels are launched. The `dlprim.kernels` patch replaces this method."""
+        """The command queue for autoshim's OpenCL kernels, or None. The `dlprim.kernels` patch replaces this method."""
         return None
 
     def allocator(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Kernel:
@@ -50,7 +50,7 @@ class Dlprim(Backend):
         return 1 << (size - 1).bit_length()
 
     def release_memory(self, device: torch.device) -> None:
-        """The backend keeps every freed buffer, even when the device is full."""
+        """Empty the backend's cache, in which it keeps every freed buffer even when the device is full."""
         sys.modules[self.name].impl_empty_cache()
 
 

@@ -1,7 +1,7 @@
 """Finding the chains in a graph from `torch.compile` that `kernels/fused.py` can make one kernel of.
 
-Nodes are chosen by name, since Dynamo's graph has the program's calls and not ops. A chain that turns out not to fit
-one kernel runs call by call.
+Nodes are chosen by name, since Dynamo's graph has the program's Python calls and not ATen ops. A chain that turns out
+not to fit one kernel runs unfused.
 """
 
 from __future__ import annotations
@@ -103,7 +103,7 @@ def _plan(installation: Installation, chain: Kernel, args: tuple[Any, ...]) -> K
         run = fused.plan(queue, chain, args, allows)
     except Unservable:
         return chain
-    # The report counts each op as it would without compiling. The last one gets the time.
+    # Count each fused op in the report as if it had run alone, and bill the time to the last one.
     rules = {op: each.rule for op in traced for each in resolver.candidates(op) if each.route == "kernel"}
     counted, with_count = [op for op in traced if op in rules], installation.router.accountant.with_count
     counts = [with_count(op, rules[op], tuple) for op in counted[:-1]]
@@ -137,7 +137,8 @@ def _fits(node: fx.Node) -> bool:
     given = [each for used in node.all_input_nodes if isinstance(each := dynamo.example_of(used), Tensor)]
     if not isinstance(result, Tensor) or result.is_cpu or not given or any(x.device != result.device for x in given):
         return False
-    if _name(node) == "cat":  # Only along the last axis: a cache grows along another, and would be planned anew.
+    # Fuse `cat` only along the last axis. A key-value cache grows along another, and would need a new plan each time.
+    if _name(node) == "cat":
         dim = node.kwargs.get("dim", node.args[1] if node.args[1:] else 0)
         return dim in (-1, result.dim() - 1) and all(each.dim() == result.dim() for each in given)
     if _name(node) in _REDUCTIONS:
@@ -146,7 +147,7 @@ def _fits(node: fx.Node) -> bool:
 
 
 def _may_extend(chain: tuple[fx.Node, ...], node: fx.Node) -> bool:
-    """The parts of a `cat` must be pointwise."""
+    """Whether `node` may join a chain. A `cat` may join only a chain of pointwise ops."""
     return _name(node) != "cat" or all(_name(each) not in {*_REDUCTIONS, "cat"} for each in chain)
 
 

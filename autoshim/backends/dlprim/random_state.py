@@ -14,7 +14,8 @@ class RandomState:
     """A seed, and the number of ops that have drawn since it was set. Each op has a stream of its own."""
 
     def __init__(self) -> None:
-        #: Gives the seed if the program has set none under autoshim. None while autoshim does not see the seeding.
+        #: A function that gives the seed if the program has set none since `enable()`. None while seeding is not
+        #: patched.
         self.first_seed: Callable[[], int] | None = None
         self._seed: int | None = None
         self._count = 0
@@ -25,7 +26,7 @@ class RandomState:
             self._seed, self._count = None if seed is None else (seed + 2**63) % 2**64 - 2**63, count
 
     def next_stream(self) -> tuple[int, int]:
-        """The seed, and a number that no other op gets. Both fit an int64."""
+        """Return the seed and a new stream number for one op. Both fit an int64."""
         with self._lock:
             seed, count = self._read()
             self._count += 1
@@ -50,5 +51,5 @@ class RandomState:
         return self._seed or 0, self._count
 
 
-#: One for all devices, as the backend seeds them all at once.
+#: One state serves all devices, since the backend seeds them all at once.
 state = RandomState()

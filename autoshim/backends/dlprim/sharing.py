@@ -1,10 +1,10 @@
 """Finding the command queue that the backend works on.
 
 A kernel on a second queue would have to wait for the first, and be waited for, at every op. The backend does not export
-its queue, and no OpenCL call leads from a buffer to one. But it passes the queue to `clFinish` when it synchronizes,
-and the `cl_khr_icd` extension lays down that such calls go through a table to which every object's first word points.
-Version 2 of the extension adds the loader's own table, in the second word. So the tables' entries are replaced for the
-length of one `synchronize`.
+its queue, and no OpenCL call leads from a buffer to one. But the backend passes its queue to `clFinish` when it
+synchronizes. Under the `cl_khr_icd` extension that call goes through a dispatch table, to which every object's first
+word points. Version 2 of the extension adds the loader's own table, in the second word. So the `clFinish` entry of
+these tables is replaced during one `synchronize`, to capture the queue.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def finished_queues(handle: int, action: Callable[[], None]) -> set[int]:
 
 
 def _allow_writes(address: int) -> None:
-    """A driver may keep its table among its constants."""
+    """Make the page at an address writable, since a driver may keep its dispatch table in read-only memory."""
     page, size = ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE)
     if sys.platform == "win32":
         read_and_write = 4

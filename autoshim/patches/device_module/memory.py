@@ -1,4 +1,4 @@
-"""The figures of a device's memory."""
+"""The device module's memory statistics, such as `memory_allocated` and `mem_get_info`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from autoshim.routing.installation import Installation
 
 _ALLOCATING = ("empty", "empty_strided", "copy")
 _PEAK_MARGIN = 1.01  # A reading is slow, so none is taken while the peak cannot have risen by more than this.
-_ASSUMED_TOTAL = 4 << 30  # Where nothing tells. Programs size their work by it, so it errs on the small side.
+# The total memory to report if it is unknown. It is low, since programs size their work by it.
+_ASSUMED_TOTAL = 4 << 30
 
 
 class Memory(Part):
@@ -28,7 +29,8 @@ class Memory(Part):
         self._installation = installation
         self._is_following = False
         self._peak_allocated: Counter[torch.device] = Counter()
-        self._bound: Counter[torch.device] = Counter()  #: The last reading, plus what has been allocated since.
+        #: An upper bound on the allocated bytes: the last reading, plus all allocations since.
+        self._bound: Counter[torch.device] = Counter()
         self._peak_reserved: Counter[torch.device] = Counter()
 
     def _read(self, device: torch.device) -> tuple[int, int]:
@@ -125,7 +127,7 @@ class Memory(Part):
 
 
 def _held_by_tensors(device: torch.device, backend: Backend) -> tuple[int, int]:
-    """The bytes of the tensors that Python knows of and of their buffers, for a backend that keeps no count."""
+    """Estimate the allocated and reserved bytes from the live Python tensors, for a backend that keeps no count."""
     sizes: dict[int, int] = {}
     for each in memory.live_tensors(device.type):
         if each.device == device:

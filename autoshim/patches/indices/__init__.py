@@ -1,4 +1,4 @@
-"""Indices on the device that are out of range, for which a backend's kernels return numbers or drop the write.
+"""Raising for device indices that are out of range, which a backend's kernels accept silently.
 
 As on CUDA, the error is raised at the next copy to the host, so that nothing waits for the check.
 """
@@ -38,7 +38,7 @@ def install(installation: Installation) -> None:
             if _is_the_programs_call():
                 for position, item, each in positions:
                     index = args[position] if item is None else args[position][item]
-                    if not door.is_constant(index):  # That is a table of autoshim's own.
+                    if not door.is_constant(index):  # A constant is one of autoshim's own tables, and needs no check.
                         queue_check(index, each)
             return result
 
@@ -70,7 +70,10 @@ def install(installation: Installation) -> None:
 
 
 def _is_the_programs_call() -> bool:
-    """False for the indices that a formula computes, and for those that autograd has saved from a checked call."""
+    """Whether the program supplied this call's indices.
+
+    Those that a formula computes need no check, nor do those that autograd saved from a checked call.
+    """
     reroute = this_thread.reroute
     if reroute is not None and not all(map(_passes_indices_on, reroute.steps)):
         return False
@@ -78,6 +81,9 @@ def _is_the_programs_call() -> bool:
 
 
 def _passes_indices_on(step: Step) -> bool:
-    """A split call does, and so does a stand-in's indexing formula, which is the only rewrite under a cast rule."""
+    """Whether a reroute's step passes the program's indices on unchanged.
+
+    Splitting a call does, and so does a stand-in's indexing formula, which is the only rewrite under a cast rule.
+    """
     is_for_a_stand_in = step.route == "rewrite" and getattr(step.rule, "route", None) == "cast"
     return step.route == "in pieces" or (is_for_a_stand_in and step.family in bounds.FAMILIES)

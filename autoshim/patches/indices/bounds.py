@@ -77,5 +77,5 @@ def _subscripts(family: str, tensor: Tensor, indices: list[Tensor | None]) -> li
 
 
 def _within(family: str, size: int, wraps: bool) -> Bounds:
-    """With `wraps`, a negative index counts from the end."""
+    """The bounds of an index into `size` elements. With `wraps`, a negative index counts from the end."""
     return Bounds(-size if wraps else 0, size - 1, f"index is out of bounds for size {size} in {family}")

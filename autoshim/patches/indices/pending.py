@@ -17,14 +17,16 @@ from autoshim.errors import DeviceIndexError
 from autoshim.patches.indices.bounds import Bounds
 from autoshim.rewrites.basics import constant, where
 
-# Past either limit the copies are reduced to flags, since a program may never read anything back.
+# When the queued copies exceed either limit they are reduced to flags, since a program may never read anything back.
 _MAX_COPIES = 64
 _MAX_ELEMENTS = 1 << 20
-_MAX_COPIED = 1 << 14  # A longer index is reduced to its minimum and maximum at once.
+# An index tensor with more elements than this is not copied: only its minimum and maximum are queued.
+_MAX_COPIED = 1 << 14
 _MAX_FLAGS = 16
 _MAX_MESSAGES = 8
 _EXACT_IN_FLOAT32 = 2**22  # Indices up to here, and the midpoint of their bounds, are exact in float32.
-_FAILED = 0x5AFE5 * 2.0**-40  # A flag's value. It is unlikely in memory that no kernel has written, as in dry mode.
+# The value of a flag whose check failed. Unwritten memory, as in softdml's dry mode, is unlikely to hold it.
+_FAILED = 0x5AFE5 * 2.0**-40
 _CHECKING = Step("", "index check")
 
 
@@ -35,11 +37,15 @@ class _Queue:
         #: Copies of the indices, as float32 vectors.
         self.copies: defaultdict[Bounds, list[Tensor]] = defaultdict(list)
         self.count = self.elements = 0
-        self.flags: list[tuple[Tensor, list[str]]] = []  #: One float32 each, with the errors that it stands for.
+        #: Pairs of a one-element float32 flag and the error messages to raise if it is set.
+        self.flags: list[tuple[Tensor, list[str]]] = []
 
 
 class PendingChecks:
-    """A call costs one kernel, which copies its indices. All copies with the same bounds are then compared at once."""
+    """Queues index checks on the device.
+
+    Each call costs one kernel, which copies its indices. All copies with the same bounds are later checked together.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -78,20 +84,23 @@ class PendingChecks:
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
-        """The checks' own ops reach neither autograd, the program's modes nor the report, and are not checked."""
+        """A context that hides the checks' own ops from autograd, `__torch_function__`, the report and the checks."""
         with self._lock, dispatch.no_torch_function(), dispatch.below_autograd(), unreported(self._backend) as reroute:
             reroute.steps.append(_CHECKING)
             yield
 
 
 def _extremes(index: Tensor) -> Tensor:
-    """The minimum and the maximum. Backends' own kernels are right for int32, and for floats without NaN."""
+    """An index tensor's minimum and maximum. Backends' own kernels are right for int32, and for floats without NaN."""
     values = (index if index.dtype == torch.int32 else index.float()).reshape(-1)
     return torch.stack([natively("min", values), natively("max", values)])
 
 
 def _in_float32(index: Tensor, bounds: Bounds) -> list[tuple[Tensor, Bounds]]:
-    """Copies that are within their bounds just if the indices are. Backends compare floats best."""
+    """Return float32 tensors with bounds, which are all in range exactly if `index` is.
+
+    Backends compare floats most reliably.
+    """
 
     def copy(tensor: Tensor) -> Tensor:
         return tensor.to(torch.float32, memory_format=torch.contiguous_format)
@@ -128,6 +137,6 @@ def _joined(vectors: list[Tensor]) -> Tensor:
 
 
 def _flag(values: Tensor, limit: float) -> Tensor:
-    """Whether any value is past the limit."""
+    """A one-element tensor that is `_FAILED` if any value exceeds the limit, and otherwise 0."""
     greatest = natively("max", values).view(1) if len(values) > 1 else values
     return where(greatest > limit, constant(_FAILED, values), 0)

@@ -1,1 +1,4 @@
-"""Formulas for complex numbers, from ops on real ones. A call with a complex operand or result takes no others."""
+"""Formulas for complex numbers, from ops on real ones.
+
+A call with a complex operand or result uses only these formulas.
+"""

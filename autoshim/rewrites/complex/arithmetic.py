@@ -1,4 +1,4 @@
-"""Sums, products, quotients and comparisons of complex numbers, and their two forms."""
+"""Arithmetic and comparisons of complex numbers, and conversions between Cartesian and polar form."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def rsub(first: Operand, second: Operand, alpha: complex) -> Tensor:
 
 
 def _pairs_and_factor(operand: Operand, factor: Operand) -> tuple[Tensor, Tensor]:
-    """The operand as pairs, and a real factor shaped to broadcast over both parts."""
+    """Return the operand as (real, imag) pairs, and a real factor shaped to broadcast over both parts."""
     place = place_of(operand, factor)
     return pairs_of(operand, *place), parts_of(factor, *place)[0].unsqueeze(-1)
 
@@ -95,7 +95,7 @@ def mul(first: Operand, second: Operand) -> Tensor:
 
 @formula("div.Tensor")
 def div(first: Operand, second: Operand) -> Tensor:
-    """Smith's method, which squares nothing that could overflow."""
+    """Divide by Smith's method, which avoids the squares that could overflow."""
     if is_real(second):
         return as_complex(torch.div(*_pairs_and_factor(first, second)))
     (a, b), (c, d) = promoted_parts(first, second)

@@ -29,7 +29,7 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """`view_as_real`. A stand-in gives the plain tensor inside, on which ops cost less."""
+    """`view_as_real`. For a stand-in it returns the plain inner tensor, on which ops are faster."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     pairs = getattr(tensor, "_pairs", None)

@@ -4,7 +4,7 @@ A length is split into factors of at most `_RADIX`. Each stage multiplies by one
 factors (Cooley and Tukey), so the work is n log n. A length with a large prime factor becomes a convolution of another
 length (Bluestein). The tables are made on the CPU in float64, and are kept on the device.
 
-Numbers are real tensors here, whose last axis has size 2 if they are complex and size 1 if they are not.
+Data is held in real tensors here. The last axis has size 2 for complex data, and size 1 for real data.
 """
 
 from __future__ import annotations
@@ -36,19 +36,22 @@ def _roots(steps: Tensor, length: int, sign: int) -> Tensor:
 
 
 def _matrix(length: int, sign: int, scale: float, inputs: int, outputs: int) -> Tensor:
-    """The DFT as a real matrix, from and to numbers of one part or two."""
+    """The DFT as a real matrix. `inputs` and `outputs` are 1 for real numbers, and 2 for complex ones."""
     cos, sin = (_roots(cpu_arange(length)[:, None] * cpu_arange(length), length, sign) * scale).unbind(-1)
     blocks = torch.stack([torch.stack([cos, sin], -1), torch.stack([-sin, cos], -1)], 1)
     return blocks[:, :inputs, :, :outputs].reshape(length * inputs, length * outputs)
 
 
 def _as_factors(pairs: Tensor, for_swapped: bool) -> Tensor:
-    """The real factors of a complex product: one for an operand's parts, and one for its parts swapped."""
+    """One of the two real factors that multiply by the complex numbers `pairs`.
+
+    One factor multiplies the operand's (real, imag). With `for_swapped`, the other multiplies its (imag, real).
+    """
     return torch.stack([-pairs[..., 1], pairs[..., 1]], -1) if for_swapped else pairs[..., :1]
 
 
 def _times(pairs: Tensor, build: Callable[..., Tensor], *sizes: Any) -> Tensor:
-    """The product with a table of complex numbers."""
+    """Multiply `pairs` by the table of complex numbers that `build(*sizes)` describes."""
     if pairs.shape[-1] == 1:
         pairs = padded(pairs, pairs.dim() - 1, 0, 1)
     swapped = pairs.flip(pairs.dim() - 1).mul_(table(pairs, build, *sizes, True))
@@ -63,7 +66,7 @@ def _twiddles(rest: int, radix: int, sign: int, for_swapped: bool) -> Tensor:
 def _radices(length: int) -> list[int]:
     """Split a length into few factors of similar size.
 
-    An even one comes last, which keeps the Nyquist term of a real signal real.
+    An even factor comes last, which keeps the Nyquist term of a real signal real.
     """
     primes: list[int] = []
     prime = 2
@@ -90,7 +93,7 @@ def _dft(values: Tensor, dim: int, sign: int, scale: float = 1.0, outputs: int =
         rows = values.reshape(before, length, after, -1).transpose(1, 2).flatten(0, 1)
         rows = _by_convolution(rows, sign, scale)[..., :outputs]
         return clone(rows.view(before, after, length, outputs).transpose(1, 2)).view(*shape, outputs)
-    # The state is (finished digits and batch, what is left of the length, the latest digit, parts).
+    # Between stages, `values` has the axes (batch and finished radices, remaining length, latest radix, real and imag).
     rest, digit = length, after
     for radix in radices:
         rest, inputs = rest // radix, values.shape[-1]

@@ -11,7 +11,7 @@ from autoshim.rewrites.complex.basics import as_complex, as_real, formula, times
 
 @formula("mm", "bmm")
 def product(first: Tensor, second: Tensor) -> Tensor:
-    """One real product, in which each number of the second matrix is the 2 by 2 block that multiplies by it."""
+    """A complex matrix product as one real one, with each element of `second` expanded to a 2 by 2 real block."""
     rows, columns = as_real(first).flatten(-2), as_real(second)
     blocks = torch.stack([columns.flatten(-2), times_i(columns).flatten(-2)], -2).flatten(-3, -2)
     return as_complex((rows @ blocks).unflatten(-1, (-1, 2)))
@@ -22,7 +22,7 @@ def vdot(first: Tensor, second: Tensor) -> Tensor:
     return products.dot(first.conj_physical(), second)
 
 
-# These are made of products and sums alone.
+# The real formulas of these ops use only products and sums, so they work for complex numbers too.
 formula("addmm", "baddbmm")(products.addmm)
 formula("addmv")(products.addmv)
 formula("addbmm")(products.addbmm)

@@ -1,4 +1,4 @@
-"""The inverse short-time Fourier transform. PyTorch's own makes the host wait at each call, to check the window."""
+"""The inverse short-time Fourier transform. PyTorch's own `istft` synchronizes at each call, to check the window."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def istft(
 def _require_cover(window: Tensor, envelope: Tensor, settings: Hashable) -> None:
     """Raise if the overlapped windows sum to zero anywhere.
 
-    That reads one byte, unless this window has passed before.
+    The check reads one byte from the device, unless this window has passed it before.
     """
     # Inference tensors have no version counter, so their check cannot be cached.
     key = settings, object() if window.is_inference() else memory.version_of(window)

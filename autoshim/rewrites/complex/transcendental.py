@@ -125,7 +125,7 @@ def cosh(tensor: Tensor) -> Tensor:
 
 
 def _tanh(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The numerator and denominator are divided by `cosh(x) ** 2`, which could overflow."""
+    """The real and imaginary parts of `tanh(x + iy)`. Each fraction is reduced by `cosh(x) ** 2`, to avoid overflow."""
     slope, cosine, damping = x.tanh(), y.cos(), x.cosh().reciprocal().square()
     scale = slope.square() + cosine.square() * damping
     return slope / scale, y.sin() * cosine * damping / scale

@@ -14,7 +14,8 @@ from autoshim.policy import Rule
 from autoshim.routing.routes import meta, variants
 from autoshim.routing.routes.variants import Variant
 
-# Each holds every value of the one before. Nothing is narrowed unless a rule says `to`.
+# For each dtype, the wider dtypes to try, in order. Each holds all of its values. Nothing is narrowed unless a rule
+# says `to`.
 _WIDER = {
     torch.bool: (torch.int32, torch.int64, torch.float32),
     torch.uint8: (torch.int32, torch.int64, torch.float32),
@@ -25,10 +26,10 @@ _WIDER = {
     torch.bfloat16: (torch.float32,),
 }
 
-# Their results depend on how many bits the dtype has.
+# Ops whose results depend on how many bits the dtype has.
 _WIDTH_MATTERS = ("bitwise_not", "random", "nextafter", "nan_to_num")
 
-# float32 holds a small integer, but not a sum or a product of many.
+# Ops whose integer operands are not cast to float32, which holds a small integer but not a sum or a product of many.
 _ACCUMULATING = families.PRODUCTS | families.names("sum prod cumsum cumprod pow mul addcmul convolution_overrideable")
 
 
@@ -68,7 +69,9 @@ def _in(call: Call, dtype: torch.dtype) -> Variant:
         # PyTorch converts a number to the operands' dtype first, which makes 255 of -1.
         wrapped = ((name, call.arguments.get(name)) for name in ("other", "min", "max", "threshold"))
         changes |= {name: value % 256 for name, value in wrapped if type(value) is int}
-    if not call.op.takes_numbers:  # Such a number would be boxed in the widest dtype, and be mixed again.
+    # Convert numbers to tensors of the new dtype. They would otherwise be boxed in the widest dtype, and mix dtypes
+    # again.
+    if not call.op.takes_numbers:
         numbers = {name: changes[name] for name in call.operand_names if isinstance(changes[name], int | float)}
         changes |= {name: torch.tensor(value, dtype=dtype, device="cpu") for name, value in numbers.items()}
     asked = call.arguments.get("dtype")

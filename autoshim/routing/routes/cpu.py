@@ -15,7 +15,7 @@ from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.policy import Rule
 from autoshim.routing.routes import meta, results
 
-# They replace all of `self`, so its old values need not cross.
+# Ops that overwrite all of `self`, so its old values need not be copied to the CPU.
 _OVERWRITING = ("fill", "zero", "copy", "uniform", "normal", "random", "exponential", "cauchy", "log_normal")
 
 # Under `strict`, a call on inputs up to this size is tried on the CPU, in case it is the program's own mistake.
@@ -35,7 +35,7 @@ def serve(call: Call, rule: Rule, reroute: Reroute) -> Any:
 
 
 def _run_on_copies(call: Call, reroute: Reroute) -> tuple[Any, dict[int, Tensor]]:
-    """The CPU's result, and the copy of each tensor by its identity: one passed twice is one on the host too."""
+    """Run the call on CPU copies. Returns the result, and the copies by the `id` of their originals."""
     op = call.op
     if op.is_view:
         raise NotImplementedError(f"{call} returns a view, which a copy on the CPU cannot replace")
@@ -67,7 +67,7 @@ def require_allowed(call: Call, rule: Rule, reroute: Reroute) -> None:
 
 
 def _may_be_a_mistake(call: Call) -> bool:
-    """Whether to let the CPU refuse a call, in PyTorch's words, before `strict` does."""
+    """Whether to try a call on the CPU under `strict`, so that an invalid call raises PyTorch's own error."""
     if call.op.is_random or any(tensor.is_cpu for tensor in call.tensors(call.op.written)):
         return False
     if sum(tensor.numel() for tensor in call.inputs) <= _TRIED_ELEMENTS:
@@ -80,7 +80,7 @@ def _may_be_a_mistake(call: Call) -> bool:
 
 
 def run_on_host(call: Call) -> Any:
-    """Make a call whose tensors are on the CPU, also of an op that PyTorch never calls there."""
+    """Run a call on CPU tensors, even for an op that has no CPU kernel, such as `convolution_overrideable`."""
     name, arguments = call.op.name, call.arguments
     if name == "aten::convolution_overrideable":
         return call.apply(ops.get("convolution"))

@@ -11,15 +11,15 @@ from autoshim.errors import Unservable
 from autoshim.ops import families
 from autoshim.ops.call import Call, map_tensors, tensors_in
 
-# With an empty input, their result is all zeros.
+# Ops whose result is all zeros if an input is empty.
 _SUMS = families.names("sum mm bmm mv dot embedding_dense_backward")
 
-# With an empty index, their result is their input.
+# Ops whose result equals their input if the index is empty.
 _UPDATES = families.names("index_add index_copy index_fill _index_put_impl scatter scatter_add")
 
 
 def plan(call: Call) -> Kernel:
-    """For a functional call whose result no value decides. The CPU checks the call, on zeros that take no memory."""
+    """Plan a functional call whose result depends on no data. The CPU validates it, on expanded zeros."""
     op, device = call.op, call.device
     if op.written or (op.has_tag(torch.Tag.dynamic_output_shape) and _may_count(call)):
         raise Unservable("values decide its result")

@@ -34,13 +34,13 @@ def _cast(value: Any, dtype: torch.dtype | None) -> Any:
 
 
 def result_dtypes(call: Call) -> Dtypes:
-    """The dtype of each result, or nothing if only data could tell. Raises `Unservable` if the call is invalid."""
+    """The dtype of each result, or () if that is unknown. Raises `Unservable` if the call is invalid."""
     op = call.op
     if op.has_tag(torch.Tag.dynamic_output_shape) or op.has_tag(torch.Tag.data_dependent_output):
         return ()
     if op.name in families.DEVICE_ONLY:  # PyTorch has checked the call, and their meta kernels fail without a bias.
         return ()
-    # On meta tensors these run every step in Python, or need data. Their formulas check and cast.
+    # Skip ops whose meta kernels are slow or need data. Their formulas do their own checks and casts.
     if op.family in ("lstm", "gru", "istft", "scaled_dot_product_attention") or op.name == "torchvision::nms":
         return ()
     if op.family in ("native_layer_norm", "native_batch_norm") and len({tensor.dtype for tensor in call.inputs}) == 1:
@@ -53,7 +53,7 @@ def result_dtypes(call: Call) -> Dtypes:
         shape = broadcast_shape(call.inputs)
         if shape is None or (op.is_in_place and shape != call.inputs[0].shape):
             raise Unservable("the shapes do not broadcast")
-    # The CPU itself is the better judge where sizes do not matter: meta kernels are lax about dtypes, and slow to load.
+    # If sizes do not matter, run the call on tiny CPU tensors. Meta kernels are lax about dtypes, and slow to load.
     is_simple = op.is_pointwise or op.is_reduction or op.family == "flip"
     sizes_matter = not is_simple or "k" in op.defaults or "correction" in op.defaults
     dummy = _without_data if sizes_matter or op.is_random else _miniature

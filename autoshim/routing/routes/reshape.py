@@ -24,7 +24,7 @@ def plan(call: Call, rule: Rule) -> Kernel:
 
 
 def _variants(call: Call, rule: Rule) -> Iterator[Variant]:
-    """From the cheapest to the most costly."""
+    """Yield equivalent calls with other layouts, from the cheapest to the most costly."""
     call = _with_positive_dims(call)
     # A rule without conditions does not say which change would help, so it gets them all.
     if rule.conditions:
@@ -98,7 +98,7 @@ def _pointwise(call: Call) -> Iterator[Variant]:
 
 
 def _with_scalars_lifted(call: Call) -> Call:
-    """Put scalar operands on the device, in the promoted dtype: once lifted they would have more say in it."""
+    """Move scalar operands to the device. They are cast to the promoted dtype first, to keep the result's dtype."""
     if not call.operands:
         return call
     dtype, device = call.common_dtype, call.device

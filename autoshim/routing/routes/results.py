@@ -16,11 +16,14 @@ from autoshim.ops.call import Call, tensors_in
 
 
 class _DoesNotFit(Unservable, RuntimeError):
-    """The program's mistake as a rule. A route leaves the last word to the CPU, where `addbmm_` resizes its operand."""
+    """A result does not fit its destination, which is usually the program's mistake.
+
+    A route treats it as `Unservable` and lets the CPU decide, since there `addbmm_` resizes its operand.
+    """
 
 
 def through_functional(call: Call, functional: Kernel) -> Kernel:
-    """A kernel for any form of an op, from one for the form that returns new tensors."""
+    """Build the kernel of an in-place or `out=` variant from the kernel of the functional variant."""
     op, accumulation = call.op, call.accumulation
     if not op.outs and not op.is_in_place:
         return functional
@@ -49,7 +52,7 @@ def into_outs(call: Call) -> Any:
     call.require_one_device()
     functional = call.as_functional()
     assert functional is not None
-    # PyTorch refuses `out=` for an op that has a derivative, which no integer result and no floored quotient has.
+    # PyTorch refuses `out=` under autograd only for a differentiable op. Integer results and `floor_divide` are exempt.
     is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd() and call.op.family != "floor_divide"
     with dispatch.below_autograd():
         sources = tensors_in([functional.run()])

@@ -19,7 +19,7 @@ from autoshim.routing.routes import empties, meta, results
 
 
 def plan(call: Call, formulas: Sequence[Implementation]) -> Kernel:
-    """A formula for the call's own overload serves it directly. One for the functional variant serves any variant."""
+    """Plan a call by a formula for its own overload, or else by one for its functional variant."""
     op, functional, is_empty = call.op, call.as_functional(), call.has_empty_operand
     if call.in_place_form and not is_empty and (in_place := _in_place(call, call.in_place_form)):
         return in_place
@@ -37,7 +37,7 @@ def plan(call: Call, formulas: Sequence[Implementation]) -> Kernel:
 
 
 def _in_place(call: Call, op: Op) -> Kernel | None:
-    """For an `out=` call that stands for an in-place one, the formula of that form, which needs no copy."""
+    """The in-place formula for an `out=` call made by an in-place op, or None. It saves a copy."""
     arguments = {name: value for name, value in call.arguments.items() if name not in call.op.outs}
     formula = _as_one_kernel(op, rewrites.find(Call(call.backend, op, (), arguments)))
     if formula is None:

@@ -16,14 +16,15 @@ Variant = tuple[Call, Callable[[Any], Any]]
 
 
 def plan(call: Call, rule: Rule, variants: Callable[[Call], Iterable[Variant]]) -> Kernel:
-    """Run the first variant of the functional form that the rule does not match: the fault is what the rule matches."""
+    """Plan the first variant of the functional call that the rule does not match, and so is free of the fault."""
     functional = call.as_functional()
     if functional is None:
         raise Unservable("the op has no functional form")
     backend, op, needs_grad, chosen = call.backend, functional.op, call.needs_grad, None
 
     def escapes(variant: Call) -> bool:
-        variant.needs_grad = needs_grad  # A copy made below autograd loses `requires_grad`, but not the kernel's fault.
+        # A copy made below autograd loses `requires_grad`. Keep it, so that the rule still matches.
+        variant.needs_grad = needs_grad
         return not (rule.conditions and rule.matches(variant))
 
     def compute(*args: Any, **kwargs: Any) -> Any:

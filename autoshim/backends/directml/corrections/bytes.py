@@ -1,8 +1,7 @@
 """The integer arithmetic by which quantized weights are unpacked, without widening the operands.
 
-The plugin's `add`, `mul`, `div` and bitwise kernels are exact for integers of up to 32 bits, and wrap as PyTorch's do,
-if both operands are tensors on the device. So a number becomes such a tensor, and a shift becomes a product or a
-quotient.
+The plugin's `add`, `mul`, `div` and bitwise kernels are exact for integers of up to 32 bits and wrap like PyTorch's, if
+both operands are device tensors. So a number becomes such a tensor, and a shift becomes a product or a quotient.
 """
 
 from __future__ import annotations
@@ -78,7 +77,7 @@ def _wrapped(value: int, dtype: torch.dtype) -> int:
 
 
 def _apply(kernel: Kernel, first: Operand, second: Operand, alpha: float = 1, out: Tensor | None = None) -> Tensor:
-    """The result is `out` if the kernel can write it there, and otherwise a new tensor."""
+    """Run a binary kernel. Returns `out` if the kernel can write to it directly, and otherwise a new tensor."""
     first, second = operands = _on_the_device(first, second)
     shape = broadcast_shape(operands) if second.dim() else first.shape
     if shape is None:
@@ -112,18 +111,18 @@ for _name, _kernel in {"bitwise_and": _and, "bitwise_or": _or, "bitwise_xor": _x
 
 
 def _steps(is_left: bool, dtype: torch.dtype, places: int) -> list[tuple[Kernel, int]]:
-    """The kernels that shift by 0 to all of the dtype's bits, each with its second operand."""
+    """The kernels, each with its second operand, that together shift by `places` (from 0 to the dtype's bit width)."""
     limits = torch.iinfo(dtype)
     if is_left:
         return [(_mul, 2**places)]
-    # `div` truncates, so the bits to be dropped are cleared first. A signed value keeps its sign bit, and the least
-    # value divided by the greatest is -1.
+    # `div` truncates, so clear the dropped bits first. A signed value keeps its sign bit, so that a full shift of a
+    # negative value divides the dtype's minimum by its maximum, which gives -1.
     kept = -(2 ** min(places, limits.bits - dtype.is_signed))
     return [(_and, kept), (_div, min(2**places, limits.max))]
 
 
 def _shift(is_left: bool, tensor: Operand, places: Operand) -> Tensor:
-    """A negative or excessive count shifts every bit out."""
+    """Shift by a number or a tensor of counts. A negative or too large count shifts every bit out."""
     result, counts = _on_the_device(tensor, places)
     dtype, bits = result.dtype, torch.iinfo(result.dtype).bits
     if _is_on_the_device(places):

@@ -1,4 +1,4 @@
-"""torchvision's ops for detection. The plugin's `roi_align` is right once it is given other boxes."""
+"""torchvision's ops for detection. The plugin's `roi_align` is right once its boxes are adjusted."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autoshim.rewrites.basics import constant, upcast, where
 from autoshim.rewrites.cuda_dtypes import nms
 from autoshim.rewrites.tables import table
 
-_OUTSIDE = -4.0  # A sample here counts as zero.
+_OUTSIDE = -4.0  # A coordinate outside the image, where samples are zero.
 
 
 def _sizes(width: int, height: int) -> Tensor:
@@ -22,7 +22,7 @@ def _sizes(width: int, height: int) -> Tensor:
 
 
 def _in_pixels(rois: Tensor, scale: float, height: int, width: int, sampling_ratio: int, aligned: bool) -> Tensor:
-    """The boxes to give the kernel, with a scale of 1 and without `aligned`."""
+    """Adjust the boxes so that the plugin's kernel, with scale 1 and `aligned=False`, matches torchvision."""
     if rois.dim() != 2 or rois.shape[1] != 5 or rois.dtype not in (torch.float16, torch.float32):
         raise Unservable("the boxes are not rows of five floats")
     rois = upcast(rois)
@@ -40,7 +40,8 @@ def _in_pixels(rois: Tensor, scale: float, height: int, width: int, sampling_rat
     start, end = (torch.where(overhangs, (middle - side).mul_(2**-21).add_(side), side) for side in (start, end))
     end = torch.where((overhangs | is_thin) & ~is_empty, end.abs().mul_(-(2**-23)).add_(end), end)
 
-    if sampling_ratio <= 0:  # Then an empty box has no samples, and the kernel would take one.
+    # With adaptive sampling an empty box has no samples, but the kernel would take one. So move it outside.
+    if sampling_ratio <= 0:
         start, end = where(is_empty, _OUTSIDE, start), where(is_empty, _OUTSIDE, end)
     return torch.cat([rois[:, :1], start, end], 1)
 
@@ -62,5 +63,6 @@ def roi_align_backward(grad: Tensor, rois: Tensor, scale: float, *settings: Any)
     return natively(name, upcast(grad).contiguous(), boxes, 1.0, *sizes, sampling_ratio, False).to(grad.dtype)
 
 
-# The plugin's kernel only copies to the CPU. It is above autograd, where a rule reaches it only by replacing it.
+# The plugin's `nms` only falls back to the CPU. It is registered above autograd, so a rule can apply only by replacing
+# it.
 implements("torchvision::nms", backend="directml")(nms)

@@ -25,10 +25,13 @@ _LARGE = 2.0**124
 
 @functools.cache
 def _flushes_reciprocals(backend: Backend, device: torch.device) -> bool:
-    """Ask the device, once. The second quotient shows that shaders run at all, which they do not in dry mode."""
+    """Test once whether the device gives 0 for `3e38 / 2e38`.
+
+    The second quotient confirms that shaders run at all, which they do not in softdml's dry mode.
+    """
     with dispatch.no_torch_function(), dispatch.below_autograd(), unreported(backend):
         operands = (torch.tensor(each, dtype=torch.float32, device="cpu") for each in ([3e38, 3], [2e38, 2]))
-        divide = dispatch.backend_kernel(ops.get("div.out").overload, backend.key)  # Past the hook that is asking.
+        divide = dispatch.backend_kernel(ops.get("div.out").overload, backend.key)  # Bypass the calling hook.
         out = native.empty((2,), torch.float32, device)
         quotients = divide(*(backend.to_device(each, device) for each in operands), out=out)
         return backend.to_host(quotients)[0].tolist() == [0, 1.5]
@@ -37,7 +40,8 @@ def _flushes_reciprocals(backend: Backend, device: torch.device) -> bool:
 def _may_have_a_huge_divisor(call: Call) -> bool:
     """float32, on a GPU that gives 0 for a divisor above 2**126."""
     divisor = call.arguments["tensor2" if "tensor2" in call.arguments else "other"]
-    if not isinstance(divisor, Tensor) and abs(divisor) <= 2**24:  # A plan's key tells no larger floats apart.
+    # A scalar up to 2**24 is safe. The plan's key does not distinguish larger floats, so those all count as huge.
+    if not isinstance(divisor, Tensor) and abs(divisor) <= 2**24:
         return False
     is_single = call.device.type == native.DEVICE_TYPE and call.common_dtype == torch.float32
     return is_single and _flushes_reciprocals(call.backend, call.device)
@@ -48,7 +52,7 @@ _REASON = "Avoids 0 for a divisor above 2**126."
 
 @implements("div.Tensor", when=_may_have_a_huge_divisor, backend="directml", reason=_REASON)
 def div(dividend: Operand, divisor: Operand) -> Tensor:
-    """Both operands are scaled by a power of two, which changes no quotient."""
+    """Divide after scaling both operands down by a power of two, where the divisor is huge."""
     a, b = promote(dividend, divisor, floating=True)
     scale = where(b.abs() > constant(_LARGE, b), constant(2.0**-4, b), 1)
     return natively("div.Tensor", a * scale, b * scale)

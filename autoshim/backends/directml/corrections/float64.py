@@ -13,7 +13,7 @@ _ONE = 2**52  # The implicit bit of a significand.
 
 @implements("reciprocal", when=lambda call: call.arguments["self"].dtype == torch.float64, backend="directml")
 def reciprocal(tensor: Tensor) -> Tensor:
-    """Correctly rounded, by long division of the significand in int64. Subnormal numbers count as zero."""
+    """A correctly rounded reciprocal, by long division of the significand in int64. Subnormals count as zero."""
     bits = tensor.reshape(-1).view(torch.int64)
 
     def integer(value: int) -> Tensor:
@@ -21,12 +21,13 @@ def reciprocal(tensor: Tensor) -> Tensor:
 
     exponent, fraction = bits & integer(2047 * _ONE), bits & integer(_ONE - 1)
     divisor = fraction | integer(_ONE)
-    # The quotient 2**105 / divisor, 13 bits at a time after the first. Products wrap around, but each rest is small.
+    # The quotient 2**105 / divisor, 13 bits at a time after the first. Products wrap around, but each remainder is
+    # small and so stays exact.
     quotient, rest, inverse = integer(0), integer(2**53), divisor.float().reciprocal()
     for scale in (1, *[2**13] * 4):
         digit = (rest.float() * inverse * scale).round().long()
         quotient, rest = quotient * integer(scale) + digit, rest * integer(scale) + digit * divisor * integer(-1)
-    # The last digit may have been rounded the wrong way. The signs of exact differences tell.
+    # Correct the last digit if it was rounded the wrong way, using the signs of exact integer differences.
     twice = rest + rest
     quotient += indicator((twice + divisor * integer(-1)).float() > 0, torch.int64)
     quotient += indicator((twice + divisor).float() < 0, torch.int64) * integer(-1)

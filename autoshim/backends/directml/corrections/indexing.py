@@ -14,7 +14,7 @@ from autoshim.dispatch.implementations import implements
 from autoshim.rewrites.indexing import fills_rows, index_copy_, scatter_3d_
 from autoshim.rewrites.subscripts import index_put_, overwrites_rows
 
-# Given another view of its input for `out=`, the kernel works in place.
+# The plugin's `scatter.src_out` works in place if `out=` is another view of its input.
 _scatter = dispatch.backend_kernel(ops.get("scatter.src_out").overload, "PrivateUse1")
 
 

@@ -1,4 +1,4 @@
-"""Norms, brought to the rank and the dtype for which the plugin's kernels are right."""
+"""Normalization ops, converted to the rank and the dtype for which the plugin's kernels are right."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autoshim.rewrites.basics import flatten_around, upcast
 from autoshim.rewrites.normalization import moments, update_running_statistics
 from autoshim.rewrites.tables import table
 
-# Up to this many elements, a call's time on the host outweighs one more pass over them.
+# Up to this many elements, the host overhead of an extra call costs more than an extra pass over the data.
 _HOST_BOUND = 1 << 16
 
 
@@ -34,13 +34,13 @@ def _filled(value: float, count: int) -> Tensor:
 
 
 def _normalized(centred: Tensor, weight: Tensor | None, bias: Tensor | None, variance: Tensor, eps: float) -> Tensor:
-    """Divide, scale and shift along the middle of three axes. Batch norm's kernel for inference does it in one pass."""
+    """`centred / sqrt(variance + eps) * weight + bias` along axis 1 of 3, in one pass of eval-mode batch norm."""
     zeros = table(variance, _filled, 0.0, len(variance))
     return torch.native_batch_norm(centred, weight, bias, zeros, variance, False, 0.0, eps)[0]
 
 
-# A form in float16 alone would lose digits for a large mean, and overflow for a large deviation. So these normalize
-# one float32 copy.
+# The two formulas below normalize one float32 copy. In float16 they would lose digits for a large mean, and overflow
+# for a large deviation.
 
 
 @implements("native_layer_norm", when=_is_half, backend="directml")
@@ -67,7 +67,7 @@ def layer_norm(
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each channel of each image is given to batch norm as a channel of its own."""
+    """Group norm by batch norm's kernel, with each (image, channel) pair as a separate channel."""
     centred = _widened(x).view(batch, groups, -1)
     mean = centred.mean(2, keepdim=True)
     length = torch.linalg.vector_norm(centred.sub_(mean), 2, 2, keepdim=True)
@@ -108,7 +108,7 @@ def train_batch_norm(
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics_then_settings: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel in float32 at rank 3. The axes that it squeezes away for one channel are restored."""
+    """Call the plugin's kernel in float32 at rank 3, and restore the axes that it squeezes away for one channel."""
     *running, training, momentum, eps = statistics_then_settings
     updated = _upcast_all(*running)
     arguments = _upcast_all(flatten_around(x, 1), weight, bias)
@@ -125,7 +125,8 @@ def batch_norm(
 def batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     *parameters, mean, rstd, training, eps, output_mask = rest
     grad, rows, rstd, *parameters = _upcast_all(flatten_around(grad, 1), flatten_around(x, 1), rstd, *parameters)
-    if mean is not None and mean.dtype == torch.float16:  # The rounded mean's error would add up in the gradients.
+    # Recompute the mean, since the float16 one's error would add up in the gradients.
+    if mean is not None and mean.dtype == torch.float16:
         mean = rows.mean((0, 2))
     grads = natively("native_batch_norm_backward", grad, rows, *parameters, mean, rstd, training, eps, output_mask)
     wanted = zip(grads, (x.shape, x.shape[1:2], x.shape[1:2]), output_mask, strict=True)

@@ -1,4 +1,7 @@
-"""Comparisons, sorts and maxima. The kernels pass over NaN, and take bit 31 of an int64 for a sign."""
+"""Comparisons, sorts and maxima.
+
+The plugin's kernels ignore NaN, and some devices treat bit 31 of an int64 as a sign bit.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ _LARGEST = torch.finfo(torch.float32).max
 @functools.cache
 @door.constant
 def _misread_bit(device: torch.device) -> Tensor:
-    """Bit 31 if the device takes it for a sign, and otherwise 0. The host never learns which."""
+    """A device scalar: 2**31 if the device treats bit 31 of an int64 as a sign, else 0. It is never read back."""
     bit, zero = (scalar_tensor(value, torch.int64, device) for value in (2**31, 0))
     return torch.where(natively("lt.Tensor", bit, zero), bit, zero)
 
@@ -49,19 +52,20 @@ def _sort_keys(tensor: Tensor) -> Tensor:
         return tensor
     if tensor.itemsize < 4:
         return keys_below_nan(upcast(tensor))
-    # float32 has no value to spare for NaN. As integers, the bits of magnitudes are in order, with room at the top.
+    # No float32 value is free to stand for NaN, so use int32 keys. The bits of magnitudes sort in order as integers,
+    # and leave larger values free.
     bits = tensor.abs().view(torch.int32)
     keys = torch.where(tensor < constant(0, tensor), bits * constant(-1, bits), bits)
     return where(tensor.isnan(), 2**31 - 1, keys)
 
 
 def keys_below_nan(tensor: Tensor) -> Tensor:
-    """Infinity for NaN, and the largest float32 for infinity. The tensor must not hold that number itself."""
+    """Map NaN to infinity and infinity to the largest float32, which the tensor must not already contain."""
     return where(tensor.isnan(), math.inf, natively("clamp", tensor, -_LARGEST, _LARGEST))
 
 
 def _keys_for_argmax(rows: Tensor) -> Tensor:
-    """The kernel is right for a row without NaN. In any other row, the keys mark the NaNs."""
+    """Keys on which the plugin's `argmax` is right: the row itself, or if it has a NaN, a mask of its NaNs."""
     if not rows.is_floating_point():
         return _sort_keys(rows)
     has_nan = torch.linalg.vector_norm(rows, 1, 1, keepdim=True).isnan()
@@ -101,13 +105,14 @@ def argmax(tensor: Tensor, dim: int | None, keepdim: bool) -> Tensor:
 
 @implements("amax", when=lambda call: call.arguments["self"].is_floating_point(), backend="directml")
 def amax(tensor: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """The kernel skips NaN. The sum of the magnitudes is NaN just where the maximum should be."""
+    """`amax` that propagates NaN, which the plugin's kernel skips. The L1 norm is NaN exactly where the result is."""
     dims = reduced_dims(tensor, dim)
     total = torch.linalg.vector_norm(tensor, 1, dims or None, keepdim)
     return torch.where(total.isnan(), total, natively("amax", tensor, dims, keepdim))
 
 
-for _name, _formula in (("any", any_), ("all", all_)):  # A count in float16 can overflow, but not to zero.
+# Counting in float16 is safe: an overflow gives infinity, which is still nonzero.
+for _name, _formula in (("any", any_), ("all", all_)):
     implements(_name, f"{_name}.dim", f"{_name}.dims", backend="directml")(
         functools.partial(_formula, count_in=torch.float16)
     )

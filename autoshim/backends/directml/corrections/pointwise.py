@@ -1,4 +1,4 @@
-"""Pointwise ops that take fewer kernels as formulas than the plugin spends on them."""
+"""Formulas for pointwise ops that need fewer kernels than the plugin's own versions."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _is_on_floats(call: Call) -> bool:
 
 
 def _has_no_factor(call: Call) -> bool:
-    """Device tensors of one float dtype, with no factor."""
+    """Device tensors of one float dtype, with `alpha` or `value` equal to 1."""
     return call.arguments.get("alpha", call.arguments.get("value")) == 1 and _is_on_floats(call)
 
 
@@ -40,7 +40,7 @@ def subtract_(first: Tensor, second: Tensor, alpha: float) -> Tensor:
 
 
 def _adds_a_float32_product(call: Call) -> bool:
-    """float32 tensors, with no factor."""
+    """float32 tensors, with `value` equal to 1."""
     return _has_no_factor(call) and not _is_float16(call)
 
 
@@ -65,7 +65,7 @@ def silu_(tensor: Tensor) -> Tensor:
 
 
 def _has_two_bounds(call: Call) -> bool:
-    """Floats between two ordered numbers."""
+    """A float tensor, with two scalar bounds and `min <= max`."""
     low, high = (call.arguments.get(name, call.arguments.get(f"{name}_val")) for name in ("min", "max"))
     is_ordered = low is not None and high is not None and low <= high
     return is_ordered and call.arguments["self"].dtype in (torch.float16, torch.float32)
@@ -74,5 +74,5 @@ def _has_two_bounds(call: Call) -> bool:
 @implements("hardtanh", when=_has_two_bounds, backend="directml", reason="Avoids three of its six kernels.")
 @implements("clamp", when=_has_two_bounds, backend="directml")
 def clamp(tensor: Tensor, low: float, high: float) -> Tensor:
-    """The plugin's kernel is right except for NaN."""
+    """Call the plugin's `clamp`, and restore the NaNs that it loses."""
     return torch.where(tensor.isnan(), tensor, natively("clamp", tensor, low, high))

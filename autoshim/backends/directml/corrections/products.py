@@ -21,7 +21,7 @@ from autoshim.rewrites import attention
 from autoshim.rewrites.basics import constant
 
 _HELD = (torch.float16, torch.float32)
-_HOST_BOUND = 1 << 20  # Up to this many scores, attention's time on the host can outweigh the GPU's.
+_HOST_BOUND = 1 << 20  # Up to this many attention scores, the host overhead can exceed the GPU's time.
 
 _PARTS = [ops.get(name) for name in ("baddbmm.out", "_softmax.out", "bmm.out")]
 _baddbmm, _softmax = (dispatch.backend_kernel(op.overload, "PrivateUse1") for op in _PARTS[:2])
@@ -45,17 +45,17 @@ def _is_inference(call: Call) -> bool:
 
 
 def _is_short_inference(call: Call) -> bool:
-    """No gradient and no dropout, with scores that fit."""
+    """Attention with no gradient and no dropout, whose score matrix is small enough for one call."""
     return _is_inference(call) and not FLAGS["large_scores"](call)
 
 
 def _is_long_inference(call: Call) -> bool:
-    """No gradient and no dropout, with scores too large to hold."""
+    """Attention with no gradient and no dropout, whose score matrix is too large for one call."""
     return _is_inference(call) and FLAGS["large_scores"](call)
 
 
 def _stacked(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """The matrices along one axis. It is a view if the strides allow."""
+    """Broadcast to `batch`, and flatten the batch to one axis. The result is a view if the strides allow."""
     matrix = tensor.shape[-2:]
     return (tensor if tensor.shape[:-2] == batch else tensor.expand(*batch, *matrix)).reshape(-1, *matrix)
 
@@ -67,7 +67,7 @@ def _addend(mask: Tensor, batch: tuple[int, ...], query: Tensor) -> Tensor:
 
 
 def _weighted_values(addend: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """The product is scaled before it is rounded, so float16 overflows only if a score does."""
+    """`softmax(query @ key * scale + addend) @ value`. Scaling precedes rounding, to avoid overflow in float16."""
     zero = constant(0, query)
     # For a single matrix, DirectML adds in a second kernel, which rounds `finfo.min` plus a score to -inf.
     if addend is not None and len(query) == 1:
@@ -83,9 +83,10 @@ def _weighted_values(addend: Tensor | None, query: Tensor, key: Tensor, value: T
 
 
 def _may_skip_the_hooks(*tensors: Tensor) -> bool:
-    """A growing cache has new shapes at each token, for which the hooks would plan each of these ops again.
+    """Whether attention may call the plugin's kernels directly.
 
-    They may be skipped when a replay may skip them, unless one of the user's rules applies to these ops.
+    A growing key-value cache has new shapes at each token, so the hooks would plan each op again. They can be skipped
+    whenever a replay could skip them, unless a user's rule applies to these ops.
     """
     installation = native.installations[-1] if native.has_hooks() else None
     if installation is None or installation.replayer is None or dispatch.is_transformed():
@@ -105,7 +106,10 @@ def attend(
     *,
     scale: float | None,
 ) -> Tensor:
-    """The scale and the mask are applied by the first product. DirectML does not allow a softmax in place."""
+    """Attention as `baddbmm` (with the scale and the mask), `softmax` and a second product.
+
+    `is_sliced` runs it on slices of the queries.
+    """
     attention.require_valid(query, key, value, mask, is_causal)
     dtype, length, width = query.dtype, *query.shape[-2:]
     batch = broadcast_sizes(each.shape[:-2] for each in (query, key, value))

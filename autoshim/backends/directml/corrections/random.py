@@ -1,4 +1,4 @@
-"""Draws from probabilities that stay on the device. The plugin's generator is the CPU's, and so are the draws."""
+"""`multinomial` with its weights kept on the device. The random numbers come from the CPU's generator."""
 
 from __future__ import annotations
 

@@ -31,9 +31,9 @@ def power_of_one(base: float, exponent: Tensor) -> Tensor:
 
 @implements("_log_softmax", backend="directml")
 def log_softmax(tensor: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    """The kernel puts NaN in one element of a row that should be all NaN.
+    """Spread NaN over a whole row, where the plugin's kernel puts it in only one element.
 
-    The row's sum is NaN then, and at most 0 otherwise.
+    The row's sum is NaN in that case and at most 0 otherwise, so adding `clamp_min(sum, 0)` does it.
     """
     result = natively("_log_softmax", tensor, dim, half_to_float)
     return result.add_(clamp_min(result.sum(dim, keepdim=True), 0))
@@ -46,8 +46,8 @@ def _is_packed(operand: Operand, shape: Sequence[int]) -> bool:
 def _overflows_early(call: Call) -> bool:
     """float16, unless both operands are contiguous with one shape and a multiple of four elements.
 
-    Only then does DirectML round a sum between 65,504 and 65,520 down. Otherwise a mask of `finfo.min` plus a score
-    would be -inf, and a fully masked row of attention NaN.
+    DirectML rounds a sum between 65,504 and 65,520 down only for such packed operands. For others, a mask of
+    `finfo.min` plus a score gives -inf, and a fully masked row of attention gives NaN.
     """
     if call.common_dtype != torch.float16:
         return False
@@ -71,7 +71,8 @@ _OVERFLOWS = "Avoids -inf for `finfo.min` plus a small negative number in float1
 
 @implements("add.Tensor", when=_overflows_early, backend="directml", reason=_OVERFLOWS)
 def add_to_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
-    if not isinstance(second, Tensor) and abs(second * alpha) < 2**-9:  # Even in float32, 65,504 absorbs it.
+    # So small a number cannot change 65,504, even in float32.
+    if not isinstance(second, Tensor) and abs(second * alpha) < 2**-9:
         return natively("add.Tensor", first, second * alpha)
     shape = broadcast_shape(tensors_in([first, second])) or ()
     if abs(alpha) == 1 and math.prod(shape) % 4 == 0 and isinstance(first, Tensor) and first.dtype == torch.float16:

@@ -1,7 +1,8 @@
-"""`x[...]` and other whole views of an ordinary tensor under `inference_mode`, which the plugin's `alias` refuses.
+"""`x[...]` and other calls of `alias` on a normal tensor under `inference_mode`, which the plugin refuses.
 
-A kernel written in Python gives its result the class `Tensor`, after which PyTorch will not give it another, and
-`alias` is how PyTorch makes a subclass. So the kernel comes with patches for that, and all wait until they are needed.
+The fix is a Python kernel for `alias`. Its result already has the class `Tensor`, so PyTorch can no longer use `alias`
+to make a subclass. `as_subclass` and `Tensor.__new__` are therefore patched too. All three are installed when inference
+mode is first entered.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""`storage_offset()`, `stride()` and `as_strided` in the numbers that they have on the CPU.
+"""Making `storage_offset()`, `stride()` and `as_strided` use the same offsets and strides as on the CPU.
 
-C++ sees every offset as 0, so beneath Python an offset counts from the tensor's own start. It also sees a mirror's own
-strides. This translates.
+C++ sees every storage offset as 0, so there an offset counts from the tensor's own start. C++ also sees a mirror's
+compacted strides. This patch translates between those values and the ones that the program expects.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Function = Callable[..., Any]
 
 def install(installation: Installation) -> None:
     def method(name: str, wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
-        # `__torch_function__` is handed the patched method, and so comes back here.
+        # Translate later: `__torch_function__` calls the patched method again.
         if torch.overrides.has_torch_function_unary(tensor):
             return wrapped(*args, **kwargs)
         return _as_strided(name, wrapped, tensor, args, kwargs, position=2)
@@ -38,7 +38,7 @@ def install(installation: Installation) -> None:
         installation.patch(torch, name, functools.partial(function, name))
         installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
 
-    # Every tensor's `stride` pays for this patch, so it waits until a tensor needs it.
+    # Patching `stride` slows it for every tensor, so that waits until the first slice is compacted.
     patch_stride = functools.cache(functools.partial(installation.replace, Tensor, "stride", _stride))
     slicing.on_compaction.append(patch_stride)
     installation.undo.callback(slicing.on_compaction.remove, patch_stride)
@@ -48,7 +48,7 @@ def install(installation: Installation) -> None:
 
 def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
     wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
-    # A complex stand-in passes the offset on to the tensor inside, and so comes back here.
+    # Do not unwrap a complex stand-in. It calls `as_strided` on its inner tensor, which is translated then.
     held = tensor if is_paired(tensor) else unwrapped(tensor)
     if (wanted is None and not mirrors.by_buffer) or not _is_ours(held):
         return wrapped(*args, **kwargs)
@@ -63,7 +63,7 @@ def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: An
         return owner.as_strided(*args[position - 2 : position], **given)
     if wanted is None:
         return wrapped(*args, **kwargs)
-    aliasing.before_a_window()  # Beneath autograd, as in a rewrite, nothing else would see this one coming.
+    aliasing.before_a_window()  # Install the view hooks now. Below autograd, as in a rewrite, nothing else would.
     return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - records.locate(held).offset})
 
 

@@ -1,6 +1,6 @@
 """Resizing and converting a program's `out=` tensors.
 
-The plugin's kernels assume that their shape and dtype are right.
+The plugin's kernels assume that an `out=` tensor already has the right shape and dtype.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from autoshim.ops.call import Call, needs_grad, tensors_in
 from autoshim.routing.installation import Installation
 from autoshim.routing.routes import results
 
-# PyTorch's own kernels for these ask for a storage, or for a kernel that only its own backends have.
+# Composite ops whose PyTorch kernels need a storage, or a kernel that only in-tree backends have.
 _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")
 
 
 def install(installation: Installation) -> None:
     backend, table = installation.backend, installation.table
     own = [op for op in table.own if op.outs and not op.is_memory_op and not table.composite(op) and op.tensor_inputs]
-    # PyTorch's own calls start beneath autograd, so they do not pay for a hook there.
-    # `diag.out` is a composite, so it is not among `own`, and it has no autograd kernel either.
+    # Hook the `out=` ops at the autograd key, which only the program's calls pass: PyTorch's internal calls start below
+    # it. `diag.out` is added by name, since it is a composite with no autograd kernel.
     for op in (*own, ops.get("diag.out")):
         installation.register_at(
             op.name, f"Autograd{backend.key}", functools.partial(_through_a_new_tensor, backend, op)
@@ -37,7 +37,8 @@ def install(installation: Installation) -> None:
     for op in map(ops.get, _UNPORTABLE):
         installation.take_over(op, functools.partial(_through_a_new_tensor, backend, op))
 
-    # Inference mode has no autograd, so there the program's calls are told from PyTorch's by `outputs.fitting`.
+    # Inference mode skips the autograd key, so hook the backend's key too. There `outputs.fitting` marks PyTorch's
+    # internal calls.
     for op in own:
         if op.name not in outputs.UNCALLABLE:
             installation.hook(op, _unless_fitting)
@@ -55,7 +56,7 @@ def install(installation: Installation) -> None:
 
 
 def _with_fitting_pair(backend: Backend, wrapped: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
-    """Serve `out=(values, indices)` by the functional form."""
+    """Implement `out=(values, indices)` by calling the functional variant and copying its results."""
     outs = kwargs.get("out")
     if not isinstance(outs, tuple | list) or needs_grad(tensors := tensors_in([*args, *kwargs.values()])):
         return wrapped(*args, **kwargs)

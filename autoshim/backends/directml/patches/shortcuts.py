@@ -1,8 +1,8 @@
-"""A repeated call passes one hook instead of three.
+"""A fast path by which a repeated call runs one hook instead of three.
 
-The plugin has only `out=` kernels. PyTorch's kernel for `mm` or `add_` checks the call, allocates the result, and calls
-that form, so a call passes the hooks on `empty` and `mm.out` too. When it is repeated, the checks and the result's
-shape are known, and the plan of the `out=` call is run directly.
+The plugin has only `out=` kernels. PyTorch's structured kernel for `mm` or `add_` checks the call, allocates the
+result, and calls the `out=` variant, so a call also runs the hooks on `empty` and `mm.out`. For a repeated call the
+checks and the result's shape are known, so the plan of the `out=` call is run directly.
 """
 
 from __future__ import annotations
@@ -30,21 +30,26 @@ def install(installation: Installation) -> None:
             for form in op.variants:
                 if table.composite(form) == dispatch.STRUCTURED and form not in table.own and _can_be_hooked(form):
                     installation.hook(form, functools.partial(_shortcut, installation, op))
-    # Its kernel is not structured, and would resize an empty `out=` at each call. Many formulas call it.
+    # `abs` is not structured, but gets the shortcut too: many formulas call it, and its kernel would resize an empty
+    # `out=` at each call.
     installation.hook("abs", functools.partial(_shortcut, installation, ops.get("abs.out")))
 
 
 def _can_be_hooked(form: Op) -> bool:
-    """`remainder.Scalar` and the like pass their number to the `.Tensor` overload, which takes none from Python."""
+    """Whether an overload can be hooked.
+
+    A `.Tensor` one that takes no number from Python cannot, since C++ callers such as `remainder.Scalar` pass it one.
+    """
     return ".Tensor" not in form.name or form.takes_numbers or len(form.tensor_inputs) == 1
 
 
 def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel) -> Kernel:
     backend, is_in_place, (out,) = call.backend, call.op.is_in_place, op.outs
     if is_in_place and not call.inputs[0].numel():
-        # The plugin does not call an expanded tensor with no elements dense, so PyTorch would refuse to write to it.
+        # Run the op on a new empty tensor. The plugin reports an expanded empty tensor as not dense, so PyTorch would
+        # refuse to write to it.
         return lambda tensor, *args, **kwargs: (structured(tensor.new_empty(tensor.shape), *args, **kwargs), tensor)[1]
-    # PyTorch counts this `dim` from the front before it calls the plugin's kernel, which needs that.
+    # The plugin's `cat` needs a non-negative `dim`, as PyTorch's structured kernel would pass it.
     dim = call.arguments["dim"] % call.rank if op.family == "cat" and call.rank else None
     allocate: Callable[[], Tensor] | None = None
     unrecorded: Any = None  # `allocate` without the check for a recorder, which costs a tenth of a small op.
@@ -63,7 +68,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
         with outputs.fitting():
             result = structured(*args, **kwargs)
         calls += 1
-        # Shapes may never repeat, so this waits for the second call. A stand-in result keeps PyTorch's path.
+        # Build the shortcut at the second call, since a shape may never repeat. A stand-in result gets no shortcut.
         if calls == 2 and (is_in_place or type(result) is Tensor):
             with dispatch.no_torch_function():
                 if result.numel() and not result.is_cpu:

@@ -1,6 +1,6 @@
 """Functions that access a tensor's memory: the plugin's fused functions, `data_ptr` and `untyped_storage`.
 
-Libraries call the last two to find and size shared weights, which is all that they are good for here.
+Libraries call the last two to find shared weights and their sizes. The results here support only that.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from autoshim.routing.installation import Installation
 from autoshim.tensor.packing import values_of
 from autoshim.tensor.shim import ShimTensor, is_on_host, is_paired, shims_in, unwrapped
 
-# A buffer's addresses start at its identity times this. So two buffers never overlap, and native code that is handed
-# such an address refuses it as too large instead of reading from it.
+# A buffer's fake addresses start at its id times this. So two buffers never overlap, and native code that is given such
+# an address refuses it as too large instead of reading from it.
 _ADDRESSES_PER_BUFFER = 1 << 40
 
 _FUSED_FUNCTIONS = ("apply_rotary_position_emb", "mlp_llama", "mlp_phi2", "mlp_phi3", "multi_head_attention", "rmsnorm")
@@ -30,13 +30,13 @@ _FUSED_FUNCTIONS = ("apply_rotary_position_emb", "mlp_llama", "mlp_phi2", "mlp_p
 
 @dataclass(frozen=True)
 class Storage:
-    """Describes a buffer. It is no `torch.UntypedStorage`, which would promise access to the bytes."""
+    """The size and identity of a buffer. Unlike a `torch.UntypedStorage`, it gives no access to the bytes."""
 
     device: torch.device
     address: int
     elements: int
     itemsize: int
-    unit: int = 1  #: The bytes that `size` counts as one.
+    unit: int = 1  #: The bytes per element of `size`: 1 for an untyped storage.
 
     @property
     def _cdata(self) -> int:
@@ -85,7 +85,7 @@ def install(installation: Installation) -> None:
 
 
 def _on_plain_tensors(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """Call one of the plugin's C++ functions, which would read a stand-in as if it had a buffer, on what stores it."""
+    """Call one of the plugin's C++ functions with stand-ins unwrapped. It would read a stand-in as a real tensor."""
     stand_ins = shims_in(args, kwargs)
     if not stand_ins:
         return wrapped(*args, **kwargs)
@@ -116,7 +116,7 @@ def _untyped_storage(wrapped: Any, tensor: Tensor, args: Any, kwargs: Any) -> An
         return wrapped(*args, **kwargs)
     root, base = mirrors.origin(held)[0], memory.base_of(held)
     if base is not None and root is not held and records.locate(base).buffer == records.locate(root).buffer:
-        root = base  # The plugin's own size includes the padding.
+        root = base  # Measure the base, since the size of the plugin's buffer includes padding.
     elements = _elements(root) * root.itemsize // held.itemsize
     return _storage(held.device, records.locate(root).buffer * _ADDRESSES_PER_BUFFER, elements, _itemsize(tensor))
 

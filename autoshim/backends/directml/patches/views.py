@@ -27,9 +27,11 @@ from autoshim.dispatch import hooks
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
 
-# Until there is a window or an inference tensor, the plugin's own kernels for these are right, and a step calls dozens.
+# View ops that are hooked only once there is a window or an inference tensor. Until then the plugin's own kernels are
+# right, and a step calls them dozens of times.
 _DEFERRED = ("as_strided", "view", "_reshape_alias")
-# PyTorch's kernels that give `as_strided` an offset. Others, such as `narrow` and `unbind`, call `slice` or `select`.
+# The ops whose PyTorch kernels call `as_strided` with an offset. Others, such as `narrow` and `unbind`, call `slice` or
+# `select`.
 _MAKING_WINDOWS = ("diagonal", "unsafe_split_with_sizes", "as_strided_copy", "slice_inverse")
 
 
@@ -136,7 +138,7 @@ def is_set_to(tensor: Tensor, other: Tensor) -> bool:
 
 
 def split_with_sizes(tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    """The plugin's own kernel makes copies."""
+    """`split_with_sizes` as slices, since the plugin's own kernel returns copies and not views."""
     if not -tensor.dim() <= dim < tensor.dim() or sum(sizes) != tensor.size(dim) or min(sizes, default=0) < 0:
         return _pytorchs("split_with_sizes")(tensor, sizes, dim)  # It raises.
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))

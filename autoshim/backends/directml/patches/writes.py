@@ -48,7 +48,7 @@ def _allocate(call: Call, inner: Kernel) -> Kernel:
 
 
 def _copy_on_the_device(call: Call, inner: Kernel) -> Kernel:
-    """PyTorch's kernel allocates and then copies, which would pass two more hooks."""
+    """Plan `clone` or `_to_copy` as one direct copy. PyTorch's kernel would run the hooks on `empty` and `copy_`."""
     source, layout = call.arguments["self"], call.arguments["memory_format"]
     dtype = call.arguments.get("dtype") or source.dtype
     if type(source) not in (Tensor, torch.nn.Parameter) or source.is_cpu or call.device != source.device:

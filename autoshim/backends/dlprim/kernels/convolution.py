@@ -1,7 +1,7 @@
-"""The gradient of a small filter over many pixels.
+"""The weight gradient of a convolution with small filters and many pixels.
 
 The backend divides that work by the filter's elements, which leaves most of a large GPU idle. This kernel also divides
-the pixels. A work-group makes one tile of the filter from its share of them, and a reduction adds the shares.
+the pixels. Each work-group computes a partial sum for one tile of the weight, and a reduction adds the partial sums.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from autoshim.backends.dlprim.kernels.template import Operand, Position, compile
 from autoshim.rewrites.taps import window_count
 
 _TILE = 64  # A tile is this many filters by this many taps. Each of 256 lanes sums 4 by 4 of them.
-_FEWEST_PIXELS = 256  # For one work-group.
+_FEWEST_PIXELS = 256  # The fewest pixels that one work-group sums.
 
 # A tap is one element of a filter. The lanes stage 16 pixels at a time, each lane one pixel of 4 filters and 4 taps.
 _BODY = """

@@ -18,7 +18,7 @@ from autoshim.backends.dlprim.kernels.template import TYPES, Launch, Number, Pos
 
 
 def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
-    """An example with no gaps, whose axes lie in memory as these strides would have them."""
+    """A dense meta tensor whose axes are ordered in memory like the strides `order`."""
     strides, step = [0] * len(shape), 1
     for dim in sorted(range(len(shape)), key=lambda dim: (order[dim], shape[dim] > 1, -dim)):
         strides[dim], step = step, step * shape[dim]
@@ -26,7 +26,7 @@ def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Ten
 
 
 def preserving(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An example with the layout that `empty_like` would give."""
+    """A meta tensor with the layout that `empty_like` would give."""
     if tensor.is_contiguous():
         return example(tensor.shape, dtype or tensor.dtype)
     if 0 in tensor.stride():  # PyTorch has its own way to place an expanded axis.
@@ -46,7 +46,7 @@ def _small(tensor: Tensor) -> list[int]:
 
 
 def _ranks(tensor: Tensor) -> list[int]:
-    """Small strides in the same order. Those of axes of size 1 count too, when PyTorch lays out a result."""
+    """Small strides in the same order as the tensor's. Axes of size 1 count, as they affect a result's layout."""
     steps = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1 and stride]
     steps += set(tensor.stride()) - {0, *steps}
     require(len(steps) <= 12)
@@ -70,7 +70,7 @@ def cloner(queue: Queue, result: Tensor, source: Tensor) -> Kernel:
 
 
 def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -> Launch:
-    """The launch that `make` gives for the examples, of which it writes the first.
+    """Return `make(*examples)`, a launch that writes its first operand, made safe for aliased operands.
 
     Work-items run in any order, so an operand that is another view of the destination's memory is copied first.
     """
@@ -96,7 +96,7 @@ def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -
 
 
 def _resolving(run: Kernel, at: int) -> Kernel:
-    """Apply the source's negative bit, which PyTorch leaves to the copy and a call's key does not hold."""
+    """Wrap a copy so that it applies the source's negative bit, which the plan's key does not include."""
 
     def resolved(*values: Any) -> Tensor:
         result = run(*values)
@@ -133,7 +133,7 @@ def clone(queue: Queue, tensor: Tensor, memory_format: Any, dtype: torch.dtype |
 def to_copy(
     queue: Queue, tensor: Tensor, dtype: Any, layout: Any, device: Any, pin: Any, non_blocking: bool, memory_format: Any
 ) -> Kernel:
-    """`plan` has checked that the tensor is on `device` already."""
+    """`_to_copy` within one device. `plan` has already checked that the tensor is on `device`."""
     require((dtype is None or dtype in TYPES) and layout in (None, torch.strided) and not pin)
     return clone(queue, tensor, memory_format, dtype)
 
@@ -168,7 +168,10 @@ def cat(queue: Queue, tensors: list[Tensor], dim: int) -> Kernel:
 
 
 def _joiner(queue: Queue, result: Tensor, pair: list[Tensor], dim: int) -> Kernel:
-    """`cat` of two tensors in one launch. Each is given the result's shape, and is read only in its part."""
+    """`cat` of two tensors in one launch.
+
+    Each input is given the result's shape, and is read only within its own part.
+    """
     first, second = (example(result.shape, result.dtype, each.stride()) for each in pair)
     operands = {"p": first, "q": second, "place": Position.on(dim, result.shape)}
     constants = {"border": pair[0].shape[dim], "shift": pair[0].shape[dim] * second.stride(dim)}
@@ -177,7 +180,7 @@ def _joiner(queue: Queue, result: Tensor, pair: list[Tensor], dim: int) -> Kerne
 
 
 def mapping(queue: Queue, body: str, result: Tensor, operands: dict[str, Any], **options: Any) -> Kernel:
-    """A function that fills a new tensor `y`, given the other operands' values."""
+    """Return a function that takes the operands' values, runs `body` to fill a new tensor `y`, and returns `y`."""
     new, launch = queue.allocator(result), compiled(queue, body, result.shape, {"y": result, **operands}, **options)
 
     def run(*values: Any) -> Tensor:

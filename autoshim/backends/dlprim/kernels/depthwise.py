@@ -50,7 +50,7 @@ _FILTER = """
 
 
 class Geometry:
-    """The settings of a depthwise convolution. Each is for the two spatial axes."""
+    """The settings of a depthwise convolution. Stride, padding and dilation each have two values."""
 
     def __init__(self, x: Tensor, weight: Tensor, *settings: Any) -> None:
         self.stride, self.padding, self.dilation, transposed, _, groups = settings
@@ -65,7 +65,7 @@ class Geometry:
         require(min(self.shape) > 0)
 
     def places(self, is_backward: bool = False) -> dict[str, Any]:
-        """The expressions for a tap's row and column. In backward they index the result's gradient, or are -1."""
+        """The C expressions for a tap's row and column. In backward they index the output's gradient, or give -1."""
         found: dict[str, Any] = {"high": self.high, "wide": self.wide}
         axes = zip(("row", "column"), ("down", "across"), "uv", self.stride, self.padding, self.dilation, strict=True)
         for field, pixel, tap, stride, padding, dilation in axes:
@@ -87,7 +87,7 @@ def _image(x: Tensor) -> dict[str, int]:
 
 
 def _windows(queue: Queue, result: Tensor, x: Tensor, weight: Tensor, bias: Any, places: dict[str, Any]) -> Kernel:
-    """A function of an image, the filters and the bias. The filters are copied so that channels are neighbours."""
+    """Return a kernel `(image, weight, bias)` for the window sums. It first copies the weight to channels-last."""
     taps = dense(weight.shape, weight.dtype, (0, 3, 2, 1))
     operands: dict[str, Operand] = {"x": x[:, :, :1, :1], "taps": taps[:, 0, :1, :1]}
     operands |= {"bias": None if bias is None else bias[:, None, None]}

@@ -29,7 +29,7 @@ def arange(queue: Queue, start: Any, end: Any, step: Any, dtype: Any, layout: An
 
 @kernel("linspace")
 def linspace(queue: Queue, start: Any, end: Any, steps: int, dtype: Any, layout: Any, device: Any, pin: Any) -> Kernel:
-    """Each half is counted from its own end, as on the CPU, so that both ends are exact."""
+    """Plan `linspace`. Each half is computed from its own end, as on the CPU, so that both ends are exact."""
     require((dtype or torch.get_default_dtype()) == torch.float32 and layout in (None, torch.strided) and not pin)
     require({type(start), type(end)} <= {int, float} and math.hypot(start, end) < 1e38 and steps > 0)
     body = """

@@ -1,6 +1,6 @@
 """Elementwise ops on lists of tensors, as optimizers call them. One launch serves many tensors.
 
-The expressions are the pointwise ones. The kernel is not the template's, which has one shape for all its operands.
+The expressions come from `pointwise.py`. The kernel does not use `template.py`, whose operands all share one shape.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ from autoshim.backends.dlprim.kernels.template import PRELUDE
 from autoshim.ops import Op
 
 _FAMILIES = "add sub mul div addcmul addcdiv lerp maximum minimum neg abs sign sqrt reciprocal zero"
-_TENSORS = 16  # Per launch. With four lists, the arguments just fit the 1,024 bytes that every driver allows.
+# The tensors per launch. With four lists, the arguments just fit the 1,024 bytes that every driver allows.
+_TENSORS = 16
 _TURNS = 16  # The elements that each work-item takes.
 _TAKES_A_LIST = torch.__version__ >= "2.5"  # Whether `increment_version` takes a list.
 _FLOAT32 = torch.finfo(torch.float32).max
@@ -90,13 +91,13 @@ def _interleaved(columns: Iterable[list[Any]]) -> list[Any]:
 
 
 def _for_each(values: tuple[Any, ...], at: int | None) -> list[Any]:
-    """The op's number for each tensor."""
+    """The op's scalar argument, as a list with one value for each tensor."""
     given = 0 if at is None else values[at]
     return given if isinstance(given, list) else [given] * len(values[0])
 
 
 def _order_matters(buffers: list[list[Any]]) -> bool:
-    """Whether a buffer that is written is in the call twice."""
+    """Whether a written buffer appears twice in the call, so that the tensors must be processed in order."""
     written = set(buffers[0])
     return len(written) < len(buffers[0]) or not all(map(written.isdisjoint, buffers[1:]))
 

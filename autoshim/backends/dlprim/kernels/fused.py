@@ -44,15 +44,16 @@ _LONGEST = 2**14  # One work-group takes a whole row, so a few longer ones would
 class Value:
     """A tensor of the chain. Axes are counted from the end, as they are in broadcasting."""
 
-    like: Tensor  #: An example of it.
+    like: Tensor  #: A meta tensor with its shape, strides and dtype.
     kind: str  #: "input", "number", "pointwise", "cast", "reduction" or "cat".
     arguments: Sequence[Any] = ()
-    detail: Any = None  #: By kind: its position, its number, its formula, its op, or its axis.
+    #: An input's position, a number's value, a pointwise formula, a reduction's op name, or a `cat`'s axis.
+    detail: Any = None
     dims: tuple[int, ...] = ()  #: The reduced axes.
 
 
 def plan(queue: Queue, function: Kernel, args: Sequence[Any], allows: Callable[[Op], bool]) -> Kernel:
-    """One launch in place of a function that returns a tuple of tensors, for arguments with the same key."""
+    """Fuse a function that returns a tuple of tensors into one launch, valid for arguments with the same key."""
     outputs = _traced(queue, function, args, allows)
     computed = [value for value in dict.fromkeys(outputs) if value.kind != "input"]
     reductions = [value for value in _in_order(computed) if value.kind == "reduction"]
@@ -94,7 +95,7 @@ def plan(queue: Queue, function: Kernel, args: Sequence[Any], allows: Callable[[
 
 
 def _traced(queue: Queue, function: Kernel, args: Sequence[Any], allows: Callable[[Op], bool]) -> list[Value]:
-    """Run the function with each op's result allocated but not computed, and return the values of its results."""
+    """Trace the function, allocating each op's result without computing it. Returns the `Value` of each output."""
     values: dict[int, tuple[Tensor, Value]] = {}  # By `id`. Holding each tensor keeps its `id` taken.
     for at, each in enumerate(args):
         if isinstance(each, Tensor):
@@ -180,7 +181,10 @@ class _Writer:
             {total} = {finished};"""
 
     def element(self, value: Value, part: tuple[int, int] | None, lines: list[str], known: dict[Value, str]) -> str:
-        """The name of a value's element, after the lines that compute it. `part` is a `cat`'s axis and offset."""
+        """Append the C lines that compute a value's element, and return the variable's name.
+
+        Inside a `cat`, `part` is the axis and the offset of the current input.
+        """
         if value in known:
             return known[value]
         require(part is None or value.kind not in ("reduction", "cat"))
@@ -218,7 +222,7 @@ class _Writer:
         return name
 
     def _input(self, value: Value, part: tuple[int, int] | None) -> str:
-        """The input of a part is laid over the whole of the `cat`, and read at an offset."""
+        """The C expression that reads an input. Inside a `cat`, it gets the full shape and is read at an offset."""
         if (value, part) not in self._inputs:
             name, like = f"x{len(self.positions)}", value.like
             text = name

@@ -27,16 +27,20 @@ OUT_OF_RANGE = DeviceIndexError, "index out of range in an embedding, a loss, or
 
 
 class Selection(NamedTuple):
-    """Some of a table's elements, arranged in a shape."""
+    """The elements that index tensors select from a tensor (the table), arranged in the selection's shape."""
 
-    table: Tensor  #: Laid over that shape, with a stride of 0 along the axes in `picked`.
-    picked: Sequence[int]  #: The axes along which only the indices tell one element from another.
-    indices: Sequence[Tensor]  #: They broadcast to the shape.
+    table: Tensor  #: The table viewed in the selection's shape, with a stride of 0 along the axes in `picked`.
+    picked: Sequence[int]  #: The axes of the selection that come from the indices and not from the table.
+    indices: Sequence[Tensor]  #: The index tensors, which broadcast to the selection's shape.
     axes: Sequence[tuple[int, int]]  #: For each index, the size and the stride of the table's axis.
     wraps: bool = False  #: Whether a negative index counts from the end.
 
     def compiled(self, queue: Queue, then: str, shape: Sequence[int], operands: dict[str, Any]) -> Launch:
-        """A kernel of the operands and then the indices. It has the element's `offset`, and its number `chosen`."""
+        """Compile a launch that takes the operands and then the indices.
+
+        The code `then` can use `offset`, the selected element's offset in the table, and `chosen`, its flat index over
+        the indexed axes.
+        """
         body = "long offset = 0, chosen = 0, k;"
         constants: dict[str, float] = {}
         for n, (size, stride) in enumerate(self.axes):
@@ -92,7 +96,7 @@ def _subscript(tensor: Tensor, indices: Sequence[Tensor | None]) -> Selection:
 
 
 def _reader(queue: Queue, selection: Selection) -> Kernel:
-    """A function of the table and the indices."""
+    """Return a kernel `(table, *indices)` that gathers the selection into a new tensor."""
     table = selection.table
     result = example(table.shape, table.dtype)
     new = queue.allocator(result)
@@ -124,9 +128,9 @@ def index(queue: Queue, tensor: Tensor, indices: list[Tensor | None]) -> Kernel:
 
 
 def _overwriter(queue: Queue, selection: Selection, source: Any) -> Launch:
-    """A launch of the table, the source and the indices.
+    """Return a launch `(table, source, *indices)` that writes `source` to the selection.
 
-    The last write to an element must win. So a first pass finds, by `atomic_max`, the last writer of each element.
+    The last write to an element must win, so a first pass finds each element's last writer by `atomic_max`.
     """
     table, picked, indices = selection[:3]
     shape = table.shape
@@ -169,9 +173,10 @@ def _require_fit(value: Any, dtype: torch.dtype) -> None:
 
 
 def _adder(queue: Queue, tensor: Tensor, dim: int, index: Tensor, source: Tensor, value: str) -> Launch:
-    """A launch of the tensor, the source, the index and a number `alpha`. The index broadcasts to the source.
+    """Return a launch `(tensor, source, index, alpha)` that accumulates. The index broadcasts to the source.
 
-    The index is sorted, and each element of the tensor sets itself to `value`, given the `total` of its own run.
+    The index is sorted. Each element of the tensor is then set to the C expression `value`, in which `total` is the sum
+    of the source values that point to that element.
     """
     require(source.dtype == tensor.dtype != torch.bool)
     size, count, kind = tensor.shape[dim], source.shape[dim], TYPES[tensor.dtype]
@@ -233,7 +238,7 @@ def _update(in_place: str, functional: str) -> Any:
 
 
 def _along_a_dim(queue: Queue, make: Any, tensor: Tensor, index: Tensor, source: Any, *rest: Any) -> Kernel:
-    """For ops whose arguments are a tensor, a dim, an index and a source."""
+    """Plan an in-place op whose arguments are a tensor, a dim, an index and a source."""
     write = writer(queue, (tensor, source, index, *rest), make)
 
     def run(tensor: Tensor, dim: int, index: Tensor, source: Any, *rest: Any) -> Tensor:

@@ -21,7 +21,10 @@ _FLOAT = torch.float32
 
 
 def _classes(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """Code that says whether a target `counts` and gives its `share`, with the code's operands and constants."""
+    """Return C code, its operands and its constants.
+
+    The code sets `counts` (the target is valid and not ignored) and `share` (the target's class weight).
+    """
     require_float32(scores, weight)
     require(target.dtype == torch.int64 and target.dim() and target.shape == scores.shape[:1] + scores.shape[2:])
     require(scores.dim() > 1 and (weight is None or weight.shape == scores.shape[1:2]))
@@ -55,7 +58,7 @@ def _forward(
 
         return unreduced
 
-    # The losses and then the shares, so that one reduction sums both.
+    # Store the losses in one row and the weights in another, so that one reduction sums both.
     both = example((2, rows.numel()), _FLOAT)
     new, new_scalar, add_up = queue.allocator(both), queue.allocator(scalar), reducer(queue, "x", {"x": both}, [1])
     body = f"total = (&x)[1]; y = x{' / total' * (reduction == _MEAN)};"

@@ -1,4 +1,4 @@
-"""Softmax and the norms. A variance comes from the deviations: the backend's sum of squares loses its digits."""
+"""Softmax and the norms. Variances are summed from deviations, since the backend's sum of squares loses precision."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
 
 
 def _layer(x: Tensor, shape: list[int], *parameters: Tensor | None) -> tuple[range, Tensor]:
-    """The normalized axes, and the example of a statistic."""
+    """The normalized axes, and a meta tensor with the shape and dtype of the mean and of rstd."""
     dtype = _statistics_dtype(x, *parameters)
     require(shape and [*x.shape[-len(shape) :]] == shape and all(p is None or [*p.shape] == shape for p in parameters))
     return range(x.dim() - len(shape), x.dim()), example((*x.shape[: -len(shape)], *[1] * len(shape)), dtype)
@@ -160,8 +160,9 @@ def _over_channels(
 ) -> Launch:
     """A launch that sums over each channel of the operand `x`, and then goes over the channel again.
 
-    `partial` works out the floats in `names` for one part of a channel. Each of `totals` is a term of those, summed
-    over the parts, for `finish` to use. That takes two kernels, or one where a channel has one part.
+    A channel may be split into parts. The code `partial` computes the floats in `names` for one part. `totals` maps new
+    names to expressions of those floats, which are summed over the parts. The code `finish` then uses the totals. That
+    takes two kernels, or one if a channel has a single part.
     """
     x = operands["x"]
     dims = [0, *range(2, x.dim())]

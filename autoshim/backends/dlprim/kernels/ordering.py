@@ -14,7 +14,8 @@ from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.template import Number, Operand, Position, compiled, example
 from autoshim.rewrites.basics import with_size
 
-_RUN = 256  # Within a run this long, counting what comes before each element is quicker than the merges' launches.
+# The length of the first runs, which are sorted by counting smaller elements. That is faster than more merges.
+_RUN = 256
 
 _COMMON = """
     #define BEFORE(p, q) (descending ? LESS(q, p) : LESS(p, q))
@@ -39,7 +40,7 @@ _MERGE = f"""{_COMMON}
 
 
 def sorter(queue: Queue, tensor: Tensor, dim: int, descending: bool = False) -> Kernel:
-    """A function that gives the sorted values and where they came from, both contiguous."""
+    """Return a kernel that gives the sorted values and their original indices, both contiguous."""
     shape, size = tensor.shape, tensor.shape[dim]
     values, indices = example(shape, tensor.dtype), example(shape, torch.int64)
     operands: dict[str, Operand] = {"y": values, "moved": indices, "x": tensor, "place": Position.on(dim, shape)}

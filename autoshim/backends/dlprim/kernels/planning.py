@@ -1,11 +1,11 @@
-"""Planners: the form that a `Kind.KERNEL` record of this backend has in the table of implementations.
+"""Planners: the functions that this backend registers as `Kind.KERNEL` in the table of implementations.
 
-A planner takes the queue and its op's arguments as the schema orders them, with a meta tensor for each that is on the
-device. It does all the work that depends only on a call's key, and returns a function of the same arguments which
-allocates and launches. It raises `Unservable` for a call that it is not for, and for any that might be invalid: the
-op's other routes then raise PyTorch's own error.
+A planner takes the queue and its op's arguments in schema order, with a meta tensor in place of each device tensor. It
+does all the work that depends only on the plan's key, and returns a function that takes the real arguments, allocates
+and launches. It raises `Unservable` for a call that it does not support or that might be invalid, so that the op's
+other routes can raise PyTorch's own error.
 
-A recording repeats only the function's allocations and launches. Any other work that each call needs goes inside a
+A replay repeats only that function's allocations and launches. Any other work that each call needs must be inside a
 `door.launch`.
 """
 

@@ -1,7 +1,7 @@
-"""Elementwise ops, each from one expression. It serves every form and overload, at any strides and in any dtype.
+"""Elementwise ops, each defined by one C expression that covers all of its overloads, strides and dtypes.
 
-In an expression, `a`, `b`, ... are the op's arguments in the order of its schema, converted to the type `T` that it
-computes in, which is `float` for 16-bit floats. A mask stays a bool.
+In an expression, `a`, `b`, ... are the op's arguments in schema order. They are converted to the compute type `T`,
+which is `float` for 16-bit floats. A mask stays a bool.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from autoshim.ops import Op, families
 from autoshim.ops.call import Call, broadcast_shape, map_tensors
 from autoshim.tensor import precision
 
-#: The text, or a function from the op's arguments to it.
+#: A C expression, or a function that takes the op's arguments and returns one.
 Expression = str | Callable[..., str]
 
 _ORDER = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -173,7 +173,7 @@ class Formula(NamedTuple):
 
     expression: str
     dtype: torch.dtype  #: The dtype to which the op converts its arguments.
-    small: Tensor  #: The result for operands in miniature, which has the real one's dtype and order of strides.
+    small: Tensor  #: The CPU's result for tiny operands, which has the real result's dtype and order of strides.
     op: Op
 
     def arguments(self) -> dict[str, tuple[int, torch.dtype]]:
@@ -188,7 +188,7 @@ class Formula(NamedTuple):
         return found
 
     def statements(self, values: Mapping[str, tuple[str, torch.dtype]], result: str) -> str:
-        """A block that sets a variable, given the text and the dtype of the value for each letter."""
+        """A C block that sets the variable `result`. `values` gives the C expression and the dtype for each letter."""
         lines = [f"typedef {TYPES[self.dtype]} T;"]
         for letter, (_, dtype) in self.arguments().items():
             lines.append(f"const {TYPES[dtype]} {letter} = {converted(*values[letter], dtype)};")
@@ -200,7 +200,7 @@ class Formula(NamedTuple):
 
 
 def formula_of(op: Op, values: Sequence[Any]) -> tuple[Formula, tuple[int, ...]]:
-    """For a call whose device tensors are examples, the formula and the shape of the result."""
+    """The formula and the result's shape, for a call with meta tensors in place of device tensors."""
     call = Call(_ON_THE_CPU, op, (), dict(zip(op.defaults, values, strict=True)))
     inputs = values[: len(values) - len(op.outs)]
     shape = broadcast_shape(call.inputs)
@@ -221,7 +221,7 @@ def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
     inputs, is_written = values[: len(values) - len(op.outs)], op.is_in_place and not op.outs
 
     def make(result: Tensor, *examples: Any) -> Launch:
-        """In place, `a` is read from the result."""
+        """Compile the launch. An in-place op reads its operand `a` from the result."""
         arguments, names = [result] * is_written + [*examples], [f"x{at}" for at in range(len(inputs))]
         names[0] = "y" if is_written else names[0]
         operands: dict[str, Operand] = {"y": result} | dict.fromkeys(names[is_written:])
@@ -262,7 +262,7 @@ def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
 
 
 def _in_miniature(call: Call) -> Tensor:
-    """The CPU checks the call, and shows the dtype and the layout of what its functional form returns."""
+    """Run the call on tiny CPU tensors, to validate it and to get the dtype and layout of its functional result."""
 
     def shrunk(tensor: Tensor) -> Tensor:
         return torch.ones_like(tensor) if tensor.is_cpu else miniature(tensor)

@@ -1,15 +1,15 @@
 // What every kernel's body can use. The template defines GROUP, the size of a work-group, and I, the type of an index.
 
-// Whether a product is rounded before it is added must not depend on the driver.
+// Turn off implicit fused multiply-adds, so that rounding does not depend on the driver.
 #pragma OPENCL FP_CONTRACT OFF
 
-// The lanes of a row take its places in turn.
+// Loop over a row's elements, interleaved among its lanes.
 #define EACH for (I j = lane; j < length; j += lanes)
 
 // The same for one `part` of a row that is cut into `parts`.
 #define EACH_OF_PART for (I j = part * lanes + lane; j < length; j += (I)parts * lanes)
 
-// Leaves every lane of a row with the combination of all their values. All of a group must reach it.
+// Reduce `value` across a row's lanes, and give each lane the result. Every work-item of the group must reach this.
 #define REDUCE(type, value, COMBINE) { \
     local type *shared = (local type *)scratch + row * lanes; \
     barrier(CLK_LOCAL_MEM_FENCE); \
@@ -50,7 +50,7 @@ float without_last_bits(float x, int bits) {
 
 float to_bfloat16(float x) { return x != x ? as_float(0x7FC00000) : without_last_bits(x, 16); }
 
-// Beside 0.5, the step of a float is that of float16's subnormals.
+// Round to float16. Subnormals are rounded by adding 0.5, near which floats have the same spacing as they do.
 float to_float16(float x) {
     const float size = fabs(x);
     if (!(size < 65520)) return x * INFINITY;
@@ -72,7 +72,7 @@ float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 
 float softplus(float x) { return fmax(x, 0) + log1p(exp(-fabs(x))); }
 
-// Half of 1 + tanh(...). A driver's `tanh` may never quite reach 1, and the slope multiplies what is left by x ** 3.
+// GELU's (1 + tanh(...)) / 2, as a sigmoid. A driver's `tanh` may stop short of 1, which the gradient amplifies.
 float gelu_gate(float x) { return sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 
 float floored_remainder(float x, float y) {
@@ -80,7 +80,7 @@ float floored_remainder(float x, float y) {
     return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
 }
 
-// By way of the remainder, as Python does it, since the quotient may have been rounded up to a whole number.
+// Floor division from the remainder, as in Python, since x / y may be rounded up to a whole number.
 float floored_quotient(float x, float y) {
     if (y == 0) return x / y;
     float rest = fmod(x, y), quotient = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0));
@@ -123,10 +123,10 @@ uint4 philox(ulong seed, ulong stream, ulong element) {
     return counter;
 }
 
-// From 0 up to 1, which is excluded.
+// A uniform sample in [0, 1).
 float unit_uniform(uint bits) { return (bits >> 8) * 0x1p-24f; }
 
-// Above 0, and finite. Each half of the range is counted from its own end, so that both tails are finely resolved.
+// An exponential sample, positive and finite. Each half of the range is computed from its own end, for fine tails.
 float unit_exponential(uint bits) {
     const float near = ((bits >> 1) + 0.5f) * 0x1p-32f;
     return bits & 1 ? -log(near) : -log1p(-near);

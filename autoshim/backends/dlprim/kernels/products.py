@@ -1,4 +1,4 @@
-"""Products and attention. Those with few rows, as when a model generates a token, are summed without tiles."""
+"""Matrix products and attention. A product with few rows, as in generating a token, is computed without tiles."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from autoshim.ops.call import broadcast_shape
 
 _FEW_QUERIES = 16
 _FEW_ROWS = 16
-_BLOCK = 8  # The rows that share one reading of the larger factor.
-_SMALL = 2**20  # Multiplications that take less time than the call itself.
-_LONGEST = 2**16  # One work-group takes a whole sum.
+_BLOCK = 8  # How many rows of the smaller factor share one read of the larger factor.
+_SMALL = 2**20  # Up to this many multiplications take less time than the call's own overhead.
+_LONGEST = 2**16  # The longest inner dimension without tiles, since one work-group computes a whole sum.
 
 # `p` is a row of the larger factor, and `q` the first of a block of rows of the other.
 _PRODUCT = """
@@ -47,7 +47,10 @@ _IN_FOURS = """
 def _product(
     queue: Queue, first: Tensor, second: Tensor, shape: Sequence[int], finish: str = "total", **others: Any
 ) -> Kernel:
-    """A function of the factors and the other operands. Its result has this shape, and `finish` may use `BIAS`."""
+    """Return a kernel `(first, second, *others)` for a product of this `shape`.
+
+    The C expression `finish` gives each element from `total`, and may use `BIAS`.
+    """
     require(first.dtype == second.dtype != torch.bool)
     require(first.shape[:-2] == second.shape[:-2] and first.shape[-1] == second.shape[-2])
     result, length = example((*first.shape[:-1], second.shape[-1]), first.dtype), first.shape[-1]
@@ -110,7 +113,7 @@ def addmm(queue: Queue, bias: Tensor, first: Tensor, second: Tensor, beta: float
 
 @kernel("linear")
 def linear(queue: Queue, x: Tensor, weight: Tensor, bias: Any) -> Kernel:
-    """PyTorch's composite would pass a second hook and make three views, which cost as much as the launch."""
+    """Plan `linear` directly. PyTorch's composite adds a hook and three views, which cost as much as the launch."""
     require_floats(x, weight, bias)
     require(x.dim() and weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1]))
     axes = merged_axes(zip(x.shape[:-1], x.stride(), strict=False))
@@ -145,7 +148,7 @@ def attention(
         require(broadcast_shape([mask, scores]) == scores.shape)
 
     def by_group(tensor: Tensor, gap: int) -> Tensor:
-        """As (batch, shared head, head within it, query) and two more axes, one of which it lacks."""
+        """View as (batch, key head, query head within it, query, ...), with a new axis of size 1 at `gap`."""
         return tensor.unflatten(1, (shared, -1)).unsqueeze(gap)
 
     if mask is None:

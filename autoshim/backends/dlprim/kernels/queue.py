@@ -45,7 +45,8 @@ class Queue:
         self.group_size = 1 << largest.bit_length() - 1
         self.compute_units = device.max_compute_units
         self.max_argument_bytes = device.max_parameter_size
-        #: Where a kernel leaves the code of its error, and whether one that might has run since it was last read.
+        #: The buffer in which a kernel leaves its error code, and whether a kernel that can fail has run since it was
+        #: read.
         self.failure = cl.Buffer(commands.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(1, np.int32))
         self.may_have_failed = False
         self._empty, self._empty_strided, self._empty_cache = empty, empty_strided, empty_cache
@@ -55,17 +56,18 @@ class Queue:
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
 
-    #: The backend keeps a `cl_mem` where a storage has its address, and a tensor adds its offset in bytes to that.
+    #: A tensor's `cl_mem` handle plus its offset in bytes. The backend stores the handle as the data pointer.
     address: Callable[[Tensor], int] = staticmethod(Tensor.data_ptr)
 
     def lanes(self, wanted: int) -> int:
-        """The nearest number of lanes that can share a row: a power of two, within a work-group, rounded down."""
+        """Round a number of lanes down to a power of two that fits in a work-group."""
         return 1 << max(min(wanted, self.group_size), 1).bit_length() - 1
 
     def allocator(self, like: Tensor) -> Callable[[], Tensor]:
-        """Makes tensors on the device with the sizes, strides and dtype of a dense one."""
+        """Return a function that allocates device tensors with the sizes, strides and dtype of the dense `like`."""
         strides = [max(math.prod(like.shape[dim + 1 :]), 1) for dim in range(like.dim())]
-        if list(like.stride()) == strides:  # The backend's `empty_strided` makes a second tensor.
+        # `empty` is faster, since the backend's `empty_strided` makes a second tensor.
+        if list(like.stride()) == strides:
             return door.allocation(functools.partial(self._empty, list(like.shape), dtype=like.dtype))
         return door.allocation(
             functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
@@ -127,7 +129,7 @@ class Queue:
             return self._errors.index((kind, message)) + 1
 
     def raise_if_failed(self) -> None:
-        """Raise the error that a kernel has left. It is an `AutoshimError`, so no route retries the call that reads."""
+        """Raise any error that a kernel has recorded. It is an `AutoshimError`, so the read-back is not retried."""
         if not self.may_have_failed:
             return
         code = np.zeros(1, np.int32)

@@ -63,9 +63,9 @@ def reducer(
     error: tuple[type[Exception], str] | None = None,
     **constants: float,
 ) -> Kernel:
-    """A function of the operands that combines a term along axes of the first. The result has `shape`, if given.
+    """Return a kernel that reduces the C expression `term` along `dims` of the first operand, to `shape` if given.
 
-    Where rows are long, each is cut into parts that work-groups take by themselves, and a second kernel combines those.
+    A long row is split into parts for separate work-groups, and a second kernel combines the parts.
     """
     first, wide = next(iter(operands.values())), widened(dtype)
     kept, (lanes, parts) = reduced_shape(first, dims, True), lanes_and_parts(queue, first, dims)
@@ -144,7 +144,7 @@ def _extreme(combine: str, queue: Queue, tensor: Tensor, dims: Dims = None, keep
 
 
 def _truth(combine: str, queue: Queue, tensor: Tensor, dims: Dims = None, keepdim: bool = False) -> Kernel:
-    require(dims != [])  # Here that means no axis, and not all.
+    require(dims != [])  # For `any` and `all`, `dim=[]` reduces no axis rather than all of them.
     dtype, axes = torch.uint8 if tensor.dtype == torch.uint8 else torch.bool, reduced_axes(tensor, dims, keepdim)
     return _of_the_tensor(reducer(queue, "x != 0", {"x": tensor}, *axes, combine=combine, dtype=dtype))
 
@@ -181,11 +181,11 @@ def vector_norm(queue: Queue, tensor: Tensor, order: float, dims: Dims, keepdim:
 
 
 def _scan(combine: str, queue: Queue, tensor: Tensor, dim: int, dtype: Any) -> Kernel:
-    """Each lane totals a stretch of the row, and then goes over it again from the total of the stretches before."""
+    """Plan a scan. Each lane totals one segment of the row, then scans it from the total of the earlier segments."""
     dtype, dim = _accumulated(tensor, dtype), axis(dim, tensor)
     require(dtype != torch.bool)
     term, kind, start = converted("x", tensor.dtype, dtype), TYPES[dtype], neutral(combine, dtype)
-    # The CPU sums in float64. Kahan's correction comes as near, until a sum is no longer finite.
+    # The CPU sums in float64. Kahan summation is nearly as accurate, and is turned off once the sum is not finite.
     step = f"total = {combine}(total, {term});"
     if combine == "SUM" and dtype.is_floating_point:
         step = f"float more = {term} - lost, next = total + more; lost = isfinite(next) ? next - total - more : 0;"

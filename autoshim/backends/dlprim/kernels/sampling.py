@@ -1,4 +1,4 @@
-"""Random numbers. A call that is given a generator is left to the CPU, whose generator it is."""
+"""Random numbers. A call with an explicit generator falls back to the CPU, since such a generator is a CPU one."""
 
 from __future__ import annotations
 
@@ -69,7 +69,8 @@ def normal_(queue: Queue, tensor: Tensor, mean: float, std: float, generator: An
 @kernel("exponential_")
 def exponential_(queue: Queue, tensor: Tensor, rate: float, generator: Any) -> Kernel:
     require(tensor.is_floating_point() and rate > 0)
-    least = 2.0**-24 * (tensor.dtype == torch.float16)  # Programs divide by the result.
+    # Avoid an underflow to zero in float16, since programs divide by the result.
+    least = 2.0**-24 * (tensor.dtype == torch.float16)
     body = "SET(y, fmax(unit_exponential(bits.s0) / rate, least));"
     return _filler(queue, tensor, generator, body, rate=rate, least=least)
 

@@ -1,12 +1,12 @@
 """The template from which the kernels are made.
 
 A kernel runs its *body*, a piece of OpenCL C, at each position of a shape. Its operands are broadcast to that shape,
-and in the body each one's name stands for its element there. Sizes and strides are arguments and not source, so a
-cache that grows by a token compiles nothing.
+and in the body each one's name stands for its element there. Sizes and strides are kernel arguments, so a key-value
+cache that grows by a token causes no recompilation.
 
-The axes named in `along` are not spread over work-items. They make a *row* of `length` places, which `lanes` share.
-There the name `x` stands for the element at place `j`. `prelude.cl` has the loop over the places, and the reduction
-over the lanes. One lane of each row has `leads` set.
+The axes named in `along` form a *row* of `length` elements, which a group of `lanes` work-items process together. The
+name `x` then means the element at position `j` of the row. `prelude.cl` has the loop over a row, and the reduction
+across its lanes. `leads` is true in one lane of each row.
 
 A float16 or bfloat16 element is read as a `float`, and has no address. A body that takes those dtypes writes with
 `SET`, which rounds, and reaches other elements with `AT`.
@@ -55,7 +55,7 @@ class Number(NamedTuple):
 
 
 class Position(NamedTuple):
-    """An operand that the kernel works out: the sum of its coordinates, each times a step. Calls do not give it."""
+    """An operand computed in the kernel: the dot product of the element's coordinates and `steps`. It is not passed."""
 
     steps: Sequence[int]
 
@@ -64,7 +64,8 @@ class Position(NamedTuple):
         return cls([int(axis == dim % len(shape)) for axis in range(len(shape))])
 
 
-#: A tensor is only an example, of which the sizes, strides and dtype count. None is a value for the kernel to ignore.
+#: A Tensor operand is a meta tensor that gives only the sizes, strides and dtype. None is an argument that the kernel
+#: ignores.
 Operand = Tensor | Number | Position | None
 
 #: Enqueues a kernel, given a value for each operand but the positions.
@@ -83,12 +84,12 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def rounded(value: str, dtype: torch.dtype) -> str:
-    """A value of the type `TYPES[dtype]` that the dtype can hold."""
+    """A C expression that rounds `value` to the dtype, with the C type `TYPES[dtype]`."""
     return f"to_{NARROW[dtype]}({value})" if dtype in NARROW else f"({TYPES[dtype]})({value})"
 
 
 def converted(value: str, source: torch.dtype, target: torch.dtype) -> str:
-    """A negative float wraps around in uint8, as it does on the CPU."""
+    """A C expression that converts `value` between dtypes. A negative float wraps around in uint8, as on the CPU."""
     if source.is_floating_point and target == torch.uint8:
         value = f"(long)({value})"
     return rounded(value, widened(target) if source == target else target)
@@ -105,7 +106,9 @@ def compiled(
     error: tuple[type[Exception], str] | None = None,
     as_bits: bool = False,
 ) -> Launch:
-    """Neighbouring work-items get neighbouring elements of the first operand. `error` is what `FAIL` reports.
+    """Compile `body` over `shape`, and return the function that launches it.
+
+    Neighbouring work-items get neighbouring elements of the first operand. `error` is what `FAIL` reports.
 
     With `as_bits`, 16-bit floats are not converted, for a body that only moves them.
     """
@@ -158,7 +161,7 @@ def compiled(
 
 @functools.cache
 def _launcher(tensors: tuple[tuple[int, int], ...], numbers: tuple[tuple[int, str], ...], may_fail: bool) -> Any:
-    """Makes launches for one list of operands. The code is generated, as loops would add a tenth to a call's time."""
+    """Return a factory of launch functions for one operand list. The code is generated, as loops are 10% slower."""
     buffers = [
         f"address(values[{at}]) - (offset{at} := values[{at}].storage_offset()) * {size}" for at, size in tensors
     ]
@@ -174,7 +177,7 @@ def _launcher(tensors: tuple[tuple[int, int], ...], numbers: tuple[tuple[int, st
 
 
 def arrangement(queue: Queue, shape: Sequence[int], strides: Sequence[int], along: Sequence[int]) -> tuple[int, bool]:
-    """How many lanes share a row, and whether neighbouring work-items take neighbouring rows instead of places."""
+    """Return the lanes per row, and whether adjacent work-items take adjacent rows rather than adjacent elements."""
     length = math.prod(shape[dim] for dim in along)
     rows = math.prod(shape) // length
     steps = [(stride, dim not in along) for dim, stride in enumerate(strides) if stride and shape[dim] > 1]
@@ -196,7 +199,7 @@ def _strides(operand: Tensor | Position, shape: Sequence[int]) -> Sequence[int]:
 
 
 def _merged(axes: list[tuple[int, ...]], operands: int) -> list[tuple[int, ...]]:
-    """Axes, each a size and the operands' strides, made as few as can be and then padded to share programs."""
+    """Merge axes, each a size and the operands' strides. The rank is padded to 1, 3 or 5, so calls share programs."""
     merged = merged_axes(axes)
     rank = next((rank for rank in (1, 3, 5) if rank >= len(merged)), len(merged))
     return [(1,) + (0,) * operands] * (rank - len(merged)) + merged
@@ -211,7 +214,7 @@ _CONVERSIONS = {torch.float32: "c_float({}).value", torch.bool: "bool({})"}
 
 
 def _offset(name: str, letter: str, rank: int, place: str) -> str:
-    """From a flat position among some axes to an operand's element."""
+    """A C expression for an operand's offset, from the flat position `place` over `rank` axes."""
     terms = []
     for axis in reversed(range(rank)):
         terms.append(f"({place}){f' % size_{letter}{axis}' * (axis > 0)} * {name}_{letter}{axis}")
@@ -241,7 +244,7 @@ def _source(
         value = f"as_float((int)arguments.slot[{slot}])" if kind == "float" else f"arguments.slot[{slot}]"
         lines.append(f"const {kind} {name} = {value};")
     if ranks[1]:
-        # A work-item past the end must still reach the barriers, so it gets a row of no places.
+        # A work-item past the end must still reach the barriers, so it gets a row of length 0.
         lines += [
             "local long scratch[GROUP];",
             "const int item = get_local_id(0), rows = GROUP / lanes;",

@@ -1,7 +1,7 @@
 """Large products, in tiles of local memory.
 
 The backend's product is for float32 alone, and gives each work-group a large tile, so a small result leaves most of a
-large GPU idle. This one also divides the sum, and a reduction adds the shares.
+large GPU idle. This kernel also splits the inner dimension, and a reduction adds the partial sums.
 """
 
 from __future__ import annotations
@@ -22,7 +22,9 @@ from autoshim.ops.call import broadcast_shape
 
 _BACKENDS_TILE = 128
 _NVIDIA = 0x10DE
-_TURNS_ON_NVIDIA = 10  # The most tiles for each compute unit. On an H200 the backend's product is slow on thin factors.
+# On NVIDIA, this kernel is used up to this many tiles per compute unit. On an H200 the backend's product is slow on
+# thin factors.
+_TURNS_ON_NVIDIA = 10
 _SHORTEST_SHARE = 256
 _BIAS = "AT(bias, at_row * bias_row + at_column * bias_column)"
 
@@ -87,7 +89,10 @@ def _tiles(first: Tensor, second: Tensor, size: int) -> int:
 
 
 def product(queue: Queue, first: Tensor, second: Tensor, shape: Sequence[int], finish: str, **others: Any) -> Kernel:
-    """A function of the factors and the other operands. Its result has this shape, and `finish` may use `BIAS`."""
+    """Return a kernel `(first, second, *others)` for a product of this `shape`.
+
+    The C expression `finish` gives each element from `total`, and may use `BIAS`.
+    """
     result, depth = example((*first.shape[:-1], second.shape[-1]), first.dtype), first.shape[-1]
     require(queue.group_size == 256 and first.is_floating_point())
     require(all(span(each.shape[-2:], each.stride()[-2:]) < 2**30 for each in (first, second, result)))

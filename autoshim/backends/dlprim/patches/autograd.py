@@ -1,7 +1,8 @@
 """The three ops that the backend implements above autograd.
 
-There they come before tensor subclasses, whose memory they then read as their own, and their gradients cannot be
-differentiated again. The pool also passes over NaN and minus infinity. They are made of other ops instead.
+At the autograd key, `linear`, `relu` and `max_pool2d` run before `__torch_dispatch__`, so they read a subclass's memory
+as their own. They have no second derivative, and the pool ignores NaN and minus infinity. This patch builds them from
+other ops instead.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def install(installation: Installation) -> None:
     installation.hook("max_pool2d", _pool)
 
     def trace_as_on_the_cpu(_: object) -> None:
-        """These hooks come before fake tensors too, and their routes need real ones."""
+        """Have Dynamo trace the CPU's autograd kernels for these ops, since their hooks cannot take fake tensors."""
         for overload in (ops.get(name).overload for name in ("linear", "relu", "max_pool2d")):
             key, kernel = f"Autograd{installation.backend.key}", dispatch.kernel_at(overload, "AutogradCPU")
             installation.undo.enter_context(dynamo.tracing_the_composite(overload, key, kernel))

@@ -1,7 +1,7 @@
-"""Batch norm with the arguments and the results that PyTorch gives it.
+"""Adapting the backend's batch norm kernels to PyTorch's arguments and results.
 
-The backend's kernels hand the batch's variance from forward to backward, where PyTorch's hand over its inverse square
-root. A rule that sent only one of the two elsewhere would therefore train wrongly, so both are adapted in place.
+The backend saves the batch's variance for backward, where PyTorch saves its inverse square root. A rule that rerouted
+only the forward or only the backward would train wrongly, so both kernels are wrapped to use PyTorch's form.
 """
 
 from __future__ import annotations

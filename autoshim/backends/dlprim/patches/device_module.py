@@ -26,7 +26,7 @@ def install(installation: Installation) -> None:
         draw = dispatch.backend_kernel(uniform.overload, backend.key)
 
     def seed_from_the_backend() -> int:
-        """The backend's stream follows from any seed that was set before `enable()`."""
+        """Draw a seed from the backend's generator, so that a seed set before `enable()` still takes effect."""
         with subclass.no_torch_dispatch(), dispatch.no_torch_function():
             numbers = draw(torch.empty(4, dtype=torch.float32, device=backend.device())).tolist()
         return random.Random(str(numbers)).getrandbits(64)
@@ -36,7 +36,7 @@ def install(installation: Installation) -> None:
         state.reset(*args, **kwargs)
 
     def seeded(call: Call, inner: Kernel) -> Kernel:
-        """The backend's own kernels are seeded for each call. That waits for the device."""
+        """Reseed the backend from autoshim's state before each of its random kernels. Reseeding synchronizes."""
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             seed_backend(random.Random(str(state.next_stream())).getrandbits(64))
@@ -45,7 +45,7 @@ def install(installation: Installation) -> None:
         return door.launch(kernel)
 
     def empty_cache(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
-        """Compiled graphs keep buffers too."""
+        """Drop the recordings of compiled graphs, which hold buffers, and then empty the backend's cache."""
         if installation.replayer:
             installation.replayer.forget()
         wrapped(*args, **kwargs)
@@ -69,11 +69,11 @@ def _is_bf16_supported(installation: Installation, including_emulation: bool = T
 
 
 def _generator(wrapped: Any, _: Any, args: Any, kwargs: Any) -> torch.Generator:
-    """A CPU generator serves, since a draw that is given one is made on the CPU."""
+    """Return a CPU generator for `torch.Generator("ocl")`, since an op that is given one runs on the CPU."""
     device = args[0] if args else kwargs.get("device")
     return wrapped() if str(device).partition(":")[0] == DEVICE_TYPE else wrapped(*args, **kwargs)
 
 
 def _blocking(call: Call, inner: Kernel) -> Kernel:
-    """A download that does not block would pin its result."""
+    """Turn `non_blocking` off, since a non-blocking download would try to pin its result."""
     return lambda tensor, **options: inner(tensor, **options | {"non_blocking": False})

@@ -49,7 +49,7 @@ def install(installation: Installation) -> None:
         allocators = [door.behind(dispatch.saved_kernel(name, installation.backend.key)) for name in names]
 
     def queue_of(device: torch.device) -> Queue | None:
-        # With `wrap()` alone no hook sees the copies to the CPU, at which a kernel's error is raised.
+        # There is no queue under `wrap()` alone, since a kernel's errors are raised by the hook on copies to the CPU.
         is_served = installation.is_registered and device.type == DEVICE_TYPE
         return _queue(installation.backend, device.index or 0, allocators) if is_served else None
 
@@ -65,7 +65,7 @@ def install(installation: Installation) -> None:
 
     installation.replace(installation.backend, "queue", queue_of)
     installation.replace(installation.backend, "fuse", fuse)
-    for package in ("pyopencl", "pytools"):  # A hook calls them to build a kernel.
+    for package in ("pyopencl", "pytools"):  # Hide these from Dynamo, since a hook calls them to build a kernel.
         installation.after_import(dispatch.COMPILER, functools.partial(dispatch.hide_from_compiler, package=package))
     users_rules = installation.router.resolver.users_rules
     for op, record in planning.records().items():

@@ -39,7 +39,10 @@ def install(installation: Installation) -> None:
 
 
 def _within_the_limit(call: Call, inner: Kernel) -> Kernel:
-    """An index that overflows would cost the process its device. On this error the router tries the call in pieces."""
+    """Raise OutOfMemoryError for a call too large for 32-bit indices, so that the router splits it.
+
+    An overflow would lose the device.
+    """
     count = splitting.largest(call)
     return inner if count <= MAX_ELEMENTS else lambda *args, **kwargs: require_fit(count, MAX_ELEMENTS, "elements")
 
@@ -48,7 +51,7 @@ def _through_a_copy(like: Call, inner: Kernel) -> Kernel:
     backend, op = like.backend, like.op
 
     def is_safe(tensor: Tensor) -> bool:
-        # Random numbers are stored four at a time, also past the end of a view.
+        # The random kernels write four elements at a time, even past the end of a view.
         has_neighbours = op.is_random and tensor.untyped_storage().nbytes() > tensor.nbytes
         return tensor.is_contiguous() and not tensor.storage_offset() and not has_neighbours
 
@@ -67,7 +70,7 @@ def _through_a_copy(like: Call, inner: Kernel) -> Kernel:
 
 
 def _copy(call: Call, inner: Kernel) -> Kernel:
-    """The backend's copy does not broadcast, has a limit on rank, and cannot convert to bool or with 16-bit floats."""
+    """Wrap the backend's copy to add broadcasting, high ranks, and conversions to bool and with 16-bit floats."""
 
     def kernel(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
         if destination.dim() > _MAX_RANK:
@@ -88,7 +91,7 @@ def _copy(call: Call, inner: Kernel) -> Kernel:
 
 
 def _with_an_index(call: Call, inner: Kernel) -> Kernel:
-    """A tensor on plain "ocl" would keep the index -1: another device than "ocl:0", and one without random numbers."""
+    """Give plain "ocl" the index 0. The backend would keep -1, which differs from "ocl:0" and has no generator."""
 
     def kernel(size: Sequence[int], *, device: torch.device, **options: Any) -> Tensor:
         return inner(size, device=torch.device(device.type, device.index or 0), **options)
@@ -97,12 +100,12 @@ def _with_an_index(call: Call, inner: Kernel) -> Kernel:
 
 
 def _empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
-    """The backend leaves no room for the gaps between strided elements."""
+    """`empty_strided` over the full span. The backend's kernel leaves no room for the gaps between elements."""
     return torch.empty(span(size, stride), **options).as_strided_(size, stride)
 
 
 def _item(tensor: Tensor) -> Any:
-    """The backend returns a bool as an int, and refuses 16-bit floats."""
+    """`item` through a CPU copy, since the backend's returns a bool as an int and refuses 16-bit floats."""
     return tensor.cpu().item()
 
 
@@ -111,6 +114,6 @@ def _set(tensor: Tensor, source: Tensor) -> Tensor:
 
 
 def _unfold(tensor: Tensor, dim: int, size: int, step: int) -> Tensor:
-    """The backend sends this view to its fallback on the CPU."""
+    """`unfold` by `as_strided`, since the backend would fall back to the CPU and so return a copy."""
     like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta").unfold(dim, size, step)
     return tensor.as_strided(like.shape, like.stride())
