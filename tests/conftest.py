@@ -9,6 +9,7 @@ import os
 import sys
 
 import pytest
+import torch
 from hypothesis import settings
 
 import autoshim
@@ -51,6 +52,15 @@ def backend():
 @pytest.fixture(scope="session")
 def device(backend):
     return backend.device()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _division_has_been_probed():
+    """A process's first division on DirectML reads 8 bytes back, which must not fall into a test that counts them."""
+    if BACKEND is not None and BACKEND.name == "torch_directml":
+        with autoshim.enable(report=False):
+            ones = torch.ones(2).to(BACKEND.device())
+            ones.div(ones)
 
 
 @pytest.fixture(scope="module")

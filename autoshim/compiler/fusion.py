@@ -68,7 +68,7 @@ def _may_write(node: Node) -> bool:
     package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
     is_in_place = name.endswith("_") or "out" in node.kwargs or node.kwargs.get("inplace")
     if package == "_operator":
-        return name == "setitem" or (name.startswith("i") and hasattr(operator, name[1:]))
+        return name == "setitem" or (name.startswith("i") and hasattr(operator, f"__{name[1:]}__"))
     if getattr(target, "__module__", None) == functional.__name__ and node.args and node.args[-1] is True:
         return True  # `inplace=True` may be passed by position.
     return bool(is_in_place) or "as_strided" in name or node.op == "call_module" or package not in ("torch", "autoshim")

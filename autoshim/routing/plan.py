@@ -131,6 +131,8 @@ def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] 
                 parts += value.dtype, value.shape, layout, value.get_device(), value.requires_grad
             elif kind is list and (not value or type(value[0]) is int):
                 parts.append((*value,))
+            elif kind is float and not value:  # 0.0 equals -0.0, but `x / 0.0` does not equal `x / -0.0`.
+                parts += kind, repr(value)
             elif kind is float and bounds:
                 parts += kind, bisect.bisect(bounds, value), value in bounds, value.is_integer(), value != value
             else:  # Include the type, since `True == 1 == 1.0`.

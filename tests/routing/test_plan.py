@@ -161,3 +161,9 @@ def test_a_long_list_of_tensors_is_never_cached():
 def test_a_full_cache_forgets_its_oldest_plan(monkeypatch):
     monkeypatch.setattr(plan, "MAX_PLANS", 2)
     assert plans_made([(1,), (2,), (1,), (3,), (2,), (1,)]) == 4
+
+
+def test_a_warm_plan_tells_the_two_zeros_apart(enable, device):
+    enable()
+    zeros = [0.0] * 6 + [-0.0]
+    assert_same_as_cpu(device, lambda x: [(x.copysign(zero), x / zero, x // zero) for zero in zeros], rand(3))

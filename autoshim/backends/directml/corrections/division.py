@@ -5,8 +5,6 @@ Past 2**126 that reciprocal is denormal and is flushed, so `3e38 / 2e38` would b
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -23,18 +21,20 @@ from autoshim.rewrites.basics import Operand, constant, promote, where
 _LARGE = 2.0**124
 
 
-@functools.cache
-def _flushes_reciprocals(backend: Backend, device: torch.device) -> bool:
-    """Test once whether the device gives 0 for `3e38 / 2e38`.
+#: By device, whether it has that fault.
+_flushing: dict[torch.device, bool] = {}
 
-    The second quotient confirms that shaders run at all, which they do not in softdml's dry mode.
-    """
-    with dispatch.no_torch_function(), dispatch.below_autograd(), unreported(backend):
-        operands = (torch.tensor(each, dtype=torch.float32, device="cpu") for each in ([3e38, 3], [2e38, 2]))
-        divide = dispatch.backend_kernel(ops.get("div.out").overload, backend.key)  # Bypass the calling hook.
-        out = native.empty((2,), torch.float32, device)
-        quotients = divide(*(backend.to_device(each, device) for each in operands), out=out)
-        return backend.to_host(quotients)[0].tolist() == [0, 1.5]
+
+def _flushes_reciprocals(backend: Backend, device: torch.device) -> bool:
+    """Ask the device, once. The second quotient shows that shaders run at all, which they do not in dry mode."""
+    if device not in _flushing:
+        divide = dispatch.backend_kernel(ops.get("div.out").overload, backend.key)  # Past the hook that is asking.
+        with dispatch.no_torch_function(), dispatch.below_autograd(), unreported(backend):
+            operands = (torch.tensor(each, dtype=torch.float32, device="cpu") for each in ([3e38, 3], [2e38, 2]))
+            out = native.empty((2,), torch.float32, device)
+            quotients = divide(*(backend.to_device(each, device) for each in operands), out=out)
+            _flushing[device] = backend.to_host(quotients)[0].tolist() == [0, 1.5]
+    return _flushing[device]
 
 
 def _may_have_a_huge_divisor(call: Call) -> bool:
