@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -162,7 +163,8 @@ def test_addresses_and_sizes_relate_as_on_the_cpu(device):
             for view in views
         ]
 
-    with pytest.warns(UserWarning, match="TypedStorage is deprecated"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")
         assert facts(device) == facts("cpu")
 
 

@@ -138,7 +138,8 @@ def _load_backports_on_demand() -> None:
 
 def _note_uncaught_exception(job: str) -> None:
     """Save this process's uncaught exception in the job's folder, so that the command can suggest a missing flag."""
-    if not hasattr(sys, "last_value"):
+    # After Ctrl-C, the imports below would make Python exit with status 1 and not by the signal.
+    if not hasattr(sys, "last_value") or isinstance(sys.last_value, KeyboardInterrupt):
         return
     import json
     import traceback
