@@ -1,6 +1,7 @@
 """Helpers for comparing with the CPU, and for running a program in a process of its own."""
 
 import contextlib
+import copy
 import os
 import re
 import shutil
@@ -67,6 +68,19 @@ def with_gradients(function):
 def routes(profile):
     """`{op: route}` for a profiled region, without the namespace and the overload."""
     return {row.op.split("::")[1].split(".")[0]: row.route for row in profile.report.rows}
+
+
+def assert_compiles(function, device, *shapes, calls=4, **tolerances):
+    """Each call has new values. The results are compared last, so a later call must not have overwritten them."""
+    is_module = isinstance(function, torch.nn.Module)
+    compiled = torch.compile(copy.deepcopy(function).to(device) if is_module else function)
+    got, want = [], []
+    for call in range(calls):
+        inputs = [rand(*shape, seed=10 * call + i) for i, shape in enumerate(shapes)]
+        moved = [each.to(device) for each in inputs]
+        got.append((compiled(*moved), moved))
+        want.append((function(*inputs), inputs))
+    torch.testing.assert_close(got, want, check_device=False, **tolerances)
 
 
 @contextlib.contextmanager

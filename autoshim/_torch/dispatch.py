@@ -42,6 +42,11 @@ _ABOVE_KERNELS = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
 for _name in ("AutogradFunctionality", "AutogradOther", "AutocastPrivateUse1"):
     _ABOVE_KERNELS = _ABOVE_KERNELS.add(getattr(_C.DispatchKey, _name))
 
+#: A context in which ops skip autograd, the tracking of views and autocast, as those that a kernel calls do.
+as_in_a_kernel = functools.partial(_C._ExcludeDispatchKeyGuard, _ABOVE_KERNELS)
+#: A context in which ops skip the hooks on BackendSelect. No factory function works in it.
+no_backend_select = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_C.DispatchKey.BackendSelect))
+
 
 def op_names() -> list[str]:
     """Every overload's name, such as `aten::add.Tensor`, including those that have a kernel but no schema yet."""
@@ -130,11 +135,6 @@ def is_transformed() -> bool:
     # While recording, the mode is the recorder's own, and does not count.
     has_mode = _C._len_torch_dispatch_stack() > 0 and door.this_thread.recorder is None
     return is_forward_mode or has_mode or _C._are_functorch_transforms_active()
-
-
-def as_in_a_kernel() -> Any:
-    """A context in which ops skip autograd, the tracking of views and autocast, as those that a kernel calls do."""
-    return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,9 @@ from autoshim._torch.lookup import private
 #: A patch target, as (owner, attribute name).
 DESCRIBER = private("torch._subclasses.meta_utils:MetaTensorDescriber"), "describe_tensor"
 
-_IS_BEFORE_2_5 = torch.__version__ < "2.5"
+IS_BEFORE_2_5 = torch.__version__ < "2.5"
 # Make parameters graph inputs, so that a graph sees a replaced parameter. From torch 2.5 that is the default.
-_SETTINGS = {"inline_inbuilt_nn_modules": True} if _IS_BEFORE_2_5 else {}
+_SETTINGS = {"inline_inbuilt_nn_modules": True} if IS_BEFORE_2_5 else {}
 _LINKS_TO_THE_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
 
 
@@ -30,6 +30,11 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 has_storage = torch._C._has_storage
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether its arguments have these tensors' classes, dtypes, devices, layouts and flags."""
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def has_history(tensor: Tensor) -> bool:
@@ -74,14 +79,6 @@ def backend_of(converter: Any) -> Any:
 def settings(dynamo: Any) -> Any:
     """A context with the settings that autoshim traces with."""
     return dynamo.config.patch(_SETTINGS)
-
-
-def let_attention_be_traced(dynamo: Any) -> None:
-    """Let torch 2.4's Dynamo trace `MultiheadAttention`, whose bool-returning helpers it mistakes for ops."""
-    if _IS_BEFORE_2_5:
-        helpers, rules = torch.nn.modules.activation, dynamo.trace_rules.get_torch_obj_rule_map()
-        dynamo.variables.torch.constant_fold_functions[helpers._is_make_fx_tracing] = None
-        rules[helpers._check_arg_device] = rules[helpers._arg_requires_grad] = dynamo.variables.UserFunctionVariable
 
 
 def skipping_the_frame(dynamo: Any, error: Exception) -> Exception:
@@ -147,7 +144,7 @@ def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:
     builder, variables = dynamo.variables.builder.VariableBuilder, dynamo.variables
 
     def wrap(self: Any, tensor: Tensor) -> Any:
-        listed = {"traceable_tensor_subclasses": {kind}} if _IS_BEFORE_2_5 else {}
+        listed = {"traceable_tensor_subclasses": {kind}} if IS_BEFORE_2_5 else {}
         with dynamo.config.patch(listed):
             variable = builder.wrap_tensor(self, tensor)
         if isinstance(variable, variables.TensorVariable):

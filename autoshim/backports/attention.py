@@ -45,7 +45,7 @@ def scaled_dot_product_attention(
         inputs = query, key, value, attn_mask
         return handle_torch_function(F.scaled_dot_product_attention, inputs, *inputs, **options)
     if attn_mask is None or (not torch.jit.is_tracing() and not attn_mask.numel()):
-        return _original(query, key, value, attn_mask, **options)
+        return _original(query, key, value, attn_mask=attn_mask, **options)
 
     if attn_mask.dtype == torch.bool:
         attends = attn_mask.any(-1, keepdim=True)
@@ -55,7 +55,7 @@ def scaled_dot_product_attention(
     if torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value, attn_mask)):
         # Unmask the empty rows, or their NaNs would reach every gradient.
         attn_mask = attn_mask >= attends if attn_mask.dtype == torch.bool else torch.where(attends, attn_mask, 0)
-    return torch.where(attends, _original(query, key, value, attn_mask, **options), 0)
+    return torch.where(attends, _original(query, key, value, attn_mask=attn_mask, **options), 0)
 
 
 def _groups(query: Tensor, shared: Tensor) -> int:

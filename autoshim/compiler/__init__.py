@@ -59,7 +59,10 @@ def install(installation: Installation) -> None:
     def set_up(module: Any) -> None:
         dynamo.register_backend(module, NAME, Backend())
         dynamo.trace_as_tensor(module, ShimTensor)
-        dynamo.let_attention_be_traced(module)
+        if dynamo.IS_BEFORE_2_5:
+            from autoshim._torch import old_dynamo
+
+            old_dynamo.fill_the_gaps(installation.patch)
         table = installation.table
         # Have Dynamo trace PyTorch's composite. The backend's own kernel, such as DirectML's `reshape`, cannot take
         # fake tensors.

@@ -17,12 +17,15 @@ from torch.nn import functional
 
 from autoshim._torch import dynamo
 from autoshim.backends.base import Backend
+from autoshim.rewrites.basics import scalar_tensor
 from autoshim.rewrites.tables import table
 
 _ALL = slice(None)
 _NEGATIONS = (operator.neg, torch.neg, "neg")
 _SPLITS = ("split", "chunk", torch.split, torch.chunk)
 _MOST_PIECES = 8
+_LONGEST_RANGE = 1 << 16
+_RANGE_DTYPES = (torch.int64, torch.int32, torch.float32)
 # Calls that have no side effects.
 _HARMLESS = (operator.getitem, operator.add, operator.mul, *_NEGATIONS, "size", "expand", "reshape", "contiguous")
 
@@ -35,8 +38,27 @@ def fuse(module: GraphModule, backend: Backend) -> None:
             _fuse_rotation(node)
         elif node.target is functional.scaled_dot_product_attention:
             _fuse_repeated_heads(node)
+        elif node.target is torch.arange and slices_are_copies:
+            _keep_the_range(node)
         elif node.target in _SPLITS and slices_are_copies and only_reads:
             _copy_the_pieces(node)
+
+
+def copied_range(dtype: torch.dtype, device: torch.device, *bounds: int) -> Tensor:
+    """`arange` as a copy of a cached tensor. It can be replayed, unlike DirectML's own, which resizes its result."""
+    return table(scalar_tensor(0, dtype, device), _range, dtype, *bounds).clone()
+
+
+def _range(dtype: torch.dtype, *bounds: int) -> Tensor:
+    return torch.arange(*bounds, dtype=dtype, device="cpu")
+
+
+def _keep_the_range(arange: Node) -> None:
+    """Replace an `arange` of fixed whole bounds, such as a model's positions, with `copied_range`."""
+    result = dynamo.example_of(arange)
+    is_fixed = all(type(each) is int for each in arange.args) and arange.kwargs.keys() <= {"dtype", "device"}
+    if is_fixed and result.dtype in _RANGE_DTYPES and not result.is_cpu and 0 < result.numel() <= _LONGEST_RANGE:
+        arange.target, arange.args, arange.kwargs = copied_range, (result.dtype, result.device, *arange.args), {}
 
 
 def copied_pieces(x: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -160,7 +182,7 @@ def _replace(last: Node, others: list[Node], function: Callable[..., Tensor], ar
     while waiting:
         node = node.prev
         waiting.discard(node)
-        if node.op != "placeholder" and node.target not in _HARMLESS:
+        if _may_write(node):
             return
     last.target, last.args, last.kwargs = function, args, kwargs
     for node in others:

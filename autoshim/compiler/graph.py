@@ -82,7 +82,8 @@ class Stretch:
         if replayer is None or self._kind == Kind.ORDINARY:
             return self._node_by_node(*args)
         if (kernel := self._kernel) is None:
-            kernel = self._kernel = PlanCache().kernel(self._plan, explain=self._explained)
+            is_fixed = self._kind == Kind.FIXED
+            kernel = self._kernel = PlanCache().kernel(self._plan, explain=self._explained, has_many_tensors=is_fixed)
             replayer.holders.add(self)
         return kernel(*args)
 

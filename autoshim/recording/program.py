@@ -12,6 +12,7 @@ from torch import Tensor
 from autoshim._torch import door, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
+from autoshim.recording import passes
 from autoshim.recording.buffers import REUSABLE, Buffer, Lifetime, Pool
 from autoshim.recording.steps import Kind, Recording, Step, Value, values_in
 
@@ -27,7 +28,8 @@ class Program:
         self._globals: dict[str, Any] = {"__name__": __name__}
         self._fixed: dict[Value, Tensor] = {}
         results = list(values_in([recording.results]))
-        steps = _needed(list(self._with_direct_views(_checking_once(recording), results)), results)
+        steps = list(self._with_direct_views(passes.checking_once(recording.steps), results))
+        steps = passes.needed(passes.without_copies(steps, results), results)
         #: The pooled buffers that the program uses. This reference keeps them alive.
         self.buffers: dict[Value, Buffer] = pool.assign(_lifetimes(steps, results)) if pool else {}
         self.source = "\n    ".join(self._lines(recording, [step for step in steps if not self._make_once(step)]))
@@ -99,37 +101,6 @@ class Program:
         name = f"c{len(self._globals)}"
         self._globals[name] = item
         return name
-
-
-def _checking_once(recording: Recording) -> Iterator[Step]:
-    """Drop the repeated checks of an input that is never written, such as the position in each layer's cache."""
-    unwritten = set(recording.inputs) - {recording.inputs[i] for i in recording.written}
-    checks: list[Step] = []
-    for step in recording.steps:
-        if step.kind == Kind.CHECK and unwritten.issuperset(step.operands):
-            if step in checks:
-                continue
-            checks.append(step)
-        yield step
-
-
-def _needed(steps: list[Step], results: list[Value]) -> list[Step]:
-    """Drop the steps that only make or write what nothing reads, such as a norm's statistics in inference."""
-    used, kept = set(results), []
-    read = {value.owner for value in results}
-    # The result of an ordinary call may be a view of its operand, and so show what is written there later.
-    read.update(value.owner for step in steps if step.kind == Kind.CALL for value in step.operands)
-    for step in reversed(steps):
-        made = list(values_in([step.results]))
-        has_effect = step.kind in (Kind.LAUNCH, Kind.CHECK, Kind.CALL) and (
-            step.writes is None
-            or any(each.owner in read or each.owner.kind in (Kind.INPUT, Kind.CALL) for each in step.writes)
-        )
-        if has_effect or not used.isdisjoint(made):
-            kept.append(step)
-            used.update(operands := step.operands)
-            read.update(value.owner for value in operands)
-    return kept[::-1]
 
 
 def _lifetimes(steps: list[Step], results: list[Value]) -> dict[Value, Lifetime]:

@@ -264,11 +264,12 @@ class Recorder:
                 self.keep_the_call("a kernel returns a view that only the backend can make")
             return None
 
-        writes = None
+        writes, is_copy = None, op is not None and op.family in _COPYING
         if op is not None:
             arguments = dict(zip(op.positional, operands[0], strict=False)) | operands[1]
-            writes = list(values_in(map(arguments.get, ["dst"] if op.family in _COPYING else op.written)))
-        self._add_step(Kind.LAUNCH, kernel, operands, map_tensors(as_result, result), writes)
+            writes = list(values_in(map(arguments.get, ["dst"] if is_copy else op.written)))
+        made = map_tensors(as_result, result)
+        self.recording.steps.append(Step(Kind.LAUNCH, kernel, operands[0], operands[1], made, writes, is_copy))
         if views:
             self._add_step(Kind.VIEW, None, ((), {}), views)
 

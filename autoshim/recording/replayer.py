@@ -63,6 +63,8 @@ class Replayer:
 
     def on_first_call(self, call: Call, plan: Kernel, replace: Callable[[Kernel], None]) -> Kernel:
         """Like `replayed`, but a hook's plan is recorded only if its first call does more than launch one kernel."""
+        if hasattr(plan, "is_one_launch"):
+            return plan
         router = self.installation.router
         is_composite = router.resolver.table(call.op).is_above_autograd(call.op)
         if (is_composite and call.op not in router.resolver.kernels) or not self._can_record(call):
@@ -212,8 +214,8 @@ class Replay:
             return False
         if not self.written or len(self._distinct) == 1:
             return True
-        buffers = [backend.buffer_of(tensors[i]) for i in self._distinct if i < len(tensors)]
-        return all(buffers.count(backend.buffer_of(tensors[i])) == 1 for i in self.written)
+        buffers = Counter(backend.buffer_of(tensors[i]) for i in self._distinct if i < len(tensors))
+        return all(buffers[backend.buffer_of(tensors[i])] == 1 for i in self.written)
 
     def __call__(self, tensors: Tensors, stand_ins: Tensors) -> Any:
         if (self.written or self._repeated) and not self.suits(tensors, stand_ins):

@@ -61,6 +61,7 @@ class Step(NamedTuple):
     kwargs: dict[str, Any]
     results: Any  #: The new values, nested as the kernel returns them, with None for each result that is not new.
     writes: list[Value] | None = None  #: The values that the step mutates, or None if it may have any side effect.
+    is_copy: bool = False  #: Whether the step copies its first argument into its second.
 
     @property
     def operands(self) -> list[Value]:

@@ -13,6 +13,7 @@ from autoshim.errors import Unservable
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     clone,
+    constant,
     flatten_around,
     indicator,
     reduced_shape,
@@ -71,7 +72,10 @@ def std(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> T
 @implements("any", "any.dim", "any.dims")
 def any_(tensor: Tensor, dim: Dims = None, keepdim: bool = False, count_in: torch.dtype = torch.float32) -> Tensor:
     mask = tensor if tensor.dtype == torch.bool else tensor != 0
-    return clone(mask) if dim == [] else indicator(mask, count_in).sum(reduced_dims(mask, dim), keepdim) > 0
+    if dim == []:
+        return clone(mask)
+    count = indicator(mask, count_in).sum(reduced_dims(mask, dim), keepdim)
+    return count > constant(0, count)
 
 
 @implements("all", "all.dim", "all.dims")
@@ -79,7 +83,8 @@ def all_(tensor: Tensor, dim: Dims = None, keepdim: bool = False, count_in: torc
     mask = tensor if tensor.dtype == torch.bool else tensor != 0
     if dim == []:
         return clone(mask)
-    return where(mask, 0, scalar_tensor(1, count_in, mask.device)).sum(reduced_dims(mask, dim), keepdim) == 0
+    count = where(mask, 0, scalar_tensor(1, count_in, mask.device)).sum(reduced_dims(mask, dim), keepdim)
+    return count == constant(0, count)
 
 
 @implements("count_nonzero.dim_IntList")

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled, is_inference_mode_enabled
 from torch.nn import Parameter
 
-from autoshim._torch import overriding
+from autoshim._torch import dynamo, overriding
 from autoshim._torch.dispatch import Kernel, no_torch_function
 from autoshim.ops.call import Call
 
@@ -72,6 +72,7 @@ class PlanCache:
         constants: Callable[[], Iterable[float] | None] = lambda: None,
         explain: Callable[[Exception, tuple[Any, ...], dict[str, Any]], Exception] = lambda error, args, kwargs: error,
         on_first_call: FirstCall | None = None,
+        has_many_tensors: bool = False,
     ) -> Kernel:
         """A kernel that serves each call of one op by its plan.
 
@@ -80,10 +81,10 @@ class PlanCache:
         """
         plans: OrderedDict[Hashable, Kernel] = OrderedDict()
         bounds: Sequence[float] | None = None
-        is_first = True
+        is_first, find_key = True, _remembering_key_of() if has_many_tensors else key_of
 
         def hook(*args: Any, **kwargs: Any) -> Any:
-            key = key_of(args, kwargs, bounds)
+            key = find_key(args, kwargs, bounds)
             try:
                 return (plans.get(key) or new_plan(key, args, kwargs))(*args, **kwargs)
             except Exception as error:
@@ -117,6 +118,12 @@ class PlanCache:
         return hook
 
 
+def as_one_launch(plan: Kernel) -> Kernel:
+    """Mark a composite's plan as a single launch, which a replay could not make faster."""
+    vars(plan)["is_one_launch"] = True
+    return plan
+
+
 def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] | None = None) -> Hashable:
     """The plan cache's key for a call, or None if it cannot be cached. Every hook calls this, so it must be fast."""
     parts: list[Any] = [get_default_dtype(), is_grad_enabled(), is_inference_mode_enabled()]
@@ -140,6 +147,23 @@ def key_of(args: Iterable[Any], kwargs: dict[str, Any], bounds: Sequence[float] 
     except (TypeError, RuntimeError):  # A long list, a symbolic size, or a layout without strides.
         return None
     return tuple(parts)
+
+
+def _remembering_key_of() -> Callable[..., Hashable]:
+    """`key_of` for calls that pass hundreds of tensors. It tests in C++ whether they match those of the last call."""
+    last: tuple[Hashable, Hashable, Callable[..., bool]] = None, None, bool
+
+    def find_key(args: tuple[Any, ...], kwargs: dict[str, Any], bounds: Sequence[float] | None) -> Hashable:
+        nonlocal last
+        modes, (last_modes, last_key, matches) = key_of((), kwargs), last
+        if modes == last_modes and matches(*args):
+            return last_key
+        key = key_of(args, kwargs, bounds)
+        if key != last_key and not kwargs and {Tensor, Parameter}.issuperset(map(type, args)):
+            last = modes, key, dynamo.layout_check(args)
+        return key
+
+    return find_key
 
 
 _HASHABLE = frozenset(

@@ -8,58 +8,16 @@ import weakref
 
 import pytest
 import torch
-from support import rand
+from support import assert_compiles, device_traffic, rand
 from torch import nn
 from torch.nn import functional as F
 
 import autoshim
-from autoshim import compiler
-from autoshim.compiler import fusion
-from autoshim.recording import replayer
-
-
-@pytest.fixture(autouse=True)
-def replays(enable, monkeypatch):
-    """Enables the shim, and lists the programs of the graphs' replays as they run."""
-    enable()
-    torch.compiler.reset()
-    ran, call = [], replayer.Replay.__call__
-
-    def noting(self, *args):
-        result = call(self, *args)
-        if result is not replayer.DECLINED:
-            ran.append(self.program)
-        return result
-
-    monkeypatch.setattr(replayer, "RECORDED_CALL", 10**9)  # No single op's plan.
-    monkeypatch.setattr(replayer.Replay, "__call__", noting)
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "autoshim")
-        yield ran
-
-
-@pytest.fixture
-def node_by_node(replays):
-    """For tests that count a graph's steps, which a backend's own fused kernels would merge."""
-    installation = compiler.current[0].installation
-    installation.replace(installation.backend, "fuse", lambda graph: None)
 
 
 def net():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU(), nn.Linear(8, 4)).eval()
-
-
-def assert_compiles(function, device, *shapes, calls=4, **tolerances):
-    """Each call has new values. The results are compared last, so a later call must not have overwritten them."""
-    compiled = torch.compile(copy.deepcopy(function).to(device) if isinstance(function, nn.Module) else function)
-    got, want = [], []
-    for call in range(calls):
-        inputs = [rand(*shape, seed=10 * call + i) for i, shape in enumerate(shapes)]
-        moved = [each.to(device) for each in inputs]
-        got.append((compiled(*moved), moved))
-        want.append((function(*inputs), inputs))
-    torch.testing.assert_close(got, want, check_device=False, **tolerances)
 
 
 def said(action):
@@ -95,6 +53,49 @@ def test_empty_cache_frees_the_buffers(device, replays):
     getattr(torch, device.type).empty_cache()
     gc.collect()
     assert program() is None and all(torch.equal(compiled(x).cpu(), want) for _ in range(3)) and replays
+
+
+def in_place_on_a_temporary(x, weight):
+    return F.conv2d(x, weight).relu_()
+
+
+def in_place_under_a_view(x, weight):
+    y = F.conv2d(x, weight)
+    flat = y.view(-1)
+    return y.relu_() + 1, flat * 2
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize(("function", "saved"), [(in_place_on_a_temporary, 1), (in_place_under_a_view, 0)])
+def test_an_in_place_formula_drops_its_copy_unless_a_view_would_miss_it(function, saved, device):
+    assert_compiles(function, device, (2, 3, 8, 2), (4, 3, 2, 2))
+    x, weight, counts = rand(2, 3, 8, 2).to(device), rand(4, 3, 2, 2).to(device), []
+    for form in (function, torch.compile(function)):
+        for _ in range(3):
+            with device_traffic() as traffic:
+                form(x, weight)
+        counts.append(traffic["dispatches"])
+    assert counts[0] - counts[1] == saved
+
+
+def test_an_index_is_checked_again_once_it_has_changed(device, replays):
+    def look_up(index, table):
+        index = index + 0
+        first = F.embedding(index, table)
+        return first + F.embedding(index.add_(1), table)
+
+    compiled, table = torch.compile(look_up), rand(4, 2).to(device)
+    for _ in range(3):
+        compiled(torch.full((5000,), 2).to(device), table).cpu()
+    with pytest.raises(IndexError):
+        compiled(torch.full((5000,), 3).to(device), table).cpu()
+    assert len(replays) == 2
+
+
+def test_a_weight_of_another_layout_gets_its_own_recording(device):
+    compiled, x = torch.compile(lambda x, y: x @ y + 1, dynamic=False), rand(4, 4)
+    for y in [rand(4, 4)] * 3 + [rand(4, 4).t()] * 3 + [rand(4, 2)] * 3:
+        torch.testing.assert_close(compiled(x.to(device), y.to(device)).cpu(), x @ y + 1)
 
 
 def slices_and_writes(x, y):
@@ -323,63 +324,6 @@ def test_cudas_names_are_traced(enable, replays):
         assert got.is_cuda
         torch.testing.assert_close(got.cpu(), rand(8, seed=seed) + 1 + torch.arange(8))
     assert len(replays) == 1
-
-
-def rotate_half(x):
-    return torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), dim=-1)
-
-
-def repeated(x, times):
-    batch, heads, length, width = x.shape
-    return x[:, :, None, :, :].expand(batch, heads, times, length, width).reshape(batch, heads * times, length, width)
-
-
-def attention(query, key, value, mask):
-    return F.scaled_dot_product_attention(query, repeated(key, 3), repeated(value, 3), attn_mask=mask)
-
-
-def attention_after_a_write(query, key, value, mask):
-    keys, values = repeated(key, 3), repeated(value, 3)
-    key.zero_()
-    return F.scaled_dot_product_attention(query, keys, values, attn_mask=mask)
-
-
-def rotation_around_a_write(x):
-    negated = -x[..., 2:]
-    x.add_(1)
-    return torch.cat((negated, x[..., :2]), dim=-1)
-
-
-CACHES = (2, 2, 5, 4), (2, 2, 5, 4)
-
-
-@pytest.mark.parametrize(
-    ("function", "shapes", "is_fused"),
-    [
-        (lambda x: rotate_half(x.transpose(1, 2)), [(2, 3, 2, 4)], True),
-        (rotate_half, [(2, 5)], False),
-        pytest.param(lambda x: torch.mul(*(x + 1).chunk(2, -1)), [(3, 4)], True, marks=pytest.mark.directml),
-        (lambda x: torch.mul(*x.chunk(2, 0)), [(4, 4)], False),
-        (lambda x: x.split(2, 1)[1].t(), [(3, 4)], False),
-        (lambda x: x.split(2, 1)[1].mul_(2) + 1, [(3, 4)], False),
-        (rotation_around_a_write, [(2, 4)], False),
-        (attention, [(2, 6, 1, 4), *CACHES, (2, 1, 1, 5)], True),
-        (attention, [(2, 6, 1, 4), *CACHES, (2, 6, 1, 5)], False),
-        (attention, [(2, 6, 2, 4), *CACHES, (2, 1, 2, 5)], False),
-        (attention_after_a_write, [(2, 6, 1, 4), *CACHES, (1, 5)], False),
-    ],
-)
-@pytest.mark.usefixtures("node_by_node")
-def test_a_pattern_is_fused_only_where_that_changes_no_value(function, shapes, is_fused, device, monkeypatch):
-    targets, fuse = [], fusion.fuse
-
-    def noting(module, backend):
-        fuse(module, backend)
-        targets.extend(node.target for node in module.graph.nodes)
-
-    monkeypatch.setattr(fusion, "fuse", noting)
-    assert_compiles(function, device, *shapes, calls=3)
-    assert any(getattr(each, "__module__", "") == fusion.__name__ for each in targets) == is_fused
 
 
 def test_a_size_that_is_returned_before_a_tensor_does_not_hide_it(device, replays):

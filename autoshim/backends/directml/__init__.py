@@ -16,6 +16,7 @@ from autoshim.backends.directml import (
     bits,
     copying,
     corrections,
+    inner_views,
     memory,
     mirrors,
     native,
@@ -80,6 +81,7 @@ class DirectML(Backend):
         }
 
     def adapt(self, call: Call, kernel: Kernel) -> Kernel:
+        kernel = inner_views.unhooked(call, kernel)
         return outputs.guard(call, kernel) if call.written and not call.op.is_memory_op else kernel
 
     def buffer_of(self, tensor: Tensor) -> int:
@@ -96,7 +98,7 @@ class DirectML(Backend):
         return (0,) * len(tensors)
 
     def is_written_alone(self, tensor: Tensor) -> bool:
-        return not aliasing.has_windows() or records.locate(tensor).buffer not in aliasing.anchors
+        return not aliasing.has_windows() or not aliasing.is_anchored(records.locate(tensor).buffer)
 
     def allocator(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Kernel:
         return native.allocator(size, stride, dtype, device)

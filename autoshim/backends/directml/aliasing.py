@@ -12,6 +12,7 @@ anchor also lists the buffer's mirrors (see `mirrors.py`).
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from autoshim.backends.directml.records import locate
 from autoshim.backends.directml.regions import Region
 
 _FEW_MIRRORS = 8
+_MOST_HOST_BOUND = 1 << 16  # A window of more elements costs the GPU more than the host.
 _EVERYWHERE = Region(0, (native.MAX_BYTES,), (1,))
 
 
@@ -73,6 +75,13 @@ def has_windows() -> bool:
     return bool(anchors.data)  # type: ignore[attr-defined]  # The mapping's own `__len__` is slow.
 
 
+def is_anchored(buffer: int) -> bool:
+    """Whether a buffer has a window or a mirror, which a write has to reach."""
+    if buffer in anchors:
+        queue.recent_parents.clear()
+    return buffer in anchors
+
+
 def before_a_window() -> None:
     for action in on_window:
         action()
@@ -101,6 +110,8 @@ def view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int 
     parent_tensor = root if parent else anchor_of(root).new_parent()
     if 0 in size:  # An empty view keeps its offset, for a `resize_` or an `out=`.
         return native.reshape_in_place(native.window(parent_tensor, (1,), (1,), offset), size, stride)
+    if math.prod(size) <= _MOST_HOST_BOUND:
+        queue.recent_parents.append(parent_tensor)
     return native.window(parent_tensor, size, stride, offset)
 
 
@@ -122,7 +133,7 @@ def anchor_of(tensor: Tensor) -> Anchor:
 def announce_write(tensor: Tensor) -> None:
     """Propagate a write to the tensor's other views. Windows refresh at their next use, and mirrors at once."""
     buffer, offset, parent = locate(tensor)
-    if (buffer in anchors or buffer in mirrors.by_buffer) and tensor.numel():
+    if (is_anchored(buffer) or buffer in mirrors.by_buffer) and tensor.numel():
         door.keep_the_call("its write has to reach other views")
         # A write to a window has gone through the anchor already.
         _announce(buffer, Region(offset, tensor.size(), native.strides(tensor)), None, bool(parent))

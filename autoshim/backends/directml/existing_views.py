@@ -37,6 +37,7 @@ def adopt() -> None:
 
 def hand_back() -> None:
     """Rebind each slice as a window on its base, as the plugin would make it. ShimTensors manage their own views."""
+    queue.recent_parents.clear()
     mirrors.sweep()
     if not aliasing.has_windows():
         return

@@ -32,6 +32,7 @@ CALLED_BY_THE_CPU = frozenset({"aten::sum.IntList_out", "aten::mean.out", "aten:
 
 # Among the pointwise kernels, these and the backward ones write as if their destination were contiguous.
 _IGNORING_STRIDES = ("hardtanh", "sinc")
+_PRODUCTS = families.PRODUCTS | {"linear"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -131,7 +132,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
         return kernel
     # For a new `out=`, the kernel's own result can be returned. A reduction's is checked, as its shape may be wrong.
     if call.has_new_outs:
-        return inner if op.is_pointwise or op.family in families.PRODUCTS else into_a_new_tensor
+        return inner if op.is_pointwise or op.family in _PRODUCTS else into_a_new_tensor
     return in_place if first.itemsize < 8 else kernel
 
 

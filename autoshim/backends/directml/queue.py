@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 import torch
@@ -30,9 +30,14 @@ _ASSUMED_TOTAL = 4 << 30
 _CACHED_BUFFERS = 512
 _TILE_MEGABYTES = 16
 
+#: The parents of the last few windows, kept until the plugin's thread has released them. That thread would need the GIL
+#: to free one, which doubles the cost of a slice. They are dropped before a write, a large allocation or a drain.
+recent_parents: deque[Tensor] = deque(maxlen=8)
+
 
 def drain(device: torch.device) -> None:
     """Return once every buffer that no tensor needs has been freed."""
+    recent_parents.clear()
     wait(device)
     while mirrors.sweep():
         pass
@@ -68,6 +73,7 @@ _least_since_wait: Counter[torch.device] = Counter()  #: The lowest usage in byt
 
 def _throttle(size: int, device: torch.device) -> None:
     """Wait for earlier work rather than let the heaps grow by buffers that are about to be freed."""
+    recent_parents.clear()
     mirrors.sweep_now_and_then()
     _until_next_look[device] -= size
     if _until_next_look[device] > 0:

@@ -6,12 +6,12 @@ import weakref
 
 import pytest
 import torch
-from support import assert_same_as_cpu, python, rand, script, with_gradients
+from support import assert_same_as_cpu, device_traffic, python, rand, script, with_gradients
 from torch.nn import functional
 
 import autoshim
 from autoshim._torch import dispatch
-from autoshim.backends.directml import aliasing
+from autoshim.backends.directml import aliasing, queue
 from benchmarks import overhead
 
 pytestmark = pytest.mark.directml
@@ -80,6 +80,73 @@ def test_each_repetition_gives_the_cpus_values_and_gradients(hooks_passed, devic
             assert_same_as_cpu(device, with_gradients(function), x, y)
         reroutes.append({(row.op, row.route, row.calls) for row in profile.report.rows})
     assert reroutes[1:] == reroutes[:-1]
+
+
+LINEARS = {
+    "plain": lambda x, w, b: functional.linear(x, w, b),
+    "no bias": lambda x, w, b: functional.linear(x, w),
+    "windows": lambda x, w, b: functional.linear(x[1], w[1:], b[1:]),
+    "transposed": lambda x, w, b: functional.linear(x.transpose(0, 1), w, b),
+    "a vector": lambda x, w, b: functional.linear(x[0, 0], w, b),
+    "one row": lambda x, w, b: functional.linear(x[:1, :1], w, b),
+    "one column": lambda x, w, b: functional.linear(x, w[:1], b[:1]),
+    "rank 4": lambda x, w, b: functional.linear(x.view(2, 1, 3, 4), w, b),
+    "negative bit": lambda x, w, b: functional.linear(torch.complex(x.float(), x.float()).conj().imag, w.float()),
+    "written afterwards": lambda x, w, b: functional.linear(x, w, b).view(-1)[1:].mul_(2),
+    "special values": lambda x, w, b: functional.linear(x, w, b / torch.tensor([0, 1, 0, 1, 1], device=x.device)),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-5), (torch.float16, 4e-3)])
+@pytest.mark.parametrize("function", LINEARS.values(), ids=LINEARS)
+def test_linear_without_gradients_gives_the_cpus_values(hooks_passed, device, function, dtype, atol, mode):
+    for seed in range(3):
+        inputs = [rand(*shape, dtype=dtype, seed=seed) for shape in ((2, 3, 4), (5, 4), (5,))]
+        assert_same_as_cpu(device, mode()(function), *inputs, atol=atol, rtol=atol)
+
+
+def test_linear_without_gradients_passes_one_hook(hooks_passed, device):
+    layer, x = torch.nn.Linear(4, 5).to(device), rand(2, 3, 4).to(device)
+    x[1], hooks_passed.clear()
+    with torch.no_grad():
+        layer(x)
+    assert hooks_passed == ["aten::linear"]
+
+
+def test_a_rule_on_a_product_applies_to_linear(enable, device):
+    enable('rule = [{ op = "addmm", route = "error", reason = "Forced." }]')
+    with torch.no_grad(), pytest.raises(autoshim.AutoshimError, match="Forced"):
+        torch.nn.Linear(4, 5).to(device)(rand(3, 4).to(device))
+
+
+RESHAPING_INSIDE = {
+    "batch_norm": lambda x, rows: functional.batch_norm(x, rows[0], rows[1].abs(), rows[2], rows[3]),
+    "mean": lambda x, rows: x.mean(-1, keepdim=True),
+    "sum": lambda x, rows: x.sum(1, keepdim=True),
+    "norm": lambda x, rows: torch.linalg.vector_norm(x, 2, 0, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("function", RESHAPING_INSIDE.values(), ids=RESHAPING_INSIDE)
+def test_a_kernels_own_reshapes_pass_a_hook_only_for_a_window(hooks_passed, device, function):
+    def on_windows_and_copies(x, rows):
+        windows, copies = [x[1], rows.unbind()], [x[1].clone(), [row.clone() for row in rows]]
+        return [(function(*copies), x.add_(1).sum(), rows.mul_(2).sum(), function(*windows)) for _ in range(6)]
+
+    assert_same_as_cpu(device, on_windows_and_copies, rand(2, 2, 3, 4), rand(4, 3))
+    x, rows = rand(2, 3, 4).to(device), [rand(3).to(device) for _ in range(4)]
+    hooks_passed.clear()
+    function(x, rows)
+    assert views_are_hooked() and "aten::_reshape_alias" not in hooks_passed
+
+
+def test_a_dropped_slice_adds_no_kernel_to_a_write(hooks_passed, device):
+    x = rand(3, 4).to(device)
+    x[1].cpu(), queue.wait(device)
+    with device_traffic() as traffic:
+        x.neg_()
+    assert traffic["dispatches"] == 1
 
 
 def test_repetitions_do_not_share_their_results(hooks_passed, device):

@@ -58,7 +58,7 @@ def layer_norm(
     shape = (*x.shape[:-count], *[1] * count)
     if weight is not None or bias is not None:  # Normalized values fit float16, where this pass moves half the bytes.
         normal = normal.half()
-        weight, bias = (each if each is None else each.contiguous().view(width) for each in (weight, bias))
+        weight, bias = (each if each is None else each.contiguous().flatten() for each in (weight, bias))
         normal = _normalized(normal.view(-1, width, 1), weight, bias, table(normal, _filled, 1.0, width), 0.0)
     return normal.view(x.shape), mean.view(shape), rstd.view(shape)
 

@@ -2,7 +2,8 @@
 
 The plugin has only `out=` kernels. PyTorch's structured kernel for `mm` or `add_` checks the call, allocates the
 result, and calls the `out=` variant, so a call also runs the hooks on `empty` and `mm.out`. For a repeated call the
-checks and the result's shape are known, so the plan of the `out=` call is run directly.
+checks and the result's shape are known, so the plan of the `out=` call is run directly. So is that of
+`linear.out`, for a `linear` that records no gradient.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autoshim import ops
@@ -20,7 +22,11 @@ from autoshim.backends.directml import native, outputs
 from autoshim.dispatch import hooks
 from autoshim.ops import Op
 from autoshim.ops.call import Call
+from autoshim.routing import advice
 from autoshim.routing.installation import Installation
+from autoshim.routing.plan import as_one_launch
+
+_MOST_LINEAR_ELEMENTS = 1 << 26  # A larger input or result goes through `addmm`, which checks the limit on sizes.
 
 
 def install(installation: Installation) -> None:
@@ -33,6 +39,8 @@ def install(installation: Installation) -> None:
     # `abs` is not structured, but gets the shortcut too: many formulas call it, and its kernel would resize an empty
     # `out=` at each call.
     installation.hook("abs", functools.partial(_shortcut, installation, ops.get("abs.out")))
+    if not any(installation.router.resolver.users_rules(ops.get(name)) for name in ("mm.out", "addmm.out")):
+        installation.hook("linear", functools.partial(_linear, installation))
 
 
 def _can_be_hooked(form: Op) -> bool:
@@ -83,3 +91,49 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
         return result
 
     return kernel
+
+
+def _linear(installation: Installation, call: Call, composite: Kernel) -> Kernel:
+    """Plan `linear` as the plugin's `linear.out`, which launches what the composite would, but makes no views."""
+    if not _suits_linear_out(call):
+        return composite
+    x, weight, _ = call.arguments.values()
+    shape, backend = (*x.shape[:-1], len(weight)), call.backend
+    allocate = native.allocator(shape, native.packed_strides(shape), x.dtype, x.device)
+    unrecorded, thread = door.behind(allocate), door.this_thread
+    write: Kernel | None = None
+
+    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        nonlocal write
+        if dispatch.is_autocast_on() or dispatch.is_transformed():
+            return composite(x, weight, bias)
+        out: Tensor | None
+        try:
+            with dispatch.as_in_a_kernel():
+                out = unrecorded() if thread.recorder is None else allocate()
+                if write is None:
+                    direct = Call(backend, ops.get("linear.out"), (x, weight, bias), {"out": out})
+                    direct.has_fitting_outs = direct.has_new_outs = True
+                    write = installation.plan(direct, functools.partial(hooks.backend_kernel, backend.key))
+                return write(x, weight, bias, out=out)
+        except RuntimeError as error:
+            if not advice.is_out_of_memory(error, backend):
+                raise
+        out = None
+        return composite(x, weight, bias)  # Its product can run in pieces.
+
+    return as_one_launch(kernel)
+
+
+def _suits_linear_out(call: Call) -> bool:
+    x, weight, bias = call.arguments.values()
+    if call.needs_grad or x.dtype not in (torch.float16, torch.float32) or not 1 < x.dim() < native.MAX_RANK:
+        return False
+    for each in call.inputs:
+        is_plain = type(each) in (Tensor, torch.nn.Parameter) and each.layout == torch.strided and not each.is_nested
+        is_alike = (each.dtype, each.device) == (x.dtype, x.device)
+        if not (is_plain and is_alike and each.is_contiguous() and each.numel()):
+            return False
+    if weight.shape[1:] != x.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        return False
+    return x.numel() // x.shape[-1] * max(weight.shape) <= _MOST_LINEAR_ELEMENTS
