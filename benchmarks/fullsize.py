@@ -45,7 +45,7 @@ ROWS: dict[str, tuple[Side, Side]] = {
     'The same with `store = "float16"`': (Side("llama_token_float16", ""), Side("llama_token_bfloat16", IN_FLOAT16)),
 }
 WARM_STEPS = 5  # By then every call of a step has been recorded.
-SECONDS_PER_ROW = 4
+SECONDS_PER_ROW = 10
 LEAST_TURNS = 9
 
 

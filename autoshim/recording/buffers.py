@@ -20,6 +20,8 @@ Lifetime = tuple[int, int]
 # for 64-bit values.
 REUSABLE = (torch.bool, torch.float16, torch.bfloat16, torch.float32)
 _MOST_SLACK = 8  # A temporary takes no buffer that is more than this many times its size.
+# A shorter buffer's length is rounded up to a power of two, or a growing cache would add buffers at each token.
+_MOST_ROUNDED = 1 << 16
 
 
 class Buffer:
@@ -54,6 +56,7 @@ class Pool:
             fitting = (each for each in buffers if each.kind == kind and length <= each.length <= length * _MOST_SLACK)
             buffer = next((each for each in fitting if not taken[each] & steps), None)
             if buffer is None:
+                length = 1 << (length - 1).bit_length() if length < _MOST_ROUNDED else length
                 buffer = Buffer(self._backend.allocator((length,), (1,), dtype, value.device)())
                 self._buffers.add(buffer)
                 buffers.insert(sum(each.length < length for each in buffers), buffer)

@@ -50,6 +50,7 @@ class Replayer:
         self.pool = Pool(installation.backend, _MOST_POOLED_BYTES)
         #: The objects that keep recordings outside the plan cache.
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._latest_calls: dict[Hashable, Counter[Hashable]] = {}  # For each op, the calls of its newest plan.
         installation.undo.callback(self.forget)
 
     def forget(self) -> None:
@@ -112,8 +113,12 @@ class Replayer:
         floats = (x for value in call.arguments.values() for x in (value if type(value) is list else [value]))
         has_bucketed_floats = op.is_arithmetic and any(type(x) is float for x in floats)
         written = [op.positional.index(name) for name in call.written]
+        # Record sooner if the op's last shape was used many times, as each length of a growing cache is by each layer.
+        calls: Counter[Hashable] = Counter()
+        is_likely_to_repeat = max(self._latest_calls.get(op, calls).values(), default=0) > 2 * RECORDED_CALL
+        self._latest_calls[op], at_call = calls, min(2, RECORDED_CALL) if is_likely_to_repeat else RECORDED_CALL
         return functools.partial(
-            self.recorded, at_call=RECORDED_CALL, written=written, has_bucketed_floats=has_bucketed_floats
+            self.recorded, at_call=at_call, written=written, has_bucketed_floats=has_bucketed_floats, calls=calls
         )
 
     def recorded(
@@ -123,14 +128,14 @@ class Replayer:
         written: Sequence[int] = (),
         has_bucketed_floats: bool = False,
         reuses_buffers: bool = False,
+        calls: Counter[Hashable] | None = None,
     ) -> Kernel:
         """Return a kernel that runs `plan`, records call number `at_call`, and replays later calls.
 
-        `written` has the positions of the arguments that the op mutates.
+        `written` has the positions of the arguments that the op mutates. `calls` counts the calls of each variant.
         """
         replays: dict[Hashable, Replay | None] = {}
-        calls: Counter[Hashable] = Counter()
-        variant_of = self.variant
+        calls, variant_of = Counter() if calls is None else calls, self.variant
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             tensors, stand_ins = inputs_of(args)
@@ -139,6 +144,7 @@ class Replayer:
                 key = key_of(args, kwargs)
                 variant = key and (variant, key)
             if replay := replays.get(variant):
+                calls[variant] += 1
                 result = replay(tensors, stand_ins)
                 return plan(*args, **kwargs) if result is DECLINED else result
             if variant is not None and (variant in calls or len(calls) < _MAX_VARIANTS):

@@ -13,9 +13,12 @@ import warnings
 import pytest
 import torch
 from harm.programs import Run, write
+from support import rand
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autoshim
+from autoshim import compiler
 from autoshim._torch import opinfo
 from autoshim.recording import replayer
 
@@ -108,3 +111,20 @@ def test_pytorchs_samples(enable, device, replays):
             functions[name] = running(entry.function(), small[-1])
     assert disagreements(enable, functions) == {}
     assert sum(replays) > 5 * SCALE
+
+
+@pytest.mark.directml
+def test_a_growing_cache_is_replayed_from_each_tokens_third_layer_with_no_new_buffers(
+    enable, device, replays, monkeypatch
+):
+    monkeypatch.setattr(replayer, "RECORDED_CALL", 4)
+    enable()
+    query, counts = rand(1, 2, 1, 4), []
+    for length in range(34, 44):
+        replays.clear()
+        for layer in range(12):
+            inputs = query, rand(1, 2, length, 4, seed=layer), rand(1, 2, length, 4)
+            got = scaled_dot_product_attention(*(each.to(device) for each in inputs))
+            torch.testing.assert_close(got.cpu(), scaled_dot_product_attention(*inputs))
+        counts.append((sum(replays), len(compiler.current[0].installation.replayer._small_pool._buffers)))
+    assert counts[1:] == [(10, counts[0][1])] * 9

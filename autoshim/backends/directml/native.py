@@ -131,12 +131,12 @@ def allocator(
     size, stride = tuple(size), tuple(stride)
     if len(size) > _MAX_ALLOCATED_RANK:
         return functools.partial(empty_strided, size, stride, dtype=dtype, device=device)
-    if list(stride) != packed_strides(size):
+    new: Callable[[], Tensor]
+    if dtype == torch.float16 and nbytes and len(size) == len(stride) and min(stride, default=1) > 0:
+        new = functools.partial(_allocate_unfilled, size, stride, _receiver(device))
+    elif list(stride) != packed_strides(size):
         vector = allocator((span(size, stride),), (1,), dtype, device)
         return lambda: alias(vector(), size, stride)
-    new: Callable[[], Tensor]
-    if dtype == torch.float16 and nbytes:
-        new = functools.partial(_allocate_unfilled, size, stride, _receiver(device))
     else:
         # `new_empty` parses its arguments twice as fast as the dispatcher's binding. The sparse layout only selects the
         # kernel `_allocate`, and the result is dense.
@@ -178,7 +178,7 @@ def _allocate_unfilled(size: Sequence[int], stride: Sequence[int], receiver: Ten
     then dispatches `_copy_from_and_resize(new, out)`, whose hook captures the new tensor.
     """
     if not (installations and installations[-1].is_registered):
-        return _allocate(size, dtype=torch.float16, device=receiver.device)
+        return alias(_allocate((span(size, stride),), dtype=torch.float16, device=receiver.device), size, stride)
     _empty_strided_out(size, stride, out=receiver)
     return handed_over.pop(get_ident())
 

@@ -30,7 +30,7 @@ _WHOLE = 0, 2**63 - 1  # The start and the end that PyTorch gives for `:`.
 def install(installation: Installation) -> None:
     key = f"Autograd{installation.backend.key}"
     for op in map(ops.get, _WITH_AN_OFFSET):
-        kernel: Kernel = _replayed(hooks.kernel_at(op, dispatch.AUTOGRAD), op.family)
+        kernel: Kernel = _replayed(dispatch.kernel_at(op.overload, dispatch.AUTOGRAD), op.family)
         installation.register_at(op.name, key, _aliasing_if_whole(kernel) if op.family == "slice" else kernel)
     for op in map(ops.get, _RESHAPING_IN_PLACE):
         kernel = functools.partial(_reshape, hooks.kernel_at(op, dispatch.AUTOGRAD), op.functional or op)
@@ -56,13 +56,14 @@ def _replayed(differentiable: Kernel, family: str) -> Kernel:
         # Only the program's own calls get here: `t` and `expand` call `as_strided` beneath autograd.
         if family == "as_strided":
             aliasing.before_a_window()
-        if not torch.is_grad_enabled() or memory.replays_views():
-            return differentiable(*args)
-        memory.set_replays_views(True)
-        try:
-            return differentiable(*args)
-        finally:
-            memory.set_replays_views(False)
+        with dispatch.no_torch_function():
+            if not torch.is_grad_enabled() or memory.replays_views():
+                return differentiable(*args)
+            memory.set_replays_views(True)
+            try:
+                return differentiable(*args)
+            finally:
+                memory.set_replays_views(False)
 
     return kernel
 

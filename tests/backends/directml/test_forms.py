@@ -239,3 +239,12 @@ def test_a_users_rule_on_softmax_applies_within_attention(device, enable):
     enable('rule = [{ op = "_softmax", route = "error", reason = "Forced." }]')
     with pytest.raises(autoshim.AutoshimError, match="Forced"):
         F.scaled_dot_product_attention(*(each.to(device) for each in floats(*PLAIN)))
+
+
+@pytest.mark.parametrize("stride", [(3, 1), (1, 2), (8, 2), (1, 1)])
+def test_float16_is_allocated_with_any_strides_and_no_fill(stride, device):
+    with device_traffic() as traffic:
+        x = torch.empty_strided((2, 3), stride, dtype=torch.float16, device=device)
+    assert (x.stride(), traffic["dispatches"]) == (stride, 0)
+    x[1].copy_(torch.arange(3))
+    assert x[1].tolist() == [0, 1, 2]
