@@ -44,8 +44,8 @@ for _name in ("AutogradFunctionality", "AutogradOther", "AutocastPrivateUse1"):
 
 #: A context in which ops skip autograd, the tracking of views and autocast, as those that a kernel calls do.
 as_in_a_kernel = functools.partial(_C._ExcludeDispatchKeyGuard, _ABOVE_KERNELS)
-#: A context in which ops skip the hooks on BackendSelect. No factory function works in it.
-no_backend_select = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_C.DispatchKey.BackendSelect))
+#: Like `as_in_a_kernel`, but ops skip the hooks on BackendSelect too. No factory function works in it.
+no_backend_select = functools.partial(_C._ExcludeDispatchKeyGuard, _ABOVE_KERNELS.add(_C.DispatchKey.BackendSelect))
 
 
 def op_names() -> list[str]:

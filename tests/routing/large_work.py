@@ -28,6 +28,12 @@ def encoder_layer(device):
     return fullsize.inference(layer, empty(1, 16384, 512))
 
 
+def wide_batched_linear(device):
+    """The batch times the weight has 2^32 elements."""
+    layer = fullsize.build(lambda: torch.nn.Linear(8192, 8192), device)
+    return fullsize.inference(layer, empty(64, 64, 8192))
+
+
 def step(name):
     run = (globals().get(name) or getattr(fullsize, name))(DEVICE)
     seen = [softdml.counters()]

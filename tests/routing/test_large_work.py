@@ -39,6 +39,11 @@ def test_a_steady_step_on_complex_numbers_copies_nothing_to_the_host(name):
 
 
 @pytest.mark.directml
+def test_a_wide_linear_layer_on_a_large_batch_stays_on_the_device():
+    assert dry_run("wide_batched_linear")["to_host"] == 0
+
+
+@pytest.mark.directml
 def test_a_tensor_past_the_plugins_limit_is_refused_by_name():
     seen = dry_run("refusals")
     assert [name for name, text in seen["errors"].items() if "limit of 4,294,967,292" not in text] == []
@@ -76,7 +81,7 @@ def test_a_call_that_runs_out_of_memory_is_made_in_pieces(family, function, back
 
     monkeypatch.setattr(splitting, "_SMALL", 1)
     enable()
-    own = session.installations[backend.key].table.own.intersection(ops.family(family))
+    own = session.installations[backend.key].table.own.intersection([*ops.family(family), ops.get("linear.out")])
     session.instrumented(lambda installation: [installation.hook(op, cramped, Level.NATIVE) for op in own])
     with autoshim.profile() as profile:
         for _ in range(3):

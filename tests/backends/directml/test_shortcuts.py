@@ -84,16 +84,18 @@ def test_each_repetition_gives_the_cpus_values_and_gradients(hooks_passed, devic
 
 LINEARS = {
     "plain": lambda x, w, b: functional.linear(x, w, b),
-    "no bias": lambda x, w, b: functional.linear(x, w),
+    "no bias": lambda x, w, b: functional.linear(x[:1], w),
+    "one item": lambda x, w, b: functional.linear(x[:1], w, b),
+    "a batch of long items": lambda x, w, b: functional.linear(x.repeat(1, 22, 1), w, b),
     "windows": lambda x, w, b: functional.linear(x[1], w[1:], b[1:]),
     "transposed": lambda x, w, b: functional.linear(x.transpose(0, 1), w, b),
     "a vector": lambda x, w, b: functional.linear(x[0, 0], w, b),
     "one row": lambda x, w, b: functional.linear(x[:1, :1], w, b),
-    "one column": lambda x, w, b: functional.linear(x, w[:1], b[:1]),
+    "one column": lambda x, w, b: functional.linear(x[0], w[:1], b[:1]),
     "rank 4": lambda x, w, b: functional.linear(x.view(2, 1, 3, 4), w, b),
     "negative bit": lambda x, w, b: functional.linear(torch.complex(x.float(), x.float()).conj().imag, w.float()),
-    "written afterwards": lambda x, w, b: functional.linear(x, w, b).view(-1)[1:].mul_(2),
-    "special values": lambda x, w, b: functional.linear(x, w, b / torch.tensor([0, 1, 0, 1, 1], device=x.device)),
+    "written afterwards": lambda x, w, b: functional.linear(x[0], w, b).view(-1)[1:].mul_(2),
+    "special values": lambda x, w, b: functional.linear(x[0], w, b / torch.tensor([0, 1, 0, 1, 1], device=x.device)),
 }
 
 
@@ -104,10 +106,11 @@ def test_linear_without_gradients_gives_the_cpus_values(hooks_passed, device, fu
     for seed in range(3):
         inputs = [rand(*shape, dtype=dtype, seed=seed) for shape in ((2, 3, 4), (5, 4), (5,))]
         assert_same_as_cpu(device, mode()(function), *inputs, atol=atol, rtol=atol)
+    assert autoshim.report().cpu_calls == 0
 
 
 def test_linear_without_gradients_passes_one_hook(hooks_passed, device):
-    layer, x = torch.nn.Linear(4, 5).to(device), rand(2, 3, 4).to(device)
+    layer, x = torch.nn.Linear(4, 5).to(device), rand(2, 64, 4).to(device)
     x[1], hooks_passed.clear()
     with torch.no_grad():
         layer(x)
@@ -139,6 +142,18 @@ def test_a_kernels_own_reshapes_pass_a_hook_only_for_a_window(hooks_passed, devi
     hooks_passed.clear()
     function(x, rows)
     assert views_are_hooked() and "aten::_reshape_alias" not in hooks_passed
+
+
+@pytest.mark.parametrize("function", RESHAPING_INSIDE.values(), ids=RESHAPING_INSIDE)
+def test_a_kernel_reshapes_tensors_from_either_side_of_inference_mode(hooks_passed, device, function):
+    def across_the_modes(x, *rows):
+        x.select(0, 1)  # From the first window on, views are hooked.
+        with torch.inference_mode():
+            inside = x.clone(), [row.clone() for row in rows]
+            results = [function(*inputs) for inputs in [inside] * 6 + [(x, rows)] * 6]
+        return results, [function(*inside) for _ in range(6)]
+
+    assert_same_as_cpu(device, across_the_modes, rand(2, 3, 4), *(rand(3, seed=seed) for seed in range(4)))
 
 
 def test_a_dropped_slice_adds_no_kernel_to_a_write(hooks_passed, device):

@@ -2,8 +2,8 @@
 
 The plugin has only `out=` kernels. PyTorch's structured kernel for `mm` or `add_` checks the call, allocates the
 result, and calls the `out=` variant, so a call also runs the hooks on `empty` and `mm.out`. For a repeated call the
-checks and the result's shape are known, so the plan of the `out=` call is run directly. So is that of
-`linear.out`, for a `linear` that records no gradient.
+checks and the result's shape are known, so the plan of the `out=` call is run directly. So is that of `linear.out`,
+for a `linear` that records no gradient.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from autoshim.routing.installation import Installation
 from autoshim.routing.plan import as_one_launch
 
 _MOST_LINEAR_ELEMENTS = 1 << 26  # A larger input or result goes through `addmm`, which checks the limit on sizes.
+_FEWEST_BATCHED_ROWS = 64
 
 
 def install(installation: Installation) -> None:
@@ -94,7 +95,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
 
 
 def _linear(installation: Installation, call: Call, composite: Kernel) -> Kernel:
-    """Plan `linear` as the plugin's `linear.out`, which launches what the composite would, but makes no views."""
+    """Plan `linear` as the plugin's `linear.out`, which makes no views, unlike the composite."""
     if not _suits_linear_out(call):
         return composite
     x, weight, _ = call.arguments.values()
@@ -127,7 +128,7 @@ def _linear(installation: Installation, call: Call, composite: Kernel) -> Kernel
 
 def _suits_linear_out(call: Call) -> bool:
     x, weight, bias = call.arguments.values()
-    if call.needs_grad or x.dtype not in (torch.float16, torch.float32) or not 1 < x.dim() < native.MAX_RANK:
+    if call.needs_grad or x.dtype not in (torch.float16, torch.float32) or x.dim() not in (2, 3):
         return False
     for each in call.inputs:
         is_plain = type(each) in (Tensor, torch.nn.Parameter) and each.layout == torch.strided and not each.is_nested
@@ -135,5 +136,9 @@ def _suits_linear_out(call: Call) -> bool:
         if not (is_plain and is_alike and each.is_contiguous() and each.numel()):
             return False
     if weight.shape[1:] != x.shape[-1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        return False
+    # The kernel broadcasts the weight over a batch. So it reads it again for each item, and fails at 2^32 elements.
+    batch, rows = (1, *x.shape)[-3:-1]
+    if batch > 1 and (rows < _FEWEST_BATCHED_ROWS or batch * weight.numel() >= 2**32):
         return False
     return x.numel() // x.shape[-1] * max(weight.shape) <= _MOST_LINEAR_ELEMENTS
