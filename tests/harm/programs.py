@@ -229,7 +229,9 @@ class Program:
             found = [number for gradient in self.run.gradients.values() for number in _numbers(gradient)]
             # Where a gradient passes through inf, the order of its factors decides between 0, inf and NaN.
             _require(all(map(math.isfinite, found)))
-            self.gradients.scale = max(self.gradients.scale, _largest(found))
+            sources = [self.gradients, *map(self.memory, inputs)]  # The gradient that is passed in may be rounded.
+            self.gradients.eps = max(source.eps for source in sources)
+            self.gradients.scale = max(_largest(found), *(source.scale for source in sources))
             return
         if result is None:
             return

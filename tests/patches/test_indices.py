@@ -35,6 +35,18 @@ USES = {
     "one_hot": (lambda x, i: F.one_hot(i, 5), 0),
     "max_unpool": (lambda x, i: F.max_unpool1d(x[:1, :2], i.view(1, 2), 2, output_size=[5]), 0),
 }
+#: Each takes a table of 0 x 1 and two indices.
+MOVING_NOTHING = {
+    "x[:, i]": lambda x, i: x[:, i],
+    "x[:, list]": lambda x, i: x[:, [1, 0]],
+    "x[nothing, i]": lambda x, i: x.new_ones(1, 1)[i.new_empty(0, 1), i],
+    "index_put": pytest.param(  # torchvulkan's own kernel raises.
+        lambda x, i: x.index_put((i.new_empty(0, 1), i), x.new_ones(())), marks=pytest.mark.directml
+    ),
+    "index_add": lambda x, i: x.index_add(1, i, x.new_empty(0, 2)),
+    "index_copy": lambda x, i: x.index_copy(1, i, x.new_empty(0, 2)),
+    "index_fill": lambda x, i: x.index_fill(1, i, 2.0),
+}
 READS = [torch.Tensor.cpu, lambda x: x.sum().item(), torch.Tensor.tolist, lambda x: torch.equal(x, x + 1)]
 
 
@@ -60,6 +72,15 @@ class TestOnTheDevice:
         assert (traffic["device_to_host_copies"], traffic["dispatches"]) == (0, 2)
         with pytest.raises(IndexError, match="out of bounds for size 5 in index_select"):
             result.cpu()
+
+    @pytest.mark.parametrize("use", MOVING_NOTHING.values(), ids=MOVING_NOTHING)
+    def test_an_index_that_moves_no_element_is_not_checked(self, use, device):
+        assert_same_as_cpu(device, use, rand(0, 1), torch.tensor([1, 0]))
+
+    @pytest.mark.parametrize("use", [lambda x, i: x[i], lambda x, i: x.index_put((i,), x.new_ones(()))])
+    def test_an_index_into_an_empty_axis_raises(self, use, device):
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            use(rand(0, 1).to(device), torch.tensor([1, 0]).to(device)).cpu()
 
     def test_an_ignored_class_and_a_backward_pass_are_no_error(self, device):
         loss = with_gradients(lambda x, i, target: F.cross_entropy(x[i], target))

@@ -60,11 +60,16 @@ def _checks(call: Call) -> list[Check]:
         return [("indices", None, _within(family, math.prod(arguments["output_size"]), wraps=False))]
     if family in _FLAT:
         return [("index", None, _within(family, tensor.numel(), wraps=True))]
-    return [("index", None, _within(family, shape[arguments["dim"] % len(shape)], wraps=family == "index_fill"))]
+    dim = arguments["dim"] % len(shape)
+    if family != "index_select" and 0 in (*shape[:dim], *shape[dim + 1 :]):
+        return []  # The CPU checks an index as it moves an element, and there are none to move.
+    return [("index", None, _within(family, shape[dim], wraps=family == "index_fill"))]
 
 
 def _subscripts(family: str, tensor: Tensor, indices: list[Tensor | None]) -> list[Check]:
     checks: list[Check] = []
+    if not all(each.numel() for each in (tensor, *indices) if each is not None):
+        return checks  # No element moves. PyTorch's shape checks refuse an index into an empty axis.
     dim = 0
     for item, index in enumerate(indices):
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
