@@ -105,8 +105,9 @@ LINEARS = {
 def test_linear_without_gradients_gives_the_cpus_values(hooks_passed, device, function, dtype, atol, mode):
     for seed in range(3):
         inputs = [rand(*shape, dtype=dtype, seed=seed) for shape in ((2, 3, 4), (5, 4), (5,))]
-        assert_same_as_cpu(device, mode()(function), *inputs, atol=atol, rtol=atol)
-    assert autoshim.report().cpu_calls == 0
+        with autoshim.profile() as profile:
+            assert_same_as_cpu(device, mode()(function), *inputs, atol=atol, rtol=atol)
+        assert profile.report.cpu_calls == 0
 
 
 def test_linear_without_gradients_passes_one_hook(hooks_passed, device):
