@@ -141,6 +141,48 @@ def test_out_is_resized_under_inference_mode(function, size, made_inside, device
     thrice(device, program, rand(3, 4))
 
 
+COMPOSITE_OUTS = {
+    "bitwise_and": lambda x, out: torch.bitwise_and((x * 9).long(), 6, out=out.long()),
+    "bitwise_or": lambda x, out: torch.bitwise_or((x * 9).long(), 6, out=out.long()),
+    "bitwise_xor": lambda x, out: torch.bitwise_xor((x * 9).long(), 6, out=out.long()),
+    "deg2rad": lambda x, out: torch.deg2rad(x, out=out),
+    "rad2deg": lambda x, out: torch.rad2deg(x, out=out),
+    "softmax": lambda x, out: torch.softmax(x, 1, out=out),
+    "log_softmax": lambda x, out: torch.log_softmax(x, 1, out=out),
+    "logsumexp": lambda x, out: torch.logsumexp(x, 1, keepdim=True, out=out),
+    "diag": lambda x, out: torch.diag(x, out=out),
+    "linear": lambda x, out: F.linear(x, x, out=out),
+    "stack": lambda x, out: torch.stack([x[0], x[1]], out=out),
+    "_stack": lambda x, out: torch._stack([x[0], x[1]], out=out),
+    "_chunk_cat": lambda x, out: torch._chunk_cat([x, x], 0, 2, out=out),
+    "sort": lambda x, out: tuple(torch.sort(x, out=(out, out.long()))),
+}
+
+
+@pytest.mark.directml
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+@pytest.mark.parametrize("function", COMPOSITE_OUTS.values(), ids=COMPOSITE_OUTS)
+def test_the_out_of_a_composite_op_is_resized(function, in_inference_mode, device, enable):
+    @torch.inference_mode(in_inference_mode)
+    def program(x):
+        return [function(x, x.new_zeros(shape)) for shape in [(0,), (1,), (3, 7), (2, 3, 4)]]
+
+    enable()
+    thrice(device, program, rand(3, 4))
+
+
+@pytest.mark.directml
+def test_the_out_of_floor_divide_joins_the_graph(device, enable):
+    enable()
+    for place in (CPU, device):
+        x = torch.tensor([1.0, 5.0], device=place, requires_grad=True)
+        out = torch.floor_divide(x, 3, out=x.new_empty(0))
+        assert out.tolist() == [0, 1]
+        with pytest.raises(RuntimeError, match="derivative for aten::floor_divide is not implemented"):
+            out.sum().backward()
+
+
 def test_out_takes_what_has_no_gradient_and_refuses_what_has(device, enable):
     enable()
     x = rand(3).to(device).requires_grad_()

@@ -19,6 +19,15 @@ WORK = {
     "hashing": lambda ids: ((ids * 31 + 7) % 1_000_003, ids // 7, ids ^ (ids >> 30), ids << 1),
     "shifted labels": lambda ids: (functional.pad(ids, (0, 1), value=-100)[:, 1:], ids.roll(1, 1), ids.tril()),
     "gathers and scatters": lambda ids: (ids.gather(1, ids % 300), ids.scatter_add(1, ids % 5, ids)),
+    "scatters in place": lambda ids: (
+        ids.clone().scatter_(1, ids[:, :1] % 300, ids[:, 1:2]),
+        ids.clone().scatter_(1, ids[:, :5] % 300, 2**40 + 1),
+    ),
+    "rows written in place": lambda ids: (
+        ids.clone().index_copy_(0, ids[0, :1] % 3, ids[2:]),
+        ids.clone().index_put_((ids[0, :1] % 3,), ids[2]),
+        ids.clone().put_(ids[0, :1] % 900, ids[1, :1]),
+    ),
     "one_hot": lambda ids: functional.one_hot(ids % 10, 10),
 }
 

@@ -78,7 +78,9 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     # A kernel that has an in-place form can write over its first operand, unless it compares bools.
     # `mul_` by a number puts that operand second.
     rereads = first.dtype == torch.bool and op.family in _COMPARISONS
-    overwritable = () if rereads else (0, 1) if op.family == "mul" else (0,)
+    # In place, `scatter` copies its result back with the plugin's own copy, which keeps 32 bits of an int64.
+    truncates = first.itemsize == 8 and op.family == "scatter"
+    overwritable = () if rereads or truncates else (0, 1) if op.family == "mul" else (0,)
 
     def is_overwritten(args: tuple[Any, ...], position: int, destination: Tensor) -> bool:
         is_allowed = args[position] is destination and position in overwritable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,9 +53,11 @@ def into_outs(call: Call) -> Any:
     call.require_one_device()
     functional = call.as_functional()
     assert functional is not None
-    # PyTorch refuses `out=` under autograd only for a differentiable op. Integer results and `floor_divide` are exempt.
-    is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd() and call.op.family != "floor_divide"
-    with dispatch.below_autograd():
+    # PyTorch refuses `out=` under autograd only for a differentiable op, so not for integer results. `floor_divide`
+    # has no derivative: its `out=` joins the graph, and the error comes in the backward pass.
+    joins_graph = call.op.family == "floor_divide"
+    is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd() and not joins_graph
+    with contextlib.nullcontext() if joins_graph else dispatch.below_autograd():
         sources = tensors_in([functional.run()])
         differentiable = outs + call.inputs if sources[0].is_floating_point() or sources[0].is_complex() else outs
         if is_recorded and any(tensor.requires_grad for tensor in differentiable):

@@ -23,14 +23,21 @@ from autoshim.routing.routes import results
 
 # Composite ops whose PyTorch kernels need a storage, or a kernel that only in-tree backends have.
 _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.out")
+# Composite ops that hand their `out=` to one of the plugin's kernels without resizing it.
+_PASSING_ON = (
+    *("bitwise_and.Scalar_out", "bitwise_or.Scalar_out", "bitwise_xor.Scalar_out"),
+    *("deg2rad.out", "rad2deg.out", "softmax.int_out", "log_softmax.int_out"),
+    *("diag.out", "linear.out", "logsumexp.out", "stack.out", "_stack.out", "_chunk_cat.out"),
+)
 
 
 def install(installation: Installation) -> None:
     backend, table = installation.backend, installation.table
     own = [op for op in table.own if op.outs and not op.is_memory_op and not table.composite(op) and op.tensor_inputs]
+    unchecked = [*own, *map(ops.get, _PASSING_ON)]
     # Hook the `out=` ops at the autograd key, which only the program's calls pass: PyTorch's internal calls start below
-    # it. `diag.out` is added by name, since it is a composite with no autograd kernel.
-    for op in (*own, ops.get("diag.out")):
+    # it. `sort.values` is hooked only there, since it calls a kernel among `outputs.UNCALLABLE`.
+    for op in (*unchecked, ops.get("sort.values")):
         installation.register_at(
             op.name, f"Autograd{backend.key}", functools.partial(_through_a_new_tensor, backend, op)
         )
@@ -39,7 +46,7 @@ def install(installation: Installation) -> None:
 
     # Inference mode skips the autograd key, so hook the backend's key too. There `outputs.fitting` marks PyTorch's
     # internal calls.
-    for op in own:
+    for op in unchecked:
         if op.name not in outputs.UNCALLABLE:
             installation.hook(op, _unless_fitting)
     hook_the_rest = installation.defer(outputs.CALLED_BY_THE_CPU)
