@@ -22,6 +22,8 @@ FAULTS = {
     "float16 sigmoid": (lambda x: x.sigmoid() * 1e4, torch.tensor([-12.0]).half()),
     "histc of integers": (lambda x: (x.float() if x.is_cpu else x).histc(3, 0, 2).long(), torch.tensor([0, 2, 2])),
     "bool plus float": (torch.add, rand(4) > 0, rand(4, seed=1)),
+    "comparison in place": (lambda x: x.clone().gt_(0), rand(4)),
+    "logical_or in place": (lambda x: x.clone().logical_or_(x.flip(0)), rand(4).relu()),
     "sparse mm": (torch.sparse.mm, rand(2, 3).relu().to_sparse(), rand(3, 2)),
     "LSTM cell": (lambda x, h, w: torch.lstm_cell(x, (h, h), w, w), rand(2, 3), rand(2, 3, seed=1), rand(12, 3)),
 }

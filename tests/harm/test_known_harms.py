@@ -173,14 +173,38 @@ def test_the_out_of_a_composite_op_is_resized(function, in_inference_mode, devic
 
 
 @pytest.mark.directml
-def test_the_out_of_floor_divide_joins_the_graph(device, enable):
+@pytest.mark.parametrize("function", [torch.floor_divide, torch.softmax, torch.log_softmax, torch.diag])
+def test_the_out_of_an_op_without_a_derivative_joins_the_graph(function, device, enable):
+    def program(x):
+        out = function(x.clone().requires_grad_(), 1, out=x.new_empty(0))
+        return out.detach(), torch.tensor(out.requires_grad, device=x.device)
+
     enable()
-    for place in (CPU, device):
-        x = torch.tensor([1.0, 5.0], device=place, requires_grad=True)
-        out = torch.floor_divide(x, 3, out=x.new_empty(0))
-        assert out.tolist() == [0, 1]
-        with pytest.raises(RuntimeError, match="derivative for aten::floor_divide is not implemented"):
-            out.sum().backward()
+    thrice(device, program, rand(3, 4) * 9)
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_logsumexp_of_nothing_is_minus_infinity(in_inference_mode, device, enable):
+    @torch.inference_mode(in_inference_mode)
+    def program(x):
+        return x.logsumexp(1), torch.logsumexp(x, 1, out=x.new_zeros(3))
+
+    enable()
+    thrice(device, program, rand(3, 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.int64])
+@pytest.mark.parametrize("name", ["eq_", "ne_", "lt_", "le_", "gt_", "ge_"])
+def test_comparing_one_element_in_place_leaves_the_others(name, dtype, device, enable):
+    def program(x):
+        x, y = x.clone(), x.clone()
+        getattr(x[0, 0], name)(3)
+        getattr(y[0, :1], name)(y[1, 1])
+        return x, y
+
+    enable()
+    thrice(device, program, torch.tensor([[2, 5, 4], [3, 6, 7]], dtype=dtype))
 
 
 def test_out_takes_what_has_no_gradient_and_refuses_what_has(device, enable):

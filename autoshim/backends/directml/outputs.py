@@ -81,6 +81,8 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     # In place, `scatter` copies its result back with the plugin's own copy, which keeps 32 bits of an int64.
     truncates = first.itemsize == 8 and op.family == "scatter"
     overwritable = () if rereads or truncates else (0, 1) if op.family == "mul" else (0,)
+    # A comparison converts its result with that copy too, which spreads a single value over the whole buffer.
+    spreads = op.family in _COMPARISONS and first.dtype != torch.bool and first.numel() == 1
 
     def is_overwritten(args: tuple[Any, ...], position: int, destination: Tensor) -> bool:
         is_allowed = args[position] is destination and position in overwritable
@@ -101,7 +103,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
             wanted = given = kwargs[slot] if isinstance(slot, str) else args[slot]
             if isinstance(slot, str) and not wanted.numel():
                 _size_outputs(op, args, kwargs)
-            if _is_writable(wanted, heeds_strides):
+            if _is_writable(wanted, heeds_strides) and not spreads:
                 for position in read:
                     if is_overwritten(args, position, wanted):
                         args = _with(args, position, copying.packed(args[position], args[position].dtype))
@@ -130,7 +132,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
             settle(destination, written)
         return destination
 
-    if len(names) > 1 or not first.is_contiguous() or not first.numel() or op.returned != (names[0],):
+    if spreads or len(names) > 1 or not first.is_contiguous() or not first.numel() or op.returned != (names[0],):
         return kernel
     # For a new `out=`, the kernel's own result can be returned. A reduction's is checked, as its shape may be wrong.
     if call.has_new_outs:

@@ -15,6 +15,9 @@ from autoshim.dispatch.reroute import this_thread
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call, tensors_in
 
+# These have no derivative of their own, so PyTorch lets their `out=` join the graph.
+_WITHOUT_A_DERIVATIVE = ("floor_divide", "softmax", "log_softmax", "diag", "_stack", "_chunk_cat")
+
 
 class _DoesNotFit(Unservable, RuntimeError):
     """A result does not fit its destination, which is usually the program's mistake.
@@ -53,9 +56,8 @@ def into_outs(call: Call) -> Any:
     call.require_one_device()
     functional = call.as_functional()
     assert functional is not None
-    # PyTorch refuses `out=` under autograd only for a differentiable op, so not for integer results. `floor_divide`
-    # has no derivative: its `out=` joins the graph, and the error comes in the backward pass.
-    joins_graph = call.op.family == "floor_divide"
+    # PyTorch refuses `out=` under autograd only for a differentiable op, so not for integer results.
+    joins_graph = call.op.family in _WITHOUT_A_DERIVATIVE
     is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd() and not joins_graph
     with contextlib.nullcontext() if joins_graph else dispatch.below_autograd():
         sources = tensors_in([functional.run()])

@@ -27,7 +27,7 @@ _UNPORTABLE = ("linalg_matrix_power.out", "matmul.out", "msort.out", "nanmean.ou
 _PASSING_ON = (
     *("bitwise_and.Scalar_out", "bitwise_or.Scalar_out", "bitwise_xor.Scalar_out"),
     *("deg2rad.out", "rad2deg.out", "softmax.int_out", "log_softmax.int_out"),
-    *("diag.out", "linear.out", "logsumexp.out", "stack.out", "_stack.out", "_chunk_cat.out"),
+    *("diag.out", "linear.out", "stack.out", "_stack.out", "_chunk_cat.out"),
 )
 
 
@@ -51,7 +51,8 @@ def install(installation: Installation) -> None:
             installation.hook(op, _unless_fitting)
     hook_the_rest = installation.defer(outputs.CALLED_BY_THE_CPU)
     installation.before_inference_mode(hook_the_rest)
-    installation.hook("logsumexp", functools.partial(_after, hook_the_rest))  # Its kernel calls `sum` with `out=`.
+    for name in ("logsumexp", "logsumexp.out"):  # Their kernels call `sum` with `out=`.
+        installation.hook(name, functools.partial(_after, hook_the_rest))
 
     @functools.cache
     def patch_the_unhookable() -> None:
