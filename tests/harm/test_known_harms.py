@@ -173,11 +173,13 @@ def test_the_out_of_a_composite_op_is_resized(function, in_inference_mode, devic
 
 
 @pytest.mark.directml
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize("function", [torch.floor_divide, torch.softmax, torch.log_softmax, torch.diag])
 def test_the_out_of_an_op_without_a_derivative_joins_the_graph(function, device, enable):
     def program(x):
         out = function(x.clone().requires_grad_(), 1, out=x.new_empty(0))
-        return out.detach(), torch.tensor(out.requires_grad, device=x.device)
+        resized = function(x, 1, out=x.new_zeros(2, requires_grad=True).clone())
+        return out.detach(), resized.detach(), torch.tensor(out.requires_grad, device=x.device)
 
     enable()
     thrice(device, program, rand(3, 4) * 9)

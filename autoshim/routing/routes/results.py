@@ -13,7 +13,7 @@ from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import this_thread
 from autoshim.errors import Unservable
-from autoshim.ops.call import Call, tensors_in
+from autoshim.ops.call import Call, needs_grad, tensors_in
 
 # These have no derivative of their own, so PyTorch lets their `out=` join the graph.
 _WITHOUT_A_DERIVATIVE = ("floor_divide", "softmax", "log_softmax", "diag", "_stack", "_chunk_cat")
@@ -56,18 +56,21 @@ def into_outs(call: Call) -> Any:
     call.require_one_device()
     functional = call.as_functional()
     assert functional is not None
-    # PyTorch refuses `out=` under autograd only for a differentiable op, so not for integer results.
-    joins_graph = call.op.family in _WITHOUT_A_DERIVATIVE
-    is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd() and not joins_graph
+    is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd()
+    joins_graph = is_recorded and call.op.family in _WITHOUT_A_DERIVATIVE and needs_grad(outs + call.inputs)
     with contextlib.nullcontext() if joins_graph else dispatch.below_autograd():
         sources = tensors_in([functional.run()])
-        differentiable = outs + call.inputs if sources[0].is_floating_point() or sources[0].is_complex() else outs
-        if is_recorded and any(tensor.requires_grad for tensor in differentiable):
-            raise RuntimeError(
-                f"{call.op.family}(): functions with out=... arguments don't support automatic differentiation, "
-                "but one of the arguments requires grad."
-            )
+    # PyTorch refuses `out=` under autograd only for a differentiable op, so not for integer results.
+    differentiable = outs + call.inputs if sources[0].is_floating_point() or sources[0].is_complex() else outs
+    if is_recorded and not joins_graph and needs_grad(differentiable):
+        raise RuntimeError(
+            f"{call.op.family}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+    with dispatch.below_autograd():  # Autograd would refuse to resize an `out=` that requires grad.
         deliver(outs, sources)
+    if joins_graph:
+        outs[0].copy_(sources[0])
     return tuple(outs) if len(outs) > 1 else outs[0]
 
 
