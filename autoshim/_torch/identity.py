@@ -26,18 +26,28 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
     displaced = data.data.requires_grad_(tensor.requires_grad)
     with torch._C.DisableTorchFunction():
         hooks = {name: getattr(tensor, name) for name in _HOOKS}
-        swap(tensor, displaced)
-        if _STATE in vars(tensor) or _STATE in vars(displaced):
-            _swap_classes(tensor, displaced)
+        exchange(tensor, displaced)
         for name, table in hooks.items():
             # Register the hooks again. They stayed with the Python object, but autograd has them on the old
             # `TensorImpl`.
             if table is not None:
                 setattr(tensor, name, table)
         tensor.grad = gradient
-        if displaced.requires_grad and displaced._use_count() > 1:  # type: ignore[attr-defined]
+        if displaced.requires_grad and is_held_in_cpp(displaced):
             displaced.grad = None
             displaced.register_post_accumulate_grad_hook(lambda old: _pass_gradient_on(old, tensor))
+
+
+def exchange(tensor: Tensor, other: Tensor) -> None:
+    """`swap` for tensors that may be ShimTensors."""
+    swap(tensor, other)
+    if _STATE in vars(tensor) or _STATE in vars(other):
+        _swap_classes(tensor, other)
+
+
+def is_held_in_cpp(tensor: Tensor) -> bool:
+    """Whether anything but its Python object, such as a view or a graph, holds the tensor."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def can_become(tensor: Tensor) -> bool:

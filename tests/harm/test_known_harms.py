@@ -72,7 +72,8 @@ RESHAPES = {
 
 @pytest.mark.parametrize("view", [lambda x: x[1], lambda x: x[0], lambda x: x[1:].view(3, 3), lambda x: x[:, 1, 1:]])
 @pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
-def test_a_view_that_is_reshaped_in_place_keeps_its_gradient(view, reshape, device, enable):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_view_that_is_reshaped_in_place_keeps_its_gradient(view, reshape, dtype, device, enable):
     def program(x):
         base = x * 1
         part = view(base)
@@ -81,7 +82,32 @@ def test_a_view_that_is_reshaped_in_place_keeps_its_gradient(view, reshape, devi
         return torch.cat([base.flatten(), part.flatten()])
 
     enable()
-    thrice(device, with_gradients(program), rand(2, 3, 3).requires_grad_())
+    thrice(device, with_gradients(program), rand(2, 3, 3, dtype=dtype).requires_grad_())
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 3), (2, 4)])
+@pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
+def test_views_keep_their_gradients_when_their_base_is_reshaped_in_place(reshape, shape, dtype, device, enable):
+    def program(x):
+        base = x * 1
+        row, column = base[-1], base[:, 1]
+        assert reshape(base) is base
+        column.mul_(2)
+        return torch.cat([base.flatten() * 4, row * 8])
+
+    enable()
+    thrice(device, with_gradients(program), rand(*shape, dtype=dtype).requires_grad_())
+
+
+def test_reshaping_a_saved_tensor_in_place_is_still_noticed(device, enable):
+    enable()
+    base = rand(3, 3).to(device).requires_grad_() * 1
+    loss = base.sin().sum()
+    base.t_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_slice_leaves_view_replay_as_it_was(device, enable):

@@ -16,13 +16,15 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, identity, memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import aliasing
+from autoshim.backends.directml import aliasing, native
 from autoshim.dispatch import hooks
 from autoshim.routing.installation import Installation
+from autoshim.tensor.shim import ShimTensor
 
 # Autograd refuses a write to one of several views that an op returns, so `split` and `unbind` need no replay.
 _WITH_AN_OFFSET = ("slice.Tensor", "select.int", "diagonal", "as_strided", "slice_inverse")
 _RESHAPING_IN_PLACE = ("t_", "transpose_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "unsqueeze_", "as_strided_")
+_SWAPPABLE = Tensor, ShimTensor
 _IS_RESHAPED = "_is_reshaped"
 _WHOLE = 0, 2**63 - 1  # The start and the end that PyTorch gives for `:`.
 
@@ -35,6 +37,8 @@ def install(installation: Installation) -> None:
     for op in map(ops.get, _RESHAPING_IN_PLACE):
         kernel = functools.partial(_reshape, hooks.kernel_at(op, dispatch.AUTOGRAD), op.functional or op)
         installation.register_at(op.name, key, kernel)
+    for name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze"):
+        installation.patch(Tensor, f"{name}_", functools.partial(_reshape_a_base, name))
 
 
 def _aliasing_if_whole(slice_: Kernel) -> Kernel:
@@ -76,13 +80,37 @@ def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -
     if tensor.is_leaf and tensor.requires_grad and not vars(tensor).get(_IS_RESHAPED):
         vars(tensor)[_IS_RESHAPED] = True
         tensor.register_post_accumulate_grad_hook(_fit_the_gradient)
-    if memory.base_of(tensor) is None or type(tensor) is not Tensor or not identity.can_become(tensor):
+    if memory.base_of(tensor) is None or type(tensor) not in _SWAPPABLE or not identity.can_become(tensor):
         return in_place(tensor, *args)
     with torch.enable_grad():
         reshaped = functional(tensor, *args)
     in_place(tensor, *args)
-    identity.swap(tensor, reshaped)
+    identity.exchange(tensor, reshaped)
     return tensor
+
+
+def _reshape_a_base(name: str, wrapped: Kernel, tensor: Tensor | None, args: Any, kwargs: Any) -> Any:
+    """Run a method such as `t_`. Views are replayed on their base, so a base with gradients must keep its shape.
+
+    The Python object becomes a reshaped view of that base instead. A kernel cannot do this, since a caller in C++ would
+    still hold the base.
+    """
+    base, rest = (args[0], args[1:]) if tensor is None else (tensor, args)
+    if torch.compiler.is_compiling() or not _may_have_replayed_views(base):
+        return wrapped(*args, **kwargs)
+    reshaped = getattr(base, name)(*rest, **kwargs)
+    if base.retains_grad:
+        reshaped.retain_grad()
+    identity.exchange(base, reshaped)
+    torch.autograd.graph.increment_version(base)
+    return base
+
+
+def _may_have_replayed_views(tensor: Tensor) -> bool:
+    if type(tensor) not in _SWAPPABLE or not torch.is_grad_enabled() or dispatch.is_transformed():
+        return False
+    is_base = not tensor.is_leaf and tensor.device.type == native.DEVICE_TYPE and memory.base_of(tensor) is None
+    return is_base and identity.is_held_in_cpp(tensor) and identity.can_become(tensor)
 
 
 def _fit_the_gradient(leaf: Tensor) -> None:
