@@ -235,6 +235,17 @@ def test_comparing_one_element_in_place_leaves_the_others(name, dtype, device, e
     thrice(device, program, torch.tensor([[2, 5, 4], [3, 6, 7]], dtype=dtype))
 
 
+@pytest.mark.directml
+@pytest.mark.parametrize("product", [torch.mm, torch.matmul, F.linear])
+def test_autocast_leaves_a_call_with_out_alone(product, device, enable):
+    def program(x):
+        with torch.autocast(x.device.type, torch.float16):
+            return product(x, x, out=torch.empty_like(x))
+
+    enable()
+    thrice(device, program, rand(3, 3))
+
+
 def test_out_takes_what_has_no_gradient_and_refuses_what_has(device, enable):
     enable()
     x = rand(3).to(device).requires_grad_()

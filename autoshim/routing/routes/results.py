@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, observing
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import this_thread
 from autoshim.errors import Unservable
@@ -58,7 +58,8 @@ def into_outs(call: Call) -> Any:
     assert functional is not None
     is_recorded = torch.is_grad_enabled() and dispatch.is_above_autograd()
     joins_graph = is_recorded and call.op.family in _WITHOUT_A_DERIVATIVE and needs_grad(outs + call.inputs)
-    with contextlib.nullcontext() if joins_graph else dispatch.below_autograd():
+    # Autocast leaves `out=` calls alone, so it must not cast the functional one.
+    with observing.no_autocast(), contextlib.nullcontext() if joins_graph else dispatch.below_autograd():
         sources = tensors_in([functional.run()])
     # PyTorch refuses `out=` under autograd only for a differentiable op, so not for integer results.
     differentiable = outs + call.inputs if sources[0].is_floating_point() or sources[0].is_complex() else outs
