@@ -185,18 +185,24 @@ WITHOUT_GRADIENT_AT_NAN = (
 )
 
 
-def evaluate(function, inputs, device, dtype, training):
+def evaluate(function, inputs, device, dtype, training, strided=False):
     """The result, and in training the gradient of each input, each with a row for each input value."""
     inputs = [x.to(dtype).to(device).clone().requires_grad_(training) for x in inputs]
     results = [function(*inputs)]
     if results[0].requires_grad:
         cotangent = (rand(*results[0].shape, seed=1) / 4 + 1).half().to(dtype).to(device)
+        if strided:
+            cotangent = torch.stack([cotangent, cotangent], -1)[..., 0]
         results += torch.autograd.grad(results[0], inputs, cotangent, allow_unused=True)
     return [x.detach().cpu().reshape(len(inputs[0]), -1) for x in results if x is not None]
 
 
 def right_answers(function, inputs, dtype, training):
-    """The CPU's results in the same dtype, then in float64, and then in float32 with denormals flushed as on a GPU."""
+    """The CPU's results in the same dtype, then in float64, and then in float32 with denormals flushed as on a GPU.
+
+    At NaN, some gradients differ between the CPU's vectorized and scalar loops, and the width of its vectors decides
+    which one an element meets. The last answer has a strided cotangent, so that it is the scalar loop's on any CPU.
+    """
     try:
         yield evaluate(function, inputs, "cpu", dtype, training)
     except RuntimeError:  # The CPU lacks some kernels for float16.
@@ -204,7 +210,7 @@ def right_answers(function, inputs, dtype, training):
     yield evaluate(function, inputs, "cpu", torch.float64, training)
     torch.set_flush_denormal(True)
     try:
-        flushed = evaluate(function, inputs, "cpu", torch.float32, training)
+        flushed = evaluate(function, inputs, "cpu", torch.float32, training, strided=True)
     finally:
         torch.set_flush_denormal(False)
     yield flushed
