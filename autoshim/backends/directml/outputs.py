@@ -81,7 +81,7 @@ def guard(call: Call, inner: Kernel) -> Kernel:
     # In place, `scatter` copies its result back with the plugin's own copy, which keeps 32 bits of an int64.
     truncates = first.itemsize == 8 and op.family == "scatter"
     overwritable = () if rereads or truncates else (0, 1) if op.family == "mul" else (0,)
-    # A comparison converts its result with that copy too, which spreads a single value over the whole buffer.
+    # To store a comparison's bool as a number, the plugin copies it, and so fills the whole buffer with a lone value.
     spreads = op.family in _COMPARISONS and first.dtype != torch.bool and first.numel() == 1
 
     def is_overwritten(args: tuple[Any, ...], position: int, destination: Tensor) -> bool:

@@ -90,10 +90,10 @@ def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -
 
 
 def _reshape_a_base(name: str, wrapped: Kernel, tensor: Tensor | None, args: Any, kwargs: Any) -> Any:
-    """Run a method such as `t_`. Views are replayed on their base, so a base with gradients must keep its shape.
+    """Run a method such as `t_`, without breaking the gradients of the tensor's views.
 
-    The Python object becomes a reshaped view of that base instead. A kernel cannot do this, since a caller in C++ would
-    still hold the base.
+    Autograd rebuilds a view by repeating its op on the base, so the base must keep its shape. The Python object becomes
+    a reshaped view of that base instead. A kernel cannot do this, since a caller in C++ would still hold the base.
     """
     base, rest = (args[0], args[1:]) if tensor is None else (tensor, args)
     if torch.compiler.is_compiling() or not _may_have_replayed_views(base):

@@ -15,7 +15,7 @@ from autoshim.dispatch.reroute import this_thread
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call, needs_grad, tensors_in
 
-# These have no derivative of their own, so PyTorch lets their `out=` join the graph.
+# PyTorch has no derivative formula for these, so it accepts `out=` with inputs that require grad.
 _WITHOUT_A_DERIVATIVE = ("floor_divide", "softmax", "log_softmax", "diag", "_stack", "_chunk_cat")
 
 
