@@ -128,7 +128,9 @@ class Backend:
 
     def offsets_of(self, tensors: Sequence[Tensor]) -> tuple[int | None, ...]:
         """`offset_of` for each tensor. Every replay calls this, so a backend may override it for speed."""
-        return tuple(map(self.offset_of, tensors))
+        if any(map(Tensor.is_neg, tensors)) or any(map(Tensor.is_conj, tensors)):
+            return tuple(map(self.offset_of, tensors))
+        return tuple(map(Tensor.storage_offset, tensors))  # type: ignore[arg-type]
 
     def is_written_alone(self, tensor: Tensor) -> bool:
         """Whether a write to the tensor needs no follow-up. It does need one if some of its views are copies."""

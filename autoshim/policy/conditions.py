@@ -104,9 +104,9 @@ def _large_scores(call: Call) -> bool:
 
 
 def _inexact_number(call: Call) -> bool:
-    """A scalar argument is NaN, has a magnitude of 2**24 or more, or is fractional while the tensors are integers."""
+    """A scalar argument is NaN, has a magnitude of 2**24 or more, or is fractional while no input is a float."""
     numbers = _numbers(list(call.arguments.values()))
-    integers = not any(tensor.is_floating_point() for tensor in tensors_in(call.arguments.values()))
+    integers = not any(tensor.is_floating_point() for tensor in call.inputs)
     return any(not abs(number) < 2**24 or (integers and number % 1) for number in numbers)
 
 

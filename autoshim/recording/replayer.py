@@ -251,5 +251,5 @@ class Replay:
         if self._entries:
             seconds, site = perf_counter() - start, sites.current(skip=2) if self._needs_site else None
             for item, has_site, calls, share in self._entries:
-                ledger.record(item, site if has_site else None, (calls, seconds * share, 0.0, 0, 0))
+                ledger.record(item, site if has_site else None, (calls, seconds * share))
         return result

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autoshim.reporting import mapped, sites
 from autoshim.reporting.journal import Journal, Key, as_report
@@ -23,10 +23,9 @@ class Item(NamedTuple):
     remedy: str
 
 
-#: Calls, seconds of work, seconds of waiting for the device, bytes to the host and bytes to the device.
-Cost = tuple[float, float, float, float, float]
-
-_BATCH = 64
+#: Calls, seconds of work, seconds of waiting for the device, bytes to the host and bytes to the device. The last
+#: three may be left out.
+Cost = tuple[float, ...]
 
 
 class Totals:
@@ -49,9 +48,8 @@ class Ledger:
         self.device_calls = 0  #: Hooked calls that ran on the backend's own kernel.
         self.epoch = 0  #: How many regions have begun.
         self._folder = folder
-        self._batch = 0 if folder else _BATCH
         self._totals: list[Totals] = []
-        self._unposted: deque[tuple[Item, sites.Site | None, Cost]] = deque()
+        self._rows: dict[tuple[Item, sites.Site | None], list[Any]] = {}  # Each row's amounts in every `Totals`.
         self._extra_bytes: Counter[tuple[str, str]] = Counter()
         self._facts: dict[Key, None] = {}  #: Backends and adapters, which every report names.
         self._begin()
@@ -63,6 +61,7 @@ class Ledger:
         # child gets a new lock, since the thread that held the old one may be gone.
         self._lock = threading.RLock()
         self._totals[:1] = [Totals(Journal(self._folder), self.device_calls, 0)]
+        self._rows.clear()
 
     def describe(self, backend: str, policies: Iterable[str]) -> None:
         """Record a backend and its policies, so that even a report with no rows says what was checked."""
@@ -78,31 +77,33 @@ class Ledger:
             self._totals[0].journal.amounts(*key)
 
     def record(self, item: Item, site: sites.Site | None, cost: Cost) -> None:
-        self._unposted.append((item, site, cost))
-        if len(self._unposted) > self._batch:
+        """Add to a row. It takes no lock, since CPython does not switch threads inside an addition of floats."""
+        for amounts in self._rows.get((item, site)) or self._new_row(item, site):
+            amounts[0] += cost[0]
+            amounts[1] += cost[1]
+            if len(cost) > 2:
+                amounts[2] += cost[2]
+                amounts[3] += cost[3]
+                amounts[4] += cost[4]
+        if self._folder:
             self.flush()
+
+    def _new_row(self, item: Item, site: sites.Site | None) -> list[Any]:
+        with self._lock:
+            amounts = self._rows[item, site] = [each.journal.amounts("row", item, site) for each in self._totals]
+        return amounts
 
     def refund(self, item: Item, site: sites.Site | None, epoch: int, seconds: float) -> None:
         """Subtract time from a call that is already recorded, in the regions that were open at `epoch`."""
         with self._lock:
-            self.flush()
             for totals in self._totals:
                 if totals.epoch <= epoch:
                     amounts = totals.journal.amounts("row", item, site)
-                    amounts[1] = max(amounts[1] - seconds, 0.0)
+                    amounts[1] -= min(seconds, amounts[1])
 
     def flush(self) -> None:
-        """Add the recorded calls to the totals. It is done in batches, as the CPU's caches are cold between two ops."""
+        """Bring the wall time and the count of device calls up to date."""
         with self._lock:
-            rows: dict[tuple[Item, sites.Site | None], list[Cost]] = {}
-            while self._unposted:
-                item, site, cost = self._unposted.popleft()
-                rows.setdefault((item, site), []).append(cost)
-            for row, costs in rows.items():
-                for totals in self._totals:
-                    amounts = totals.journal.amounts("row", *row)
-                    for position, column in enumerate(zip(*costs, strict=True)):
-                        amounts[position] += sum(column)
             for totals in self._totals:
                 amounts = totals.journal.amounts("process")
                 amounts[0] = time.perf_counter() - totals.started
@@ -127,18 +128,19 @@ class Ledger:
 
     def open(self) -> Totals:
         with self._lock:
-            self.flush()
             self.epoch += 1
             totals = Totals(Journal(), self.device_calls, self.epoch)
             for key, extra_bytes in self.held().items():
                 totals.journal.amounts("storage", *key)[0] = extra_bytes
             self._totals.append(totals)
+            self._rows.clear()
         return totals
 
     def close(self, totals: Totals) -> None:
         with self._lock:
             self.flush()
             self._totals.remove(totals)
+            self._rows.clear()
 
     def report(self, totals: Totals | None = None) -> Report:
         with self._lock:

@@ -89,7 +89,7 @@ class Accountant:
             start = perf_counter()
             result = launch(*args, **kwargs)
             if this_thread.reroute is None:
-                record(item, None, cost := (1, perf_counter() - start, 0.0, 0, 0))
+                record(item, None, cost := (1, perf_counter() - start))
                 if recorder := door.this_thread.recorder:
                     recorder.count(item, False, cost)
             return result

@@ -152,8 +152,10 @@ class Router:
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             """Launch the kernel, unless that would skip a dispatch mode, forward-mode AD or a negative bit."""
-            has_bit = any(type(value) is torch.Tensor and value.is_neg() for value in args)
-            return (otherwise if has_bit or dispatch.is_transformed() else launch)(*args, **kwargs)
+            for value in args:
+                if type(value) is torch.Tensor and value.is_neg():
+                    return otherwise(*args, **kwargs)
+            return (otherwise if dispatch.is_transformed() else launch)(*args, **kwargs)
 
         return kernel
 

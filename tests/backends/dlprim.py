@@ -54,6 +54,7 @@ def second_derivative(x, weight):
 #: By name, a function and its inputs on the CPU.
 FAULTS = {
     "cat onto an empty cache": (lambda x, y: torch.cat([x, y], -2), rand(0), rand(2, 3, 2)),
+    "arange near 0": (lambda x: torch.arange(-1e4, 1, 0.1, device=x.device)[-20:], rand(1)),
     "product over an empty axis": (torch.mm, rand(2, 0), rand(0, 3)),
     "group_norm of no images": (lambda x: F.group_norm(x, 2), rand(0, 6, 3)),
     "logsumexp, which sums into an empty out": (lambda x: x.logsumexp(1), rand(2, 3)),

@@ -112,6 +112,7 @@ FAULTS = {
     "int64 times a number": (lambda x: x * 3, BIG),
     "bools and a host scalar": (lambda x: (x & True, x | False, x ^ True), rand(6, dtype=torch.bool)),
     "arange past 2**24": (lambda x: torch.arange(2**40, 2**40 + 3, device=x.device), rand(1)),
+    "arange near 0": (lambda x: torch.arange(-1e4, 1, 0.1, device=x.device)[-20:], rand(1)),
     "arange to a fraction": (lambda x: torch.arange(3.1, dtype=torch.int64, device=x.device), rand(1)),
     "transposed convolution": trained(
         lambda x, w: F.conv_transpose2d(x, w, stride=2, padding=1, output_padding=1, groups=2, dilation=2),

@@ -122,6 +122,8 @@ CALLS = {
     "tril": ("tril", strided(rand(2, 5, 4)), -1),
     "triu": ("triu", rand(2, 5, 4), 1),
     "arange past 2**24": ("arange.start_step", 2**40, 2**40 - 20, -3, {"device": torch.device("cpu")}),
+    "arange from a start": ("arange.start", -3, 5, {"device": torch.device("cpu"), "dtype": torch.float32}),
+    "arange to an end": ("arange", 5, {"device": torch.device("cpu")}),
     "linspace": ("linspace", -3, 1e4, 1001, {"device": torch.device("cpu")}),
     "linspace of one": ("linspace", 0.1, 5, 1, {"device": torch.device("cpu")}),
     "a step of Adam": ("_foreach_addcdiv_.ScalarList", *(tensors(seed) for seed in range(3)), [*range(-9, 10)]),

@@ -16,15 +16,19 @@ from autoshim.backends.dlprim.kernels.template import NARROW, Number, Position, 
 
 @kernel("arange.start_step")
 def arange(queue: Queue, start: Any, end: Any, step: Any, dtype: Any, layout: Any, device: Any, pin: Any) -> Kernel:
-    """`arange` with integer arguments, which the backend would compute in float32."""
+    """`arange` with integer arguments. The backend's kernel counts in float32, and cannot be replayed."""
     dtype = dtype or torch.int64
     require({type(start), type(end), type(step)} == {int} and step and layout in (None, torch.strided) and not pin)
     require(
         dtype in (torch.float32, torch.int64, torch.int32, *NARROW) and max(abs(start), abs(end), abs(step)) < 2**62
     )
     result = example([len(range(start, end, step))], dtype)
-    operands = {"start": Number(torch.int64), "end": None, "delta": Number(torch.int64), "place": Position([1])}
-    return mapping(queue, "SET(y, start + delta * place);", result, operands)
+    constants = {"start": start, "delta": step}
+    return mapping(queue, "SET(y, start + delta * place);", result, {"place": Position([1])}, constants=constants)
+
+
+kernel("arange.start")(lambda queue, start, end, *options: arange(queue, start, end, 1, *options))
+kernel("arange")(lambda queue, end, *options: arange(queue, 0, end, 1, *options))
 
 
 @kernel("linspace")
