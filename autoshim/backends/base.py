@@ -40,6 +40,9 @@ class Backend:
     max_tensor_size: float = math.inf
     #: A replayed op keeps its temporaries of up to this many bytes, for a backend whose allocations are slow.
     pooled_bytes = 0
+    #: The dtypes whose buffers a replay may reuse. Kernels may rely on new buffers of other dtypes being zeroed, as
+    #: DirectML's do for 64-bit values.
+    reusable_dtypes: tuple[torch.dtype, ...] = (torch.bool, torch.float16, torch.bfloat16, torch.float32)
 
     def __init__(self, name: str, device_type: str, key: str) -> None:
         self.name = name  #: The module that loads the backend. For one of PyTorch's own devices, the device type.
@@ -148,6 +151,10 @@ class Backend:
 
     def fuse(self, graph: GraphModule) -> None:
         """Replace nodes of a graph from `torch.compile` with calls of the backend's fused kernels."""
+
+    def combine(self, steps: list[Any]) -> Iterable[Any]:
+        """Rewrite the steps of a compiled graph's recording, so that launches which are independent share a kernel."""
+        return steps
 
     def synchronize(self, device: torch.device) -> bool:
         """Wait for the device's queued work, or return False if the backend has no way to."""

@@ -51,7 +51,7 @@ class Graph:
         self._inputs = [node for node in nodes if node.op == "placeholder"]
         self._attributes = {node: operator.attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"}
         self._output = nodes[-1]
-        kinds = {node: _kind(node, device_type) for node in nodes if node.op.startswith("call")}
+        kinds = {node: _kind(node, device_type) for node in _numbers_first(nodes) if node.op.startswith("call")}
         self._parts = _parts(_smoothed(kinds), self._output.all_input_nodes, replayer)
 
     def run(self, *args: Any) -> Any:
@@ -98,7 +98,7 @@ class Stretch:
         # Record at the second call, since the first makes the ops' plans. Symbolic shapes may not recur, so wait longer
         # for those unless many layers share the stretch.
         at_call = 2 if is_fixed or self.uses > RECORDED_CALL else RECORDED_CALL
-        return replayer.recorded(self._node_by_node, at_call=at_call, reuses_buffers=is_fixed)
+        return replayer.recorded(self._node_by_node, at_call=at_call, is_a_graph=is_fixed)
 
     def _explained(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception:
         """Convert a replay's out-of-memory error to CUDA's.
@@ -181,6 +181,17 @@ def _signature(part: Part, nodes: list[Node]) -> Hashable:
     places = {node: f"%{place}" for place, node in enumerate((*part.inputs, *nodes))}
     calls = ((node.op, node.target, repr(map_arg((node.args, node.kwargs), places.__getitem__))) for node in nodes)
     return *calls, *map(places.__getitem__, part.outputs)
+
+
+def _numbers_first(nodes: list[Node]) -> list[Node]:
+    """Move arithmetic on the graph's numbers, such as each layer's cache length, to where it cuts no stretch."""
+    numbers: dict[Node, None] = {}
+    for node in nodes:
+        is_arithmetic = node.op == "placeholder" or getattr(node.target, "__module__", None) == "_operator"
+        is_a_size = isinstance(dynamo.example_of(node), torch.SymInt)
+        if is_arithmetic and is_a_size and all(each in numbers for each in node.all_input_nodes):
+            numbers[node] = None
+    return [*numbers | dict.fromkeys(nodes)]
 
 
 def _smoothed(kinds: dict[Node, Kind]) -> dict[Node, Kind]:

@@ -16,9 +16,6 @@ from autoshim.recording.steps import Value
 #: The first and the last step that use a temporary.
 Lifetime = tuple[int, int]
 
-# The dtypes whose buffers can be reused. Kernels may rely on new buffers of other dtypes being zeroed, as DirectML's do
-# for 64-bit values.
-REUSABLE = (torch.bool, torch.float16, torch.bfloat16, torch.float32)
 _MOST_SLACK = 8  # A temporary takes no buffer that is more than this many times its size.
 # A shorter buffer's length is rounded up to a power of two, or a growing cache would add buffers at each token.
 _MOST_ROUNDED = 1 << 16

@@ -13,25 +13,30 @@ from autoshim._torch import door, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.recording import passes
-from autoshim.recording.buffers import REUSABLE, Buffer, Lifetime, Pool
+from autoshim.recording.buffers import Buffer, Lifetime, Pool
 from autoshim.recording.steps import Kind, Recording, Step, Value, values_in
 
 
 class Program:
     """A recording, compiled to the Python function `run`, whose text is `source`.
 
-    With a pool, the temporaries and their views are made once and reused by every replay.
+    With a pool, the temporaries and their views are made once and reused by every replay. One that `combines` launches
+    may build new kernels.
     """
 
-    def __init__(self, recording: Recording, backend: Backend, pool: Pool | None = None) -> None:
+    def __init__(
+        self, recording: Recording, backend: Backend, pool: Pool | None = None, combines: bool = False
+    ) -> None:
         self._backend = backend
         self._globals: dict[str, Any] = {"__name__": __name__}
         self._fixed: dict[Value, Tensor] = {}
         results = list(values_in([recording.results]))
         steps = list(self._with_direct_views(passes.checking_once(recording.steps), results))
         steps = passes.needed(passes.without_copies(steps, results), results)
+        if combines:
+            steps = passes.needed(list(backend.combine(steps)), results)
         #: The pooled buffers that the program uses. This reference keeps them alive.
-        self.buffers: dict[Value, Buffer] = pool.assign(_lifetimes(steps, results)) if pool else {}
+        self.buffers: dict[Value, Buffer] = pool.assign(_lifetimes(steps, results, backend)) if pool else {}
         self.source = "\n    ".join(self._lines(recording, [step for step in steps if not self._make_once(step)]))
         exec(_compiled(self.source), self._globals)
         self.run: Kernel = self._globals.pop("replay")
@@ -103,7 +108,7 @@ class Program:
         return name
 
 
-def _lifetimes(steps: list[Step], results: list[Value]) -> dict[Value, Lifetime]:
+def _lifetimes(steps: list[Step], results: list[Value], backend: Backend) -> dict[Value, Lifetime]:
     """The lifetimes of the allocations that can be pooled.
 
     Those are used only by launches. An ordinary call may keep its operand, and an upload overwrites a whole buffer.
@@ -112,7 +117,8 @@ def _lifetimes(steps: list[Step], results: list[Value]) -> dict[Value, Lifetime]
     lifetimes: dict[Value, Lifetime] = {}
     for i, step in enumerate(steps):
         owners = [value.owner for value in step.operands]
-        if step.kind == Kind.ALLOCATION and step.results.layout.dtype in REUSABLE and step.results.layout.buffer:
+        layout = step.results.layout if step.kind == Kind.ALLOCATION else None
+        if layout and layout.dtype in backend.reusable_dtypes and layout.buffer:
             lifetimes[step.results] = i, i
         elif step.kind == Kind.CALL or (step.args and isinstance(step.args[0], Tensor) and step.args[0].numel() > 1):
             exposed.update(owners)

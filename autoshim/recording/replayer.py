@@ -127,12 +127,13 @@ class Replayer:
         at_call: int,
         written: Sequence[int] = (),
         has_bucketed_floats: bool = False,
-        reuses_buffers: bool = False,
+        is_a_graph: bool = False,
         calls: Counter[Hashable] | None = None,
     ) -> Kernel:
         """Return a kernel that runs `plan`, records call number `at_call`, and replays later calls.
 
         `written` has the positions of the arguments that the op mutates. `calls` counts the calls of each variant.
+        With `is_a_graph`, the recording is expected to last, so its replay keeps large buffers and combines launches.
         """
         replays: dict[Hashable, Replay | None] = {}
         calls, variant_of = Counter() if calls is None else calls, self.variant
@@ -152,7 +153,7 @@ class Replayer:
                 if calls[variant] == at_call:
                     recorder = Recorder(self.installation)
                     result = recorder.record(plan, args, kwargs, tensors_in(args[i] for i in written if i < len(args)))
-                    replays[variant] = self.replay(recorder, tensors, stand_ins, reuses_buffers)
+                    replays[variant] = self.replay(recorder, tensors, stand_ins, is_a_graph)
                     return result
             return plan(*args, **kwargs)
 
@@ -174,14 +175,15 @@ class Replayer:
         return (offsets, dispatch.autocast_dtype(backend.device_type)) if dispatch.is_autocast_on() else offsets
 
     def replay(
-        self, recorder: Recorder, tensors: Tensors, stand_ins: Tensors, reuses_buffers: bool = False
+        self, recorder: Recorder, tensors: Tensors, stand_ins: Tensors, is_a_graph: bool = False
     ) -> Replay | None:
         """Build a `Replay` from the recording just made on these tensors. None if it cannot be replayed."""
         if recorder.refusals:
             log.debug("Not recorded: %s.", recorder.refusals[0])
             return None
         try:
-            replay = Replay(self.installation, recorder.recording, self.pool if reuses_buffers else self._small_pool)
+            pool = self.pool if is_a_graph else self._small_pool
+            replay = Replay(self.installation, recorder.recording, pool, is_a_graph)
         except RuntimeError as error:  # The pooled buffers do not fit in memory, so do without them.
             if retry.is_the_programs(error, self.installation.backend):
                 raise
@@ -192,10 +194,12 @@ class Replayer:
 class Replay:
     """Runs a recording, and enters its rerouted calls in the report."""
 
-    def __init__(self, installation: Installation, recording: Recording, pool: Pool | None) -> None:
+    def __init__(
+        self, installation: Installation, recording: Recording, pool: Pool | None, combines: bool = False
+    ) -> None:
         self._backend, self._router = installation.backend, installation.router
         with dispatch.as_in_a_kernel():
-            self.program = Program(recording, installation.backend, pool)
+            self.program = Program(recording, installation.backend, pool, combines)
         self.written, self._versioned = recording.written, recording.versioned
         self._lock = pool.lock if pool and self.program.buffers else None
         self._device_calls = recording.device_calls

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_compiles
+from support import assert_compiles, rand
 from torch.nn import functional as F
 
 from autoshim.compiler import fusion
@@ -68,3 +68,18 @@ def test_a_pattern_is_fused_only_where_that_changes_no_value(function, shapes, i
     monkeypatch.setattr(fusion, "fuse", noting)
     assert_compiles(function, device, *shapes, calls=3)
     assert any(getattr(each, "__module__", "") == fusion.__name__ for each in targets) == is_fused
+
+
+def test_counters_between_the_layers_do_not_cut_a_graph(device, replays):
+    def layers(x, lengths):
+        for i in range(len(lengths)):
+            x = (x * 0.5).cos()
+            lengths[i] += 1
+        return x
+
+    compiled, lengths = torch.compile(layers), [5, 15, 25]
+    for seed in range(5):
+        replays.clear()
+        got = compiled((x := rand(4, seed=seed)).to(device), lengths)
+        torch.testing.assert_close(got.cpu(), layers(x, [0] * 3))
+    assert (len(replays), lengths) == (1, [10, 20, 30])

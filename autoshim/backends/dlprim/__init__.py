@@ -21,6 +21,7 @@ DEVICE_TYPE = "ocl"
 
 class Dlprim(Backend):
     folder = "dlprim"
+    reusable_dtypes = (*Backend.reusable_dtypes, torch.int32, torch.int64)
 
     @staticmethod
     def load_corrections() -> None:

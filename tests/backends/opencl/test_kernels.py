@@ -419,6 +419,14 @@ def test_a_queue_is_found_through_the_loaders_table_of_a_version_2_driver():
     assert (calls, loaders[47], own[47]) == ([1234], address, 0)
 
 
+def test_a_buffer_that_is_older_than_a_version_2_loader_is_refused(monkeypatch):
+    table = ctypes.addressof(own := ctypes.c_size_t(0x4F50454E434C3331))
+    buffer, platform = (ctypes.c_size_t * 2)(table, 0), (ctypes.c_size_t * 2)(table, ctypes.addressof(own))
+    monkeypatch.setattr(sharing, "platforms", lambda: [ctypes.addressof(platform)])
+    with pytest.raises(Unservable, match="before the first tensor"):
+        sharing.command_queue(ctypes.addressof(buffer), lambda: None)
+
+
 def test_the_queue_that_another_library_waits_for_is_found():
     theirs = cl.CommandQueue(queue().commands.context)
     assert sharing.command_queue(queue().failure.int_ptr, theirs.finish) == theirs != queue().commands

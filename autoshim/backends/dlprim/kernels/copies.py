@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import door
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_writable
 from autoshim.backends.dlprim.kernels.queue import Queue
@@ -56,7 +55,7 @@ def _ranks(tensor: Tensor) -> list[int]:
 def copier(queue: Queue, destination: Tensor, source: Tensor, start: int = 0) -> Launch:
     as_bits, operands = source.dtype == destination.dtype, {"y": destination, "x": source}
     body = f"SET_AT(y, start, {'x' if as_bits else converted('x', source.dtype, destination.dtype)});"
-    return compiled(queue, body, destination.shape, operands, {"start": start}, as_bits=as_bits)
+    return compiled(queue, body, destination.shape, operands, {"start": start}, as_bits=as_bits, writes=["y"])
 
 
 def cloner(queue: Queue, result: Tensor, source: Tensor) -> Kernel:
@@ -72,7 +71,8 @@ def cloner(queue: Queue, result: Tensor, source: Tensor) -> Kernel:
 def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -> Launch:
     """Return `make(*examples)`, a launch that writes its first operand, made safe for aliased operands.
 
-    Work-items run in any order, so an operand that is another view of the destination's memory is copied first.
+    Work-items run in any order, so an operand that is another view of the destination's memory is copied first. A
+    replay skips that test, since its operands alias as they did when it was recorded.
     """
     require_writable(examples[0])
     launch = make(*examples)
@@ -92,7 +92,7 @@ def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -
                 return safely(*(cloners[at](each) if at in cloners else each for at, each in enumerate(values)))
         return launch(*values)
 
-    return door.launch(write) if read else launch
+    return write if read else launch
 
 
 def _resolving(run: Kernel, at: int) -> Kernel:
@@ -181,7 +181,8 @@ def _joiner(queue: Queue, result: Tensor, pair: list[Tensor], dim: int) -> Kerne
 
 def mapping(queue: Queue, body: str, result: Tensor, operands: dict[str, Any], **options: Any) -> Kernel:
     """Return a function that takes the operands' values, runs `body` to fill a new tensor `y`, and returns `y`."""
-    new, launch = queue.allocator(result), compiled(queue, body, result.shape, {"y": result, **operands}, **options)
+    launch = compiled(queue, body, result.shape, {"y": result, **operands}, writes=["y"], **options)
+    new = queue.allocator(result)
 
     def run(*values: Any) -> Tensor:
         launch(result := new(), *values)

@@ -22,7 +22,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.backends.dlprim.kernels.planning import kernel, require
 from autoshim.backends.dlprim.kernels.pointwise import FOR_ANY_DTYPE, FOR_FLOATS
 from autoshim.backends.dlprim.kernels.queue import Queue
-from autoshim.backends.dlprim.kernels.template import PRELUDE
+from autoshim.backends.dlprim.kernels.subkernels import PRELUDE
 from autoshim.ops import Op
 
 _FAMILIES = "add sub mul div addcmul addcdiv lerp maximum minimum neg abs sign sqrt reciprocal zero"

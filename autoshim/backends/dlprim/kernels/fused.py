@@ -81,7 +81,8 @@ def plan(queue: Queue, function: Kernel, args: Sequence[Any], allows: Callable[[
     # The first operand's strides decide how work-items are laid out.
     first = {"layout": Position(sources[0].expand(shape).stride() if dims else results[largest].expand(shape).stride())}
     operands = first | results | writer.operands
-    launch = compiled(queue, body, shape, operands, writer.constants, [dim + len(shape) for dim in dims])
+    along = [dim + len(shape) for dim in dims]
+    launch = compiled(queue, body, shape, operands, writer.constants, along, writes=results)
     allocators, read = [queue.allocator(like) for like in results.values()], writer.positions
     places = [len(computed) + each.detail if each.kind == "input" else computed.index(each) for each in outputs]
 

@@ -50,7 +50,10 @@ class Selection(NamedTuple):
             constants |= {f"size{n}": size, f"step{n}": stride}
         operands = operands | {f"index{n}": index for n, index in enumerate(self.indices)}
         as_bits = not any(isinstance(each, Number) for each in operands.values())
-        return compiled(queue, body + then, shape, operands, constants, error=OUT_OF_RANGE, as_bits=as_bits)
+        writes = ["y"] if "y" in operands else ["table", "winner"]
+        return compiled(
+            queue, body + then, shape, operands, constants, error=OUT_OF_RANGE, as_bits=as_bits, writes=writes
+        )
 
 
 def _require_indices(*indices: Tensor) -> None:

@@ -234,7 +234,7 @@ def pointwise(op: Op, queue: Queue, *values: Any) -> Kernel:
         body = f"{TYPES[dtype]} value; {formula.statements(loaded, 'value')}"
         body += f"SET(y, {converted('value', dtype, result.dtype)});"
         error = (AutoshimError, "ZeroDivisionError") if "FAIL" in body else None
-        return compiled(queue, body, shape, operands, error=error)
+        return compiled(queue, body, shape, operands, error=error, writes=["y"])
 
     if op.outs or op.is_in_place:
         destination, *read = (values[-1], *inputs) if op.outs else values

@@ -77,7 +77,7 @@ def _product(
     finish = finish.replace("BIAS", "AT(bias, ROW(bias_step))")
     body = _PRODUCT.format(block=block, kind=TYPES[first.dtype], in_fours=_IN_FOURS * in_fours, finish=finish)
     lanes = queue.lanes(max(min(length // 4, 32), length // (32 * block))) if in_fours else None
-    launch = compiled(queue, body, grid, operands, constants, [len(grid) - 1], lanes)
+    launch = compiled(queue, body, grid, operands, constants, [len(grid) - 1], lanes, writes=["y"])
     new = queue.allocator(example(shape, first.dtype))
 
     def run(first: Tensor, second: Tensor, *others: Any) -> Tensor:
@@ -160,7 +160,7 @@ def attention(
     operands["mask"] = None if mask is None else by_group(mask.expand(scores.shape), -1)
     operands |= {"ahead": Position([-1, 1, 0])} if is_causal else {}
     grid, factor = (batch, shared, heads // shared, count), width**-0.5 if scale is None else float(scale)
-    score = compiled(queue, body, (*grid, length, width), operands, {"scale": factor}, [5])
+    score = compiled(queue, body, (*grid, length, width), operands, {"scale": factor}, [5], writes=["y"])
 
     body = """
         float top = -INFINITY, weights = 0, total = 0;
@@ -172,7 +172,7 @@ def attention(
         if (leads) SET(y, top == -INFINITY ? 0 : total / weights);"""
     operands = {"v": value.mT[:, :, None, None], "score": by_group(scores, -2), "y": by_group(result, -1)}
     lanes = queue.lanes(min(length // 4, 32))
-    mix = compiled(queue, body, (*grid, value.shape[3], length), operands, along=[5], lanes=lanes)
+    mix = compiled(queue, body, (*grid, value.shape[3], length), operands, along=[5], lanes=lanes, writes=["y"])
     new_scores, new = queue.allocator(scores), queue.allocator(result)
 
     def run(query: Tensor, key: Tensor, value: Tensor, mask: Any, *_: Any) -> Tensor:

@@ -80,7 +80,7 @@ def reducer(
     totals, whole = example((parts, *kept), wide if parts > 1 else dtype), (parts, *first.shape)
     everything: dict[str, Operand] = {**operands, "y": totals, "part": Position.on(0, whole)}
     along = [dim + 1 for dim in dims]
-    launch = compiled(queue, body, whole, everything, {"parts": parts, **constants}, along, lanes, error)
+    launch = compiled(queue, body, whole, everything, {"parts": parts, **constants}, along, lanes, error, writes=["y"])
     shape = kept if shape is None else shape
     new = queue.allocator(totals if parts > 1 else example(shape, dtype))
 

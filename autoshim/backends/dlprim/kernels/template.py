@@ -18,8 +18,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +27,7 @@ from torch import Tensor
 from autoshim._torch import door
 from autoshim.backends.base import merged_axes
 from autoshim.backends.dlprim.kernels.queue import Queue
+from autoshim.backends.dlprim.kernels.subkernels import Code, Subkernel, enqueuer
 from autoshim.errors import Unservable
 
 #: The dtypes that the backend holds as they are, and the types in which a body computes with them.
@@ -44,8 +44,6 @@ TYPES = {
 }
 NARROW = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 STORED = TYPES | {torch.bool: "uchar"} | dict.fromkeys(NARROW, "ushort")
-
-PRELUDE = Path(__file__).with_name("prelude.cl").read_text(encoding="utf-8")
 
 
 class Number(NamedTuple):
@@ -105,12 +103,14 @@ def compiled(
     lanes: int | None = None,
     error: tuple[type[Exception], str] | None = None,
     as_bits: bool = False,
+    writes: Collection[str] = (),
 ) -> Launch:
     """Compile `body` over `shape`, and return the function that launches it.
 
     Neighbouring work-items get neighbouring elements of the first operand. `error` is what `FAIL` reports.
 
-    With `as_bits`, 16-bit floats are not converted, for a body that only moves them.
+    With `as_bits`, 16-bit floats are not converted, for a body that only moves them. A launch that names all the
+    operands which it `writes` may share a kernel with others in a replay. Its body may not declare local memory.
     """
     strides = {name: _strides(each, shape) for name, each in operands.items() if isinstance(each, Tensor | Position)}
     first = next(iter(strides.values()))
@@ -133,7 +133,7 @@ def compiled(
     tensors = [(at, name, each.dtype) for at, (name, each) in enumerate(given) if isinstance(each, Tensor)]
     numbers = [(at, name, widened(each.dtype)) for at, (name, each) in enumerate(given) if isinstance(each, Number)]
     reach = max(sum(abs(step) * size for step, size in zip(each, shape, strict=True)) for each in strides.values())
-    source = _source(
+    text = _text(
         body,
         tuple((name, STORED[dtype], "plain" if as_bits else NARROW.get(dtype, "plain")) for _, name, dtype in tensors),
         tuple(name for name, each in operands.items() if isinstance(each, Position)),
@@ -144,7 +144,6 @@ def compiled(
         ),
         (len(outer), len(inner) if along else 0),
         "int" if max(reach, count * lanes, length) < 2**30 else "long",
-        queue.group_size,
     )  # fmt: skip
     pack = struct.Struct("<" + "q" * len(tensors) + "".join(_slot(each == torch.float32) for *_, each in numbers)).pack
     tail = struct.pack(
@@ -152,11 +151,16 @@ def compiled(
         *(ctypes.c_float(value).value if isinstance(value, float) else value for value in fixed.values()),
     )
     size = 8 * (len(tensors) + len(numbers)) + len(tail)
-    kernel = queue.build(source, len(tensors) + bool(error), size)
-    enqueue = queue.enqueuer(kernel, -(-count * lanes // queue.group_size))
+    groups = -(-count * lanes // queue.group_size)
+    code = Code(bool(along), text, len(tensors), size // 8, bool(error))
+    enqueue = enqueuer(queue, (code,), tuple(range(len(tensors))), groups)
     places = tuple((at, dtype.itemsize) for at, _, dtype in tensors)
     conversions = tuple((at, _CONVERSIONS.get(dtype, "int({})")) for at, _, dtype in numbers)
-    return door.launch(_launcher(places, conversions, bool(error))(queue, queue.address, enqueue, pack, tail))
+    launch, slots = _launcher(places, conversions, bool(error))(queue, queue.address, enqueue, pack, tail)
+    if writes:
+        positions, written = tuple(at for at, _ in places), tuple(at for at, name, _ in tensors if name in writes)
+        launch.subkernel = Subkernel(queue, code, groups, positions, written, slots)
+    return door.launch(launch)
 
 
 @functools.cache
@@ -165,13 +169,14 @@ def _launcher(tensors: tuple[tuple[int, int], ...], numbers: tuple[tuple[int, st
     buffers = [
         f"address(values[{at}]) - (offset{at} := values[{at}].storage_offset()) * {size}" for at, size in tensors
     ]
-    slots = [f"offset{at}" for at, _ in tensors] + [form.format(f"values[{at}]") for at, form in numbers]
+    converted = [form.format(f"values[{at}]") for at, form in numbers]
+    slots, given = ([form.format(at) for at, _ in tensors] + converted for form in ("offset{}", "values[{}]"))
     source = f"""def make(queue, address, enqueue, pack, tail):
         failure = queue.failure.int_ptr
         def launch(*values):
             enqueue({", ".join(buffers + ["failure"] * may_fail)}, pack({", ".join(slots)}) + tail)
             {"queue.may_have_failed = True" * may_fail}
-        return launch"""
+        return launch, lambda *values: pack({", ".join(given)}) + tail"""
     exec(compile(source, f"{__file__}:launch", "exec"), namespace := {"__name__": __name__, "c_float": ctypes.c_float})
     return namespace["make"]
 
@@ -223,45 +228,37 @@ def _offset(name: str, letter: str, rank: int, place: str) -> str:
 
 
 @functools.cache
-def _source(
+def _text(
     body: str,
     tensors: tuple[tuple[str, str, str], ...],
     positions: tuple[str, ...],
     scalars: tuple[tuple[str, str], ...],
     ranks: tuple[int, int],
     index_type: str,
-    group_size: int,
 ) -> str:
-    parameters = [f"global {kind} *{name}_" for name, kind, _ in tensors]
-    parameters += ["global int *failure"] * (("failure_code", "I") in scalars)
-    lines = [
-        f"#define GROUP {group_size}\ntypedef {index_type} I;\n{PRELUDE}",
-        f"typedef struct {{ long slot[{len(tensors) + len(scalars)}]; }} Arguments;",
-        "kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))",
-        f"void run({', '.join(parameters)}, const Arguments arguments) {{",
-    ]
+    lines = [f"typedef {index_type} I;"]
     for slot, (name, kind) in enumerate(scalars, len(tensors)):
-        value = f"as_float((int)arguments.slot[{slot}])" if kind == "float" else f"arguments.slot[{slot}]"
+        value = f"as_float((int)SLOT({slot}))" if kind == "float" else f"SLOT({slot})"
         lines.append(f"const {kind} {name} = {value};")
     if ranks[1]:
         # A work-item past the end must still reach the barriers, so it gets a row of length 0.
         lines += [
-            "local long scratch[GROUP];",
             "const int item = get_local_id(0), rows = GROUP / lanes;",
             "const int lane = is_across ? item / rows : item % lanes, row = is_across ? item % rows : item / lanes;",
-            "const I wanted = (I)get_group_id(0) * rows + row, i = wanted < count ? wanted : 0;",
+            "const I wanted = (I)group_id * rows + row, i = wanted < count ? wanted : 0;",
             "const I length = wanted < count ? places : 0;",
             "const bool leads = wanted < count && lane == 0;",
         ]
     else:
-        lines += ["const I i = get_global_id(0);", "if (i >= count) return;"]
+        lines += ["const I i = (I)group_id * GROUP + (I)get_local_id(0);", "if (i >= count) return;"]
     lines.append("const I j = 0;")
-    for slot, (name, _, encoding) in enumerate(tensors):
-        lines.append(f"{name}_ += arguments.slot[{slot}] + ({_offset(name, 'o', ranks[0], 'i')});")
+    for slot, (name, kind, encoding) in enumerate(tensors):
+        offset = f"SLOT({slot}) + ({_offset(name, 'o', ranks[0], 'i')})"
+        lines.append(f"global {kind} *{name}_ = (global {kind} *)BUFFER{slot} + {offset};")
         lines.append(f"#define {name}_place ({_offset(name, 'i', ranks[1], 'j')})")
         lines += [f"#define {name}_{action} {encoding}_{action}" for action in ("load", "load4", "store")]
         lines.append(f"#define {name} {encoding}_load({name}_ + {name}_place)")
     for name in positions:
         lines.append(f"const I {name}_ = {_offset(name, 'o', ranks[0], 'i')};")
         lines.append(f"#define {name} ({name}_ + {_offset(name, 'i', ranks[1], 'j')})")
-    return "\n".join([*lines, body, "}"])
+    return "\n".join([*lines, body])

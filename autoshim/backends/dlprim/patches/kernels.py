@@ -38,9 +38,11 @@ def install(installation: Installation) -> None:
     if not importlib.util.find_spec("pyopencl"):
         return None
     try:
-        from autoshim.backends.dlprim.kernels import planning
+        from autoshim.backends.dlprim import sharing
+        from autoshim.backends.dlprim.kernels import combo, planning
     except ImportError as error:
         return log.warning("autoshim's OpenCL kernels are not used, since pyopencl does not load: %s", error)
+    sharing.platforms()
 
     # Allocation skips the hooks that look for stand-ins, as they would cost as much as the launch.
     allocators: list[Any] = [torch.empty, torch.empty_strided]
@@ -65,6 +67,7 @@ def install(installation: Installation) -> None:
 
     installation.replace(installation.backend, "queue", queue_of)
     installation.replace(installation.backend, "fuse", fuse)
+    installation.replace(installation.backend, "combine", combo.combine)
     for package in ("pyopencl", "pytools"):  # Hide these from Dynamo, since a hook calls them to build a kernel.
         installation.after_import(dispatch.COMPILER, functools.partial(dispatch.hide_from_compiler, package=package))
     users_rules = installation.router.resolver.users_rules

@@ -1,0 +1,111 @@
+"""Combo kernels: one launch for several that do not depend on each other, such as a layer's three projections.
+
+A driver takes about as long to enqueue a kernel as a GPU takes to run a small one. Each subkernel gets its own range of
+work-groups. In a recording, every offset and number is fixed, so the struct is packed only once.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from autoshim.backends.dlprim.kernels.subkernels import Subkernel, enqueuer
+from autoshim.errors import Unservable
+from autoshim.recording.steps import Kind, Step, Value
+
+_MOST_SUBKERNELS = 4
+# How far a launch may move up. Its result is allocated that much sooner, so a large result's launch does not move.
+_MOST_WAITING = 3
+_LARGE_BYTES = 1 << 20
+
+
+class Member(NamedTuple):
+    step: Step
+    subkernel: Subkernel
+    used: set[Value]  #: The owners of its operands.
+    written: set[Value]
+
+    def commutes_with(self, other: Member) -> bool:
+        return self.written.isdisjoint(other.used) and self.used.isdisjoint(other.written)
+
+
+def combine(steps: Iterable[Step]) -> Iterator[Step]:
+    """Move each launch up to the earliest combo kernel that it can join."""
+    waiting: list[list[Member]] = []
+
+    def launches(kept: int = 0) -> Iterator[Step]:
+        while len(waiting) > kept:
+            yield from _launches(waiting.pop(0))
+
+    for step in steps:
+        if member := _member(step):
+            passed = itertools.takewhile(lambda combo: all(map(member.commutes_with, combo)), reversed(waiting))
+            if roomy := [combo for combo in passed if _fit([*combo, member])]:
+                roomy[-1].append(member)
+            else:
+                waiting.append([member])
+            yield from launches(_MOST_WAITING)
+        else:
+            if step.kind != Kind.VIEW and not _is_a_small_allocation(step):
+                yield from launches()
+            yield step
+    yield from launches()
+
+
+def _member(step: Step) -> Member | None:
+    subkernel: Subkernel | None = getattr(step.kernel, "subkernel", None)
+    # The result of an ordinary call may share memory with anything, at any offset.
+    if subkernel is None or any(each.owner.kind == Kind.CALL for each in step.operands):
+        return None
+    used, written = ({step.args[at].owner for at in places} for places in (subkernel.tensors, subkernel.written))
+    return Member(step, subkernel, used, written)
+
+
+def _is_a_small_allocation(step: Step) -> bool:
+    layout = step.results.layout if step.kind == Kind.ALLOCATION else None
+    return layout is not None and layout.shape.numel() * layout.dtype.itemsize < _LARGE_BYTES
+
+
+def _fit(members: list[Member]) -> bool:
+    parts = [member.subkernel for member in members]
+    # Barriers in two branches are valid OpenCL, but PoCL 3.1 compiles them wrongly.
+    if len({part.code for part in parts if part.code.has_barriers}) > 1 or len({part.queue for part in parts}) > 1:
+        return False
+    size = sum(8 * (part.code.buffers + part.code.slots + 1) for part in parts)
+    return len(parts) <= _MOST_SUBKERNELS and size <= parts[0].queue.max_argument_bytes
+
+
+def _launches(members: list[Member]) -> list[Step]:
+    """One step for all the members, or their own steps if the device cannot run that kernel."""
+    members = sorted(members, key=lambda member: member.subkernel.code)  # The code with barriers comes last.
+    parts = [member.subkernel for member in members]
+    queue, may_fail = parts[0].queue, any(part.code.may_fail for part in parts)
+    *starts, groups = itertools.accumulate(part.groups for part in parts)
+    # The launch takes each view's base, so that a replay need not make the view. Each buffer costs the driver time.
+    used = [step.args[at].owner for step, part, *_ in members for at in part.tensors]
+    owners = tuple(dict.fromkeys(used))
+    try:
+        enqueue = enqueuer(queue, tuple(part.code for part in parts), tuple(map(owners.index, used)), groups)
+    except Unservable:
+        return [member.step for member in members]
+    offsets = [owner.layout.offset * owner.layout.dtype.itemsize for owner in owners]
+    slots = b"".join(
+        part.pack(*(each.layout.offset if type(each) is Value else each for each in step.args))
+        for step, part, *_ in members
+    )
+    address, rest = (
+        queue.address,
+        (*[queue.failure.int_ptr] * may_fail, slots + struct.pack(f"<{len(starts)}q", *starts)),
+    )
+
+    def launch(*tensors: Tensor) -> None:
+        enqueue(*map(operator.sub, map(address, tensors), offsets), *rest)
+        if may_fail:
+            queue.may_have_failed = True
+
+    return [Step(Kind.LAUNCH, launch, owners, {}, None)]
