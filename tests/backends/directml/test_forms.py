@@ -119,6 +119,21 @@ def test_a_float16_mask_plus_a_score_stays_finite(scores, mask, device):
         assert_same_as_cpu(device, sums, *(each.half() for each in inputs), rtol=0, atol=0)
 
 
+#: Each has a result between 65,504 and 65,520 for some float16.
+NEAR_THE_LARGEST = {
+    "times a number": lambda x: (x * 41, 1.7 * x, x * torch.tensor(-5.1), x.clone().mul_(41), x[1::2] * 41),
+    "a list times a number": lambda x: torch._foreach_mul([x], 41),
+    "over a number": lambda x: (x / 0.9999, x.clone().div_(-0.9999)),
+    "a number to its power": lambda x: 41 ** x[x == 2.986328125],
+}
+
+
+@pytest.mark.parametrize("name", NEAR_THE_LARGEST)
+def test_a_result_that_rounds_down_to_the_largest_float16_stays_finite(name, device):
+    for _ in range(TURNS):
+        assert_same_as_cpu(device, NEAR_THE_LARGEST[name], EVERY_HALF, rtol=0, atol=0)
+
+
 NORMS = {
     "layer": lambda x, w, b: F.layer_norm(x.view(-1, 256), [256], w.repeat(32), b.repeat(32)),
     "large layer": lambda x, w, b: F.layer_norm(x.view(-1, 256), [256], w.repeat(32), b.repeat(32)),

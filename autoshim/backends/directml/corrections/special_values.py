@@ -14,7 +14,7 @@ from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call, broadcast_shape, tensors_in
 from autoshim.rewrites import arithmetic
-from autoshim.rewrites.basics import Operand, clamp_min, clone, constant, where
+from autoshim.rewrites.basics import Operand, clamp_min, clone, constant, promote, where
 
 
 @implements("hardsigmoid", backend="directml")
@@ -98,3 +98,34 @@ def add_to_float16_(first: Tensor, second: Tensor, alpha: float) -> Tensor:
 @implements("sub.Tensor", when=_overflows_early, backend="directml", reason=_OVERFLOWS)
 def subtract_from_float16(first: Operand, second: Operand, alpha: float) -> Tensor:
     return add_to_float16(first, second, -alpha)
+
+
+def _is_enlarged_by_a_number(call: Call) -> bool:
+    """float16 times a number above 1 in size, or divided by one below 1.
+
+    DirectML's shader for these turns any result past 65,504 into infinity before it rounds.
+    """
+    first, second = call.arguments["self"], call.arguments["other"]
+    if call.common_dtype != torch.float16:
+        return False
+    if call.op.family == "div":
+        return not isinstance(second, Tensor) and abs(second) < 1
+    return any(not isinstance(each, Tensor) and abs(each) > 1 for each in (first, second))
+
+
+_ROUNDS_UP = "Avoids infinity for a float16 result that rounds down to 65,504."
+
+
+@implements("mul.Tensor", when=_is_enlarged_by_a_number, backend="directml", reason=_ROUNDS_UP)
+def multiply_float16_by_a_number(first: Operand, second: Operand) -> Tensor:
+    return torch.mul(*promote(first, second))
+
+
+@implements("div.Tensor", when=_is_enlarged_by_a_number, backend="directml", reason=_ROUNDS_UP)
+def divide_float16_by_a_number(first: Operand, second: float) -> Tensor:
+    return torch.div(*promote(first, second))
+
+
+@implements("pow.Scalar", when=lambda call: call.common_dtype == torch.float16, backend="directml", reason=_ROUNDS_UP)
+def float16_power_of_a_number(base: float, exponent: Tensor) -> Tensor:
+    return torch.pow(base, exponent.float())
