@@ -8,6 +8,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
+from typing import Any
 
 import torch
 from torch import _C, Tensor
@@ -35,6 +36,32 @@ _capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New",
 def storage_address(tensor: Tensor) -> int:
     """The address of a tensor's `c10::StorageImpl`."""
     return _C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
+def holders(tensor: Tensor) -> int:
+    """How many references C++ has to a tensor, including those of its Python object and its views."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def replays_to_itself(view: Tensor) -> bool:
+    """Whether autograd would rebuild a view from its base with the sizes and strides that it has now."""
+    base: Any = view._base
+    blank = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
+    try:
+        replayed = view._view_func_unsafe(blank)  # type: ignore[attr-defined]
+    except RuntimeError:  # An `as_strided` among the view's ops reaches outside the base.
+        return False
+    return (replayed.shape, replayed.stride()) == (view.shape, view.stride())
+
+
+def allows_replay(view: Tensor) -> bool:
+    """Whether autograd rebuilds a view after a write to its base. Otherwise it raises."""
+    return _C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.DEFAULT
+
+
+def forbid_replay(view: Tensor) -> None:
+    """Make autograd raise where it would rebuild a view, as it does for the views from `split`."""
+    _C._autograd._set_creation_meta(view, _C._autograd.CreationMeta.MULTI_OUTPUT_NODE)
 
 
 def tensor_at(address: int) -> Tensor:

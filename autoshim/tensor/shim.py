@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
+import sys
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -267,6 +268,12 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def shims_in(args: Any, kwargs: dict[str, Any]) -> list[ShimTensor]:
     return [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, ShimTensor)]
+
+
+def may_have_views(tensor: ShimTensor) -> bool:
+    """Whether another ShimTensor may share this one's memory. Each that does refers to the same `Storage`."""
+    # The tensor's own reference and the argument of `getrefcount` make two.
+    return tensor._shim.storage is None or sys.getrefcount(tensor._shim.storage) > 2
 
 
 def is_packed(tensor: Tensor) -> bool:

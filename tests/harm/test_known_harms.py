@@ -67,6 +67,7 @@ RESHAPES = {
     "transpose_": lambda view: view.transpose_(1, 0),
     "unsqueeze_": lambda view: view.unsqueeze_(1),
     "squeeze_": lambda view: view.unsqueeze_(0).squeeze_(0).t_().unsqueeze_(2).squeeze_(),
+    "as_strided_": lambda view: view.as_strided_(view.shape[::-1], view.stride()[::-1]),
 }
 
 
@@ -99,6 +100,79 @@ def test_views_keep_their_gradients_when_their_base_is_reshaped_in_place(reshape
 
     enable()
     thrice(device, with_gradients(program), rand(*shape, dtype=dtype).requires_grad_())
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["t_", "transpose_", "as_strided_"])
+def test_a_tensor_that_is_reshaped_while_no_gradient_is_recorded_keeps_its_own(name, mode, dtype, device, enable):
+    def program(x):
+        first, second = x[0] * 1, x * 1
+        row, part = first[1], second[1]
+        with mode():
+            RESHAPES[name](first), RESHAPES[name](part)
+        return torch.cat([row * 2, part.flatten()])
+
+    enable()
+    thrice(device, with_gradients(program), rand(2, 3, 3, dtype=dtype).requires_grad_())
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
+def test_views_follow_a_base_that_gets_its_gradient_after_it_is_reshaped(reshape, dtype, device, enable):
+    def program(x):
+        written, leaf = x.detach().clone(), x.detach().clone()
+        row, top, column = written[1], written[0], leaf[:, 1]
+        reshape(written), reshape(leaf).requires_grad_()
+        written.add_(x.view(written.shape))
+        return torch.autograd.grad((row * top).sum() + (column * x[0]).sum(), [x, leaf])
+
+    enable()
+    thrice(device, program, rand(3, 3, dtype=dtype).requires_grad_())
+
+
+SCRIPTS = """
+def base_reshaped(x):
+    base = x * 1
+    row = base[1]
+    base.t_()
+    row.mul_(2)
+    return base[0] + row * 4
+
+def view_reshaped(x):
+    base = torch.cat([x, x])
+    part = base[2:5]
+    part.t_()
+    part.mul_(x)
+    return base * 1
+"""
+
+
+@pytest.mark.directml
+def test_torchscript_may_reshape_a_base_in_place(device, enable):
+    enable()
+    thrice(device, with_gradients(torch.jit.CompilationUnit(SCRIPTS).base_reshaped), rand(3, 3).requires_grad_())
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize(("name", "dtype"), [("base_reshaped", torch.bfloat16), ("view_reshaped", torch.float32)])
+def test_torchscript_raises_where_autograd_would_lose_a_views_place(name, dtype, device, enable):
+    function = getattr(torch.jit.CompilationUnit(SCRIPTS), name)
+    enable()
+    thrice(device, function, rand(3, 3, dtype=dtype))
+    with pytest.raises(RuntimeError, match="replace the inplace operation by an out-of-place one"):
+        function(rand(3, 3).to(device, dtype).requires_grad_())
+
+
+@pytest.mark.directml
+def test_moving_the_start_of_a_base_with_gradients_raises(device, enable):
+    enable()
+    base = rand(3, 3).to(device).requires_grad_() * 1
+    row = base[1]
+    with pytest.raises(RuntimeError, match="moves the start"):
+        row._base.as_strided_((2, 3), (3, 1), 3)
 
 
 def test_reshaping_a_saved_tensor_in_place_is_still_noticed(device, enable):

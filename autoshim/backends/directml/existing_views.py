@@ -20,7 +20,7 @@ from autoshim.tensor.shim import ShimTensor, unwrapped
 def adopt() -> None:
     """Rebind the windows made before `enable()`, and the views of those windows, to their buffer's anchor."""
     with dispatch.no_torch_function():
-        tensors = [each for each in _live_tensors() if records.is_native(each)]
+        tensors = [each for each in live_tensors() if records.is_native(each)]
         windows = {records.own_buffer(each): each for each in tensors if records.is_window(each)}
 
         def place(tensor: Tensor) -> tuple[Tensor, int]:
@@ -42,7 +42,7 @@ def hand_back() -> None:
     if not aliasing.has_windows():
         return
     with dispatch.no_torch_function():
-        live = _live_tensors()
+        live = live_tensors()
         inner = [unwrapped(each) for each in live if isinstance(each, ShimTensor)]
         shimmed = {_storage(each) for each in inner if records.is_native(each)}
         bases = [base for base in map(memory.base_of, live) if base is not None]
@@ -69,7 +69,7 @@ def _claim_to_its_buffer(tensor: Tensor) -> tuple[int, bool]:
     return tensor.numel(), memory.base_of(tensor) is None
 
 
-def _live_tensors() -> list[Tensor]:
+def live_tensors() -> list[Tensor]:
     """Every live DirectML tensor. Each device is synchronized first, so the plugin's thread frees none meanwhile."""
     waited: set[torch.device] = set()
     # Devices that were used only without autoshim are found from their tensors, below.
