@@ -6,6 +6,7 @@ import contextlib
 import gc
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 from typing import Any
@@ -48,7 +49,7 @@ def replays_to_itself(view: Tensor) -> bool:
     base: Any = view._base
     blank = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
     try:
-        replayed = view._view_func_unsafe(blank)  # type: ignore[attr-defined]
+        replayed = view._view_func_unsafe(blank)
     except RuntimeError:  # An `as_strided` among the view's ops reaches outside the base.
         return False
     return (replayed.shape, replayed.stride()) == (view.shape, view.stride())
@@ -91,6 +92,12 @@ def held(tensor: Tensor) -> Tensor:
     """Take a strong reference to one of `live_tensors`. Without it, C++ may own the Python object and free it."""
     tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensor
+
+
+def held_by_python(tensors: list[Tensor]) -> list[Tensor]:
+    """Those of a list of `held` tensors to which Python has a reference from outside the list."""
+    # The list, the loop's variable and the argument of `getrefcount` make three.
+    return [each for each in tensors if sys.getrefcount(each) > 3]
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from autoshim.backends.base import span
 from autoshim.backends.directml import mirrors, native, queue
 from autoshim.backends.directml.records import locate
 from autoshim.backends.directml.regions import Region
+from autoshim.errors import AutoshimError
 
 _FEW_MIRRORS = 8
 _MOST_HOST_BOUND = 1 << 16  # A window of more elements costs the GPU more than the host.
@@ -44,6 +45,7 @@ class Anchor:
         self._most_mirrors = _FEW_MIRRORS
         self.buffer = buffer
         self.mirrors: dict[int, mirrors.Mirror] = {}  #: The buffer's mirrors, by the id of each mirror's own buffer.
+        self.lost_views = 0  #: How many of the plugin's copies should share memory with this buffer, and cannot.
 
     def new_parent(self) -> Tensor:
         parent = native.shallow_copy(self.element)
@@ -141,6 +143,11 @@ def announce_write(tensor: Tensor) -> None:
 
 def _announce(buffer: int, written: Region, writer: mirrors.Mirror | None, windows_know: bool = False) -> None:
     if anchor := anchors.get(buffer):
+        if anchor.lost_views:
+            raise AutoshimError(
+                "This write cannot reach all the tensor's views, since DirectML made copies for a `split` or `chunk` "
+                "while autoshim was off. Call `autoshim.enable()` before the split, or `clone()` its pieces."
+            )
         if not windows_know and anchor.has_had_a_window:
             native.copy_bits(anchor.element, anchor.element)
         for mirror in anchor.mirrors_of(written, but=writer):

@@ -7,6 +7,7 @@ kind sees the other's writes. So `enable()` and `disable()` rebind every live sl
 from __future__ import annotations
 
 import contextlib
+import weakref
 
 import torch
 from torch import Tensor
@@ -17,10 +18,11 @@ from autoshim.backends.directml.records import locate
 from autoshim.tensor.shim import ShimTensor, unwrapped
 
 
-def adopt() -> None:
+def adopt(undo: contextlib.ExitStack) -> None:
     """Rebind the windows made before `enable()`, and the views of those windows, to their buffer's anchor."""
     with dispatch.no_torch_function():
         tensors = [each for each in live_tensors() if records.is_native(each)]
+        in_use = memory.held_by_python(tensors)
         windows = {records.own_buffer(each): each for each in tensors if records.is_window(each)}
 
         def place(tensor: Tensor) -> tuple[Tensor, int]:
@@ -33,6 +35,29 @@ def adopt() -> None:
         for tensor, root, offset in places:
             if not (hasattr(root, "anchor") and records.is_window(tensor)):
                 aliasing.rebind(tensor, aliasing.view(root, tensor.size(), native.strides(tensor), offset))
+        undo.callback(hand_back)
+        _guard_copies(in_use, undo)
+
+
+def _guard_copies(live: list[Tensor], undo: contextlib.ExitStack) -> None:
+    """Make a write raise if it should pass between a tensor and a piece of it that the plugin's `split` has copied.
+
+    Autograd knows such a piece's base, but nothing records where in the base it lies.
+    """
+    in_use = {_storage(each) for each in live}
+    for piece in live:
+        base = memory.base_of(piece)
+        if base is None or memory.allows_replay(piece) or not (piece.numel() and records.is_native(base)):
+            continue
+        if _storage(base) in in_use and _storage(base) != _storage(piece):
+            pair = aliasing.anchor_of(piece), aliasing.anchor_of(base)
+            _count_lost_views(pair, 1)
+            undo.callback(weakref.finalize(piece, _count_lost_views, pair, -1))
+
+
+def _count_lost_views(anchors: tuple[aliasing.Anchor, ...], change: int) -> None:
+    for anchor in anchors:
+        anchor.lost_views += change
 
 
 def hand_back() -> None:

@@ -62,3 +62,28 @@ def test_slices_of_a_stand_in_outlive_disable(device):
         tensors[0][1:].mul_(2)
         tensors[2].neg_()
     assert_equal(got, want)
+
+
+@pytest.mark.parametrize("split", [lambda x: x.split(2), lambda x: x.chunk(2, 1), lambda x: x.split([1, 3])])
+def test_a_write_that_cannot_pass_between_a_split_and_its_base_raises(split, device, enable):
+    base = rand(4, 4).to(device)
+    piece = split(base)[1]
+    enable()
+    assert_equal([piece * 2], [split(rand(4, 4))[1] * 2])
+    for written in (piece, piece[-1], base, base[-1]):
+        with pytest.raises(autoshim.AutoshimError, match="before the split"):
+            written.mul_(2)
+    del piece
+    assert_equal([base.fill_(3)], [torch.full((4, 4), 3.0)])
+
+
+def test_a_split_may_be_written_if_the_program_has_dropped_the_other_side(device, enable):
+    def tensors(x):
+        weight = x.clone().requires_grad_()
+        piece = weight.chunk(2)[1]
+        return (x * 1).split(2)[1], weight, piece * piece  # Only the graph holds the weight's piece.
+
+    got, want = tensors(rand(4, 4).to(device)), tensors(rand(4, 4))
+    enable()
+    with torch.no_grad():
+        assert_equal([each.mul_(2) for each in got], [each.mul_(2) for each in want])

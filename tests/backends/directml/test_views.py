@@ -233,6 +233,12 @@ def test_ordinary_tensors_can_be_viewed_and_written_in_inference_mode(device):
     assert_same_as_cpu(device, program, rand(3, 4), **EXACT)
 
 
+def test_a_negative_view_keeps_its_sign_or_raises(device):
+    assert_same_as_cpu(device, lambda z: z.conj().imag * 1, rand(3, dtype=torch.complex64), **EXACT)
+    with pytest.raises(RuntimeError, match="Use `neg`"):
+        torch._neg_view(rand(3).to(device))
+
+
 def test_subclasses_can_still_be_made_after_inference_mode(device):
     x = rand(3).to(device).requires_grad_()
     with torch.inference_mode():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -24,6 +25,7 @@ from autoshim.backends.directml import (
 from autoshim.backends.directml.aliasing import has_windows
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.dispatch import hooks
+from autoshim.errors import AutoshimError
 from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
 
@@ -47,12 +49,7 @@ def install(installation: Installation) -> None:
     if aliasing.anchors:
         hook_views()
     view_gradients.install(installation)
-
-    def take_existing_views() -> None:
-        existing_views.adopt()
-        installation.undo.callback(existing_views.hand_back)
-
-    installation.when_registered(take_existing_views)
+    installation.when_registered(functools.partial(existing_views.adopt, installation.undo))
 
 
 def _making_windows(call: Call, inner: Kernel) -> Kernel:
@@ -145,6 +142,10 @@ def split_with_sizes(tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list
     return [slice_(tensor, dim, start, end) for start, end in bounds]
 
 
+def _neg_view(tensor: Tensor) -> Tensor:
+    raise AutoshimError("DirectML ignores the sign of a view from `torch._neg_view`. Use `neg`.")
+
+
 _KERNELS: dict[str, Kernel] = {
     "as_strided": as_strided,
     "as_strided_": as_strided_,
@@ -159,4 +160,5 @@ _KERNELS: dict[str, Kernel] = {
     "set_": set_,
     "set_.source_Tensor": set_,
     "is_set_to": is_set_to,
+    "_neg_view": _neg_view,
 }
