@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -24,6 +26,19 @@ class Patcher:
         def restore() -> None:
             if vars(owner).get(name) is value:
                 delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+
+    def replace_copies(self, replacements: Mapping[int, Any], within: tuple[str, ...] = ()) -> None:
+        """Update earlier by-name imports, such as `from torch import zeros`, given replacements by the original's id.
+
+        Of torch's own modules, only those `within` these packages change.
+        """
+        for name, module in list(sys.modules.items()):
+            package = name.partition(".")[0]
+            is_exempt = package in ("torch", "autoshim") or package in sys.stdlib_module_names
+            if issubclass(type(module), ModuleType) and (not is_exempt or name.startswith(within)):
+                for attribute, value in list(vars(module).items()):
+                    if id(value) in replacements:
+                        self.replace(module, attribute, replacements[id(value)])
 
     def after_import(self, module: str, action: Callable[[Any], None]) -> None:
         """Act on a module now or when the program imports it, unless this has been undone by then."""

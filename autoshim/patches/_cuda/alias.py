@@ -8,7 +8,6 @@ import numbers
 import os
 import pkgutil
 import re
-import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -195,10 +194,5 @@ class Alias:
 
         That includes the imports in `torch.cuda`'s submodules.
         """
-        for name, module in list(sys.modules.items()):
-            package = name.partition(".")[0]
-            is_exempt = package in ("torch", "autoshim") or package in sys.stdlib_module_names
-            if issubclass(type(module), ModuleType) and (not is_exempt or name.startswith("torch.cuda")):
-                for attribute, value in list(vars(module).items()):
-                    if id(value) in self._replacements:
-                        self.installation.replace(module, attribute, self._replacements[id(value)][1])
+        replacements = {key: pair[1] for key, pair in self._replacements.items()}
+        self.installation.replace_copies(replacements, within=("torch.cuda",))

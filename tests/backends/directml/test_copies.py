@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same_as_cpu, device_traffic, python, rand, script, with_gradients
+from torch import max as largest
+from torch import sort, topk
 
 pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 
@@ -133,6 +135,18 @@ def test_out_arguments_are_resized_converted_and_written_through(device, in_infe
         best += torch.min(x + 1, 0, out=(x[1], best[1][:0]))
         grown = torch.add(x, 1, out=x.new_empty(0)), torch.mm(x, x.t(), out=x.new_empty(5))
         return values, indices, *best, grown, torch.gt(x, 0, out=torch.empty_like(x))
+
+    assert_same_as_cpu(device, program, rand(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("shape", [(0,), (5, 5)])
+def test_functions_that_were_imported_by_name_resize_out_in_inference_mode(device, shape):
+    @torch.inference_mode()
+    def program(x):
+        outs = [(x.new_zeros(shape), x.new_zeros(shape, dtype=torch.int64)) for _ in range(3)]
+        largest(x, 1, out=outs[0]), sort(x, out=outs[1]), topk(x, 2, out=outs[2])
+        return outs
 
     assert_same_as_cpu(device, program, rand(3, 4))
 

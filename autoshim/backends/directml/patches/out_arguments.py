@@ -56,9 +56,12 @@ def install(installation: Installation) -> None:
 
     @functools.cache
     def patch_the_unhookable() -> None:
-        for name in ("max", "min", "sort", "topk"):  # Their `out=` kernels are among `outputs.UNCALLABLE`.
+        # Their `out=` kernels are among `outputs.UNCALLABLE`.
+        originals = {name: getattr(torch, name) for name in ("max", "min", "sort", "topk")}
+        for name in originals:
             installation.patch(torch, name, functools.partial(_with_fitting_pair, backend))
             installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
+        installation.replace_copies({id(original): getattr(torch, name) for name, original in originals.items()})
 
     installation.before_inference_mode(patch_the_unhookable)
 
