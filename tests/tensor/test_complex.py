@@ -261,3 +261,12 @@ def test_a_rule_can_send_a_transform_to_the_cpu(device, enable):
     with autoshim.profile() as profile:
         assert_same_as_cpu(device, torch.fft.rfft, rand(8))
     assert routes(profile)["_fft_r2c"] == "cpu"
+
+
+def test_powers_of_zero_are_the_cpus(device):
+    def powers(base, exponent):
+        results = base**exponent, base**exponent.real, base.real**exponent, base.real**0j, base**-1.5
+        return [torch.view_as_real(each) for each in results]
+
+    exponent = torch.tensor([0, 1, -1, 1j, 1 + 1j, -1 + 1j, 0])
+    assert_same_as_cpu(device, powers, torch.tensor([0, 0, 0, 0, 0, 0, 2 + 1j]), exponent)

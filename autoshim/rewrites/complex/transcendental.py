@@ -14,6 +14,8 @@ from autoshim.rewrites.complex.basics import Operand, as_complex, formula, from_
 
 # Up to this power, products are quicker than a logarithm, and exact for whole numbers.
 _MAX_MULTIPLIED = 8
+# With a tensor for the exponent, the CPU leaves `0 ** 0` to the C library, which gives NaN on Linux.
+_ZERO_TO_THE_ZERO = torch.pow(*torch.zeros(2, dtype=torch.complex64, device="cpu")).item()
 
 
 def _scaled(size: Tensor, factor: Tensor) -> Tensor:
@@ -77,9 +79,12 @@ def rsqrt(tensor: Tensor) -> Tensor:
 
 @formula("pow.Tensor_Tensor")
 def power(base: Operand, exponent: Operand) -> Tensor:
+    is_always_one = _ZERO_TO_THE_ZERO == 1 or not isinstance(exponent, Tensor)
     base, exponent = map(as_complex, promoted_pairs(base, exponent))
-    of_zero = (base == 0) & (parts(exponent)[0] > 0)
-    return exp(exponent * log(base)).masked_fill(of_zero, 0).masked_fill(exponent == 0, 1)
+    is_zero, real = base == 0, parts(exponent)[0]
+    result = exp(exponent * log(base)).masked_fill(is_zero & (real > 0), 0)
+    result = result.masked_fill(is_zero & (real < 0), complex(math.inf, math.nan))
+    return result.masked_fill(exponent == 0, 1) if is_always_one else result
 
 
 @formula("pow.Tensor_Scalar")
