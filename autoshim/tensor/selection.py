@@ -66,7 +66,9 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
             and ("device" in call.arguments or op.family.startswith("_foreach"))
             and not _casts(call, involved)
         ):
-            return hooks.kernel_at(op, composite)
+            kernel = hooks.kernel_at(op, composite)
+            # A foreach op leaves it to the ops that it calls to count its writes.
+            return functools.partial(_tracking_views, kernel) if op.is_in_place else kernel
     if needed := _needing_the_host(stand_ins, call, tensors):
         return host.plan(stand_ins, call, needed)
     if paired := next((stand_in for stand_in in involved if stand_in.is_paired), None):
@@ -81,7 +83,7 @@ def needs_stand_in(stand_ins: StandIns, call: Call) -> bool:
 
 
 def _tracking_views(composite: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a composite view op with ADInplaceOrView on, so that autograd records the views that it calls."""
+    """Run a composite op with ADInplaceOrView on, so that autograd records its views and its writes."""
     with subclass.full_dispatch(tracking_views=True):
         return composite(*args, **kwargs)
 

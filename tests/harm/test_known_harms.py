@@ -175,6 +175,18 @@ def test_moving_the_start_of_a_base_with_gradients_raises(device, enable):
         row._base.as_strided_((2, 3), (3, 1), 3)
 
 
+@pytest.mark.directml
+def test_an_empty_view_may_grow_in_inference_mode(device, enable):
+    def program(x):
+        view = (x * 1)[:0].view(-1)
+        with torch.inference_mode():
+            view.as_strided_((2,), (1,))
+        return view
+
+    enable()
+    thrice(device, with_gradients(program), rand(2, 3).requires_grad_())
+
+
 def test_reshaping_a_saved_tensor_in_place_is_still_noticed(device, enable):
     enable()
     base = rand(3, 3).to(device).requires_grad_() * 1
@@ -213,6 +225,32 @@ def test_a_tensor_may_cross_inference_mode(use, made_inside, dtype, device, enab
 
     enable()
     thrice(device, program, rand(4, 3, dtype=dtype))
+
+
+WRITES = {
+    "a view of the whole": lambda x: x[...].mul_(2),
+    "a whole slice": torch.no_grad()(lambda x: x[:].mul_(2)),
+    "a list": lambda x: torch._foreach_mul_([x], 2),
+    "a list of views": lambda x: torch._foreach_add_([x[1]], [x[0]]),
+    "a list, by a formula": lambda x: torch._foreach_lerp_([x], [x * 2], 0.5),
+}
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64, torch.complex128])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_to_an_inference_tensor_or_a_saved_one_raises(write, dtype, device, enable):
+    enable()
+    for place in ("cpu", *[device] * 6):
+        with torch.inference_mode():
+            frozen = rand(3, 3).to(place, dtype) * 1
+        with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+            write(frozen)
+        saved = rand(3, 3).to(place, dtype)
+        loss = (saved * saved.clone().requires_grad_()).abs().sum()
+        write(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 OUTS = {

@@ -87,7 +87,7 @@ def _replayed(differentiable: Kernel, family: str) -> Kernel:
     return kernel
 
 
-def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -> Tensor:
+def _reshape(in_place: Kernel, functional: ops.Op, tensor: Tensor, *args: Any) -> Tensor:
     """Run an in-place view op such as `t_`.
 
     View replay would restore a view's original shape, so the tensor is swapped for the result of the functional op.
@@ -96,14 +96,18 @@ def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -
     if tensor.is_leaf and tensor.requires_grad and not vars(tensor).get(_IS_RESHAPED):
         vars(tensor)[_IS_RESHAPED] = True
         tensor.register_post_accumulate_grad_hook(_fit_the_gradient)
-    if memory.base_of(tensor) is None:
+    if (base := memory.base_of(tensor)) is None:
         if memory.holders(tensor) > _HOLDERS_IN_A_KERNEL:
             _prepare_the_views(tensor, shift=args[2] if len(args) > 2 else None)
         return in_place(tensor, *args)
     if not _is_swappable(tensor):
         return in_place(tensor, *args)
+    # After an unrecorded `as_strided_`, the CPU also passes on the gradients of elements from outside the old view.
+    may_grow = functional.family == "as_strided" and not torch.is_grad_enabled()
     with torch.enable_grad():
         reshaped = functional(tensor, *args)
+        if may_grow and base.requires_grad and _is_alike(tensor, base):
+            reshaped = _from_base(reshaped, base)
     in_place(tensor, *args)
     is_stale = memory.holders(tensor) > _HOLDERS_IN_A_KERNEL and not memory.replays_to_itself(tensor)
     identity.exchange(tensor, reshaped)
@@ -114,6 +118,14 @@ def _reshape(in_place: Kernel, functional: Kernel, tensor: Tensor, *args: Any) -
 
 def _is_swappable(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, ShimTensor) and identity.can_become(tensor)
+
+
+def _is_alike(view: Tensor, base: Tensor) -> bool:
+    return (view.dtype, view.is_conj(), view.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
+
+
+def _from_base(view: Tensor, base: Tensor) -> Tensor:
+    return base.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 def _prepare_the_views(base: Tensor, shift: int | None) -> None:
@@ -131,13 +143,12 @@ def _prepare_the_views(base: Tensor, shift: int | None) -> None:
     with dispatch.no_torch_function():
         views = [each for each in existing_views.live_tensors() if memory.base_of(each) is base]
     for view in views:
-        is_alike = (view.dtype, view.is_conj(), view.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
-        if is_alike and memory.allows_replay(view):
+        if _is_alike(view, base) and memory.allows_replay(view):
             memory.forbid_replay(view)  # For TorchScript, which keeps the old tensor.
             retains_grad = view.retains_grad
             if _is_swappable(view) and view.requires_grad == base.requires_grad:
                 with torch.enable_grad():
-                    identity.exchange(view, base.as_strided(view.shape, view.stride(), view.storage_offset()))
+                    identity.exchange(view, _from_base(view, base))
                 if retains_grad:
                     view.retain_grad()
 

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autoshim import ops
@@ -28,9 +29,17 @@ def install(installation: Installation) -> None:
         if first.acquire(blocking=False):
             installation.patch(Tensor, "as_subclass", _as_subclass)
             installation.patch(Tensor, "__new__", _construct)
-            installation.register_at("aten::alias", installation.backend.key, native.shallow_copy)
+            installation.register_at("aten::alias", installation.backend.key, _alias)
 
     installation.before_inference_mode(patch)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    # The plugin follows the thread's mode, but a view of an inference tensor must be one too.
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        with memory.inference_mode(True):
+            return native.shallow_copy(tensor)
+    return native.shallow_copy(tensor)
 
 
 def _as_subclass(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
