@@ -187,6 +187,22 @@ def test_an_empty_view_may_grow_in_inference_mode(device, enable):
     thrice(device, with_gradients(program), rand(2, 3).requires_grad_())
 
 
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_view_past_its_sources_end_raises_in_place_of_losing_gradients(dtype, device, enable):
+    def program(x, length):
+        base = x * 1
+        view = base[1].as_strided((length,), (1,))
+        base.mul_(2)
+        return view * 1
+
+    enable()
+    x = rand(3, 3, dtype=dtype).requires_grad_()
+    thrice(device, with_gradients(program), x, 3)
+    with pytest.raises(RuntimeError, match="replace the inplace operation by an out-of-place one"):
+        program(x.to(device), 4)
+
+
 def test_reshaping_a_saved_tensor_in_place_is_still_noticed(device, enable):
     enable()
     base = rand(3, 3).to(device).requires_grad_() * 1

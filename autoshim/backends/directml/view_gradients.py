@@ -16,6 +16,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, identity, memory
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, existing_views, native
 from autoshim.dispatch import hooks
 from autoshim.routing.installation import Installation
@@ -34,7 +35,8 @@ def install(installation: Installation) -> None:
     key = f"Autograd{installation.backend.key}"
     for op in map(ops.get, _WITH_AN_OFFSET):
         kernel: Kernel = _replayed(dispatch.kernel_at(op.overload, dispatch.AUTOGRAD), op.family)
-        installation.register_at(op.name, key, _aliasing_if_whole(kernel) if op.family == "slice" else kernel)
+        wrap = {"slice": _aliasing_if_whole, "as_strided": _replayed_only_inside}.get(op.family)
+        installation.register_at(op.name, key, wrap(kernel) if wrap else kernel)
     for op in map(ops.get, _RESHAPING_IN_PLACE):
         kernel = functools.partial(_reshape, hooks.kernel_at(op, dispatch.AUTOGRAD), op.functional or op)
         installation.register_at(op.name, key, kernel)
@@ -59,6 +61,23 @@ def _aliasing_if_whole(slice_: Kernel) -> Kernel:
             return slice_(tensor, *bounds)
         with dispatch.no_torch_function():
             return alias(tensor)
+
+    return kernel
+
+
+def _replayed_only_inside(as_strided: Kernel) -> Kernel:
+    """Wrap `as_strided` so that autograd raises in place of replaying one that reaches past the ends of a view.
+
+    The replay would pass through that view, and so drop the gradients of the other elements.
+    """
+
+    def kernel(tensor: Tensor, size: list[int], stride: list[int], shift: int | None = None) -> Tensor:
+        result, start = as_strided(tensor, size, stride, shift), shift or 0
+        with dispatch.no_torch_function():
+            is_recorded = memory.base_of(tensor) is not None and result.grad_fn is not None and result.numel()
+            if is_recorded and not 0 <= start <= span(tensor.shape, native.strides(tensor)) - span(size, stride):
+                memory.forbid_replay(result)
+        return result
 
     return kernel
 
