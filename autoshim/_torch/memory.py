@@ -6,8 +6,10 @@ import contextlib
 import gc
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
+from typing import Any
 
 import torch
 from torch import _C, Tensor
@@ -37,6 +39,32 @@ def storage_address(tensor: Tensor) -> int:
     return _C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
+def holders(tensor: Tensor) -> int:
+    """How many references C++ has to a tensor, including those of its Python object and its views."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def replays_to_itself(view: Tensor) -> bool:
+    """Whether autograd would rebuild a view from its base with the sizes and strides that it has now."""
+    base: Any = view._base
+    blank = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
+    try:
+        replayed = view._view_func_unsafe(blank)
+    except RuntimeError:  # An `as_strided` among the view's ops reaches outside the base.
+        return False
+    return (replayed.shape, replayed.stride()) == (view.shape, view.stride())
+
+
+def allows_replay(view: Tensor) -> bool:
+    """Whether autograd rebuilds a view after a write to its base. Otherwise it raises."""
+    return _C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.DEFAULT
+
+
+def forbid_replay(view: Tensor) -> None:
+    """Make autograd raise where it would rebuild a view, as it does for the views from `split`."""
+    _C._autograd._set_creation_meta(view, _C._autograd.CreationMeta.MULTI_OUTPUT_NODE)
+
+
 def tensor_at(address: int) -> Tensor:
     """The tensor whose `c10::TensorImpl` is at an address. Something else must be keeping it alive."""
     return _C._wrap_tensor_impl(_capsule(address, None, None))  # type: ignore[attr-defined]
@@ -64,6 +92,12 @@ def held(tensor: Tensor) -> Tensor:
     """Take a strong reference to one of `live_tensors`. Without it, C++ may own the Python object and free it."""
     tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensor
+
+
+def held_by_python(tensors: list[Tensor]) -> list[Tensor]:
+    """Those of a list of `held` tensors to which Python has a reference from outside the list."""
+    # The list, the loop's variable and the argument of `getrefcount` make three.
+    return [each for each in tensors if sys.getrefcount(each) > 3]
 
 
 @contextlib.contextmanager
