@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from autoshim._torch import door
 from autoshim.dispatch.reroute import upload
 from autoshim.rewrites.basics import chunks, flatten_around, joined, padded, require_floating, upcast, with_size
 
@@ -26,7 +27,7 @@ class Taps:
     size: int  #: The input's length. An index equal to `size` reads a zero, and pads the shorter rows.
     index: Tensor  #: The input index of each tap, with the shape (outputs, taps).
     weight: Tensor | None = None  #: The weights have the indices' shape. None means all ones.
-    _uploaded: dict[Hashable, tuple[Tensor, Tensor | None]] = field(default_factory=dict, init=False)
+    _uploaded: dict[Hashable, list[Tensor]] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def is_ragged(self) -> bool:
@@ -42,15 +43,16 @@ class Taps:
         index = torch.where(slots < counts, taken // width, outputs)
         return Taps(outputs, index, None if self.weight is None else self.weight.flatten()[taken])
 
-    def _on(self, device: torch.device, dtype: torch.dtype, rows: slice) -> tuple[Tensor, Tensor | None]:
-        """The indices and weights of some rows, on a device. They are cached, since an upload may synchronize."""
+    @door.constant
+    def _on(self, device: torch.device, dtype: torch.dtype, rows: slice) -> list[Tensor]:
+        """The indices and any weights of some rows, on a device. They are cached, since an upload may synchronize."""
         key = device, dtype, rows.start, rows.stop
         if key not in self._uploaded:
             if len(self._uploaded) >= _MAX_UPLOADED:
                 self._uploaded.clear()
             with torch.inference_mode(False):
-                weight = None if self.weight is None else upload(self.weight[rows, :, None].to(dtype), device)
-                self._uploaded[key] = upload(self.index[rows].flatten(), device), weight
+                weights = [] if self.weight is None else [self.weight[rows, :, None].to(dtype)]
+                self._uploaded[key] = [upload(each, device) for each in (self.index[rows].flatten(), *weights)]
         return self._uploaded[key]
 
     def gathered(
@@ -67,8 +69,8 @@ class Taps:
         is_selection = width == 1 and self.weight is None
         needed = 0 if is_selection else copies * outputs * width * row // tensor.itemsize * dtype.itemsize
         for rows in chunks(outputs, needed, 3 * (self.size + outputs) * row // 2):
-            index, weight = self._on(tensor.device, dtype, rows)
-            yield tensor.index_select(1, index).unflatten(1, (-1, width)), index, weight
+            index, *weights = self._on(tensor.device, dtype, rows)
+            yield tensor.index_select(1, index).unflatten(1, (-1, width)), index, weights[0] if weights else None
 
     def apply(self, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Apply the map along `dim`. Sums are taken in float32 at least, and converted to `dtype` if it is given."""
