@@ -39,7 +39,7 @@ _PLAIN = frozenset({Tensor, Parameter})
 _NO_TENSORS = frozenset({bool, int, float, type(None)})
 _ALLOCATING = names("aten::empty.memory_format aten::empty_strided")
 # Ops that return a number or a flag which depends only on metadata.
-_QUERIES = names("is_same_size result_type _fused_sdp_choice prim::layout prim::device")
+_QUERIES = names("is_same_size result_type _fused_sdp_choice cudnn_is_acceptable prim::layout prim::device")
 # Ops that write their second argument, although their schemas do not say so.
 _COPYING = names("_copy_from _copy_from_and_resize")
 
@@ -57,6 +57,7 @@ class Recorder:
         self._count = 0
         self._written: set[int | None] = set()  # The ids of the buffers that have been written.
         self._repeated_calls = 0  # The hooked calls that a replay makes again.
+        self._numbers: dict[int, complex] = {}  # The numbers that running composites have boxed, by the box's `id`.
         self._is_paused = False
         self._kept: list[str] = self.refusals  # Why the innermost op must stay an ordinary call.
 
@@ -132,7 +133,10 @@ class Recorder:
     # Following an op.
 
     def _serve(self, overload: dispatch.Overload, types: Any, args: Args, kwargs: Kwargs) -> Any:
-        op, tensors = ops.get(subclass.name_of(overload)), tensors_in((*args, *kwargs.values()))
+        op = ops.get(subclass.name_of(overload))
+        if self._numbers and op.outs:
+            args = tuple(self._numbers.get(id(each), each) for each in args)
+        tensors = tensors_in((*args, *kwargs.values()))
         places = {tensor.device.type for tensor in tensors} | {getattr(kwargs.get("device"), "type", "cpu")}
         with subclass.full_dispatch(), dispatch.no_torch_function():
             # Their results depend only on the plan's key, so they need no step.
@@ -162,12 +166,14 @@ class Recorder:
                 self._as_values(result)
                 is_followed = not self._kept
             else:
-                result = self.unrecorded(self._dispatched(op), args, kwargs)
+                result = self.unrecorded(self._dispatched(op), _boxed(op, args), kwargs)
                 is_followed = self._add_directly(op, operands, result)
         finally:
             self._kept = outer
         self._check(op, args, kwargs, result)
         if not is_followed:
+            if not op.takes_numbers and Call(self._backend, op, args, kwargs).has_numbers_for_tensors:
+                self.keep_the_call("only C++ can pass this op a number")
             del recording.steps[steps:], recording.entries[entries:]
             while len(self._made) > made:
                 self._known.pop(self._made.pop(), None)
@@ -194,7 +200,19 @@ class Recorder:
             return hooks.backend_kernel(table.key, Call(self._backend, op, args, kwargs))
         if composite is None:
             self.refusals.append(f"the backend has no kernel for {op}")
-        return None if composite is None else hooks.kernel_at(op, composite)
+        return None if composite is None else functools.partial(self._boxing, op, hooks.kernel_at(op, composite))
+
+    def _boxing(self, op: Op, composite: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a composite such that its `out=` call gets the same Python numbers, as it does when C++ calls it.
+
+        Python can pass some ops a number only as a CPU tensor, which would match other rules.
+        """
+        boxed, outer = _boxed(op, args), self._numbers
+        self._numbers = {id(box): given for box, given in zip(boxed, args, strict=True) if box is not given}
+        try:
+            return composite(*boxed, **kwargs)
+        finally:
+            self._numbers = outer
 
     def _dispatched(self, op: Op) -> Kernel:
         """The op, or for an `out=` kernel that would crash if Python called it, its functional variant and a copy."""
@@ -352,6 +370,10 @@ def _within(context: Any, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
             return op(*args, **kwargs)
     finally:
         this_thread.reroute = outer
+
+
+def _boxed(op: Op, args: Args) -> Args:
+    return args if op.takes_numbers else op.box_numbers(args)
 
 
 def _version(tensor: Tensor) -> int | None:

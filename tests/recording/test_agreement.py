@@ -85,6 +85,22 @@ def test_random_programs(enable, device, replays):
     assert sum(replays) > 10 * SCALE
 
 
+@pytest.mark.directml
+def test_a_number_or_an_inference_tensor_as_operand_takes_the_same_route(enable, device, replays):
+    def sum_of_an_inference_tensor():
+        with torch.inference_mode():
+            x = rand(3).half().to(device)
+        return x.sum(0), x.remainder(2)
+
+    functions = {
+        "remainder": lambda: rand(3).to(device).remainder(0.5),
+        "in place": lambda: rand(3).to(device).remainder_(2),
+        "sum": sum_of_an_inference_tensor,
+    }
+    assert disagreements(enable, functions) == {}
+    assert any(replays)
+
+
 @pytest.mark.directml  # Few of them are rerouted on the other backends.
 def test_pytorchs_samples(enable, device, replays):
     """A recording is made on one set of values and replayed on another."""
