@@ -23,6 +23,7 @@ IS_BEFORE_2_5 = torch.__version__ < "2.5"
 # Make parameters graph inputs, so that a graph sees a replaced parameter. From torch 2.5 that is the default.
 _SETTINGS = {"inline_inbuilt_nn_modules": True} if IS_BEFORE_2_5 else {}
 _LINKS_TO_THE_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -93,6 +94,11 @@ def register_backend(dynamo: Any, name: str, backend: Callable[..., Any]) -> Non
     dynamo.register_backend(backend, name)
 
 
+def inlining_rule(dynamo: Any) -> tuple[Any, str]:
+    """The function that says whether Dynamo follows a call into a file whose frames it skips, given the file's name."""
+    return dynamo.trace_rules, "is_torch_inline_allowed"
+
+
 def tensor_attribute(dynamo: Any, name: str) -> tuple[type, str]:
     """The method that gives the traced program a tensor's attribute."""
     return dynamo.variables.tensor.TensorVariable, f"method_attr_{name}"
@@ -153,6 +159,31 @@ def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:
         return variable
 
     builder._type_dispatch()[kind] = wrap
+
+
+def trace_recurrent_layers(dynamo: Any, device_type: str, patch: Callable[[Any, str, Any], None]) -> None:
+    """Have Dynamo trace `nn.RNN`, `nn.LSTM` and `nn.GRU` on a device. By default each of them ends a graph."""
+
+    def wrap_module(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        weights = args[0].parameters() if isinstance(args[0], torch.nn.RNNBase) else ()
+        if all(each.device.type != device_type for each in weights):
+            return wrapped(*args, **kwargs)
+        with dynamo.config.patch(allow_rnn=True):
+            return wrapped(*args, **kwargs)
+
+    def run_node(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """Find the results' shapes from one step. Unrolling the sequence is slow, and ties a graph to its length."""
+        tracer, node, operands, options, module = args
+        # The fourth argument is a list if the sequence is packed.
+        is_recurrent = node.target in _RECURRENT and not options and type(operands[3]) is bool
+        if not is_recurrent or operands[0].device.type != device_type:
+            return wrapped(*args, **kwargs)
+        sequence, time = operands[0], int(operands[-1])  # The last argument is `batch_first`.
+        step, *states = wrapped(tracer, node, (sequence.narrow(time, 0, 1), *operands[1:]), options, module)
+        return step.transpose(0, time).repeat(sequence.shape[time], 1, 1).transpose(0, time), *states
+
+    patch(dynamo.variables.builder.VariableBuilder, "wrap_module", wrap_module)
+    patch(dynamo.utils, "run_node", run_node)
 
 
 def described_without_storage(describe: Callable[..., Any], describer: Any, tensor: Tensor, **options: Any) -> Any:

@@ -22,18 +22,23 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, GetItemSource
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import VariableBuilder
-from torch.nn import Module, ModuleList, Sequential
+from torch.nn import Module, ModuleList, RNNBase, Sequential
 
 Method = Callable[..., Any]
 
 _CONTEXTS = "_context_variables"  # On a graph: the values that each `ContextVar` has been set to, latest last.
+# Dynamo mistakes these helpers of the attention layers for ops, and stops when they return no tensor.
+_HELPERS = """
+    functional._canonical_mask functional._none_or_dtype modules.activation._arg_requires_grad
+    modules.activation._check_arg_device modules.transformer._detect_is_causal_mask modules.transformer._get_seq_len
+""".split()  # noqa: SIM905
 
 
 def fill_the_gaps(patch: Callable[[Any, str, Method], None]) -> None:
-    # Dynamo mistakes the helpers of `MultiheadAttention`, which return bools, for ops.
-    helpers, rules = torch.nn.modules.activation, trace_rules.get_torch_obj_rule_map()
-    variables.torch.constant_fold_functions[helpers._is_make_fx_tracing] = None
-    rules[helpers._check_arg_device] = rules[helpers._arg_requires_grad] = variables.UserFunctionVariable
+    variables.torch.constant_fold_functions[torch.nn.modules.activation._is_make_fx_tracing] = None
+    for name in _HELPERS:
+        trace_rules.torch_non_c_binding_in_graph_functions.pop(f"torch.nn.{name}", None)
+    trace_rules.get_torch_obj_rule_map.cache_clear()
 
     patch(variables.UnspecializedNNModuleVariable, "var_getattr", _member_of_a_module)
     patch(variables.UnspecializedNNModuleVariable, "unpack_var_sequence", _children)
@@ -44,6 +49,7 @@ def fill_the_gaps(patch: Callable[[Any, str, Method], None]) -> None:
     patch(OutputGraph, "compile_subgraph", _unless_a_context_is_changed)
     patch(variables.UserMethodVariable, "var_getattr", _function_of_a_method)
     patch(variables.UserMethodVariable, "call_function", _environment_variable)
+    patch(variables.UserMethodVariable, "call_function", _unchanged_weights)
 
 
 def _member_of_a_module(wrapped: Method, module: Any, args: Any, kwargs: Any) -> Any:
@@ -123,6 +129,18 @@ def _environment_variable(wrapped: Method, method: Any, args: Any, kwargs: Any) 
         if owner.source is not None and name.is_python_constant() and name.value not in os.environ:
             install_guard(owner.source.make_guard(_guard(lambda environ: name.value not in environ)))
             return default[0] if default else ConstantVariable.create(None)
+    return wrapped(*args, **kwargs)
+
+
+def _unchanged_weights(wrapped: Method, method: Any, args: Any, kwargs: Any) -> Any:
+    """Make a guard of a recurrent layer's test for replaced weights, whose weak references Dynamo cannot call."""
+    (translator, *_), layer, have_changed = args, method.obj, RNNBase._weights_have_changed
+    if method.fn is have_changed and layer.source is not None and not have_changed(layer.value):
+        holders = layer, layer.var_getattr(translator, "_parameters").realize()
+        if not any(each.mutable_local and translator.output.side_effects.is_modified(each) for each in holders):
+            is_unchanged = _guard(lambda now: isinstance(now, RNNBase) and not have_changed(now))
+            install_guard(layer.source.make_guard(is_unchanged))
+            return ConstantVariable.create(False)
     return wrapped(*args, **kwargs)
 
 

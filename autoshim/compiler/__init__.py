@@ -59,6 +59,7 @@ def install(installation: Installation) -> None:
     def set_up(module: Any) -> None:
         dynamo.register_backend(module, NAME, Backend())
         dynamo.trace_as_tensor(module, ShimTensor)
+        dynamo.trace_recurrent_layers(module, device_type, installation.patch)
         if dynamo.IS_BEFORE_2_5:
             from autoshim._torch import old_dynamo
 

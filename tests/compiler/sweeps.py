@@ -81,7 +81,7 @@ def test_the_zoos_inference(name, device, replays, monkeypatch):
     monkeypatch.setattr(nn.Module, "to", move_and_compile)
     for _ in range(3):
         assert zoo.mismatch(f"work_{name}", work(device), want) is None
-    assert replays or name == "nn_transformer_encoder"  # With a padding mask, Dynamo finds no graph in it.
+    assert replays
 
 
 def test_a_pretrained_model_writes_the_cpus_text_with_a_static_cache(device, replays):
