@@ -26,6 +26,7 @@ PRINTER = (private("torch._tensor_str"), "_str")
 VALUES_PRINTER = (private("torch._tensor_str"), "_tensor_str")
 FORMAT_CHOOSER = (private("torch._tensor_str:_Formatter"), "__init__")
 FAST_PATH_DEVICE = (backend_registration, "_privateuse1_backend_name")
+CAUSAL_MASK_DETECTOR = (nn.modules.transformer, "_detect_is_causal_mask")
 
 location_restorer = private("torch.serialization:_get_restore_location")
 state_of = private("torch._utils:_get_obj_state")

@@ -7,13 +7,15 @@ the ordinary path, which stays on the device.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autoshim._torch import framework
-from autoshim.ops.call import needs_grad
+from autoshim._torch import dispatch, dynamo, framework
 from autoshim.routing.installation import Installation
 
 
@@ -25,14 +27,42 @@ def install(installation: Installation) -> None:
     installation.take_over("frobenius_norm.out", _frobenius_norm)
     installation.take_over("_nested_tensor_from_mask_left_aligned", lambda tensor, kept: bool(_is_left_aligned(kept)))
 
-    def forward(wrapped: Any, encoder: nn.TransformerEncoder, args: Any, kwargs: Any) -> Any:
-        given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False), **kwargs)
-        source, padding = given.get("src"), given.get("src_key_padding_mask")
-        if source is None or padding is None or given.get("mask") is not None or source.device.type != device_type:
-            return wrapped(*args, **kwargs)
-        return _encode_as_nested(encoder, source, padding) if _would_nest(encoder, source) else wrapped(*args, **kwargs)
+    def forward(wrapped: Any, encoder: nn.TransformerEncoder, /, *args: Any, **kwargs: Any) -> Any:
+        source, mask, padding = _operands(*args, **kwargs)
+        is_padded = source is not None and padding is not None and mask is None
+        if is_padded and source.device.type == device_type and _would_nest(encoder, source):
+            return _encode_as_nested(encoder, source, padding)
+        return wrapped(encoder, *args, **kwargs)
 
-    installation.patch(nn.TransformerEncoder, "forward", forward)
+    def detect_causal_mask(wrapped: Any, mask: Tensor | None, is_causal: bool | None = None, size: Any = None) -> bool:
+        """Reading the mask back would end a graph. Attention gives the same result without the hint."""
+        if torch.compiler.is_compiling() and mask is not None and mask.device.type == device_type:
+            return is_causal is True
+        return wrapped(mask, is_causal, size)
+
+    def let_dynamo_in(module: Any) -> None:
+        installation.patch(*dynamo.inlining_rule(module), lambda rule, _, args, __: __file__ in args or rule(*args))
+
+    _patch_traceably(installation, nn.TransformerEncoder, "forward", forward)
+    _patch_traceably(installation, *framework.CAUSAL_MASK_DETECTOR, detect_causal_mask)
+    installation.after_import(dispatch.COMPILER, let_dynamo_in)
+
+
+def _patch_traceably(installation: Installation, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wrap a function in a plain one. Dynamo sees through `installation.patch`, and would trace only the original."""
+    original, is_active = getattr(owner, name), [True]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+    # TorchScript compiles the original's source, but looks its names up in the globals of the wrapper.
+    plain = FunctionType(call.__code__, original.__globals__, closure=call.__closure__)
+    installation.replace(owner, name, functools.update_wrapper(plain, original))
+    installation.undo.callback(is_active.clear)
+
+
+def _operands(src: Any = None, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> Any:
+    return src, mask, src_key_padding_mask
 
 
 def _frobenius_norm(tensor: Tensor, dim: list[int], keepdim: bool = False, *, out: Tensor) -> Tensor:
@@ -43,7 +73,8 @@ def _would_nest(encoder: nn.TransformerEncoder, source: Tensor) -> bool:
     first = encoder.layers[0]
     if first.training or source.dim() != 3 or not getattr(encoder, "use_nested_tensor", False):
         return False
-    return torch.backends.mha.get_fastpath_enabled() and not needs_grad([source, *first.parameters()])
+    needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in (source, *first.parameters()))
+    return torch.backends.mha.get_fastpath_enabled() and not needs_grad
 
 
 def _encode_as_nested(encoder: nn.TransformerEncoder, source: Tensor, padding: Tensor) -> Tensor:
