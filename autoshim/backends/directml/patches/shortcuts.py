@@ -74,7 +74,8 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
 
     def through_pytorch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         nonlocal allocate, unrecorded, write, calls
-        with outputs.fitting():
+        # An inference tensor skips the autograd key, but the result that PyTorch allocates for it would not.
+        with outputs.fitting(), dispatch.below_autograd():
             result = structured(*args, **kwargs)
         calls += 1
         # Build the shortcut at the second call, since a shape may never repeat. A stand-in result gets no shortcut.
