@@ -39,6 +39,15 @@ def storage_address(tensor: Tensor) -> int:
     return _C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
+def storage_holders(tensor: Tensor) -> int:
+    """How many references there are to a tensor's storage."""
+    return _C._storage_Use_Count(_C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+#: Makes a tensor with the same storage and layout, which is no view to autograd and has its own version counter.
+shallow_copy = _C.TensorBase.data.__get__  # type: ignore[attr-defined]
+
+
 def holders(tensor: Tensor) -> int:
     """How many references C++ has to a tensor, including those of its Python object and its views."""
     return tensor._use_count()  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.backends.directml import (
     aliasing,
+    allocation,
     bits,
     copying,
     corrections,
@@ -101,7 +102,7 @@ class DirectML(Backend):
         return not aliasing.has_windows() or not aliasing.is_anchored(records.locate(tensor).buffer)
 
     def allocator(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Kernel:
-        return native.allocator(size, stride, dtype, device)
+        return allocation.allocator(size, stride, dtype, device)
 
     def viewer(
         self, base_offset: int, size: Sequence[int], stride: Sequence[int], offset: int

@@ -11,7 +11,7 @@ from torch import Tensor
 from autoshim._torch import memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import span
-from autoshim.backends.directml import aliasing, converting, native, regions
+from autoshim.backends.directml import aliasing, allocation, converting, native, regions
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.backends.directml.regions import Region
 
@@ -80,7 +80,7 @@ def packer(size: Sequence[int], source: torch.dtype, dtype: torch.dtype, device:
     """Return a faster equivalent of `packed` for tensors of one size and dtype."""
     if not converting.is_native(source, dtype) or len(size) > native.MAX_RANK or dtype.itemsize == 8:
         return functools.partial(packed, dtype=dtype)
-    allocate = native.allocator(size, native.packed_strides(size), dtype, device)
+    allocate = allocation.allocator(size, native.packed_strides(size), dtype, device)
     return lambda tensor: native.copy(allocate(), tensor)
 
 

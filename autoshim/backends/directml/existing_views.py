@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
+from autoshim.backends import spares
 from autoshim.backends.directml import aliasing, mirrors, native, queue, records
 from autoshim.backends.directml.records import locate
 from autoshim.tensor.shim import ShimTensor, unwrapped
@@ -63,6 +64,7 @@ def _count_lost_views(anchors: tuple[aliasing.Anchor, ...], change: int) -> None
 def hand_back() -> None:
     """Rebind each slice as a window on its base, as the plugin would make it. ShimTensors manage their own views."""
     queue.recent_parents.clear()
+    spares.release()
     mirrors.sweep()
     if not aliasing.has_windows():
         return

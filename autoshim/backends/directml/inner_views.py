@@ -32,8 +32,10 @@ def unhooked(call: Call, kernel: Kernel) -> Kernel:
     launch = door.launch(below_the_hook, call.op.name)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        has_a_window = has_windows() and any(is_window(each) for each in args if isinstance(each, Tensor))
-        return (kernel if has_a_window else launch)(*args, **kwargs)
+        for each in args if has_windows() else ():
+            if isinstance(each, Tensor) and is_window(each):
+                return kernel(*args, **kwargs)
+        return launch(*args, **kwargs)
 
     return choose
 

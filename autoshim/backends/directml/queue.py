@@ -18,6 +18,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim.backends import spares
 from autoshim.backends.directml import memory, mirrors, native, records
 
 _POLL_SECONDS = 0 if sys.platform == "win32" else 0.0001  # Any longer sleep takes Windows up to 16 ms.
@@ -38,6 +39,7 @@ recent_parents: deque[Tensor] = deque(maxlen=8)
 def drain(device: torch.device) -> None:
     """Return once every buffer that no tensor needs has been freed."""
     recent_parents.clear()
+    spares.release()
     wait(device)
     while mirrors.sweep():
         pass

@@ -53,14 +53,13 @@ def install(installation: Installation) -> None:
 
 def _aliasing_if_whole(slice_: Kernel) -> Kernel:
     """Wrap `slice` so that a full `:` calls `alias` when grad mode is off, which skips a second hook."""
-    alias = dispatch.kernel_at(ops.get("alias").overload, dispatch.AUTOGRAD)
 
     def kernel(tensor: Tensor, *bounds: Any) -> Tensor:
-        is_whole = type(tensor) is Tensor and bounds[1:] == _WHOLE and -tensor.dim() <= bounds[0] < tensor.dim()
+        is_whole = bounds[1:] == _WHOLE and type(tensor) is Tensor and 0 <= bounds[0] < tensor.dim()
         if not is_whole or torch.is_grad_enabled() or dispatch.is_transformed():
             return slice_(tensor, *bounds)
         with dispatch.no_torch_function():
-            return alias(tensor)
+            return tensor[...]
 
     return kernel
 

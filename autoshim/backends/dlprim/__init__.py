@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends import spares
 from autoshim.backends.base import Backend
 from autoshim.backends.dlprim import corrections, loader
 from autoshim.dispatch import implementations
@@ -52,6 +53,7 @@ class Dlprim(Backend):
 
     def release_memory(self, device: torch.device) -> None:
         """Empty the backend's cache, in which it keeps every freed buffer even when the device is full."""
+        spares.release()
         sys.modules[self.name].impl_empty_cache()
 
 

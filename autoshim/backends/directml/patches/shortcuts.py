@@ -18,7 +18,7 @@ from torch import Tensor
 from autoshim import ops
 from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.directml import native, outputs
+from autoshim.backends.directml import allocation, native, outputs
 from autoshim.dispatch import hooks
 from autoshim.ops import Op
 from autoshim.ops.call import Call
@@ -87,7 +87,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
                     if is_in_place:
                         direct.in_place_form = in_place_form
                     else:
-                        allocate = native.allocator(result.shape, result.stride(), result.dtype, result.device)
+                        allocate = allocation.allocator(result.shape, result.stride(), result.dtype, result.device)
                         unrecorded = door.behind(allocate)
                     write = installation.plan(direct, functools.partial(hooks.backend_kernel, backend.key))
         return result
@@ -101,7 +101,7 @@ def _linear(installation: Installation, call: Call, composite: Kernel) -> Kernel
         return composite
     x, weight, _ = call.arguments.values()
     shape, backend = (*x.shape[:-1], len(weight)), call.backend
-    allocate = native.allocator(shape, native.packed_strides(shape), x.dtype, x.device)
+    allocate = allocation.allocator(shape, native.packed_strides(shape), x.dtype, x.device)
     unrecorded, thread = door.behind(allocate), door.this_thread
     write: Kernel | None = None
 

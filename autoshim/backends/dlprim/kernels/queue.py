@@ -14,8 +14,9 @@ import numpy as np
 import pyopencl as cl
 from torch import Tensor
 
-from autoshim._torch import door
+from autoshim._torch import door, memory
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends import spares
 from autoshim.backends.dlprim import loader
 from autoshim.errors import Unservable
 
@@ -68,10 +69,11 @@ class Queue:
         strides = [max(math.prod(like.shape[dim + 1 :]), 1) for dim in range(like.dim())]
         # `empty` is faster, since the backend's `empty_strided` makes a second tensor.
         if list(like.stride()) == strides:
-            return door.allocation(functools.partial(self._empty, list(like.shape), dtype=like.dtype))
-        return door.allocation(
-            functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
-        )
+            new = functools.partial(self._empty, list(like.shape), dtype=like.dtype)
+        else:
+            new = functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
+        is_small = like.nbytes <= spares.MOST_BYTES
+        return door.allocation(spares.recycling(new, memory.storage_holders, memory.shallow_copy) if is_small else new)
 
     def empty_like(self, contiguous: Tensor) -> Tensor:
         return self._empty(contiguous.shape, dtype=contiguous.dtype)

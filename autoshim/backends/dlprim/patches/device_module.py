@@ -11,6 +11,7 @@ import torch
 from autoshim import ops
 from autoshim._torch import dispatch, door, subclass
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends import spares
 from autoshim.backends.dlprim import DEVICE_TYPE
 from autoshim.backends.dlprim.random_state import state
 from autoshim.ops.call import Call
@@ -45,9 +46,7 @@ def install(installation: Installation) -> None:
         return door.launch(kernel)
 
     def empty_cache(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
-        """Drop the recordings of compiled graphs, which hold buffers, and then empty the backend's cache."""
-        if installation.replayer:
-            installation.replayer.forget()
+        spares.release()
         wrapped(*args, **kwargs)
 
     installation.patch(module, "empty_cache", empty_cache)

@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from autoshim import ops
 from autoshim._torch import dispatch, door, subclass
 from autoshim._torch.dispatch import Kernel
+from autoshim.backends import spares
 from autoshim.backends.base import Backend
 from autoshim.backends.dlprim import DEVICE_TYPE
 from autoshim.errors import Unservable
@@ -43,6 +44,7 @@ def install(installation: Installation) -> None:
     except ImportError as error:
         return log.warning("autoshim's OpenCL kernels are not used, since pyopencl does not load: %s", error)
     sharing.platforms()
+    installation.undo.callback(spares.release)
 
     # Allocation skips the hooks that look for stand-ins, as they would cost as much as the launch.
     allocators: list[Any] = [torch.empty, torch.empty_strided]
