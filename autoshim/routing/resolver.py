@@ -55,31 +55,24 @@ class Resolver:
         kernel. The first rule serves the call by one of its routes, the last of which is the CPU. The candidates of
         later rules are reached only when a correction calls its own op through `natively`.
         """
-        op = call.op
-        rules = [rule for rule in self.rules(op) if rule.matches(call)] if self.is_ruled(op) else []
-        kernel = self.kernels.get(op)
-        if kernel and (not kernel.accepts(call) or any(rule.matches(call) for rule in self.users_rules(op))):
-            kernel = None
-        return [
-            *([_kernel_candidate(kernel)] if kernel else []),
-            *(candidate for rule in rules for candidate in self.routes(op, rule, call)),
-            *([] if self.is_missing(op) else [self._native(op)]),
-        ]
+        return self.candidates(call.op, call)
 
-    def candidates(self, op: Op) -> list[Candidate]:
-        """Every candidate that `resolve` may give for some call of an op, in the same order."""
-        rules = self.rules(op) if self.is_ruled(op) else ()
-        listed = [candidate for rule in rules for candidate in self.routes(op, rule)]
-        if op in self.kernels:
-            listed.insert(sum(each.rule.origin == Origin.USER for each in listed), _kernel_candidate(self.kernels[op]))
+    def candidates(self, op: Op, call: Call | None = None) -> list[Candidate]:
+        """The candidates for a call, or if `call` is None, all that some call of the op may have, in the same order."""
+        rules = [rule for rule in self.rules(op) if call is None or rule.matches(call)] if self.is_ruled(op) else []
+        listed = [candidate for rule in rules for candidate in self._routes(op, rule, call)]
+        kernel = self.kernels.get(op)
+        is_overruled = kernel and call and any(rule.matches(call) for rule in self.users_rules(op))
+        if kernel and (call is None or kernel.accepts(call)) and not is_overruled:
+            position = sum(each.rule.origin == Origin.USER for each in listed)
+            listed.insert(position, Candidate("kernel", _rule_for_kernels(kernel.reason), (kernel,)))
         return listed if self.is_missing(op) else [*listed, self._native(op)]
 
-    def routes(self, op: Op, rule: Rule, call: Call | None = None) -> list[Candidate]:
+    def _routes(self, op: Op, rule: Rule, call: Call | None) -> list[Candidate]:
         """The candidates that one rule gives for a call, or for any call of the op if `call` is None."""
         if rule.route == "native":
-            return [
-                Candidate("fallback", rule) if op in self.table(op).absent else self._native(op)._replace(rule=rule)
-            ]
+            is_absent = op in self.table(op).absent
+            return [Candidate("fallback", rule) if is_absent else self._native(op)._replace(rule=rule)]
         if rule.route == "error":
             return [Candidate("error", rule)]
         routes = _FALLING_THROUGH[_FALLING_THROUGH.index(rule.route) :]
@@ -117,7 +110,8 @@ class Resolver:
                 rules += [_rule_for_correction(each) for each in self.formulas(op) if each.reason]
             if self.is_missing(op):
                 rules = list(filter(_matters_without_a_kernel, rules))
-                rules.append(self._rule_for_missing(op))
+                route = "native" if self.observe else "rewrite"
+                rules.append(Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher"))
             self._rules[op] = tuple(rules)
         return self._rules[op]
 
@@ -167,10 +161,6 @@ class Resolver:
         outs = [variant.name for variant in op.variants if variant.outs and self.table(op).composite(op) == STRUCTURED]
         return Candidate("native", _COMPOSITE, note=f"Resolve {outs[0]}, which it calls." if outs else "")
 
-    def _rule_for_missing(self, op: Op) -> Rule:
-        route = "native" if self.observe else "rewrite"
-        return Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher")
-
     def _named(self, table: KernelTable) -> Iterable[Op]:
         for rule in self.policy.rules:
             for selector in rule.ops if rule.route != "native" else ():
@@ -195,10 +185,6 @@ def _rule_for_correction(correction: Implementation) -> Rule:
 @functools.cache
 def _rule_for_kernels(reason: str) -> Rule:
     return Rule("kernel", reason, source="built in")
-
-
-def _kernel_candidate(kernel: Implementation) -> Candidate:
-    return Candidate("kernel", _rule_for_kernels(kernel.reason), (kernel,))
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:
