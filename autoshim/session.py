@@ -219,7 +219,7 @@ class Session:
         policies = settings.policies + (shipped(backend.name) if settings.builtin else ())
         resolver = Resolver(backend, Policy.merge(policies, backend), settings.observe)
         self.ledger.describe(f"{backend} {backend.version}", resolver.policy.files)
-        return Router(backend, resolver, self.ledger, settings.strict)
+        return Router(resolver, self.ledger, settings.strict)
 
     def _finish(self) -> None:
         destination = self._report_at_exit

@@ -19,7 +19,6 @@ from types import ModuleType
 from typing import TypeVar
 
 from autoshim._torch.dispatch import Kernel
-from autoshim.ops import Op
 from autoshim.ops.call import Call
 
 F = TypeVar("F", bound=Kernel)
@@ -57,11 +56,6 @@ class Implementation:
     reason: str = ""
 
     @property
-    def priority(self) -> tuple[Kind, bool]:
-        """Lower comes first. Within a kind, one with a condition precedes one without."""
-        return self.kind, self.when is None
-
-    @property
     def source(self) -> str:
         """The file that defines it, within the package."""
         function = getattr(self.kernel, "func", self.kernel)
@@ -80,11 +74,11 @@ class Implementation:
         """Whether this implementation applies to a call of its op, or of an in-place or `out=` variant."""
         if call.op.name != self.op:
             call = call.as_functional() or call
-        is_for_its_numbers = self.kind == Kind.OVERRIDE or (self.kind == Kind.COMPLEX_FORMULA) == call.is_complex
+        is_for_its_numbers = (self.kind == Kind.COMPLEX_FORMULA) == call.is_complex
         return is_for_its_numbers and (self.when is None or self.when(call))
 
 
-#: By overload, in order of priority.
+#: By overload, in order of `Kind`. Within a kind, one with a condition precedes one without.
 TABLE: defaultdict[str, list[Implementation]] = defaultdict(list)
 
 
@@ -104,7 +98,7 @@ def implements(
             if any((other.kind, other.backend, other.when) == (kind, backend, when) for other in TABLE[op]):
                 raise ValueError(f"{overload} has two implementations for the same calls: give one a `when`")
             new = Implementation(op, function, kind, backend, when, reason)
-            bisect.insort(TABLE[op], new, key=lambda each: each.priority)
+            bisect.insort(TABLE[op], new, key=lambda each: (each.kind, each.when is None))
         return function
 
     return register
@@ -118,12 +112,3 @@ def load(package: ModuleType) -> None:
     """
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-
-
-def formulas(op: Op, backend: str) -> list[Implementation]:
-    """A backend's corrections and formulas for an overload, and then those for its functional variant."""
-    kinds = Kind.CORRECTION, Kind.FORMULA, Kind.COMPLEX_FORMULA
-    names = dict.fromkeys([op.name, (op.functional or op).name])
-    return [
-        each for name in names for each in TABLE.get(name, ()) if each.kind in kinds and each.backend in (None, backend)
-    ]

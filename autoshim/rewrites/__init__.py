@@ -10,14 +10,21 @@ import sys
 
 from autoshim.backends.base import Backend
 from autoshim.dispatch import implementations
-from autoshim.dispatch.implementations import Implementation
+from autoshim.dispatch.implementations import Implementation, Kind
+from autoshim.ops import Op
 from autoshim.ops.call import Call
 
 
 def find(call: Call) -> list[Implementation]:
     """The corrections and formulas that accept a call, in the order in which to try them."""
-    table(call.backend)
-    return [each for each in implementations.formulas(call.op, call.backend.folder) if each.accepts(call)]
+    return [each for each in formulas(call.op, call.backend) if each.accepts(call)]
+
+
+def formulas(op: Op, backend: Backend) -> list[Implementation]:
+    """A backend's corrections and formulas for an overload, and then those for its functional variant."""
+    known, names = table(backend), dict.fromkeys([op.name, (op.functional or op).name])
+    usable = (each for name in names for each in known.get(name, ()) if each.backend in (None, backend.folder))
+    return [each for each in usable if each.kind in (Kind.CORRECTION, Kind.FORMULA, Kind.COMPLEX_FORMULA)]
 
 
 def table(backend: Backend | type[Backend] = Backend) -> dict[str, list[Implementation]]:

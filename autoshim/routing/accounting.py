@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from autoshim import rewrites
 from autoshim._torch import door
 from autoshim._torch.dispatch import Kernel, no_torch_function, profiler_is_running
+from autoshim.backends.base import Backend
 from autoshim.dispatch.implementations import Kind
 from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.ops import Op
@@ -20,7 +22,6 @@ from autoshim.policy import Rule
 from autoshim.reporting import sites
 from autoshim.reporting.ledger import Item, Ledger
 from autoshim.reporting.wording import OFF_DEVICE
-from autoshim.routing.resolver import Resolver
 
 log = logging.getLogger("autoshim")
 
@@ -29,9 +30,9 @@ Serve = Callable[[Reroute, tuple[Any, ...], dict[str, Any]], tuple[str, Any]]
 
 
 class Accountant:
-    def __init__(self, resolver: Resolver, ledger: Ledger, strict: bool) -> None:
+    def __init__(self, backend: Backend, ledger: Ledger, strict: bool) -> None:
         self.reroutes = 0  #: The number of reroutes recorded so far.
-        self._resolver = resolver
+        self._backend = backend
         self._ledger = ledger
         self._strict = strict
         self._items: dict[tuple[Op, str, Rule, bool], Item] = {}
@@ -39,7 +40,7 @@ class Accountant:
 
     def with_accounting(self, op: Op, rule: Rule, serve: Serve) -> Kernel:
         """A kernel that runs `serve` and records its cost, unless another reroute has made the call."""
-        backend, strict, ledger = self._resolver.backend, self._strict, self._ledger
+        backend, strict, ledger = self._backend, self._strict, self._ledger
         first: Any = None
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -105,7 +106,7 @@ class Accountant:
         reason = rule.reason if rule.to is None else f"{rule.reason} Computed in {dtype_name(rule.to)}."
         if route in ("cpu", "fallback"):
             reason = note or reason  # The rule's reason is for its own route, which has declined.
-            has_formula = any(each.kind != Kind.COMPLEX_FORMULA for each in self._resolver.formulas(op))
+            has_formula = any(each.kind != Kind.COMPLEX_FORMULA for each in rewrites.formulas(op, self._backend))
             if rule.route in ("cpu", "native") and has_formula:
                 remedy = remedy or 'To keep it on the device, give it a rule with route = "rewrite" in autoshim.toml.'
         if rule not in self._logged:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from autoshim import rewrites
 from autoshim._torch.dispatch import STRUCTURED
 from autoshim.backends.base import Backend
-from autoshim.dispatch import implementations
 from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
@@ -82,17 +81,13 @@ class Resolver:
             routes = tuple(dict.fromkeys([rule.route, "cpu"]))
         if rule.route != "rewrite":
             return [Candidate(route, rule) for route in routes]
-        known = self.formulas(op)
+        known = rewrites.formulas(op, self.backend)
         usable = tuple(each for each in known if call is None or each.accepts(call))
         if usable or call is None or call.has_empty_operand:  # The result for an empty operand needs no formula.
             return [Candidate("rewrite", rule, usable), *(Candidate(route, rule) for route in routes[1:])]
         conditions = [each.condition for each in known if each.kind != Kind.COMPLEX_FORMULA and each.when]
         note = f"Its formula is only for: {'; '.join(conditions)}." if conditions else ""
         return [Candidate(route, rule, note=note) for route in routes[1:]]
-
-    def formulas(self, op: Op) -> list[Implementation]:
-        rewrites.table(self.backend)
-        return implementations.formulas(op, self.backend.folder)
 
     def table(self, op_or_namespace: Op | str) -> KernelTable:
         namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
@@ -107,7 +102,7 @@ class Resolver:
             rules = [rule for rule in self.policy.rules if rule.selects(op)]
             # Corrections apply only if the backend has a policy, and so not under `--no-builtin`.
             if self.policy.backends:
-                rules += [_rule_for_correction(each) for each in self.formulas(op) if each.reason]
+                rules += [_rule_for_correction(each) for each in rewrites.formulas(op, self.backend) if each.reason]
             if self.is_missing(op):
                 rules = list(filter(_matters_without_a_kernel, rules))
                 route = "native" if self.observe else "rewrite"

@@ -10,7 +10,6 @@ import torch
 
 from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import Backend
 from autoshim.dispatch.reroute import Reroute, Step, this_thread
 from autoshim.errors import AutoshimError, Unservable
 from autoshim.ops import families
@@ -35,13 +34,13 @@ _IN_PIECES = Step("", "in pieces", _SPLIT)
 class Router:
     """Serves one backend, for kernel hooks and `ShimTensor` alike."""
 
-    def __init__(self, backend: Backend, resolver: Resolver, ledger: Ledger, strict: bool = False) -> None:
-        self.backend = backend
+    def __init__(self, resolver: Resolver, ledger: Ledger, strict: bool) -> None:
+        self.backend = resolver.backend
         self.resolver = resolver
         self.ledger = ledger
         self.strict = strict
         self.plans = PlanCache()
-        self.accountant = Accountant(resolver, ledger, strict)
+        self.accountant = Accountant(self.backend, ledger, strict)
         self.with_accounting = self.accountant.with_accounting
         self._retried: dict[str, Rule] = {}
 
