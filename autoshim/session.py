@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -27,6 +26,7 @@ from autoshim.errors import AutoshimError
 from autoshim.launch import cuda_requests, stacks, windows
 from autoshim.launch.job import Job
 from autoshim.launch.saving import save_report
+from autoshim.patcher import Patcher
 from autoshim.policy import Policy, load
 from autoshim.policy.model import Patch
 from autoshim.policy.sources import shipped
@@ -85,14 +85,14 @@ class Settings:
         return bool(self.as_cuda) or self.devices is None or not descriptors.OPT_IN.keys() >= set(self.devices)
 
 
-class Session:
+class Session(Patcher):
     def __init__(self) -> None:
+        super().__init__()
         self.job = Job.current()
         self.ledger = Ledger(self.job.folder)
         self.settings: Settings | None = None
         self.installations: dict[str, Installation] = {}  #: By dispatch key.
         self.stand_in_dispatcher = tensor.ShimDispatcher(self._unregistered)
-        self._undo = ExitStack()
         self._lock = threading.RLock()
         self._awaited: set[str] = set()
         self._report_at_exit: Path | bool = True
@@ -132,17 +132,17 @@ class Session:
             return installation
 
     def _install(self, settings: Settings | None) -> None:
-        self._undo.close()
+        self.undo.close()
         self.installations.clear()
         self.settings = settings
         if settings is None:
             return
         self._diagnostics = settings.diagnostics or self._diagnostics
-        stacks.show_on_crash(self.job.folder, self._undo)
+        stacks.show_on_crash(self.job.folder, self.undo)
         if sys.platform == "win32" and torch.distributed.is_available():
-            patch(torch.distributed.TCPStore, "__init__", windows.store_without_libuv, self._undo)
+            patch(torch.distributed.TCPStore, "__init__", windows.store_without_libuv, self)
         if settings.backports:  # First, so that the patches of `as_cuda` find what the backports add.
-            backports.install(self._undo)
+            backports.install(self.undo)
         for name in dict.fromkeys(settings.devices or ()):
             if name in descriptors.OPT_IN:
                 self._serve(discovery.opted_in(name), settings)
@@ -152,12 +152,12 @@ class Session:
             except ImportError as error:  # Usually, another package has replaced the torch that it was built for.
                 raise AutoshimError("the backend cannot be imported. `autoshim doctor` says how to fix it.") from error
         elif self.job.folder:
-            cuda_requests.watch(self.job, self._undo)
+            cuda_requests.watch(self.job, self)
         wanted = dataclasses.replace(
             self.job, as_cuda=settings.as_cuda or self.job.as_cuda, backports=settings.backports or self.job.backports
         )
         if wanted != self.job:
-            self._undo.enter_context(wanted.inherited())
+            self.undo.enter_context(wanted.inherited())
         if settings.serves_out_of_tree:
             self._await_backend(settings)
 
@@ -179,7 +179,7 @@ class Session:
             if self._awaited.isdisjoint(sys.modules):
                 self._serve_loaded_backend()
 
-        patch(torch, dispatch.DEVICE_MODULE_REGISTRAR, on_unknown_backend, self._undo)
+        patch(torch, dispatch.DEVICE_MODULE_REGISTRAR, on_unknown_backend, self)
 
     def _serve_loaded_backend(self) -> None:
         with self._lock:
@@ -212,7 +212,7 @@ class Session:
         except BaseException:
             installation.undo.close()
             raise
-        self._undo.enter_context(installation.undo)
+        self.undo.enter_context(installation.undo)
         self.installations[backend.key] = installation
 
     def _new_router(self, backend: Backend, settings: Settings) -> Router:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from autoshim._torch import callers, cuda
 from autoshim.launch.job import Job
+from autoshim.patcher import Patcher
 from autoshim.routing.installation import patch
 
 
-def watch(job: Job, undo: ExitStack) -> None:
+def watch(job: Job, patcher: Patcher) -> None:
     """Record failed requests for CUDA.
 
     Only private helpers of `torch.cuda` are patched, since `torch.compile` recognizes the public functions by identity.
@@ -37,5 +37,5 @@ def watch(job: Job, undo: ExitStack) -> None:
             note()
             raise
 
-    patch(*cuda.BUILD_QUERY, on_query, undo)
-    patch(*cuda.INITIALIZER, on_use, undo)
+    patch(*cuda.BUILD_QUERY, on_query, patcher)
+    patch(*cuda.INITIALIZER, on_use, patcher)

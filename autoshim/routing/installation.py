@@ -7,7 +7,6 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -130,7 +129,7 @@ class Installation(Patcher):
 
     def patch(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """Wrap a function of a module or class."""
-        patch(owner, name, wrapper, self.undo)
+        patch(owner, name, wrapper, self)
 
     def before_inference_mode(self, action: Callable[[], None]) -> None:
         """Act whenever the program enters `torch.inference_mode`, and now if it has."""
@@ -205,22 +204,11 @@ def _found(op: Op | str) -> Op:
     return ops.get(op) if isinstance(op, str) else op
 
 
-def patch(owner: Any, name: str, wrapper: Wrapper, undo: ExitStack) -> None:
-    """Wrap `owner.name` until `undo` closes.
-
-    If the program has wrapped it again by then, our wrapper stays but is disabled.
-    """
+def patch(owner: Any, name: str, wrapper: Wrapper, patcher: Patcher) -> None:
+    """Wrap `owner.name`. If the program wraps it again before the undo, our wrapper stays but is disabled."""
     if isinstance(owner, Missing) or not hasattr(owner, name):  # A later torch may drop a private function.
         return log.warning("autoshim cannot patch %s of %r, which torch %s lacks.", name, owner, torch.__version__)
-    inherited = name not in vars(owner)
     original = wrapt.resolve_path(owner, name)[2]
-    active = True
-    ours = wrapt.FunctionWrapper(original, wrapper, enabled=lambda: active)
-    setattr(owner, name, ours)
-
-    @undo.callback
-    def restore() -> None:
-        nonlocal active
-        active = False
-        if vars(owner).get(name) is ours:
-            delattr(owner, name) if inherited else setattr(owner, name, original)
+    undone: list[bool] = []
+    patcher.replace(owner, name, wrapt.FunctionWrapper(original, wrapper, enabled=lambda: not undone))
+    patcher.undo.callback(undone.append, True)
