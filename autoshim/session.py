@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Protocol
 
 import torch
@@ -184,9 +183,7 @@ class Session(Patcher):
     def _serve_loaded_backend(self) -> None:
         with self._lock:
             settings, backend = self.settings, discovery.loaded()
-            if settings is None or backend is None or backend.key in self.installations:
-                return
-            if settings.serves_out_of_tree:
+            if settings and settings.serves_out_of_tree and backend and backend.key not in self.installations:
                 self._serve(backend, settings)
 
     def _serve(self, backend: Backend, settings: Settings) -> None:
@@ -272,7 +269,7 @@ class Restorer:
     def __enter__(self) -> Restorer:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._owner.apply(self._earlier)
 
 

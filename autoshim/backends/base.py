@@ -49,7 +49,7 @@ class Backend:
         self.device_type = device_type
         self.key = key  #: Its dispatch key.
         #: Called after a read-back has synchronized a device, to raise any errors from queued checks.
-        self.after_read: Callable[[torch.device], None] = _do_nothing  # Not a lambda: `probe` pickles a backend.
+        self.after_read: Callable[[torch.device], None] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -189,10 +189,6 @@ class Backend:
     def resize(self, tensor: Tensor, shape: Sequence[int]) -> None:
         """Give an `out=` tensor a new shape. Its values need not survive."""
         tensor.resize_(tuple(shape))
-
-
-def _do_nothing(device: torch.device) -> None:
-    pass
 
 
 def require_fit(size: int, limit: float, unit: str) -> None:

@@ -22,11 +22,6 @@ class Descriptor:
     #: The module of each of its own patches, by the name that policies use. A released name never changes.
     patches: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """What a user may call it, in a policy, in `--device` and in `--as-cuda`."""
-        return tuple(dict.fromkeys([self.module, self.name, self.device_type, *self.aliases]))
-
 
 DESCRIPTORS = (
     Descriptor(
@@ -64,8 +59,8 @@ DESCRIPTORS = (
 #: The descriptors, by the module that loads each backend.
 MODULES = {each.module: each for each in DESCRIPTORS}
 
-#: Each backend's module, by any of its names.
-ALIASES = {name: each.module for each in DESCRIPTORS for name in each.names}
+#: Each backend's module, by any name that a user may give it in a policy, in `--device` and in `--as-cuda`.
+ALIASES = {name: one.module for one in DESCRIPTORS for name in (one.module, one.name, one.device_type, *one.aliases)}
 
 #: PyTorch's own devices, which are served only on request, with their dispatch keys.
 OPT_IN = {"cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}

@@ -80,16 +80,15 @@ class Reroute:
                 transfer = _SLOWEST_LATENCY + size / _SLOWEST_BYTES_PER_SECOND
                 self.waited = max(time.perf_counter() - start - transfer, 0.0)
         self.bytes_to_host += size
-        self.backend.after_read(tensor.device)
+        if self.backend.after_read:
+            self.backend.after_read(tensor.device)
         return copy
 
     def to_device(self, tensor: Tensor, device: torch.device) -> Tensor:
         self.bytes_to_device += tensor.nbytes
-        return (
-            tensor.to(device)
-            if needs_differentiable_copy(tensor)
-            else self.backend.to_device(_resolved(tensor), device)
-        )
+        if needs_differentiable_copy(tensor):
+            return tensor.to(device)
+        return self.backend.to_device(_resolved(tensor), device)
 
     def write(self, destination: Tensor, source: Tensor) -> None:
         """Make `destination` hold `source`, which may be on the CPU, resizing it as `out=` does."""

@@ -18,38 +18,32 @@ MARK = "\nautoshim: "
 
 def is_fatal(error: Exception, backend: Backend) -> bool:
     """Whether an error is one that no other route can avoid, such as running out of memory or a lost device."""
-    message = known_message(error, backend)
-    return message is not None and message.fatal
+    return message_for(error, backend).fatal
 
 
 def is_out_of_memory(error: Exception, backend: Backend) -> bool:
-    message = known_message(error, backend)
-    return message is not None and message.out_of_memory
+    return message_for(error, backend).out_of_memory
 
 
 def is_device_lost(error: Exception, backend: Backend) -> bool:
-    message = known_message(error, backend)
-    return message is not None and message.device_lost
+    return message_for(error, backend).device_lost
 
 
 def summary(error: Exception, backend: Backend) -> str:
     """An error on one line, with its meaning where that is known."""
-    message = known_message(error, backend)
+    meaning = message_for(error, backend).meaning
     line = own_words(error).strip().partition("\n")[0][:160] or "(no text)"
-    return f"{type(error).__name__}: {line}" + (f" ({message.meaning})" if message else "")
+    return f"{type(error).__name__}: {line}" + (f" ({meaning})" if meaning else "")
 
 
 def explained(error: Exception, call: Call, advice: str = "") -> Exception:
     """Add the op, its arguments, and the error's meaning and remedy to an error's text, and return the error."""
     if MARK in str(error):  # The error is already explained, by an inner call that this call made.
         return error if str(call) in str(error) else extended(error, f"that was part of {call}")
-    lines = [f"in {call}"]
+    lines, message = [f"in {call}"], message_for(error, call.backend)
     if isinstance(error, UnicodeDecodeError):
         lines.append(f'The backend\'s message is not UTF-8. It reads: "{own_words(error)}"')
-    if message := known_message(error, call.backend):
-        lines += [message.meaning, advice or message.advice]
-    else:
-        lines.append(advice)
+    lines += [message.meaning, advice or message.advice]
     return extended(error, "\n".join(filter(None, lines)))
 
 
@@ -79,8 +73,9 @@ def own_words(error: Exception) -> str:
     return str(error).partition(MARK)[0]
 
 
-def known_message(error: Exception, backend: Backend) -> messages.Message | None:
-    return messages.find(f"{type(error).__name__}: {own_words(error)}", backend.folder)
+def message_for(error: Exception, backend: Backend) -> messages.Message:
+    """What the backend means by an error. Its `meaning` is empty if the error is not a known one."""
+    return messages.find(f"{type(error).__name__}: {own_words(error)}", backend.folder) or messages.Message("")
 
 
 def extended(error: Exception, text: str) -> Exception:

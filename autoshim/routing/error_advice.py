@@ -22,7 +22,7 @@ def install(installation: Installation) -> None:
     backend = installation.backend
 
     def explain(error: Exception, call: Call) -> Exception:
-        is_known = isinstance(error, UnicodeDecodeError) or advice.known_message(error, backend)
+        is_known = isinstance(error, UnicodeDecodeError) or advice.message_for(error, backend).meaning
         if not is_known or isinstance(error, AutoshimError | Unservable):
             return error
         return typed(advice.explained(error, call), call.device)
@@ -51,7 +51,7 @@ def install(installation: Installation) -> None:
             with torch.autograd.set_multithreading_enabled(False):
                 return engine(*args, **kwargs)
         except RuntimeError as error:
-            if advice.MARK not in str(error) and (message := advice.known_message(error, backend)):
+            if advice.MARK not in str(error) and (message := advice.message_for(error, backend)).meaning:
                 advice.extended(error, f"in backward on {backend}\n{message.meaning}\n{message.advice}".rstrip())
                 raise typed(error, backend.device()).with_traceback(error.__traceback__) from None
             raise

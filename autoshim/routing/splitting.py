@@ -19,11 +19,11 @@ _SMALL = 1 << 18  # Calls with fewer elements than this cannot fill a device, so
 #: Ops that treat each item of their first axis by itself, with the arguments that have that axis.
 _BATCHED = {
     **dict.fromkeys(families.names("bmm baddbmm"), ("self", "mat2", "batch1", "batch2")),
-    **dict.fromkeys(families.names("convolution convolution_overrideable native_layer_norm"), ("input",)),
+    **dict.fromkeys(families.names("convolution convolution_overrideable"), ("input",)),
+    **dict.fromkeys(families.names("native_layer_norm native_group_norm"), ("input",)),
     **dict.fromkeys(families.names("grid_sampler_2d grid_sampler_3d"), ("input", "grid")),
-    **dict.fromkeys(families.names("native_group_norm"), ("input",)),
-    **dict.fromkeys(families.names("_cdist_forward"), ("x1", "x2")),
     **dict.fromkeys(families.names("mm im2col col2im"), ("self",)),
+    "_cdist_forward": ("x1", "x2"),
     "addmm": ("mat1",),
 }
 _IMAGES = ("upsample_", "_upsample_", "avg_pool", "_adaptive_avg_pool", "max_pool", "reflection_pad", "replication_pad")
@@ -102,9 +102,8 @@ def batch_axis(call: Call) -> Axis | None:
     unbatched = len(arguments.get("normalized_shape") or ()) >= len(first) or (op.family == "addmm" and len(first) > 1)
     is_alike = len({(len(shapes[name]), shapes[name][:1]) for name in names}) == 1
     has_a_batch = len(first) > {"_cdist_forward": 2, "im2col": 3, "col2im": 2}.get(op.family, 0)
-    return (
-        Axis(length, dict.fromkeys(names, 0), 0) if length > 1 and is_alike and has_a_batch and not unbatched else None
-    )
+    can_split = length > 1 and is_alike and has_a_batch and not unbatched
+    return Axis(length, dict.fromkeys(names, 0), 0) if can_split else None
 
 
 def in_pieces(call: Call, axis: Axis) -> Any:

@@ -42,7 +42,8 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
         return call.kernel(views.ask_inner)
     if op.family == "set":
         return call.kernel(views.set_)
-    if not is_sparse and op.is_in_place and (op.family in ("resize", "resize_as") or _reshapes(call)):
+    reshapes = op.is_in_place and (op.family in ("resize", "resize_as") or torch.Tag.inplace_view in op.overload.tags)
+    if reshapes and not is_sparse:
         return call.kernel(views.reshape_in_place)
 
     if any(map(shim.is_conj_or_neg, tensors)):
@@ -61,11 +62,8 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
             return on_device
         # Decompose `zeros_like` and the like, which allocate and then write, and foreach ops, whose lists may mix
         # dtypes.
-        if (
-            composite
-            and ("device" in call.arguments or op.family.startswith("_foreach"))
-            and not _casts(call, involved)
-        ):
+        is_decomposed = "device" in call.arguments or op.family.startswith("_foreach")
+        if composite and is_decomposed and not _casts(call, involved):
             kernel = hooks.kernel_at(op, composite)
             # A foreach op leaves it to the ops that it calls to count its writes.
             return functools.partial(_tracking_views, kernel) if op.is_in_place else kernel
@@ -94,10 +92,6 @@ def _casts(call: Call, involved: list[StandIn]) -> bool:
         return False
     dtype = call.arguments["dtype"] or source.dtype
     return call.device == source.device and source.is_floating_point() and dtype.is_floating_point
-
-
-def _reshapes(call: Call) -> bool:
-    return torch.Tag.inplace_view in call.op.overload.tags
 
 
 def _makes_sparse(call: Call) -> bool:

@@ -35,7 +35,7 @@ class StandIns:
         #: them.
         self.dtypes = frozenset(dtype for entry in self._entries if not entry.sparse for dtype in entry.dtypes)
         self._scope = Scope(installation)
-        self._rules: dict[StandIn, Rule] = {}
+        self.rule_for = functools.cache(_rule_for)
 
     def scope(self) -> AbstractContextManager[Any]:
         """A context in which the policy applies to plain tensors."""
@@ -91,10 +91,6 @@ class StandIns:
 
         return door.launch(adopt)
 
-    def rule_for(self, stand_in: StandIn) -> Rule:
-        """The rule under which the report lists a stand-in's calls."""
-        return self._rules.get(stand_in) or self._rules.setdefault(stand_in, _rule_for(stand_in))
-
     def with_accounting(self, op: Op, stand_in: StandIn, serve: Callable[..., tuple[str, Any]]) -> Kernel:
         """A kernel that runs `serve(rule, reroute, args, kwargs)`, and records it under the stand-in's rule."""
         rule = self.rule_for(stand_in)
@@ -102,6 +98,7 @@ class StandIns:
 
 
 def _rule_for(stand_in: StandIn) -> Rule:
+    """The rule under which the report lists a stand-in's calls."""
     store, reason, remedy = stand_in.store, stand_in.reason, ""
     if store is None and stand_in.dtypes == {torch.float64}:
         entry = to_toml({"dtype": "float64", "store": "float32"}, "stand_in")
