@@ -35,6 +35,7 @@ class Op:
     def __init__(self, name: str, schema: dispatch.Schema) -> None:
         self.name = name
         self.schema = schema
+        self.namespace = name.partition("::")[0]
         self.family = family_of(name)
 
     def __repr__(self) -> str:

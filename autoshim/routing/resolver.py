@@ -90,7 +90,7 @@ class Resolver:
         return [Candidate(route, rule, note=note) for route in routes[1:]]
 
     def table(self, op_or_namespace: Op | str) -> KernelTable:
-        namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
+        namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.namespace
         if namespace not in self._tables:
             self._tables[namespace] = KernelTable(self.backend.key, namespace)
             self._missing |= self._tables[namespace].absent_with_variants()
@@ -123,10 +123,8 @@ class Resolver:
 
     def is_ruled(self, op: Op) -> bool:
         """Whether rules apply to the overload itself, and not just to the ops that PyTorch builds it from."""
-        hooks = self.hooks(op.name.partition("::")[0])
-        stands_for = (
-            variant for variant in op.variants if variant.name in self.backend.uncallable and variant.functional is op
-        )
+        hooks = self.hooks(op.namespace)
+        stands_for = (each for each in op.variants if each.name in self.backend.uncallable and each.functional is op)
         return op in hooks or any(variant in hooks for variant in stands_for)
 
     def hooks(self, namespace: str) -> dict[Op, bool]:
@@ -137,7 +135,7 @@ class Resolver:
 
     def _find_hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
         table = self.table(namespace)
-        missing = {op for op in self._missing if op.name.startswith(namespace + "::") and self.is_missing(op)}
+        missing = {op for op in self._missing if op.namespace == namespace and self.is_missing(op)}
         named = set(self._named(table))
         others = {op for op in table.own - named if not op.is_memory_op and self._is_watched_or_in_a_class(op)}
         deciding = [rule for rule in self.policy.rules if rule.route == "native" or not rule.conditions]

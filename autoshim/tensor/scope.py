@@ -57,7 +57,7 @@ class Scope:
         installation, backend = self._installation, self._backend
         if op.name in backend.uncallable:
             return lambda *args, **kwargs: results.into_outs(Call(backend, op, args, kwargs))
-        installation.add_router(op.name.partition("::")[0])
+        installation.add_router(op.namespace)
         table = installation.router.resolver.table(op)
         composite = table.composite(op)
         key = table.key if op in table.own and not (composite and table.selects_backend(op)) else composite

@@ -74,7 +74,7 @@ class Verifier:
                 is_structured = table.composite(op) == dispatch.STRUCTURED and op not in table.own
                 return is_structured and installation.backend.uncallable.isdisjoint(each.name for each in op.variants)
 
-            for op in table.own | {op for op in installation.hooked if op.name.startswith(f"{table.namespace}::")}:
+            for op in table.own | {op for op in installation.hooked if op.namespace == table.namespace}:
                 if (not op.is_memory_op or op.family in _COPIES) and not (self._level < Level.ROUTER and wraps_out(op)):
                     installation.hook(op, self._checked, self._level)
 
