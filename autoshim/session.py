@@ -161,10 +161,7 @@ class Session(Patcher):
             self._await_backend(settings)
 
     def _await_backend(self, settings: Settings) -> None:
-        """Serve the out-of-tree backend now or once it is imported.
-
-        The backend's kernels would replace any hooks that were registered before its import.
-        """
+        """Serve the out-of-tree backend now or once it is imported, since its kernels would replace earlier hooks."""
         self._serve_loaded_backend()
         if "PrivateUse1" in self.installations:
             return

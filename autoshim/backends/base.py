@@ -112,10 +112,7 @@ class Backend:
         return {}
 
     def adapt(self, call: Any, kernel: Kernel) -> Kernel:
-        """Wrap one of the backend's own kernels so that a hook can call it safely.
-
-        This is the innermost layer of a plan.
-        """
+        """The innermost layer of a plan: wrap one of the backend's own kernels so that a hook can call it safely."""
         return kernel
 
     def buffer_of(self, tensor: Tensor) -> int:
@@ -123,10 +120,7 @@ class Backend:
         return memory.storage_address(tensor)
 
     def offset_of(self, tensor: Tensor) -> int | None:
-        """A tensor's storage offset.
-
-        None if its offset, sizes and strides do not fully describe it, as with a neg bit.
-        """
+        """A tensor's storage offset, or None if offset, sizes and strides do not describe it, as with a neg bit."""
         return None if tensor.is_neg() or tensor.is_conj() else int(tensor.storage_offset())
 
     def offsets_of(self, tensors: Sequence[Tensor]) -> tuple[int | None, ...]:
@@ -192,10 +186,7 @@ class Backend:
 
 
 def require_fit(size: int, limit: float, unit: str) -> None:
-    """Raise CUDA's OutOfMemoryError for a tensor past a backend's limit.
-
-    Applications catch that error and use tiles.
-    """
+    """Raise CUDA's OutOfMemoryError for a tensor past a backend's limit. Applications catch it and use tiles."""
     if size > limit:
         raise torch.cuda.OutOfMemoryError(
             f"A tensor of {size:,} {unit} is past the backend's limit of {limit:,} {unit} for one tensor."

@@ -106,9 +106,6 @@ def implements(
 
 @functools.cache
 def load(package: ModuleType) -> None:
-    """Import a package's modules, and so run their decorators.
-
-    Callers do this at first use, to keep `enable()` quick.
-    """
+    """Import a package's modules, which runs their decorators. It is called at first use, to keep `enable()` quick."""
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)

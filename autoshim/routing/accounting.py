@@ -80,10 +80,7 @@ class Accountant:
         return kernel
 
     def with_count(self, op: Op, rule: Rule, launch: Kernel) -> Kernel:
-        """Like `with_accounting`, for a single launch.
-
-        It does not look up the program's line, which would double the cost.
-        """
+        """Like `with_accounting`, for one launch. It skips finding the program's line, which would double the cost."""
         record, item = self._ledger.record, self._item(op, rule.route, rule)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:

@@ -74,10 +74,7 @@ class Installation(Patcher):
         self._overrides[op] = Implementation(op.name, kernel, Kind.OVERRIDE, self.backend.folder, reason=reason)
 
     def add_kernel(self, implementation: Implementation) -> None:
-        """Serve an op by a device kernel of autoshim's own.
-
-        `implementation.kernel` takes a `Call` and returns the launch.
-        """
+        """Serve an op by a device kernel of autoshim's own. Its `kernel` takes a `Call` and returns the launch."""
         op, table, resolver = ops.get(implementation.op), self.table, self.router.resolver
         if not resolver.observe and (op in table.own or op in table.absent or table.composite(op)):
             resolver.kernels[op] = implementation

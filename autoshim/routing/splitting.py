@@ -42,10 +42,7 @@ def is_large(call: Call) -> bool:
 
 
 def largest(call: Call) -> int:
-    """The most elements in any tensor of a call.
-
-    Results are estimated only for ops where they can exceed the inputs.
-    """
+    """The most elements in any tensor of a call. Results are estimated only where they can exceed the inputs."""
     arguments, family = call.arguments, call.op.family
     sizes = [tensor.numel() for tensor in tensors_in(arguments.values()) if not tensor.is_cpu]
     if not call.op.outs and call.op.is_pointwise and sizes[1:]:
