@@ -15,7 +15,7 @@ class KernelTable:
     def __init__(self, key: str, namespace: str = "aten") -> None:
         self.key = key
         self.namespace = namespace
-        self._own = dispatch.names_with_kernel(key)
+        own = dispatch.names_with_kernel(key)
         self._above_autograd = dispatch.names_with_kernel(f"Autograd{key}")
         self._selecting = dispatch.names_with_kernel(dispatch.BACKEND_SELECT)
         self._composite = {
@@ -26,9 +26,9 @@ class KernelTable:
         needed = dispatch.names_with_kernel("CPU") | families.MUST_BE_OVERRIDDEN | families.DEVICE_ONLY
 
         #: The overloads that the backend implements.
-        self.own = self._ops(self._own)
+        self.own = self._ops(own)
         #: The overloads for which the backend has no kernel. They reach its own fallback, if it has one.
-        self.absent = self._ops(needed - self._own - self._above_autograd - self._composite.keys())
+        self.absent = self._ops(needed - own - self._above_autograd - self._composite.keys())
 
     def _ops(self, names: Iterable[str]) -> frozenset[Op]:
         found = (ops.find(name) for name in names if name.startswith(self.namespace + "::"))

@@ -61,8 +61,9 @@ class Resolver:
         rules = [rule for rule in self.rules(op) if call is None or rule.matches(call)] if self.is_ruled(op) else []
         listed = [candidate for rule in rules for candidate in self._routes(op, rule, call)]
         kernel = self.kernels.get(op)
-        is_overruled = kernel and call and any(rule.matches(call) for rule in self.users_rules(op))
-        if kernel and (call is None or kernel.accepts(call)) and not is_overruled:
+        if kernel and call and (not kernel.accepts(call) or any(rule.matches(call) for rule in self.users_rules(op))):
+            kernel = None
+        if kernel:
             position = sum(each.rule.origin == Origin.USER for each in listed)
             listed.insert(position, Candidate("kernel", _rule_for_kernels(kernel.reason), (kernel,)))
         return listed if self.is_missing(op) else [*listed, self._native(op)]
