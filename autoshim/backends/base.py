@@ -49,7 +49,7 @@ class Backend:
         self.device_type = device_type
         self.key = key  #: Its dispatch key.
         #: Called after a read-back has synchronized a device, to raise any errors from queued checks.
-        self.after_read: Callable[[torch.device], None] = _do_nothing  # Not a lambda: `probe` pickles a backend.
+        self.after_read: Callable[[torch.device], None] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -112,10 +112,7 @@ class Backend:
         return {}
 
     def adapt(self, call: Any, kernel: Kernel) -> Kernel:
-        """Wrap one of the backend's own kernels so that a hook can call it safely.
-
-        This is the innermost layer of a plan.
-        """
+        """The innermost layer of a plan: wrap one of the backend's own kernels so that a hook can call it safely."""
         return kernel
 
     def buffer_of(self, tensor: Tensor) -> int:
@@ -123,10 +120,7 @@ class Backend:
         return memory.storage_address(tensor)
 
     def offset_of(self, tensor: Tensor) -> int | None:
-        """A tensor's storage offset.
-
-        None if its offset, sizes and strides do not fully describe it, as with a neg bit.
-        """
+        """A tensor's storage offset, or None if offset, sizes and strides do not describe it, as with a neg bit."""
         return None if tensor.is_neg() or tensor.is_conj() else int(tensor.storage_offset())
 
     def offsets_of(self, tensors: Sequence[Tensor]) -> tuple[int | None, ...]:
@@ -191,15 +185,8 @@ class Backend:
         tensor.resize_(tuple(shape))
 
 
-def _do_nothing(device: torch.device) -> None:
-    pass
-
-
 def require_fit(size: int, limit: float, unit: str) -> None:
-    """Raise CUDA's OutOfMemoryError for a tensor past a backend's limit.
-
-    Applications catch that error and use tiles.
-    """
+    """Raise CUDA's OutOfMemoryError for a tensor past a backend's limit. Applications catch it and use tiles."""
     if size > limit:
         raise torch.cuda.OutOfMemoryError(
             f"A tensor of {size:,} {unit} is past the backend's limit of {limit:,} {unit} for one tensor."

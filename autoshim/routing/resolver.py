@@ -9,7 +9,6 @@ from typing import NamedTuple
 from autoshim import rewrites
 from autoshim._torch.dispatch import STRUCTURED
 from autoshim.backends.base import Backend
-from autoshim.dispatch import implementations
 from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.dispatch.kernel_table import KernelTable
 from autoshim.ops import Op
@@ -55,31 +54,25 @@ class Resolver:
         kernel. The first rule serves the call by one of its routes, the last of which is the CPU. The candidates of
         later rules are reached only when a correction calls its own op through `natively`.
         """
-        op = call.op
-        rules = [rule for rule in self.rules(op) if rule.matches(call)] if self.is_ruled(op) else []
-        kernel = self.kernels.get(op)
-        if kernel and (not kernel.accepts(call) or any(rule.matches(call) for rule in self.users_rules(op))):
-            kernel = None
-        return [
-            *([_kernel_candidate(kernel)] if kernel else []),
-            *(candidate for rule in rules for candidate in self.routes(op, rule, call)),
-            *([] if self.is_missing(op) else [self._native(op)]),
-        ]
+        return self.candidates(call.op, call)
 
-    def candidates(self, op: Op) -> list[Candidate]:
-        """Every candidate that `resolve` may give for some call of an op, in the same order."""
-        rules = self.rules(op) if self.is_ruled(op) else ()
-        listed = [candidate for rule in rules for candidate in self.routes(op, rule)]
-        if op in self.kernels:
-            listed.insert(sum(each.rule.origin == Origin.USER for each in listed), _kernel_candidate(self.kernels[op]))
+    def candidates(self, op: Op, call: Call | None = None) -> list[Candidate]:
+        """The candidates for a call, or if `call` is None, all that some call of the op may have, in the same order."""
+        rules = [rule for rule in self.rules(op) if call is None or rule.matches(call)] if self.is_ruled(op) else []
+        listed = [candidate for rule in rules for candidate in self._routes(op, rule, call)]
+        kernel = self.kernels.get(op)
+        if kernel and call and (not kernel.accepts(call) or any(rule.matches(call) for rule in self.users_rules(op))):
+            kernel = None
+        if kernel:
+            position = sum(each.rule.origin == Origin.USER for each in listed)
+            listed.insert(position, Candidate("kernel", _rule_for_kernels(kernel.reason), (kernel,)))
         return listed if self.is_missing(op) else [*listed, self._native(op)]
 
-    def routes(self, op: Op, rule: Rule, call: Call | None = None) -> list[Candidate]:
+    def _routes(self, op: Op, rule: Rule, call: Call | None) -> list[Candidate]:
         """The candidates that one rule gives for a call, or for any call of the op if `call` is None."""
         if rule.route == "native":
-            return [
-                Candidate("fallback", rule) if op in self.table(op).absent else self._native(op)._replace(rule=rule)
-            ]
+            is_absent = op in self.table(op).absent
+            return [Candidate("fallback", rule) if is_absent else self._native(op)._replace(rule=rule)]
         if rule.route == "error":
             return [Candidate("error", rule)]
         routes = _FALLING_THROUGH[_FALLING_THROUGH.index(rule.route) :]
@@ -89,7 +82,7 @@ class Resolver:
             routes = tuple(dict.fromkeys([rule.route, "cpu"]))
         if rule.route != "rewrite":
             return [Candidate(route, rule) for route in routes]
-        known = self.formulas(op)
+        known = rewrites.formulas(op, self.backend)
         usable = tuple(each for each in known if call is None or each.accepts(call))
         if usable or call is None or call.has_empty_operand:  # The result for an empty operand needs no formula.
             return [Candidate("rewrite", rule, usable), *(Candidate(route, rule) for route in routes[1:])]
@@ -97,12 +90,8 @@ class Resolver:
         note = f"Its formula is only for: {'; '.join(conditions)}." if conditions else ""
         return [Candidate(route, rule, note=note) for route in routes[1:]]
 
-    def formulas(self, op: Op) -> list[Implementation]:
-        rewrites.table(self.backend)
-        return implementations.formulas(op, self.backend.folder)
-
     def table(self, op_or_namespace: Op | str) -> KernelTable:
-        namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.name.partition("::")[0]
+        namespace = op_or_namespace if isinstance(op_or_namespace, str) else op_or_namespace.namespace
         if namespace not in self._tables:
             self._tables[namespace] = KernelTable(self.backend.key, namespace)
             self._missing |= self._tables[namespace].absent_with_variants()
@@ -114,10 +103,11 @@ class Resolver:
             rules = [rule for rule in self.policy.rules if rule.selects(op)]
             # Corrections apply only if the backend has a policy, and so not under `--no-builtin`.
             if self.policy.backends:
-                rules += [_rule_for_correction(each) for each in self.formulas(op) if each.reason]
+                rules += [_rule_for_correction(each) for each in rewrites.formulas(op, self.backend) if each.reason]
             if self.is_missing(op):
                 rules = list(filter(_matters_without_a_kernel, rules))
-                rules.append(self._rule_for_missing(op))
+                route = "native" if self.observe else "rewrite"
+                rules.append(Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher"))
             self._rules[op] = tuple(rules)
         return self._rules[op]
 
@@ -134,10 +124,8 @@ class Resolver:
 
     def is_ruled(self, op: Op) -> bool:
         """Whether rules apply to the overload itself, and not just to the ops that PyTorch builds it from."""
-        hooks = self.hooks(op.name.partition("::")[0])
-        stands_for = (
-            variant for variant in op.variants if variant.name in self.backend.uncallable and variant.functional is op
-        )
+        hooks = self.hooks(op.namespace)
+        stands_for = (each for each in op.variants if each.name in self.backend.uncallable and each.functional is op)
         return op in hooks or any(variant in hooks for variant in stands_for)
 
     def hooks(self, namespace: str) -> dict[Op, bool]:
@@ -148,7 +136,7 @@ class Resolver:
 
     def _find_hooks(self, namespace: str) -> Iterator[tuple[Op, bool]]:
         table = self.table(namespace)
-        missing = {op for op in self._missing if op.name.startswith(namespace + "::") and self.is_missing(op)}
+        missing = {op for op in self._missing if op.namespace == namespace and self.is_missing(op)}
         named = set(self._named(table))
         others = {op for op in table.own - named if not op.is_memory_op and self._is_watched_or_in_a_class(op)}
         deciding = [rule for rule in self.policy.rules if rule.route == "native" or not rule.conditions]
@@ -166,10 +154,6 @@ class Resolver:
             return Candidate("native", _OWN_KERNEL)
         outs = [variant.name for variant in op.variants if variant.outs and self.table(op).composite(op) == STRUCTURED]
         return Candidate("native", _COMPOSITE, note=f"Resolve {outs[0]}, which it calls." if outs else "")
-
-    def _rule_for_missing(self, op: Op) -> Rule:
-        route = "native" if self.observe else "rewrite"
-        return Rule(route, f"{self.backend} has no kernel for it.", source="found in the dispatcher")
 
     def _named(self, table: KernelTable) -> Iterable[Op]:
         for rule in self.policy.rules:
@@ -195,10 +179,6 @@ def _rule_for_correction(correction: Implementation) -> Rule:
 @functools.cache
 def _rule_for_kernels(reason: str) -> Rule:
     return Rule("kernel", reason, source="built in")
-
-
-def _kernel_candidate(kernel: Implementation) -> Candidate:
-    return Candidate("kernel", _rule_for_kernels(kernel.reason), (kernel,))
 
 
 def _matters_without_a_kernel(rule: Rule) -> bool:
