@@ -24,6 +24,7 @@ KEEPING = {
 
 @pytest.fixture(autouse=True)
 def at_once(monkeypatch):
+    spares.release()
     monkeypatch.setattr(spares, "_FIRST_CALLS", 1)
 
 
