@@ -39,9 +39,8 @@ def storage_address(tensor: Tensor) -> int:
     return _C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
-def storage_holders(tensor: Tensor) -> int:
-    """How many references there are to a tensor's storage."""
-    return _C._storage_Use_Count(_C._storage_address(tensor))  # type: ignore[attr-defined]
+def has_its_storage_alone(tensor: Tensor) -> bool:
+    return _C._storage_Use_Count(_C._storage_address(tensor)) == 1  # type: ignore[attr-defined]
 
 
 #: Makes a tensor with the same storage and layout, which is no view to autograd and has its own version counter.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
+
+from autoshim._torch.memory import shallow_copy
 
 MOST_BYTES = 1 << 16
 _MOST_SPARES = 16  # For one allocator. Queued work may hold a buffer for some time after the program has dropped it.
@@ -16,13 +17,10 @@ _FIRST_CALLS = 128  # An allocator that is called less often, as for one length 
 _kept: deque[deque[Tensor]] = deque()  # The spares of each allocator, with the oldest first.
 
 
-def recycling(
-    allocate: Callable[[], Tensor], holders: Callable[[Tensor], int], alias: Callable[..., Tensor], *layout: Any
-) -> Callable[[], Tensor]:
+def recycling(allocate: Callable[[], Tensor], is_free: Callable[[Tensor], bool]) -> Callable[[], Tensor]:
     """Wrap an allocator, all or none of whose calls are in inference mode.
 
-    The caller gets `alias(spare, *layout)`. A spare tensor is reused once it is again the only one of its buffer's
-    `holders`.
+    The caller gets a shallow copy of a spare tensor. `is_free` says whether nothing else still uses a spare's memory.
     """
     spares: deque[Tensor] = deque(maxlen=_MOST_SPARES)
     calls = 0
@@ -38,10 +36,10 @@ def recycling(
             _kept.append(spares)
             if len(_kept) > _MOST_ALLOCATORS:
                 _kept.popleft().clear()
-        if holders(spare) > 1:
+        if not is_free(spare):
             spares.appendleft(spare)
             spare = allocate()
-        result = alias(spare, *layout)
+        result = shallow_copy(spare)
         spares.append(spare)
         return result
 

@@ -21,5 +21,10 @@ def allocator(
     is_small = 0 < span(size, stride) * dtype.itemsize <= spares.MOST_BYTES and len(size) <= native.MAX_RANK
     if not is_small or dtype not in Backend.reusable_dtypes:
         return new
-    alias = door.behind(native.alias)
-    return door.allocation(spares.recycling(door.behind(new), records.holders, alias, tuple(size), tuple(stride)))
+    size, stride = tuple(size), tuple(stride)
+
+    def is_free(spare: Tensor) -> bool:
+        # A kernel may have reshaped the result in place, and with it the spare, which has the same record.
+        return records.is_alone(spare) and spare.shape == size and native.strides(spare) == stride
+
+    return door.allocation(spares.recycling(door.behind(new), is_free))

@@ -4,6 +4,7 @@ The plugin's tensors have no storage, data pointer or offset to ask for. Nor can
 `.data`, `.grad` and saved tensors are made where no hook can see. But each points to a record that has the answer:
 
     TensorImpl -> record -> buffer -> reference count
+                         -> reference count
                          -> link -> parent TensorImpl, offset        (only for a view with an offset)
 
 These fields are only ever read. Their places depend on the compiler, so they are found by comparing tensors whose
@@ -44,6 +45,7 @@ class _Fields(NamedTuple):
     record: int
     buffer: int
     holders: int
+    sharers: int
     link: int
     parent: int
     offset: int
@@ -98,6 +100,15 @@ def holders(tensor: Tensor) -> int:
     return _count_at(_word_at(record + fields.buffer).value + fields.holders).value
 
 
+def is_alone(tensor: Tensor) -> bool:
+    """Whether no other tensor and no queued command holds a tensor's record or its buffer."""
+    fields = _found or _fields(tensor.device)
+    record = _word_at(memory.address_of(tensor) + fields.record).value
+    if _count_at(record + fields.sharers).value != 1:
+        return False
+    return _count_at(_word_at(record + fields.buffer).value + fields.holders).value == 1
+
+
 @functools.cache
 def _vtable(device: torch.device) -> int:
     """The vtable pointer of the plugin's `TensorImpl` subclass."""
@@ -134,16 +145,22 @@ def _search(device: torch.device) -> _Fields:
     links = _follow(linked, link)
     buffer = _find(lambda at: _are_distinct(words := _follow(plain, at)) and words == _follow(of_aliased, at))
 
-    # No command uses these, so the nth buffer is held by its n aliases alone.
+    # No command uses these, so the nth buffer is held by its n aliases alone, and the nth record by n tensors.
     groups = [[native.empty((2,), torch.float32, device)] for _ in range(_WITNESSES)]
     for count, group in enumerate(groups):
         group += [native.alias(group[0], (1,), (1,)) for _ in range(count)]
-    buffers = _follow(_follow([memory.address_of(group[0]) for group in groups], record), buffer)
-    counts = [len(group) for group in groups]
+    copies = [[native.shallow_copy(group[0]) for _ in group[1:]] for group in groups]
+    first_records = _follow([memory.address_of(group[0]) for group in groups], record)
+
+    def find_count(objects: list[int]) -> int:
+        counts = [1 + len(each) for each in copies]
+        return _find(lambda at: [_count_at(each + at).value for each in objects] == counts, sizeof(c_uint32))
+
     return _Fields(
         record=record,
         buffer=buffer,
-        holders=_find(lambda at: [_count_at(each + at).value for each in buffers] == counts, sizeof(c_uint32)),
+        holders=find_count(_follow(first_records, buffer)),
+        sharers=find_count(first_records),
         link=link,
         parent=_find(lambda at: _follow(links, at) == own),
         offset=_find(lambda at: _follow(links, at) == offsets),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, is_inference_mode_enabled
 
 from autoshim import ops
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import (
     aliasing,
@@ -35,6 +35,8 @@ _DEFERRED = ("as_strided", "view", "_reshape_alias")
 # The ops whose PyTorch kernels call `as_strided` with an offset. Others, such as `narrow` and `unbind`, call `slice` or
 # `select`.
 _MAKING_WINDOWS = ("diagonal", "unsafe_split_with_sizes", "as_strided_copy", "slice_inverse")
+# The recorder does not look inside a view op.
+_alias, _reshape = door.behind(native.alias), door.behind(native.view)
 
 
 def install(installation: Installation) -> None:
@@ -61,7 +63,7 @@ def _view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int
     # The plugin's own view is right if it starts where an ordinary tensor does, in the mode that made that tensor.
     if shift or tensor.is_inference() != is_inference_mode_enabled() or (has_windows() and is_window(tensor)):
         return aliasing.view(tensor, size, stride, shift or 0)
-    return native.alias(tensor, size, stride)
+    return _alias(tensor, size, stride)
 
 
 def _slice(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int) -> Tensor:
@@ -105,7 +107,7 @@ def as_strided_(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shif
 
 
 def view(tensor: Tensor, size: Sequence[int]) -> Tensor:
-    shaped = native.view(tensor, size)
+    shaped = _reshape(tensor, size)
     if tensor.is_inference() != is_inference_mode_enabled() or (has_windows() and is_window(tensor)):
         return aliasing.view(tensor, shaped.shape, shaped.stride())
     return shaped

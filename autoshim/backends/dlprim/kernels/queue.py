@@ -73,7 +73,7 @@ class Queue:
         else:
             new = functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
         is_small = like.nbytes <= spares.MOST_BYTES
-        return door.allocation(spares.recycling(new, memory.storage_holders, memory.shallow_copy) if is_small else new)
+        return door.allocation(spares.recycling(new, memory.has_its_storage_alone) if is_small else new)
 
     def empty_like(self, contiguous: Tensor) -> Tensor:
         return self._empty(contiguous.shape, dtype=contiguous.dtype)
