@@ -12,6 +12,7 @@ from backends.opencl.buffers import META, placed, queue
 from autoshim import ops
 from autoshim._torch import door
 from autoshim.backends.dlprim.kernels import combo, planning
+from autoshim.errors import Unservable
 from autoshim.ops.call import Call
 from autoshim.recording.steps import Kind, Layout, Step, Value
 
@@ -92,6 +93,17 @@ def test_fewer_launches_give_the_cpus_results(program):
     assert launches.replay() == count < len(launches.steps)
     want = program(lambda name, *args: ops.get(name)(*args), *map(torch.clone, inputs))
     torch.testing.assert_close(tree_map_only(torch.Tensor, queue().download, got), want)
+
+
+def test_launches_stay_apart_if_the_device_cannot_run_their_kernel(monkeypatch):
+    def refuse(*_):
+        raise Unservable
+
+    inputs = PROGRAMS[two_products][1:]
+    got = two_products(launches := Launches(), *placed(inputs, queue().upload)[0])
+    monkeypatch.setattr(queue(), "build", refuse)
+    assert launches.replay() == 2
+    torch.testing.assert_close(queue().download(got[1]), inputs[0] @ inputs[2].T)
 
 
 def test_an_index_out_of_range_raises():

@@ -35,12 +35,25 @@ class Member(NamedTuple):
 
 
 def combine(steps: Iterable[Step]) -> Iterator[Step]:
-    """Move each launch up to the earliest combo kernel that it can join."""
+    """Move each launch up to the earliest combo kernel that it can join. Allocations and views wait until needed."""
     waiting: list[list[Member]] = []
+    allocations: dict[Value, Step] = {}
+    views: list[Step] = []
 
-    def launches(kept: int = 0) -> Iterator[Step]:
+    def postponed() -> Iterator[Step]:
+        yield from (*allocations.values(), *views)
+        allocations.clear()
+        views.clear()
+
+    def launches(kept: int) -> Iterator[Step]:
         while len(waiting) > kept:
-            yield from _launches(waiting.pop(0))
+            members = waiting.pop(0)
+            try:
+                launch = _launch(members)
+            except Unservable:  # The device cannot run so large a kernel.
+                yield from (*postponed(), *(member.step for member in members))
+            else:
+                yield from (*(allocations.pop(each) for each in launch.operands if each in allocations), launch)
 
     for step in steps:
         if member := _member(step):
@@ -50,11 +63,13 @@ def combine(steps: Iterable[Step]) -> Iterator[Step]:
             else:
                 waiting.append([member])
             yield from launches(_MOST_WAITING)
+        elif step.kind == Kind.VIEW:
+            views.append(step)
+        elif _is_a_small_allocation(step):
+            allocations[step.results] = step
         else:
-            if step.kind != Kind.VIEW and not _is_a_small_allocation(step):
-                yield from launches()
-            yield step
-    yield from launches()
+            yield from (*launches(0), *postponed(), step)
+    yield from (*launches(0), *postponed())
 
 
 def _member(step: Step) -> Member | None:
@@ -80,8 +95,7 @@ def _fit(members: list[Member]) -> bool:
     return len(parts) <= _MOST_SUBKERNELS and size <= parts[0].queue.max_argument_bytes
 
 
-def _launches(members: list[Member]) -> list[Step]:
-    """One step for all the members, or their own steps if the device cannot run that kernel."""
+def _launch(members: list[Member]) -> Step:
     members = sorted(members, key=lambda member: member.subkernel.code)  # The code with barriers comes last.
     parts = [member.subkernel for member in members]
     queue, may_fail = parts[0].queue, any(part.code.may_fail for part in parts)
@@ -89,10 +103,7 @@ def _launches(members: list[Member]) -> list[Step]:
     # The launch takes each view's base, so that a replay need not make the view. Each buffer costs the driver time.
     used = [step.args[at].owner for step, part, *_ in members for at in part.tensors]
     owners = tuple(dict.fromkeys(used))
-    try:
-        enqueue = enqueuer(queue, tuple(part.code for part in parts), tuple(map(owners.index, used)), groups)
-    except Unservable:
-        return [member.step for member in members]
+    enqueue = enqueuer(queue, tuple(part.code for part in parts), tuple(map(owners.index, used)), groups)
     offsets = [owner.layout.offset * owner.layout.dtype.itemsize for owner in owners]
     slots = b"".join(
         part.pack(*(each.layout.offset if type(each) is Value else each for each in step.args))
@@ -108,4 +119,4 @@ def _launches(members: list[Member]) -> list[Step]:
         if may_fail:
             queue.may_have_failed = True
 
-    return [Step(Kind.LAUNCH, launch, owners, {}, None)]
+    return Step(Kind.LAUNCH, launch, owners, {}, None)
