@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
+import contextlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
@@ -14,15 +15,19 @@ _MOST_SPARES = 16  # For one allocator. Queued work may hold a buffer for some t
 _MOST_ALLOCATORS = 32
 _FIRST_CALLS = 128  # An allocator that is called less often, as for one length of a growing cache, keeps no buffers.
 
-_kept: deque[deque[Tensor]] = deque()  # The spares of each allocator, with the oldest first.
+Spare = tuple[Tensor, Hashable]  # A tensor, and its state when it was new.
+
+_kept: OrderedDict[int, deque[Spare]] = OrderedDict()  # The spares of each allocator, by `id`, oldest first.
 
 
-def recycling(allocate: Callable[[], Tensor], is_free: Callable[[Tensor], bool]) -> Callable[[], Tensor]:
-    """Wrap an allocator, all or none of whose calls are in inference mode.
+def recycling(allocate: Callable[[], Tensor], state_of: Callable[[Tensor], Hashable]) -> Callable[[], Tensor]:
+    """Wrap an allocator so that it returns shallow copies of spare tensors.
 
-    The caller gets a shallow copy of a spare tensor. `is_free` says whether nothing else still uses a spare's memory.
+    `state_of` gives None while something else uses a spare's memory. Otherwise it gives what a copy's owner could have
+    changed, such as the buffer, and a spare is reused only if that is unchanged. A copy of an inference tensor is one
+    too, so the result must not be called both inside and outside inference mode.
     """
-    spares: deque[Tensor] = deque(maxlen=_MOST_SPARES)
+    spares: deque[Spare] = deque(maxlen=_MOST_SPARES)
     calls = 0
 
     def new() -> Tensor:
@@ -32,20 +37,28 @@ def recycling(allocate: Callable[[], Tensor], is_free: Callable[[Tensor], bool])
         except IndexError:
             if (calls := calls + 1) < _FIRST_CALLS:
                 return allocate()
-            spare, calls = allocate(), 0
-            _kept.append(spares)
-            if len(_kept) > _MOST_ALLOCATORS:
-                _kept.popleft().clear()
-        if not is_free(spare):
-            spares.appendleft(spare)
-            spare = allocate()
-        result = shallow_copy(spare)
+            spare, calls = another(), 0
+        else:
+            if spare[1] is None or state_of(spare[0]) != spare[1]:
+                spares.appendleft(spare)
+                spare = another()
+        result = shallow_copy(spare[0])
         spares.append(spare)
         return result
+
+    def another() -> Spare:
+        _kept[id(spares)] = spares
+        _drop_all_but(_MOST_ALLOCATORS)
+        return (tensor := allocate()), state_of(tensor)
 
     return new
 
 
 def release() -> None:
-    while _kept:
-        _kept.pop().clear()
+    _drop_all_but(0)
+
+
+def _drop_all_but(count: int) -> None:
+    with contextlib.suppress(KeyError):  # Another thread has dropped the last.
+        while len(_kept) > count:
+            _kept.popitem(last=False)[1].clear()

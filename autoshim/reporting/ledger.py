@@ -99,7 +99,8 @@ class Ledger:
             for totals in self._totals:
                 if totals.epoch <= epoch:
                     amounts = totals.journal.amounts("row", item, site)
-                    amounts[1] -= min(seconds, amounts[1])
+                    refunded = min(seconds, amounts[1])  # Threads may switch at a call, so not within the next line.
+                    amounts[1] -= refunded
 
     def flush(self) -> None:
         """Bring the wall time and the count of device calls up to date."""

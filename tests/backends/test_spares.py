@@ -44,13 +44,23 @@ def test_a_result_keeps_its_values(name, mode, device):
         torch.testing.assert_close(results(x.to(device)), results(x), rtol=0, atol=0)
 
 
+def kept():
+    return [each for ring in spares._kept.values() for each, _ in ring]
+
+
 def test_a_loop_reuses_its_buffers_until_the_cache_is_emptied(device):
     (installation,) = session.installations.values()
-    x, backend = rand(4).to(device), installation.backend
+    x, buffer_of, used = rand(4).to(device), installation.backend.buffer_of, []
     for _ in range(100):
-        (x * x).cpu()
-    kept = [each for ring in spares._kept for each in ring]
-    assert backend.buffer_of(x * x) in map(backend.buffer_of, [each for ring in spares._kept for each in ring])
-    assert 0 < len(kept) <= 16
+        used.append(buffer_of(y := (x * x).add_(x)))
+        y.cpu()
+    assert len(kept()) < 16 and set(used[-10:]) <= set(map(buffer_of, kept()))
     getattr(torch, device.type).empty_cache()
-    assert not spares._kept
+    assert not kept()
+
+
+def test_a_buffer_that_has_grown_is_not_reused(device):
+    x = rand(4).to(device)
+    for _ in range(40):
+        (x * x).resize_(1000).cpu()
+    assert (x * x).untyped_storage().nbytes() == 16

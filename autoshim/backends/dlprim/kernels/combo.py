@@ -19,9 +19,8 @@ from autoshim.errors import Unservable
 from autoshim.recording.steps import Kind, Step, Value
 
 _MOST_SUBKERNELS = 4
-# How far a launch may move up. Its result is allocated that much sooner, so a large result's launch does not move.
-_MOST_WAITING = 3
-_LARGE_BYTES = 1 << 20
+_MOST_WAITING = 3  # A launch may join one of this many earlier kernels.
+_LARGE_BYTES = 1 << 20  # A launch with so large a result does not move, since that would raise the peak memory.
 
 
 class Member(NamedTuple):
@@ -100,7 +99,7 @@ def _launch(members: list[Member]) -> Step:
     parts = [member.subkernel for member in members]
     queue, may_fail = parts[0].queue, any(part.code.may_fail for part in parts)
     *starts, groups = itertools.accumulate(part.groups for part in parts)
-    # The launch takes each view's base, so that a replay need not make the view. Each buffer costs the driver time.
+    # Pass each view's base, so that a replay need not make the view. Pass it once, as each buffer slows the driver.
     used = [step.args[at].owner for step, part, *_ in members for at in part.tensors]
     owners = tuple(dict.fromkeys(used))
     enqueue = enqueuer(queue, tuple(part.code for part in parts), tuple(map(owners.index, used)), groups)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch.dispatch import Kernel
+from autoshim._torch.memory import storage_address
 from autoshim.backends.dlprim.kernels.planning import axis, kernel, require, require_writable
 from autoshim.backends.dlprim.kernels.queue import Queue
 from autoshim.backends.dlprim.kernels.template import TYPES, Launch, Number, Position, compiled, converted, example
@@ -72,7 +73,7 @@ def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -
     """Return `make(*examples)`, a launch that writes its first operand, made safe for aliased operands.
 
     Work-items run in any order, so an operand that is another view of the destination's memory is copied first. A
-    replay skips that test, since its operands alias as they did when it was recorded.
+    replay skips that test, since `Replay.suits` refuses a written input that shares its memory.
     """
     require_writable(examples[0])
     launch = make(*examples)
@@ -85,10 +86,10 @@ def writer(queue: Queue, examples: Sequence[Any], make: Callable[..., Launch]) -
         return make(*(copies.get(at, each) for at, each in enumerate(examples))), cloners
 
     def write(*values: Any) -> None:
-        storage = values[0].untyped_storage()
+        storage = storage_address(values[0])
         for at in read:
-            if values[at].untyped_storage() is storage:
-                safely, cloners = with_copies(tuple(at for at in read if values[at].untyped_storage() is storage))
+            if storage_address(values[at]) == storage:
+                safely, cloners = with_copies(tuple(at for at in read if storage_address(values[at]) == storage))
                 return safely(*(cloners[at](each) if at in cloners else each for at, each in enumerate(values)))
         return launch(*values)
 

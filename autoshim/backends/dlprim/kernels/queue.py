@@ -73,7 +73,7 @@ class Queue:
         else:
             new = functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
         is_small = like.nbytes <= spares.MOST_BYTES
-        return door.allocation(spares.recycling(new, memory.has_its_storage_alone) if is_small else new)
+        return door.allocation(spares.recycling(new, _state_of) if is_small else new)
 
     def empty_like(self, contiguous: Tensor) -> Tensor:
         return self._empty(contiguous.shape, dtype=contiguous.dtype)
@@ -142,3 +142,8 @@ class Queue:
                 cl.enqueue_copy(self.commands, self.failure, np.zeros_like(code))
                 kind, message = self._errors[code[0] - 1]
                 raise kind(message + _DEFERRED)
+
+
+def _state_of(spare: Tensor) -> int | None:
+    """A spare's buffer, which `resize_` may replace. None while it is in use."""
+    return spare.data_ptr() if memory.has_its_storage_alone(spare) else None
