@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import _C
+from torch.autograd import forward_ad
 
 from autoshim._torch import door
 
@@ -131,7 +132,7 @@ def is_above_autograd() -> bool:
 
 def is_transformed() -> bool:
     """Whether a dispatch mode, `torch.func` or forward-mode autograd expects to see the ops beneath a composite."""
-    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    is_forward_mode = forward_ad._current_level >= 0
     # While recording, the mode is the recorder's own, and does not count.
     has_mode = _C._len_torch_dispatch_stack() > 0 and door.this_thread.recorder is None
     return is_forward_mode or has_mode or _C._are_functorch_transforms_active()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -15,17 +15,17 @@ _MOST_SPARES = 16  # For one allocator. Queued work may hold a buffer for some t
 _MOST_ALLOCATORS = 32
 _FIRST_CALLS = 128  # An allocator that is called less often, as for one length of a growing cache, keeps no buffers.
 
-Spare = tuple[Tensor, Hashable]  # A tensor, and its state when it was new.
+IsFree = Callable[[], bool]
+Spare = tuple[Tensor, IsFree]
 
 _kept: OrderedDict[int, deque[Spare]] = OrderedDict()  # The spares of each allocator, by `id`, oldest first.
 
 
-def recycling(allocate: Callable[[], Tensor], state_of: Callable[[Tensor], Hashable]) -> Callable[[], Tensor]:
+def recycling(allocate: Callable[[], Tensor], watch: Callable[[Tensor], IsFree]) -> Callable[[], Tensor]:
     """Wrap an allocator so that it returns shallow copies of spare tensors.
 
-    `state_of` gives None while something else uses a spare's memory. Otherwise it gives what a copy's owner could have
-    changed, such as the buffer, and a spare is reused only if that is unchanged. A copy of an inference tensor is one
-    too, so the result must not be called both inside and outside inference mode.
+    `watch` takes a new spare, and returns a test of whether it is unchanged and nothing else uses its memory. A copy of
+    an inference tensor is one too, so the result must not be called both inside and outside inference mode.
     """
     spares: deque[Spare] = deque(maxlen=_MOST_SPARES)
     calls = 0
@@ -39,7 +39,7 @@ def recycling(allocate: Callable[[], Tensor], state_of: Callable[[Tensor], Hasha
                 return allocate()
             spare, calls = another(), 0
         else:
-            if spare[1] is None or state_of(spare[0]) != spare[1]:
+            if not spare[1]():
                 spares.appendleft(spare)
                 spare = another()
         result = shallow_copy(spare[0])
@@ -49,7 +49,7 @@ def recycling(allocate: Callable[[], Tensor], state_of: Callable[[Tensor], Hasha
     def another() -> Spare:
         _kept[id(spares)] = spares
         _drop_all_but(_MOST_ALLOCATORS)
-        return (tensor := allocate()), state_of(tensor)
+        return (tensor := allocate()), watch(tensor)
 
     return new
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,9 +21,4 @@ def allocator(
     is_small = 0 < span(size, stride) * dtype.itemsize <= spares.MOST_BYTES and len(size) <= native.MAX_RANK
     if not is_small or dtype not in Backend.reusable_dtypes:
         return new
-    return door.allocation(spares.recycling(door.behind(new), _state_of))
-
-
-def _state_of(spare: Tensor) -> Hashable:
-    """A spare's layout, which changes if a kernel reshapes a copy with the same record. None while it is in use."""
-    return (spare.shape, native.strides(spare)) if records.is_alone(spare) else None
+    return door.allocation(spares.recycling(door.behind(new), records.watch))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autoshim._torch import memory
+from autoshim._torch import door, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, allocation, converting, native, regions
@@ -81,7 +81,8 @@ def packer(size: Sequence[int], source: torch.dtype, dtype: torch.dtype, device:
     if not converting.is_native(source, dtype) or len(size) > native.MAX_RANK or dtype.itemsize == 8:
         return functools.partial(packed, dtype=dtype)
     allocate = allocation.allocator(size, native.packed_strides(size), dtype, device)
-    return lambda tensor: native.copy(allocate(), tensor)
+    new, copy, thread = door.behind(allocate), native.unrecorded_copy, door.this_thread
+    return lambda tensor: copy(tensor, new()) if thread.recorder is None else native.copy(allocate(), tensor)
 
 
 def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

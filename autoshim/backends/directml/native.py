@@ -71,6 +71,8 @@ strides = Tensor.stride
 #: Makes a second tensor that shares the plugin's record (see `records.py`) with the first.
 shallow_copy = _kernel("detach")
 view = _kernel("_unsafe_view")
+#: The plugin's `_copy_from(source, destination)`, for a caller that has seen that nothing is recording.
+unrecorded_copy = door.behind(_copy)
 concatenate = _kernel("cat.out")
 #: `alias(tensor, size, stride)` is a new tensor over the start of the same buffer.
 alias = _kernel("_reshape_alias")

@@ -100,13 +100,22 @@ def holders(tensor: Tensor) -> int:
     return _count_at(_word_at(record + fields.buffer).value + fields.holders).value
 
 
-def is_alone(tensor: Tensor) -> bool:
-    """Whether no other tensor and no queued command holds a tensor's record or its buffer."""
+def watch(tensor: Tensor) -> Callable[[], bool]:
+    """Return a test of whether a tensor is as it is now, and no other tensor or queued command holds its memory.
+
+    A kernel can change the buffer or the layout through a shallow copy, which has the same record.
+    """
     fields = _found or _fields(tensor.device)
     record = _word_at(memory.address_of(tensor) + fields.record).value
-    if _count_at(record + fields.sharers).value != 1:
-        return False
-    return _count_at(_word_at(record + fields.buffer).value + fields.holders).value == 1
+    sharers, buffer = _count_at(record + fields.sharers), _word_at(record + fields.buffer)
+    first_buffer, shape, strides = buffer.value, tensor.shape, native.strides(tensor)
+    holding = _count_at(first_buffer + fields.holders)
+
+    def is_free() -> bool:
+        is_alone = sharers.value == 1 and buffer.value == first_buffer and holding.value == 1
+        return is_alone and tensor.shape == shape and native.strides(tensor) == strides
+
+    return is_free
 
 
 @functools.cache

@@ -73,7 +73,7 @@ class Queue:
         else:
             new = functools.partial(self._empty_strided, list(like.shape), list(like.stride()), dtype=like.dtype)
         is_small = like.nbytes <= spares.MOST_BYTES
-        return door.allocation(spares.recycling(new, _state_of) if is_small else new)
+        return door.allocation(spares.recycling(new, _watch) if is_small else new)
 
     def empty_like(self, contiguous: Tensor) -> Tensor:
         return self._empty(contiguous.shape, dtype=contiguous.dtype)
@@ -144,6 +144,6 @@ class Queue:
                 raise kind(message + _DEFERRED)
 
 
-def _state_of(spare: Tensor) -> int | None:
-    """A spare's buffer, which `resize_` may replace. None while it is in use."""
-    return spare.data_ptr() if memory.has_its_storage_alone(spare) else None
+def _watch(spare: Tensor) -> spares.IsFree:
+    address = spare.data_ptr()  # `resize_` of a copy may give the storage another buffer.
+    return lambda: memory.has_its_storage_alone(spare) and spare.data_ptr() == address
