@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import autoshim
 from autoshim._torch import dispatch
-from autoshim.backends.directml import aliasing, queue
+from autoshim.backends.directml import aliasing, existing_views, queue
 from benchmarks import overhead
 
 pytestmark = pytest.mark.directml
@@ -29,7 +29,9 @@ def hooks_passed(enable, monkeypatch):
 
     monkeypatch.setattr(dispatch, "register", register_counting)
     monkeypatch.setattr(aliasing, "anchors", weakref.WeakValueDictionary())
-    enable()
+    with monkeypatch.context() as patch:
+        patch.setattr(existing_views, "live_tensors", list)  # Earlier tests may have left slices alive.
+        enable()
     return passed
 
 
