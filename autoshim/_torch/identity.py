@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoshim._torch import memory
 from autoshim._torch.lookup import private
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -33,7 +34,7 @@ def become(tensor: Tensor, data: Tensor, gradient: Tensor | None = None) -> None
             if table is not None:
                 setattr(tensor, name, table)
         tensor.grad = gradient
-        if displaced.requires_grad and is_held_in_cpp(displaced):
+        if displaced.requires_grad and memory.holders(displaced) > 1:  # A view or a graph still holds it.
             displaced.grad = None
             displaced.register_post_accumulate_grad_hook(lambda old: _pass_gradient_on(old, tensor))
 
@@ -43,11 +44,6 @@ def exchange(tensor: Tensor, other: Tensor) -> None:
     swap(tensor, other)
     if _STATE in vars(tensor) or _STATE in vars(other):
         _swap_classes(tensor, other)
-
-
-def is_held_in_cpp(tensor: Tensor) -> bool:
-    """Whether anything but its Python object, such as a view or a graph, holds the tensor."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def can_become(tensor: Tensor) -> bool:

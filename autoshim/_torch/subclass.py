@@ -11,7 +11,8 @@ from torch import _C, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autoshim._torch.dispatch import Overload
+from autoshim._torch import memory
+from autoshim._torch.dispatch import Kernel, Overload
 from autoshim._torch.lookup import private
 
 T = TypeVar("T", bound=Tensor)
@@ -100,7 +101,7 @@ def copy_metadata(target: Tensor, source: Tensor) -> None:
 def untracked_alias(tensor: Tensor) -> Tensor:
     """What `Tensor.data` gives: an alias whose writes autograd does not see."""
     with _C.DisableTorchFunction():
-        return _C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
+        return memory.shallow_copy(tensor)
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -118,6 +119,12 @@ def full_dispatch(tracking_views: bool = False) -> Any:
     if tracking_views:
         excluded = excluded.remove(_Key.ADInplaceOrView)
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def with_view_tracking(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a kernel with ADInplaceOrView on, so that autograd records its views and its writes."""
+    with full_dispatch(tracking_views=True):
+        return kernel(*args, **kwargs)
 
 
 def nested_tensors(value: Any) -> list[Tensor]:

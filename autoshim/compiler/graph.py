@@ -98,7 +98,7 @@ class Stretch:
         # Record at the second call, since the first makes the ops' plans. Symbolic shapes may not recur, so wait longer
         # for those unless many layers share the stretch.
         at_call = 2 if is_fixed or self.uses > RECORDED_CALL else RECORDED_CALL
-        return replayer.recorded(self._node_by_node, at_call=at_call, is_a_graph=is_fixed)
+        return replayer.recorded(self._node_by_node, at_call=at_call, is_lasting=is_fixed)
 
     def _explained(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception:
         """Convert a replay's out-of-memory error to CUDA's.

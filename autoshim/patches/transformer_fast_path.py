@@ -73,6 +73,7 @@ def _would_nest(encoder: nn.TransformerEncoder, source: Tensor) -> bool:
     first = encoder.layers[0]
     if first.training or source.dim() != 3 or not getattr(encoder, "use_nested_tensor", False):
         return False
+    # This repeats `ops.call.needs_grad`, since Dynamo follows no call into autoshim's other files.
     needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in (source, *first.parameters()))
     return torch.backends.mha.get_fastpath_enabled() and not needs_grad
 

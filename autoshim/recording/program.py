@@ -52,7 +52,7 @@ class Program:
             if not views:
                 yield step
             elif step.kernel is not None and views[0].base in returned:
-                yield step._replace(kernel=functools.partial(_tracking_views, step.kernel))
+                yield step._replace(kernel=functools.partial(subclass.with_view_tracking, step.kernel))
             else:
                 for view in views:
                     kernel, args = self._viewer(view.owner.layout.offset, view)
@@ -130,11 +130,6 @@ def _target(results: Any) -> str:
     if type(results) is Value:
         return results.name
     return "_" if results is None else f"({''.join(f'{_target(each)}, ' for each in results)})"
-
-
-def _tracking_views(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    with subclass.full_dispatch(tracking_views=True):
-        return kernel(*args, **kwargs)
 
 
 @functools.lru_cache(maxsize=256)

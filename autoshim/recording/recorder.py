@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from autoshim import ops
 from autoshim._torch import dispatch, door, memory, subclass
@@ -26,7 +24,8 @@ from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.ops.families import names
-from autoshim.recording.steps import Entry, Kind, Layout, Recording, Step, Value, values_in
+from autoshim.recording.steps import Entry, Kind, Recording, Step, Value, values_in
+from autoshim.recording.tensors import Values, held_by, inputs_of, is_plain
 from autoshim.reporting.ledger import Cost, Item
 from autoshim.reporting.wording import OFF_DEVICE
 from autoshim.routing.installation import Installation
@@ -35,8 +34,6 @@ from autoshim.routing.routes import results
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_PLAIN = frozenset({Tensor, Parameter})
-_NO_TENSORS = frozenset({bool, int, float, type(None)})
 _ALLOCATING = names("aten::empty.memory_format aten::empty_strided")
 # Ops that return a number or a flag which depends only on metadata.
 _QUERIES = names("is_same_size result_type _fused_sdp_choice cudnn_is_acceptable prim::layout prim::device")
@@ -52,9 +49,7 @@ class Recorder:
         self._backend = installation.backend
         self._ledger = installation.router.ledger
         self._mode = subclass.Interceptor(self._serve)
-        self._known: dict[int, tuple[weakref.ref[Tensor], Value]] = {}  # By the tensor's `id`.
-        self._made: list[int] = []  # The keys of `_known`, in the order in which they were added.
-        self._count = 0
+        self._values = Values(self._backend)
         self._written: set[int | None] = set()  # The ids of the buffers that have been written.
         self._repeated_calls = 0  # The hooked calls that a replay makes again.
         self._numbers: dict[int, complex] = {}  # The numbers that running composites have boxed, by the box's `id`.
@@ -64,8 +59,8 @@ class Recorder:
     def record(self, function: Kernel, args: Args, kwargs: Kwargs, written: Sequence[Tensor] = ()) -> Any:
         """Call a function, and return its result. Its inputs are those that `inputs_of` finds in `args`."""
         recording, inputs = self.recording, [*itertools.chain(*inputs_of(args))]
-        recording.inputs = [self._find(tensor) or self._add(tensor, Kind.INPUT) for tensor in inputs]
-        self._written.update(self._layout(tensor).buffer for tensor in written)
+        recording.inputs = [self._values.find(tensor) or self._values.add(tensor, Kind.INPUT) for tensor in inputs]
+        self._written.update(self._values.layout(tensor).buffer for tensor in written)
         versions, calls, start = [*map(_version, inputs)], self._ledger.device_calls, perf_counter()
         door.this_thread.recorder = self
         try:
@@ -84,7 +79,7 @@ class Recorder:
                 recording.versioned.append(i)
         if any(tensor.is_cpu for tensor in tensors_in([result])):
             self.refusals.append("a result is on the CPU")
-        if any(self._find(tensor) is not value for tensor, value in zip(inputs, recording.inputs, strict=True)):
+        if any(self._values.find(tensor) is not value for tensor, value in zip(inputs, recording.inputs, strict=True)):
             self.refusals.append("an input is reshaped in place")
         return result
 
@@ -98,12 +93,14 @@ class Recorder:
         calls = self._ledger.device_calls
         result = self.unrecorded(kernel, args, kwargs)
         if op_name in _ALLOCATING:
-            self._add_step(Kind.ALLOCATION, None, ((), {}), self._add(result, Kind.ALLOCATION))
+            self._add_step(Kind.ALLOCATION, None, ((), {}), self._values.add(result, Kind.ALLOCATION))
         elif op_name == door.CHECK:
             self._repeated_calls += self._ledger.device_calls - calls
             self._add_step(Kind.CHECK, kernel, operands, None)
         elif args and result is not args[0] and isinstance(result, Tensor) and held_by(result) is args[0]:
-            self._add_step(Kind.CALL, kernel, operands, self._add(result, Kind.CALL), writes=[])  # It makes a stand-in.
+            self._add_step(
+                Kind.CALL, kernel, operands, self._values.add(result, Kind.CALL), writes=[]
+            )  # It makes a stand-in.
         elif op is not None and _is_view(op):
             if not self._add_views(kernel, operands, result):
                 self.keep_the_call("it makes a view that only the backend can")
@@ -150,13 +147,13 @@ class Recorder:
             if op.written:
                 call = Call(self._backend, op, args, kwargs)
                 written = (held_by(tensor) for tensor in call.tensors(call.written))
-                self._written.update(self._layout(tensor).buffer for tensor in written if tensor is not None)
+                self._written.update(self._values.layout(tensor).buffer for tensor in written if tensor is not None)
             return self._follow(op, tensors, args, kwargs)
 
     def _follow(self, op: Op, tensors: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
         recording, reroute = self.recording, this_thread.reroute
         operands = self._as_values(args), {name: self._as_values(value) for name, value in kwargs.items()}
-        steps, entries, made = len(recording.steps), len(recording.entries), len(self._made)
+        steps, entries, made = len(recording.steps), len(recording.entries), len(self._values)
         calls, repeated = self._ledger.device_calls, self._repeated_calls
         outer, self._kept = self._kept, []
         try:
@@ -175,8 +172,7 @@ class Recorder:
             if not op.takes_numbers and Call(self._backend, op, args, kwargs).has_numbers_for_tensors:
                 self.keep_the_call("only C++ can pass this op a number")
             del recording.steps[steps:], recording.entries[entries:]
-            while len(self._made) > made:
-                self._known.pop(self._made.pop(), None)
+            self._values.forget_after(made)
             self._repeated_calls = repeated + self._ledger.device_calls - calls
             self._add_call(op, reroute, operands, tensors, result)
         return result
@@ -189,7 +185,7 @@ class Recorder:
             return None
         if len(op.returned) > 1 and any(form.name in self._backend.uncallable for form in op.variants):
             return None
-        if stand_ins := [type(tensor) for tensor in tensors if not _is_plain(tensor)]:
+        if stand_ins := [type(tensor) for tensor in tensors if not is_plain(tensor)]:
             serve = functools.partial(stand_ins[0].__torch_dispatch__, op.overload, stand_ins)
             return None if op.written or _is_view(op) else lambda *args, **kwargs: serve(args, kwargs)
         if _is_view(op):
@@ -242,8 +238,8 @@ class Recorder:
 
     def _add_directly(self, op: Op, operands: Any, result: Any) -> bool:
         """Add an allocation or a view, which needs no more than its layout to be made again."""
-        if op.name in _ALLOCATING and _is_plain(result):
-            self._add_step(Kind.ALLOCATION, None, ((), {}), self._add(result, Kind.ALLOCATION))
+        if op.name in _ALLOCATING and is_plain(result):
+            self._add_step(Kind.ALLOCATION, None, ((), {}), self._values.add(result, Kind.ALLOCATION))
             return True
         return _is_view(op) and self._add_views(None if op.is_in_place else op, operands, result)
 
@@ -251,12 +247,12 @@ class Recorder:
         source = operands[0][0]
         if type(source) is not Value or not all(self._can_view(source.owner, each) for each in tensors_in([result])):
             return False
-        views = map_tensors(functools.partial(self._add, kind=Kind.VIEW, base=source.owner), result)
+        views = map_tensors(functools.partial(self._values.add, kind=Kind.VIEW, base=source.owner), result)
         self._add_step(Kind.VIEW, kernel, operands, views)
         return True
 
     def _can_view(self, base: Value, tensor: Tensor) -> bool:
-        old, new = base.layout, self._layout(tensor)
+        old, new = base.layout, self._values.layout(tensor)
         if old.buffer is None or (old.buffer, old.dtype) != (new.buffer, new.dtype):
             return False
         if old.offset is None or new.offset is None:
@@ -265,19 +261,19 @@ class Recorder:
 
     def _add_launch(self, kernel: Kernel, op: Op | None, operands: Any, tensors: list[Tensor], result: Any) -> None:
         given = list(values_in((*operands[0], *operands[1].values())))
-        if any(not tensor.is_cpu and self._find(tensor, thoroughly=True) is None for tensor in tensors):
+        if any(not tensor.is_cpu and self._values.find(tensor, thoroughly=True) is None for tensor in tensors):
             return self.keep_the_call("a kernel reshapes its argument")
         views = []
 
         def as_result(tensor: Tensor) -> Value | None:
-            if self._find(tensor):
+            if self._values.find(tensor):
                 return None
-            buffer = self._layout(tensor).buffer
+            buffer = self._values.layout(tensor).buffer
             base = next((value.owner for value in given if buffer and value.layout.buffer == buffer), None)
             if base is None:
-                return self._add(tensor, Kind.LAUNCH)
+                return self._values.add(tensor, Kind.LAUNCH)
             if self._can_view(base, tensor):
-                views.append(self._add(tensor, Kind.VIEW, base))
+                views.append(self._values.add(tensor, Kind.VIEW, base))
             else:
                 self.keep_the_call("a kernel returns a view that only the backend can make")
             return None
@@ -294,39 +290,20 @@ class Recorder:
     def _add_call(self, op: Op, reroute: Reroute | None, operands: Any, tensors: list[Tensor], result: Any) -> None:
         on_device = [tensor for tensor in tensors if not tensor.is_cpu]
         for tensor, value in zip(on_device, values_in((*operands[0], *operands[1].values())), strict=False):
-            if value.layout.buffer not in (None, self._layout(tensor).buffer):
+            if value.layout.buffer not in (None, self._values.layout(tensor).buffer):
                 self.refusals.append(f"{op} gives a tensor other memory")
         context = reroute and (reroute.backend, reroute.strict, tuple(reroute.steps))
-        made = map_tensors(lambda each: None if self._find(each, True) else self._add(each, Kind.CALL), result)
+        made = map_tensors(
+            lambda each: None if self._values.find(each, True) else self._values.add(each, Kind.CALL), result
+        )
         self._add_step(Kind.CALL, functools.partial(_within, context, self._dispatched(op)), operands, made)
         for tensor in (*tensors, *tensors_in([result])):
-            if (held := held_by(tensor)) is not None and held is not tensor and self._find(held, True) is None:
-                self._add_step(Kind.CALL, held_by, ((self._as_value(tensor),), {}), self._add(held, Kind.CALL), [])
+            if (held := held_by(tensor)) is not None and held is not tensor and self._values.find(held, True) is None:
+                self._add_step(
+                    Kind.CALL, held_by, ((self._as_value(tensor),), {}), self._values.add(held, Kind.CALL), []
+                )
 
-    # Telling tensors apart.
-
-    def _layout(self, tensor: Tensor) -> Layout:
-        if not _is_plain(tensor) or tensor.is_cpu:
-            return Layout(tensor.shape, (), tensor.dtype, None, None)
-        backend = self._backend
-        buffer = backend.buffer_of(tensor) if tensor.numel() else None
-        return Layout(tensor.shape, tensor.stride(), tensor.dtype, backend.offset_of(tensor), buffer)
-
-    def _add(self, tensor: Tensor, kind: Kind, base: Value | None = None) -> Value:
-        self._count += 1
-        value = Value(self._count, kind, self._layout(tensor), tensor.device)
-        value.base = base
-        self._known[id(tensor)] = weakref.ref(tensor), value
-        self._made.append(id(tensor))
-        return value
-
-    def _find(self, tensor: Tensor, thoroughly: bool = False) -> Value | None:
-        """The `Value` of a tensor, or None if it is unknown or has changed in a way that no step records."""
-        reference, value = self._known.get(id(tensor), (None, None))
-        if reference is None or value is None or reference() is not tensor:
-            return None
-        is_unchanged = value.layout == self._layout(tensor) if thoroughly else value.layout.shape == tensor.shape
-        return value if is_unchanged else None
+    # Replacing tensors with their values.
 
     def _as_values(self, nested: Any) -> Any:
         return map_tensors(self._as_value, nested) if tensors_in([nested]) else nested
@@ -336,30 +313,14 @@ class Recorder:
         # change.
         if tensor.is_cpu:
             return self.unrecorded(Tensor.clone, (tensor,), {})
-        if value := self._find(tensor):
+        if value := self._values.find(tensor):
             return value
         if not door.is_constant(tensor):
             self.keep_the_call("a tensor comes from neither an input nor a step")
             return None
-        value = self._add(tensor, Kind.CONSTANT)
+        value = self._values.add(tensor, Kind.CONSTANT)
         value.constant = tensor
         return value
-
-
-def held_by(tensor: Tensor) -> Tensor | None:
-    """The plain tensor that holds a tensor's values: itself, or a stand-in's inner tensor. Otherwise None."""
-    return tensor if _is_plain(tensor) else getattr(tensor, "_held", None)
-
-
-def inputs_of(args: Args) -> tuple[list[Tensor], Sequence[Tensor]]:
-    """Return two lists: each tensor argument as a plain tensor (unwrapping stand-ins), and the stand-ins."""
-    tensors = [each for each in args if type(each) not in _NO_TENSORS]
-    if _PLAIN.issuperset(map(type, tensors)):
-        return tensors, ()
-    tensors = tensors_in(tensors)
-    if _PLAIN.issuperset(map(type, tensors)):
-        return tensors, ()
-    return [getattr(each, "_held", each) for each in tensors], [each for each in tensors if type(each) not in _PLAIN]
 
 
 def _within(context: Any, op: Kernel, /, *args: Any, **kwargs: Any) -> Any:
@@ -378,11 +339,6 @@ def _boxed(op: Op, args: Args) -> Args:
 
 def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else memory.version_of(tensor)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and not (tensor.is_neg() or tensor.is_conj())
 
 
 @functools.cache

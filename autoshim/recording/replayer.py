@@ -19,8 +19,9 @@ from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.ops.call import Call, tensors_in
 from autoshim.recording.buffers import Pool
 from autoshim.recording.program import Program
-from autoshim.recording.recorder import Recorder, held_by, inputs_of
+from autoshim.recording.recorder import Recorder
 from autoshim.recording.steps import Recording
+from autoshim.recording.tensors import held_by, inputs_of
 from autoshim.reporting import sites
 from autoshim.routing import retry
 from autoshim.routing.installation import Installation
@@ -127,13 +128,13 @@ class Replayer:
         at_call: int,
         written: Sequence[int] = (),
         has_bucketed_floats: bool = False,
-        is_a_graph: bool = False,
+        is_lasting: bool = False,
         calls: Counter[Hashable] | None = None,
     ) -> Kernel:
         """Return a kernel that runs `plan`, records call number `at_call`, and replays later calls.
 
         `written` has the positions of the arguments that the op mutates. `calls` counts the calls of each variant.
-        With `is_a_graph`, the recording is expected to last, so its replay keeps large buffers and combines launches.
+        A recording that `is_lasting`, as with fixed shapes in a graph, keeps large buffers and combines launches.
         """
         replays: dict[Hashable, Replay | None] = {}
         calls, variant_of = Counter() if calls is None else calls, self.variant
@@ -153,7 +154,7 @@ class Replayer:
                 if calls[variant] == at_call:
                     recorder = Recorder(self.installation)
                     result = recorder.record(plan, args, kwargs, tensors_in(args[i] for i in written if i < len(args)))
-                    replays[variant] = self.replay(recorder, tensors, stand_ins, is_a_graph)
+                    replays[variant] = self.replay(recorder, tensors, stand_ins, is_lasting)
                     return result
             return plan(*args, **kwargs)
 
@@ -175,15 +176,15 @@ class Replayer:
         return (offsets, dispatch.autocast_dtype(backend.device_type)) if dispatch.is_autocast_on() else offsets
 
     def replay(
-        self, recorder: Recorder, tensors: Tensors, stand_ins: Tensors, is_a_graph: bool = False
+        self, recorder: Recorder, tensors: Tensors, stand_ins: Tensors, is_lasting: bool = False
     ) -> Replay | None:
         """Build a `Replay` from the recording just made on these tensors. None if it cannot be replayed."""
         if recorder.refusals:
             log.debug("Not recorded: %s.", recorder.refusals[0])
             return None
         try:
-            pool = self.pool if is_a_graph else self._small_pool
-            replay = Replay(self.installation, recorder.recording, pool, is_a_graph)
+            pool = self.pool if is_lasting else self._small_pool
+            replay = Replay(self.installation, recorder.recording, pool, is_lasting)
         except RuntimeError as error:  # The pooled buffers do not fit in memory, so do without them.
             if retry.is_the_programs(error, self.installation.backend):
                 raise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
     # A CompositeImplicitAutograd op gets here only if autograd, which decomposes it, is skipped, as in inference mode.
     if composite == dispatch.IMPLICIT:
         if op.is_view and torch.is_inference_mode_enabled() and not dispatch.has_kernel(op.name, "ADInplaceOrView"):
-            return functools.partial(_tracking_views, hooks.kernel_at(op, composite))
+            return functools.partial(subclass.with_view_tracking, hooks.kernel_at(op, composite))
         return device.widened(stand_ins, call) if device.can_widen(stand_ins, call) else hooks.kernel_at(op, composite)
     # Another library's kernel is given the dtypes that the program passed, and the ops that it calls come back here.
     key = libraries.key_for_any_tensor(op.name, stand_ins.backend.key)
@@ -66,7 +65,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
         if composite and is_decomposed and not _casts(call, involved):
             kernel = hooks.kernel_at(op, composite)
             # A foreach op leaves it to the ops that it calls to count its writes.
-            return functools.partial(_tracking_views, kernel) if op.is_in_place else kernel
+            return functools.partial(subclass.with_view_tracking, kernel) if op.is_in_place else kernel
     if needed := _needing_the_host(stand_ins, call, tensors):
         return host.plan(stand_ins, call, needed)
     if paired := next((stand_in for stand_in in involved if stand_in.is_paired), None):
@@ -78,12 +77,6 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
 def needs_stand_in(stand_ins: StandIns, call: Call) -> bool:
     """Whether a call on plain tensors involves a dtype or a layout that needs a stand-in."""
     return bool(_involved(stand_ins, call, tensors_in(call.arguments.values())))
-
-
-def _tracking_views(composite: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a composite op with ADInplaceOrView on, so that autograd records its views and its writes."""
-    with subclass.full_dispatch(tracking_views=True):
-        return composite(*args, **kwargs)
 
 
 def _casts(call: Call, involved: list[StandIn]) -> bool:

@@ -44,8 +44,8 @@ class _Fields(NamedTuple):
 
     record: int
     buffer: int
-    holders: int
-    sharers: int
+    holders: int  #: The buffer's reference count.
+    sharers: int  #: The record's reference count.
     link: int
     parent: int
     offset: int

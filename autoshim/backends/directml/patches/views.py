@@ -35,7 +35,7 @@ _DEFERRED = ("as_strided", "view", "_reshape_alias")
 # The ops whose PyTorch kernels call `as_strided` with an offset. Others, such as `narrow` and `unbind`, call `slice` or
 # `select`.
 _MAKING_WINDOWS = ("diagonal", "unsafe_split_with_sizes", "as_strided_copy", "slice_inverse")
-# The recorder does not look inside a view op.
+# These skip the test for a recorder, which records a view op as a whole and never its inner calls.
 _alias, _reshape = door.behind(native.alias), door.behind(native.view)
 
 
