@@ -1,8 +1,9 @@
-"""`scaled_dot_product_attention` as from torch 2.5: zeros for a fully masked row, and grouped-query attention."""
+"""`scaled_dot_product_attention` as from torch 2.5: float32 scores, zeros for a masked row, and grouped queries."""
 
 from __future__ import annotations
 
 import math
+import types
 from typing import Any
 
 import torch
@@ -13,10 +14,22 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from autoshim.backports.backporter import Backporter
 
 _original = F.scaled_dot_product_attention
+_flags = types.SimpleNamespace(allows_float16=False)
 
 
 def install(patcher: Backporter) -> None:
     patcher.replace_op(F, "scaled_dot_product_attention", scaled_dot_product_attention)
+    for function in (allow_fp16_bf16_reduction_math_sdp, fp16_bf16_reduction_math_sdp_allowed):
+        patcher.replace(torch.backends.cuda, function.__name__, function)
+
+
+def allow_fp16_bf16_reduction_math_sdp(enabled: bool) -> None:
+    """Whether float16 attention may hold its scores in float16, which is quicker and can overflow."""
+    _flags.allows_float16 = enabled
+
+
+def fp16_bf16_reduction_math_sdp_allowed() -> bool:
+    return _flags.allows_float16
 
 
 def scaled_dot_product_attention(
@@ -45,17 +58,29 @@ def scaled_dot_product_attention(
         inputs = query, key, value, attn_mask
         return handle_torch_function(F.scaled_dot_product_attention, inputs, *inputs, **options)
     if attn_mask is None or (not torch.jit.is_tracing() and not attn_mask.numel()):
-        return _original(query, key, value, attn_mask=attn_mask, **options)
+        return _attend(query, key, value, attn_mask, options)
 
     if attn_mask.dtype == torch.bool:
         attends = attn_mask.any(-1, keepdim=True)
     else:
-        attn_mask = _as_under_autocast(attn_mask)
+        attn_mask = attn_mask.to(_dtype_under_autocast(attn_mask))  # That may turn float32's lowest value into -inf.
         attends = attn_mask.detach().amax(-1, keepdim=True) != -math.inf
     if torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value, attn_mask)):
         # Unmask the empty rows, or their NaNs would reach every gradient.
         attn_mask = attn_mask >= attends if attn_mask.dtype == torch.bool else torch.where(attends, attn_mask, 0)
-    return torch.where(attends, _original(query, key, value, attn_mask=attn_mask, **options), 0)
+    return torch.where(attends, _attend(query, key, value, attn_mask, options), 0)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """torch 2.4's attention, with float16 widened. The scores of published models, such as Pythia's, pass 65,504."""
+    if _flags.allows_float16 or any(_dtype_under_autocast(each) != torch.float16 for each in (query, key, value)):
+        return _original(query, key, value, attn_mask=mask, **options)
+    query, key, value = query.float(), key.float(), value.float()
+    mask = mask.float() if mask is not None and mask.dtype == torch.float16 else mask
+    if not _is_under_autocast(query):
+        return _original(query, key, value, attn_mask=mask, **options).half()
+    with torch.autocast(query.device.type, enabled=False):
+        return _original(query, key, value, attn_mask=mask, **options).half()
 
 
 def _groups(query: Tensor, shared: Tensor) -> int:
@@ -71,8 +96,10 @@ def _repeated(shared: Tensor, groups: int) -> Tensor:
     return shared.unsqueeze(-3).expand(*shared.shape[:-2], groups, -1, -1).flatten(-4, -3)
 
 
-def _as_under_autocast(mask: Tensor) -> Tensor:
-    """Cast a float mask as autocast will, since the cast turns float32's lowest value into -inf."""
-    device_type = mask.device.type
-    is_cast = mask.dtype == torch.float32 and not mask.is_meta and torch.is_autocast_enabled(device_type)
-    return mask.to(torch.get_autocast_dtype(device_type)) if is_cast else mask
+def _is_under_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def _dtype_under_autocast(tensor: Tensor) -> torch.dtype:
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64 and _is_under_autocast(tensor)
+    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype

@@ -57,6 +57,29 @@ def case_rows_masked_by_the_lowest_float(device):
     return F.scaled_dot_product_attention(query, key, key, mask), rounded
 
 
+def case_float16_scores_past_its_range(device):
+    """As in Pythia's last layers, every score is over 100,000. Their differences are small."""
+    query, key = (torch.cat([torch.full((2, 2, size, 1), 512), _rand(2, 2, size, 3)], -1) for size in (3, 4))
+    value, results = _rand(2, 2, 4, 4, seed=1), []
+    for mask in None, _padding().to(device), _bias().to(device, torch.float16):
+        inputs = [each.to(device, torch.float16) for each in (query.round(), key.round(), value)]
+        results.append(F.scaled_dot_product_attention(*inputs, mask, scale=1))
+        results.append(F.scaled_dot_product_attention(*inputs[:2], inputs[2].requires_grad_(), mask, scale=1))
+        with torch.autocast(device.type, torch.float16):
+            results.append(F.scaled_dot_product_attention(inputs[0].float(), *inputs[1:], mask, scale=1))
+    return results
+
+
+def case_the_switch_for_float16_scores(device):
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        flags = torch.tensor([before, torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()], device=device)
+        return flags, *_attend(device, _padding(), torch.float16)
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+
 def case_multihead_attention_on_a_padded_sequence(device):
     layer = nn.MultiheadAttention(4, 2, batch_first=True)
     layer.load_state_dict({name: _rand(*value.shape) for name, value in layer.state_dict().items()})
