@@ -63,7 +63,9 @@ def dot(first: Tensor, second: Tensor) -> Tensor:
 
 @implements("addmm", "baddbmm")
 def addmm(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
-    return _added(upcast(first @ second), upcast(addend), beta, alpha)
+    if alpha == 1 and not beta:
+        return first @ second
+    return _added(upcast(first) @ upcast(second), upcast(addend), beta, alpha)
 
 
 def _differences(first: Tensor, second: Tensor) -> Iterator[tuple[slice, Tensor]]:

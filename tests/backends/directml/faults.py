@@ -219,6 +219,7 @@ FAULTS = {
         torch.tensor([300.0, 0, 0, 0]).half(),
     ),
     "float16 summed as float32": (lambda x: x.sum(dtype=torch.float32), torch.full((3,), 6e4).half()),
+    "a float16 cumsum near the largest": (lambda x: x.cumsum(0), torch.tensor([65504, 6]).half()),
     "a long cumsum": (lambda x: x.cumsum(0), torch.full((20_000,), 0.0055)),
     "LSTM": (
         lambda x, h, w: torch.lstm(x, (h, h), (w, w), False, 1, 0.0, False, False, False),

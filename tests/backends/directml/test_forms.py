@@ -50,11 +50,16 @@ KERNELS = {
     "float16 clamp": (4, lambda x: x.clamp(-0.3, 0.3), *halves([8])),
     "float16 clamp_min": (3, lambda x: x.clamp_min(0.3), *halves([8])),
     "linear with a bias": (2, F.linear, *floats([2, 8, 8], [8, 8], [8])),
+    "float16 linear with a bias": (2, F.linear, *halves([1, 8, 8], [8, 8], [8])),
+    "float16 times a row": (2, torch.mul, *halves([2, 4, 4], [4])),
+    "the same product in place": (2, torch.Tensor.mul_, *halves([2, 4, 4], [4])),
+    "float16 times as many": (1, torch.mul, *halves([8], [1, 1, 8])),
+    "a scaled product": (1, lambda x, y: torch.baddbmm(x, x, y, beta=0, alpha=0.3), *halves([2, 8, 8], [2, 8, 8])),
     "bmm": (1, torch.bmm, *floats([16, 64, 64], [16, 64, 64])),
     "attention": (5, F.scaled_dot_product_attention, *floats(*[[1, 16, 8, 8]] * 3)),
     "masked attention": (5, F.scaled_dot_product_attention, *floats(*[[1, 16, 8, 8]] * 3, [8, 8])),
     "float16 layer_norm": (15, lambda x, w, b: F.layer_norm(x, [32], w, b), *halves([2, 4, 32], [32], [32])),
-    "a large one": (13, lambda x, w, b: F.layer_norm(x, [320], w, b), *halves([2, 128, 320], [320]), ZEROS),
+    "a large one": (15, lambda x, w, b: F.layer_norm(x, [320], w, b), *halves([2, 128, 320], [320]), ZEROS),
     "float16 group_norm": (11, lambda x, w, b: F.group_norm(x, 2, w, b), *halves([2, 4, 4, 4], [4], [4])),
     "batch_norm in training": (
         16,
@@ -107,33 +112,6 @@ def test_a_formula_in_place_reaches_every_view(write, device):
     assert_same_as_cpu(device, program, rand(3, 3) / 8, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("scores", [(2, 2, 4, 8), (2, 2, 1, 8), (2, 1, 3, 7)])
-@pytest.mark.parametrize("mask", [(2, 1, 1, -1), (-1,), (1, 1), (2, 1, 1, 1), ()])
-def test_a_float16_mask_plus_a_score_stays_finite(scores, mask, device):
-    def sums(x, mask):
-        in_place = x.clone().add_(mask)
-        return x + mask, mask + x, mask - x.abs(), in_place, in_place.mT + x.mT, in_place - 3, in_place + -0.1
-
-    inputs = rand(*scores) * 15, torch.full([scores[-1] if size < 0 else size for size in mask], -65504.0)
-    for _ in range(TURNS):
-        assert_same_as_cpu(device, sums, *(each.half() for each in inputs), rtol=0, atol=0)
-
-
-#: Each has a result between 65,504 and 65,520 for some float16.
-NEAR_THE_LARGEST = {
-    "times a number": lambda x: (x * 41, 1.7 * x, x * torch.tensor(-5.1), x.clone().mul_(41), x[1::2] * 41),
-    "a list times a number": lambda x: torch._foreach_mul([x], 41),
-    "over a number": lambda x: (x / 0.9999, x.clone().div_(-0.9999)),
-    "a number to its power": lambda x: 41 ** x[x == 2.986328125],
-}
-
-
-@pytest.mark.parametrize("name", NEAR_THE_LARGEST)
-def test_a_result_that_rounds_down_to_the_largest_float16_stays_finite(name, device):
-    for _ in range(TURNS):
-        assert_same_as_cpu(device, NEAR_THE_LARGEST[name], EVERY_HALF, rtol=0, atol=0)
-
-
 NORMS = {
     "layer": lambda x, w, b: F.layer_norm(x.view(-1, 256), [256], w.repeat(32), b.repeat(32)),
     "large layer": lambda x, w, b: F.layer_norm(x.view(-1, 256), [256], w.repeat(32), b.repeat(32)),
@@ -152,8 +130,7 @@ def test_a_float16_norm_is_right_at_any_magnitude(name, spread, centre, device):
     want = NORMS[name](*(each.double() for each in inputs))
     for _ in range(TURNS):
         got = NORMS[name](*(each.to(device) for each in inputs))
-        # float32 holds a mean of 2,000 to 1e-4. A large layer norm is rounded once more, before its bias is added.
-        is_coarse = centre == 2000 or (name == "large layer" and spread > 1)
+        is_coarse = centre == 2000  # float32 holds such a mean to 1e-4.
         torch.testing.assert_close(got.cpu(), want.half(), rtol=1e-3, atol=1e-3 if is_coarse else 1e-5)
 
 

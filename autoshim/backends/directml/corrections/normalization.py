@@ -51,13 +51,12 @@ def layer_norm(
     shapes = {x.shape[-count:], *(each.shape for each in (weight, bias) if each is not None)}
     if shapes != {tuple(normalized_shape)}:
         raise Unservable("the shapes do not match")
+    weight, bias = _upcast_all(weight, bias)
     if x.numel() <= _HOST_BOUND:
-        weight, bias = _upcast_all(weight, bias)
         return torch.native_layer_norm(_widened(x), normalized_shape, weight, bias, eps)
     normal, mean, rstd = torch.native_layer_norm(_widened(x).view(-1, width), [width], None, None, eps)
     shape = (*x.shape[:-count], *[1] * count)
-    if weight is not None or bias is not None:  # Normalized values fit float16, where this pass moves half the bytes.
-        normal = normal.half()
+    if weight is not None or bias is not None:  # One pass, where the plugin's layer norm would make two.
         weight, bias = (each if each is None else each.contiguous().flatten() for each in (weight, bias))
         normal = _normalized(normal.view(-1, width, 1), weight, bias, table(normal, _filled, 1.0, width), 0.0)
     return normal.view(x.shape), mean.view(shape), rstd.view(shape)

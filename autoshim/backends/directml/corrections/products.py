@@ -1,4 +1,4 @@
-"""Batched products and attention. DirectML's `bmm` takes a kernel for each matrix, and its `baddbmm` one for all."""
+"""Matrix products and attention. DirectML's `bmm` takes a kernel for each matrix, and its `baddbmm` one for all."""
 
 from __future__ import annotations
 
@@ -39,6 +39,46 @@ def batched_product(first: Tensor, second: Tensor) -> Tensor:
     return torch.baddbmm(constant(0, first), first, second)
 
 
+def _add_product(addend: Tensor, first: Tensor, second: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return (torch.addmm if first.dim() == 2 else torch.baddbmm)(addend, first, second, beta=beta, alpha=alpha)
+
+
+def _adds_to_one_float16_matrix(call: Call) -> bool:
+    """A single float16 matrix, with `alpha` and `beta` equal to 1."""
+    is_single = all(math.prod(each.shape[:-2]) == 1 for each in call.inputs)
+    return is_single and call.common_dtype == torch.float16 and call.arguments["alpha"] == call.arguments["beta"] == 1
+
+
+_ROUNDS_EARLY = "Avoids rounding a float16 product, perhaps to infinity, before its bias is added."
+
+
+@implements("addmm", "baddbmm", when=_adds_to_one_float16_matrix, backend="directml", reason=_ROUNDS_EARLY)
+def add_before_rounding(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
+    """Subtract the negated addend. With any factor but 1, DirectML adds in the product's own kernel, in float32."""
+    return _add_product(addend.neg(), first, second, beta=-1)
+
+
+def rounds_before_its_bias(call: Call) -> bool:
+    """A single float16 matrix, with a bias."""
+    x, weight, bias = (call.arguments[name] for name in ("input", "weight", "bias"))
+    return x.dtype == torch.float16 and bias is not None and weight.dim() == 2 and math.prod(x.shape[:-2]) == 1
+
+
+@implements("linear", when=rounds_before_its_bias, backend="directml", reason=_ROUNDS_EARLY)
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.addmm(bias, x.reshape(-1, x.shape[-1]), weight.t()).view(*x.shape[:-1], -1)
+
+
+def _only_scales(call: Call) -> bool:
+    """Floats, with `beta` equal to 0 and `alpha` other than 1."""
+    return call.common_dtype in _HELD and call.arguments["beta"] == 0 and call.arguments["alpha"] not in (0, 1)
+
+
+@implements("addmm", "baddbmm", when=_only_scales, backend="directml")
+def scaled_product(addend: Tensor, first: Tensor, second: Tensor, beta: float, alpha: float) -> Tensor:
+    return _add_product(constant(0, first), first, second, alpha=alpha)
+
+
 def _is_inference(call: Call) -> bool:
     """No gradient and no dropout."""
     return not call.needs_grad and not call.arguments["dropout_p"] and not call.has_empty_operand
@@ -69,11 +109,9 @@ def _addend(mask: Tensor, batch: tuple[int, ...], query: Tensor) -> Tensor:
 def _weighted_values(addend: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """`softmax(query @ key * scale + addend) @ value`. Scaling precedes rounding, to avoid overflow in float16."""
     zero = constant(0, query)
-    # For a single matrix, DirectML adds in a second kernel, which rounds `finfo.min` plus a score to -inf.
-    if addend is not None and len(query) == 1:
-        return torch.baddbmm(zero, query, key, alpha=scale).add_(addend).softmax(2).bmm(value)
+    rounds_early = addend is not None and len(query) == 1
     addend, shape = zero if addend is None else addend, (len(query), query.shape[1], key.shape[2])
-    if math.prod(shape) <= _HOST_BOUND and _may_skip_the_hooks(addend, query, key, value):
+    if math.prod(shape) <= _HOST_BOUND and not rounds_early and _may_skip_the_hooks(addend, query, key, value):
         with contextlib.suppress(RuntimeError):  # The hooks then retry the call, or explain the error.
             new = functools.partial(native.empty, dtype=query.dtype, device=query.device)
             scores = _baddbmm(addend, query, key, alpha=scale, out=new(shape))

@@ -19,6 +19,7 @@ from autoshim import ops
 from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import allocation, native, outputs
+from autoshim.backends.directml.corrections import products
 from autoshim.dispatch import hooks
 from autoshim.ops import Op
 from autoshim.ops.call import Call
@@ -97,7 +98,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
 
 def _linear(installation: Installation, call: Call, composite: Kernel) -> Kernel:
     """Plan `linear` as the plugin's `linear.out`, which makes no views, unlike the composite."""
-    if not _suits_linear_out(call):
+    if not _suits_linear_out(call) or products.rounds_before_its_bias(call):
         return composite
     x, weight, _ = call.arguments.values()
     shape, backend = (*x.shape[:-1], len(weight)), call.backend
