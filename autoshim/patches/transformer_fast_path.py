@@ -23,7 +23,9 @@ def install(installation: Installation) -> None:
     device_type = installation.backend.device_type
     # Clear the device name that the three modules check before taking the fast path. The CPU has a separate check.
     installation.replace(*framework.FAST_PATH_DEVICE, "")
-    # `torch.norm` reads that name too, and now calls `frobenius_norm`, whose own kernel takes at most two axes.
+    # `torch.norm` reads that name too. Without it, it refuses `dtype` for a named order, and calls `frobenius_norm`,
+    # whose own kernel takes at most two axes.
+    installation.patch(torch, "norm", _norm)
     installation.take_over("frobenius_norm.out", _frobenius_norm)
     installation.take_over("_nested_tensor_from_mask_left_aligned", lambda tensor, kept: bool(_is_left_aligned(kept)))
 
@@ -63,6 +65,14 @@ def _patch_traceably(installation: Installation, owner: Any, name: str, wrapper:
 
 def _operands(src: Any = None, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> Any:
     return src, mask, src_key_padding_mask
+
+
+def _norm(wrapped: Any, _: None, args: Any, kwargs: Any) -> Tensor:
+    given = dict(zip(("input", "p", "dim", "keepdim", "out", "dtype"), args, strict=False)) | kwargs
+    order = given.pop("p", "fro")
+    if given.get("dtype") is None or not isinstance(order, str) or given["input"].is_cpu is True:
+        return wrapped(*args, **kwargs)
+    return wrapped(**given, p=2) if order == "fro" else torch.linalg.norm(**given, ord=order)
 
 
 def _frobenius_norm(tensor: Tensor, dim: list[int], keepdim: bool = False, *, out: Tensor) -> Tensor:

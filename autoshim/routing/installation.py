@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import logging
+import pkgutil
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -201,11 +203,30 @@ def _found(op: Op | str) -> Op:
     return ops.get(op) if isinstance(op, str) else op
 
 
+class PatchedFunction(wrapt.FunctionWrapper):
+    """A wrapped function that can be copied and pickled, since a model may hold one as an attribute."""
+
+    def __init__(self, owner: Any, name: str, wrapper: Wrapper, enabled: Callable[[], bool]) -> None:
+        super().__init__(wrapt.resolve_path(owner, name)[2], wrapper, enabled)
+        self._self_place = owner, name
+
+    def __copy__(self) -> PatchedFunction:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> PatchedFunction:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        owner, name = self._self_place
+        if isinstance(owner, ModuleType):
+            return pkgutil.resolve_name, (f"{owner.__name__}:{name}",)
+        return getattr, (owner, name)
+
+
 def patch(owner: Any, name: str, wrapper: Wrapper, patcher: Patcher) -> None:
     """Wrap `owner.name`. If the program wraps it again before the undo, our wrapper stays but is disabled."""
     if isinstance(owner, Missing) or not hasattr(owner, name):  # A later torch may drop a private function.
         return log.warning("autoshim cannot patch %s of %r, which torch %s lacks.", name, owner, torch.__version__)
-    original = wrapt.resolve_path(owner, name)[2]
     undone: list[bool] = []
-    patcher.replace(owner, name, wrapt.FunctionWrapper(original, wrapper, enabled=lambda: not undone))
+    patcher.replace(owner, name, PatchedFunction(owner, name, wrapper, enabled=lambda: not undone))
     patcher.undo.callback(undone.append, True)

@@ -1,6 +1,8 @@
 """Patches leave nothing behind, and get along with an application's own."""
 
+import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -78,3 +80,12 @@ def test_a_policy_can_switch_one_patch_off(enable, device):
     layer = nn.Linear(2, 2)
     weight = layer.weight
     assert layer.to(device).weight is not weight
+
+
+@pytest.mark.parametrize("name", ["norm", "as_strided", "max"])
+def test_a_module_that_holds_a_patched_function_can_be_copied_and_pickled(name, enable):
+    enable()
+    with torch.inference_mode():
+        module = nn.Module()
+    module.function = getattr(torch, name)
+    assert copy.deepcopy(module).function is pickle.loads(pickle.dumps(module)).function is module.function

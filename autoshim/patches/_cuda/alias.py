@@ -6,39 +6,22 @@ import functools
 import multiprocessing
 import numbers
 import os
-import pkgutil
 import re
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-import wrapt
 
 from autoshim._torch import callers, cuda, memory
 from autoshim.errors import AutoshimError
 
 if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation, Wrapper
+    from autoshim.routing.installation import Installation, PatchedFunction, Wrapper
 
 TorchDevice = torch.device  # The real class, saved because `placement` may replace `torch.device`.
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _SOME_DEVICE = re.compile(r"\s*(\d|GPU-|MIG-)")
-
-
-class _Function(wrapt.FunctionWrapper):
-    """A wrapped function that can be copied and pickled, since a model may hold one as an attribute."""
-
-    _self_name: str
-
-    def __copy__(self) -> _Function:
-        return self
-
-    def __deepcopy__(self, memo: Any) -> _Function:
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return pkgutil.resolve_name, (self._self_name,)
 
 
 class Alias:
@@ -152,9 +135,7 @@ class Alias:
             return
         if not isinstance(owner, ModuleType):
             return self.installation.patch(owner, name, wrapper)
-        function = _Function(original, wrapper, enabled=lambda: self._is_on)
-        function._self_name = f"{owner.__name__}:{name}"
-        self.replace(owner, name, function)
+        self.replace(owner, name, PatchedFunction(owner, name, wrapper, enabled=lambda: self._is_on))
 
     def replace(self, owner: ModuleType, name: str, value: Any) -> None:
         """Set an attribute, if this torch has it."""
