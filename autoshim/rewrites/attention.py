@@ -31,6 +31,11 @@ def require_valid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
         raise Unservable("the call looks invalid")
 
 
+def has_a_wider_mask(query: Tensor, mask: Tensor | None) -> bool:
+    """Whether the scores must be widened to hold the mask's values."""
+    return mask is not None and mask.dtype == torch.float32 and query.itemsize < mask.itemsize
+
+
 def additive_mask(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, rows: range) -> Tensor | None:
     """The mask to add to the attention scores of these query rows, or None."""
     if is_causal:
@@ -57,6 +62,9 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, **options: Any
 ) -> Tensor:
     require_valid(query, key, value, mask, is_causal)
+    if has_a_wider_mask(query, mask):
+        wide = attention(query.float(), key.float(), value.float(), mask, dropout_p, is_causal, **options)
+        return wide.to(query.dtype)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rows: range) -> Tensor:
         mask = additive_mask(query, key, mask, is_causal, rows)

@@ -35,6 +35,13 @@ def arange_on_the_cpu(start: float, end: float, step: float, out: Tensor) -> Ten
     return upload(torch.arange(start, end, step, dtype=out.dtype, device="cpu"), out.device)
 
 
+@implements("linspace.out", "logspace.out")
+def spaced_on_the_cpu(start: float, end: float, steps: int, *base: float, out: Tensor) -> Tensor:
+    """Like `arange_on_the_cpu`. Programs truncate such values to integers, so their last bit matters."""
+    function: Callable[..., Tensor] = torch.logspace if base else torch.linspace
+    return upload(function(start, end, steps, *base, dtype=out.dtype, device="cpu"), out.device)
+
+
 @implements("fft_fftfreq", "fft_fftfreq.out")
 def fftfreq(count: int, spacing: float, out: Tensor | None = None, **options: Any) -> Tensor:
     like = torch.empty(0, **options) if out is None else out
@@ -75,7 +82,6 @@ def _powers(base: float, exponents: Tensor) -> Tensor:
     return torch.pow(base, exponents) if exponents.numel() else exponents
 
 
-@implements("logspace.out")
 @implements("logspace.out", kind=Kind.COMPLEX_FORMULA)
 def logspace(start: complex, end: complex, steps: int, base: float, out: Tensor) -> Tensor:
     return _powers(base, _evenly_spaced(start, end, steps, out.dtype, out.device))

@@ -99,21 +99,22 @@ def nanmedian(tensor: Tensor) -> Tensor:
 def searchsorted(
     sequence: Tensor, values: Operand, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
-    """A binary search, which settles one bit of every answer at each step."""
+    """A binary search. It looks at the same elements as the CPU's, which matters if the sequence ends in NaN."""
     length, shape = sequence.shape[-1] if sequence.dim() else 0, getattr(values, "shape", ())
-    if not 0 < length <= EXACT_IN_FLOAT32 or side not in (None, "right", "right" if right else "left"):
+    if not 0 < 2 * length <= EXACT_IN_FLOAT32 or side not in (None, "right", "right" if right else "left"):
         raise Unservable("the sequence or the side does not suit a search")
     if sequence.dim() > 1 and sequence.shape[:-1] != shape[:-1]:
         raise Unservable("the values do not match the sequences")
     rows, wanted = promote(sequence if sorter is None else sequence.gather(sequence.dim() - 1, sorter), values)
     rows = rows.reshape(-1, length)
     wanted = wanted.reshape(len(rows), -1)
-    passed = wanted.new_zeros(wanted.shape, dtype=torch.float32)
-    for bit in reversed(range(length.bit_length())):
-        further = clamp_max(passed + 2**bit, length)
-        last = rows.gather(1, (further - 1).long())
-        passed = torch.where(last > wanted if right or side == "right" else last >= wanted, passed, further)
-    return passed.to(torch.int32 if out_int32 else torch.int64).view(shape)
+    low, high = (wanted.new_full(wanted.shape, end, dtype=torch.float32) for end in (0, length))
+    for _ in range(length.bit_length()):  # A further step leaves `high` alone once it has met `low`.
+        middle = (low + high).mul_(0.5).floor_()
+        probed = rows.gather(1, clamp_max(middle, length - 1).long())
+        is_before = probed > wanted if right or side == "right" else probed >= wanted
+        low, high = torch.where(is_before, low, middle + 1), torch.where(is_before, middle, high)
+    return high.to(torch.int32 if out_int32 else torch.int64).view(shape)
 
 
 @implements("bucketize.Tensor")

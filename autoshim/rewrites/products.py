@@ -91,7 +91,7 @@ def cdist_backward(grad: Tensor, first: Tensor, second: Tensor, p: float, distan
         if p == math.inf:
             slopes = indicator(differences.abs() == lengths[:, part], grad.dtype)
         elif p in (0, 1):
-            slopes = constant(p, grad)
+            slopes = where(differences.isnan(), math.nan, constant(1, grad)) if p else constant(0, grad)
         else:
             slopes = differences.abs().div_(lengths[:, part])
             slopes = where(differences == 0, 0, slopes if p == 2 else slopes.pow(p - 1))

@@ -38,35 +38,47 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
     return math.prod(tensor.shape[each] for each in axes)
 
 
-@implements("var_mean.correction")
-def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The variance and the mean, in two passes.
+def _deviations(tensor: Tensor, axes: list[int]) -> Tensor:
+    """The differences from the mean, in float32 at least. The mean of the squares would lose a small variance.
 
-    The mean of the squares would lose precision where the mean is large.
+    The first element is subtracted beforehand, so that equal elements give exactly 0 though their mean would round.
     """
     require_floating(tensor)
-    tensor, axes = upcast(tensor), reduced_dims(tensor, dim)
-    mean = tensor.mean(axes, keepdim=True)
-    centred = tensor - mean
-    freedom = _count(tensor, axes) - (1 if correction is None else correction)
-    variance = (centred * centred).sum(axes, keepdim) * (1 / freedom if freedom > 0 else math.inf)
-    return variance, mean.view(variance.shape)
+    tensor = upcast(tensor)
+    shifted = tensor - tensor[tuple(slice(1 if each in axes else None) for each in range(tensor.dim()))]
+    return shifted.sub_(shifted.mean(axes, keepdim=True))
 
 
-@implements("std_mean.correction")
-def std_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    variance, mean = var_mean(tensor, dim, correction, keepdim)
-    return variance.sqrt(), mean
+def _mean_square(deviations: Tensor, axes: list[int], correction: float | None) -> Tensor:
+    freedom = _count(deviations, axes) - (1 if correction is None else correction)
+    return deviations.mul_(deviations).sum(axes, keepdim=True) * (1 / freedom if freedom > 0 else math.inf)
 
 
 @implements("var.correction")
 def var(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
-    return var_mean(tensor, dim, correction, keepdim)[0]
+    axes = reduced_dims(tensor, dim)
+    return _mean_square(_deviations(tensor, axes), axes, correction).view(reduced_shape(tensor, axes, keepdim))
 
 
 @implements("std.correction")
 def std(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
-    return std_mean(tensor, dim, correction, keepdim)[0]
+    """Very large and very small deviations are scaled by a power of two, so that their squares fit float32."""
+    axes = reduced_dims(tensor, dim)
+    deviations = _deviations(tensor, axes)
+    size = torch.linalg.vector_norm(deviations, 1, axes, keepdim=True)
+    scale = where(size > 2.0**50, 2.0**-80, where(size < 2.0**-30, 2.0**80, constant(1, size)))
+    result = _mean_square(deviations.mul_(scale), axes, correction).sqrt_().div_(scale)
+    return result.view(reduced_shape(tensor, axes, keepdim))
+
+
+@implements("var_mean.correction")
+def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return var(tensor, dim, correction, keepdim), upcast(tensor).mean(reduced_dims(tensor, dim), keepdim)
+
+
+@implements("std_mean.correction")
+def std_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return std(tensor, dim, correction, keepdim), upcast(tensor).mean(reduced_dims(tensor, dim), keepdim)
 
 
 @implements("any", "any.dim", "any.dims")

@@ -22,7 +22,6 @@ from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     Operand,
     clamp_max,
-    clamp_min,
     clone,
     constant,
     one_minus,
@@ -53,7 +52,8 @@ def _folded(at: Tensor, size: int, padding: int, aligned: bool) -> tuple[Tensor,
         low, span = (0, size - 1) if aligned else (-0.5, size)
         beyond_far_edge = (at - low).remainder(2 * span) - span
         at, slope = beyond_far_edge.abs().neg() + (low + span), where(beyond_far_edge < 0, slope, -1)
-    return clamp_max(clamp_min(at, 0), size - 1), where((at > 0) & (at < size - 1), slope, 0)
+    is_past_the_start = at > 0  # As on the CPU, NaN becomes a pixel on the border.
+    return clamp_max(where(is_past_the_start, at, 0), size - 1), where(is_past_the_start & (at < size - 1), slope, 0)
 
 
 def _cubic_slope(share: Tensor, shift: int) -> Tensor:
@@ -108,6 +108,11 @@ def _values(image: Tensor, places: Tensor) -> Tensor:
     return upcast(image.gather(2, places.expand(-1, image.shape[1], -1)))
 
 
+def _term(image: Tensor, inside: Tensor, values: Tensor, factor: Tensor) -> Tensor:
+    """A corner's term. As on the CPU, one outside a 2-D image counts as 0 times the factor, and so keeps its NaN."""
+    return where(inside, values, 0).mul_(factor) if image.dim() == 4 else where(inside, values * factor, 0)
+
+
 def _added(total: Tensor | None, term: Tensor) -> Tensor:
     return term if total is None else total.add_(term)
 
@@ -117,7 +122,7 @@ def grid_sample(image: Tensor, grid: Tensor, *settings: Any) -> Tensor:
     require_floating(image)
     total, flat = None, image.flatten(2)
     for taps, places, inside in _corners(image, grid, *settings):
-        total = _added(total, where(inside, _values(flat, places).mul_(_product(tap.weight for tap in taps)), 0))
+        total = _added(total, _term(image, inside, _values(flat, places), _product(tap.weight for tap in taps)))
     return cast(Tensor, total).view(*image.shape[:2], *grid.shape[1:-1])
 
 
@@ -139,7 +144,7 @@ def grid_sample_backward(
             pulls = _values(flat, places).mul_(grad).sum(1, keepdim=True)
             for dim, tap in enumerate(taps):
                 factors = (each.slope() if each is tap else each.weight for each in taps)
-                of_grid[dim] = _added(of_grid[dim], where(inside, _product([pulls, *factors]), 0))
+                of_grid[dim] = _added(of_grid[dim], _term(image, inside, pulls, _product(factors)))
     return (
         None if of_image is None else of_image.transpose(1, 2).contiguous().view(image.shape),
         grid.new_zeros(grid.shape) if mode == _NEAREST else torch.stack(of_grid[::-1], 3).view(grid.shape),

@@ -167,6 +167,10 @@ def _unsampled():
     yield "clamp", (x, -0.2, 0.2), {}
     yield "eye.out", (3,), {"out": torch.empty(3, 3)}
     yield "eye.m_out", (2, 4), {"out": torch.empty(2, 4)}
+    yield "linspace.out", (1, 0, 10), {"out": torch.empty(10)}
+    yield "linear", (x.half(), (x * x).half(), x[:, 0].half()), {}
+    yield "mul_.Tensor", (x.half(), x[0].half()), {}
+    yield "prod.dim_int", (x * 3, 1), {"dtype": torch.int64}
     yield "logspace.out", (-2, 1.5, 4, 3.0), {"out": torch.empty(4)}
     yield "arange.start_out", (2**24, 2**24 + 9, 3), {"out": torch.empty(3, dtype=torch.int64)}
     yield "native_dropout_backward", (x, mask, 2.0), {}

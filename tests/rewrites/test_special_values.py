@@ -146,3 +146,55 @@ def test_a_cpu_scalar_in_front_leaves_the_result_on_the_device(function, device)
 
 def test_the_gradient_of_a_cpu_scalar_to_a_power(device):
     check(device, with_gradients(lambda x: torch.tensor(0.5) ** x), rand(4).requires_grad_())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("ends", [(0, 999), (1, 0), (-1, 1), (1, 1e-8)])
+def test_evenly_spaced_values_are_the_cpus_to_the_last_bit(ends, dtype, device):
+    def spaced(x):
+        values = [torch.linspace(*ends, steps, dtype=dtype, device=x.device) for steps in (1, 4, 10, 50)]
+        return *values, torch.logspace(0, 3, 4, device=x.device), torch.linspace(*ends, 50, device=x.device).long()
+
+    check(device, spaced, rand(), rtol=0, atol=0)
+
+
+@each(std=torch.std, var=torch.var, std_mean=torch.std_mean, var_mean=torch.var_mean)
+def test_equal_elements_have_no_variance(function, device):
+    rows = torch.tensor([[123.4], [0.9], [1000.1], [-1e30]]).repeat(1, 7)
+    check(device, lambda x: (function(x, 1), function(x.t(), 0, keepdim=True)), rows, rtol=1e-6, atol=0)
+
+
+def test_a_deviation_is_right_where_its_square_is_out_of_range(device):
+    rows = rand(9) * 10.0 ** torch.arange(-35, 38).view(-1, 1)
+    check(device, lambda x: x.std(1), rows, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("place", [NAN, INF, -INF])
+def test_grid_sample_keeps_a_coordinate_that_has_diverged(place, mode, device):
+    def sample(image, grid, padding="zeros"):
+        return F.grid_sample(image, grid, mode, padding, align_corners=False)
+
+    image, grid = rand(1, 2, 4, 4), torch.tensor([[[[place, 0.3], [0.1, 0.3]]]])
+    check(device, lambda *inputs: (sample(*inputs), sample(*inputs, "border")), image, grid)
+    check(device, with_gradients(sample), image, grid.requires_grad_())
+
+
+@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("length", [1, 2, 7, 8, 13])
+def test_a_search_of_a_sequence_that_ends_in_nan(length, right, device):
+    sequence, values = F.pad(torch.arange(length - 1.0), (0, 1), value=NAN), torch.arange(-1, length, 0.5)
+    check(device, lambda *inputs: torch.searchsorted(*inputs, right=right), sequence, F.pad(values, (0, 1), value=NAN))
+
+
+def test_a_distance_of_order_one_keeps_nan_in_its_gradient(device):
+    points = torch.tensor([[NAN, 1.0]], requires_grad=True)
+    check(device, with_gradients(lambda x, y: torch.cdist(x, y, 1)), points, torch.zeros(1, 2))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("level", [-1e9, torch.finfo().min, 1000])
+def test_float16_attention_keeps_a_float32_mask_whole(level, trains, device):
+    query, key, value = (rand(1, 2, 4, 8, seed=seed).half() for seed in range(3))
+    inputs = query, key, value.requires_grad_(trains), rand(4, 4) + level
+    check(device, F.scaled_dot_product_attention, *inputs, rtol=2e-3, atol=1e-3)

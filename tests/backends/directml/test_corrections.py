@@ -30,6 +30,18 @@ CASES = {
     "power of True": (lambda x: True**x, SPECIAL),
     "softshrink of NaN": (lambda x: (F.softshrink(x), F.softshrink(x.half())), SPECIAL[-2:]),
     "norm into out": (lambda x: torch.norm(x, out=x.new_empty(())), rand(2, 2, 2)),
+    "a named norm with a dtype": (
+        lambda x: (x.norm(dtype=torch.float32), torch.norm(x.float(), "nuc", (0, 1), dtype=torch.float32)),
+        rand(2, 3).half() * 1000,
+    ),
+    "floats reduced as integers": (
+        lambda x: (x.sum(dtype=torch.int64), x.prod(0, dtype=torch.int64), x.prod(dtype=torch.half)),
+        torch.tensor([1.5, 2.5, 3.7]),
+    ),
+    "integers reduced as floats": (
+        lambda x: (x.prod(dtype=torch.float32), torch.sum(x * 10**17, 0, out=x.new_empty((), dtype=torch.float32))),
+        torch.arange(1, 26),
+    ),
     "empty gradient": (lambda x: [x.sum().backward() or x.grad for _ in range(2)], rand(0, 3).requires_grad_()),
 }
 

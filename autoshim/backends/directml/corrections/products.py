@@ -156,7 +156,7 @@ def attend(
     shape = (*batch, length, key.shape[-2])
     if mask is not None and broadcast_sizes([mask.shape, shape]) != shape:
         raise Unservable("the mask does not suit the scores")
-    if dtype not in _HELD:  # bfloat16 is computed in float32, and rounded once.
+    if dtype not in _HELD or attention.has_a_wider_mask(query, mask):  # The result is then rounded once.
         query, key, value = query.float(), key.float(), value.float()
     queries, keys, values = _stacked(query, batch), _stacked(key, batch).transpose(1, 2), _stacked(value, batch)
     factor = width**-0.5 if scale is None else scale
