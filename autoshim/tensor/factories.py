@@ -143,6 +143,8 @@ def _results(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
     if not names or op.is_memory_op:
         return inner
     dtype = call.common_dtype
+    if all(call.arguments[name].dtype == dtype for name in names):  # autoshim's own kernels hold that dtype.
+        return inner
     return call.converting(dict.fromkeys(names, lambda x: x.to(dtype)), op)
 
 

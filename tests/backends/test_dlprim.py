@@ -372,3 +372,9 @@ def test_the_ops_that_the_backend_has_above_autograd_are_traced(device):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "autoshim: torch.compile")
         assert_same_as_cpu(device, lambda x, w: (function if x.is_cpu else compiled)(x, w), rand(2, 4, 4), rand(3, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_tensor_takes_a_cpu_scalar_of_its_own_dtype(dtype, device):
+    scalar = torch.tensor(3, dtype=dtype)
+    assert_same_as_cpu(device, lambda x: (x * scalar, scalar - x, x.clone().div_(scalar)), rand(4, dtype=dtype))

@@ -20,6 +20,18 @@ FAULTS = {
     "tanh of a small number": (lambda x: x.tanh() / x, torch.tensor([1e-8])),
     "logaddexp of NaN": (lambda x: x.logaddexp(x.flip(0)), torch.tensor([torch.nan, 1])),
     "float16 sigmoid": (lambda x: x.sigmoid() * 1e4, torch.tensor([-12.0]).half()),
+    "float16 addcmul": (lambda x: x.addcmul(x, x, value=0.01), torch.tensor([300.0]).half()),
+    "float16 add with alpha": (lambda x: x.add(-x, alpha=2), torch.full([64], 6e4).half()),
+    "float16 std": (torch.std, torch.tensor([300.0, -300]).half()),
+    "grid_sample at NaN": (
+        lambda image, grid: torch.nn.functional.grid_sample(image, grid, align_corners=False),
+        rand(1, 1, 4, 4),
+        torch.full((1, 1, 1, 2), torch.nan),
+    ),
+    "float16 multiplied into float32": (
+        lambda x: torch.prod(x, 0, out=x.new_empty((), dtype=torch.float32)),
+        torch.tensor([300.0, 300]).half(),
+    ),
     "histc of integers": (lambda x: (x.float() if x.is_cpu else x).histc(3, 0, 2).long(), torch.tensor([0, 2, 2])),
     "bool plus float": (torch.add, rand(4) > 0, rand(4, seed=1)),
     "comparison in place": (lambda x: x.clone().gt_(0), rand(4)),
