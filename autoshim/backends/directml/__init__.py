@@ -39,7 +39,7 @@ class DirectML(Backend):
     max_tensor_size = native.MAX_BYTES
     pooled_bytes = 1 << 16
     bit_kernels = bits
-    reserved = frozenset(native.reserved)
+    reserved = outputs.SELECTING.union(native.reserved)
     uncallable = outputs.UNCALLABLE | outputs.CALLED_BY_THE_CPU
 
     @staticmethod

@@ -17,15 +17,11 @@ from autoshim.backends.directml.records import is_window, locate, shares_a_buffe
 from autoshim.ops import Op, families
 from autoshim.ops.call import Call, map_tensors
 
-#: `out=` kernels that cannot be called from Python. They replace their outputs with new tensors and return references
-#: to those, which PyTorch frees before it reads the references.
-UNCALLABLE = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("max.dim_max", "min.dim_min", "sort.values_stable", "topk.values"),
-        *("nll_loss_forward.output", "nll_loss2d_forward.output"),
-    )
-)
+#: The `out=` kernels that give values and their indices.
+SELECTING = families.names("aten::max.dim_max aten::min.dim_min aten::sort.values_stable aten::topk.values")
+#: `out=` kernels that cannot be called through the dispatcher's Python binding. They replace their outputs with new
+#: tensors and return references to those, which PyTorch frees before it reads the references.
+UNCALLABLE = SELECTING | {"aten::nll_loss_forward.output", "aten::nll_loss2d_forward.output"}
 
 #: The CPU's losses call these ops, and a hook on them would slow the CPU down.
 CALLED_BY_THE_CPU = frozenset({"aten::sum.IntList_out", "aten::mean.out", "aten::mse_loss_backward.grad_input"})

@@ -4,8 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same_as_cpu, device_traffic, python, rand, script, with_gradients
-from torch import max as largest
-from torch import sort, topk
 
 pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
 
@@ -139,16 +137,27 @@ def test_out_arguments_are_resized_converted_and_written_through(device, in_infe
     assert_same_as_cpu(device, program, rand(3, 4))
 
 
+SCRIPTED = torch.jit.CompilationUnit("def sort(x, v, i): return torch.sort(x, 1, values=v, indices=i)\n")
+SELECTIONS = {
+    "a reference": lambda x, v, i, largest=torch.max: largest(x, 1, out=(v, i)),
+    "TorchScript": SCRIPTED.sort,
+    "aten.sort": lambda x, v, i: torch.ops.aten.sort(x, stable=True, values=v, indices=i),
+    "aten.min": lambda x, v, i: torch.ops.aten.min(x, 1, min=v, min_indices=i),
+    "aten.topk": lambda x, v, i: torch.ops.aten.topk(x, 2, values=v, indices=i),
+}
+
+
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-@pytest.mark.parametrize("shape", [(0,), (5, 5)])
-def test_functions_that_were_imported_by_name_resize_out_in_inference_mode(device, shape):
+@pytest.mark.parametrize("shape", [(0,), (3,), (3, 4), (5, 5)])
+@pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
+def test_values_and_indices_reach_out_from_any_caller_in_inference_mode(device, select, shape):
     @torch.inference_mode()
     def program(x):
-        outs = [(x.new_zeros(shape), x.new_zeros(shape, dtype=torch.int64)) for _ in range(3)]
-        largest(x, 1, out=outs[0]), sort(x, out=outs[1]), topk(x, 2, out=outs[2])
-        return outs
+        outs = x.new_zeros(shape), x.new_zeros(shape, dtype=torch.int64)
+        return *select(x, *outs), outs
 
-    assert_same_as_cpu(device, program, rand(3, 4))
+    assert_same_as_cpu(device, program, rand(3, 4).put_(torch.tensor(5), torch.tensor(torch.nan)))
+    assert_same_as_cpu(device, program, (rand(3, 4) * 1000).int())
 
 
 @pytest.mark.parametrize("activation", [torch.relu, torch.tanh, F.gelu, F.hardtanh, torch.sinc])

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, memory
+from autoshim._torch import dispatch, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
-from autoshim.backends.directml import outputs
+from autoshim.backends.directml import native, outputs
+from autoshim.dispatch import hooks
 from autoshim.ops import Op
-from autoshim.ops.call import Call, needs_grad, tensors_in
+from autoshim.ops.call import Call
 from autoshim.routing.installation import Installation
 from autoshim.routing.routes import results
 
@@ -29,6 +31,7 @@ _PASSING_ON = (
     *("deg2rad.out", "rad2deg.out", "softmax.int_out", "log_softmax.int_out"),
     *("diag.out", "linear.out", "stack.out", "_stack.out", "_chunk_cat.out"),
 )
+_FUNCTIONS: dict[str, Kernel] = {"max": torch.max, "min": torch.min, "sort": torch.sort, "topk": torch.topk}
 
 
 def install(installation: Installation) -> None:
@@ -54,31 +57,34 @@ def install(installation: Installation) -> None:
     for name in ("logsumexp", "logsumexp.out"):  # Their kernels call `sum` with `out=`.
         installation.hook(name, functools.partial(_after, hook_the_rest))
 
+    # The hooks on these go on BackendSelect, and cannot call the kernel. So the functional ops pass beneath them.
+    for op in map(ops.get, outputs.SELECTING):
+        assert op.functional is not None
+        installation.take_over(op, functools.partial(_through_a_new_tensor, backend, op))
+        installation.hook(op.functional, _beneath_the_hook)
+    installation.before_inference_mode(installation.defer(outputs.SELECTING))
+
+
+def _beneath_the_hook(call: Call, inner: Kernel) -> Kernel:
+    """Plan the functional form of an op in `outputs.SELECTING`. Its `torch` function calls the kernel as C++ does."""
+    op, options = call.op, dict(call.arguments)
+    function, source = _FUNCTIONS[op.family], options.pop("self")
+    example = torch.empty_strided(source.shape, native.strides(source), dtype=source.dtype, device="meta")
+    device = source.device
+
     @functools.cache
-    def patch_the_unhookable() -> None:
-        # Their `out=` kernels are among `outputs.UNCALLABLE`.
-        originals = {name: getattr(torch, name) for name in ("max", "min", "sort", "topk")}
-        for name in originals:
-            installation.patch(torch, name, functools.partial(_with_fitting_pair, backend))
-            installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
-        installation.replace_copies({id(original): getattr(torch, name) for name, original in originals.items()})
+    def allocators() -> list[Kernel]:
+        pair = hooks.kernel_at(op, dispatch.STRUCTURED)(example, **options)  # It raises for an invalid call.
+        return [native.allocator(each.shape, each.stride(), each.dtype, device) for each in pair]
 
-    installation.before_inference_mode(patch_the_unhookable)
+    def kernel(tensor: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        with dispatch.no_torch_function(), subclass.no_torch_dispatch():
+            values, indices = allocators()
+            outs = values(), indices()
+            with dispatch.no_backend_select():
+                return tuple(function(tensor, **options, out=outs))
 
-
-def _with_fitting_pair(backend: Backend, wrapped: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
-    """Implement `out=(values, indices)` by calling the functional variant and copying its results."""
-    outs = kwargs.get("out")
-    if not isinstance(outs, tuple | list) or needs_grad(tensors := tensors_in([*args, *kwargs.values()])):
-        return wrapped(*args, **kwargs)
-    if len(outs) != 2 or {each.device.type for each in tensors} != {backend.device_type}:
-        return wrapped(*args, **kwargs)
-    pair = wrapped(*args, **{name: value for name, value in kwargs.items() if name != "out"})
-    for out, result in zip(outs, pair, strict=True):
-        if out.dtype != result.dtype:
-            raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
-    results.deliver(outs, pair)
-    return type(pair)(outs)
+    return kernel
 
 
 def _after(action: Callable[[], None], call: Call, inner: Kernel) -> Kernel:
