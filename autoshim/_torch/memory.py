@@ -7,7 +7,7 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object, pythonapi
 from typing import Any
 
@@ -47,20 +47,58 @@ def has_its_storage_alone(tensor: Tensor) -> bool:
 shallow_copy = _C.TensorBase.data.__get__  # type: ignore[attr-defined]
 
 
+def beneath_transforms(tensor: Tensor) -> Tensor:
+    """The tensor inside the wrappers that `torch.func` has put around it."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def unbatched(tensor: Tensor) -> tuple[Tensor, int, int] | None:
+    """For a wrapper of `vmap`, the tensor inside it, that tensor's batch axis, and the level. Otherwise None."""
+    if not _C._functorch.is_batchedtensor(tensor):
+        return None
+    return (
+        _C._functorch.get_unwrapped(tensor),
+        _C._functorch.maybe_get_bdim(tensor),
+        _C._functorch.maybe_get_level(tensor),
+    )
+
+
+#: `batched(tensor, axis, level)` undoes `unbatched`.
+batched = _C._functorch._add_batch_dim
+
+
+def without_batch_axes(tensor: Tensor, by_axis: Sequence[int]) -> Sequence[int]:
+    """Of one value for each axis of `beneath_transforms(tensor)`, those for the axes that `tensor` shows."""
+    if not _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return by_axis
+    inner, batch = (
+        without_batch_axes(_C._functorch.get_unwrapped(tensor), by_axis),
+        _C._functorch.maybe_get_bdim(tensor),
+    )
+    return tuple(value for axis, value in enumerate(inner) if axis != batch)
+
+
 def holders(tensor: Tensor) -> int:
     """How many references C++ has to a tensor, including those of its Python object and its views."""
     return tensor._use_count()  # type: ignore[attr-defined]
 
 
-def replays_to_itself(view: Tensor) -> bool:
-    """Whether autograd would rebuild a view from its base with the sizes and strides that it has now."""
+def replayed(view: Tensor) -> Tensor | None:
+    """A view as autograd would rebuild it from a base without data. None if that reaches outside the base."""
     base: Any = view._base
     blank = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
     try:
-        replayed = view._view_func_unsafe(blank)
-    except RuntimeError:  # An `as_strided` among the view's ops reaches outside the base.
-        return False
-    return (replayed.shape, replayed.stride()) == (view.shape, view.stride())
+        return view._view_func_unsafe(blank)
+    except RuntimeError:
+        return None
+
+
+def replays_to_itself(view: Tensor) -> bool:
+    """Whether autograd would rebuild a view from its base with the sizes and strides that it has now."""
+    again = replayed(view)
+    return again is not None and (again.shape, again.stride()) == (view.shape, view.stride())
 
 
 def allows_replay(view: Tensor) -> bool:
@@ -71,6 +109,16 @@ def allows_replay(view: Tensor) -> bool:
 def forbid_replay(view: Tensor) -> None:
     """Make autograd raise where it would rebuild a view, as it does for the views from `split`."""
     _C._autograd._set_creation_meta(view, _C._autograd.CreationMeta.MULTI_OUTPUT_NODE)
+
+
+def allow_replay(view: Tensor) -> None:
+    _C._autograd._set_creation_meta(view, _C._autograd.CreationMeta.DEFAULT)
+
+
+def forbid_stale_replay(tensor: Tensor, has_moved: bool = False) -> None:
+    """After a tensor was reshaped or moved in place, make autograd raise if it would rebuild it as it was before."""
+    if tensor._base is not None and allows_replay(tensor) and (has_moved or not replays_to_itself(tensor)):
+        forbid_replay(tensor)
 
 
 def tensor_at(address: int) -> Tensor:

@@ -242,6 +242,13 @@ def mark_wrapped(tensor: ShimTensor) -> None:
 
 def set_inner(tensor: ShimTensor, inside: Content, dtype: torch.dtype, device: torch.device) -> None:
     """Give a ShimTensor another inner tensor, with its sizes and strides."""
+    with dispatch.no_torch_function():
+        # Autograd would rebuild a view where it was before. It refuses at once if it is recording this very op.
+        if inside.storage is tensor._shim.storage and not (tensor.requires_grad and torch.is_grad_enabled()):
+            is_view = memory.base_of(tensor) is not None and tensor.layout == torch.strided
+            has_moved = is_view and inside.inner.storage_offset() != tensor._shim.inner.storage_offset()
+            if has_moved or (is_view and _geometry(tensor, dtype) != _geometry(inside.inner, dtype)):
+                memory.forbid_replay(tensor)
     with memory.inference_mode(tensor.is_inference()):
         subclass.copy_metadata(tensor, make(inside, dtype, device))
     tensor._shim = inside

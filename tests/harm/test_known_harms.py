@@ -187,20 +187,65 @@ def test_an_empty_view_may_grow_in_inference_mode(device, enable):
     thrice(device, with_gradients(program), rand(2, 3).requires_grad_())
 
 
+OUTSIDE_THE_SOURCE = {
+    "past its end": lambda x: x[1].as_strided((4,), (1,)),
+    "in its gaps": lambda x: x[:, 1].as_strided((4,), (1,)),
+    "in the gaps of one without an offset": lambda x: x[:, ::2].as_strided((4,), (1,))[1:],
+    "in place": lambda x: x.diagonal().as_strided_((3,), (1,)),
+}
+
+
 @pytest.mark.directml
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_view_past_its_sources_end_raises_in_place_of_losing_gradients(dtype, device, enable):
-    def program(x, length):
+@pytest.mark.parametrize("view_of", OUTSIDE_THE_SOURCE.values(), ids=OUTSIDE_THE_SOURCE)
+def test_a_view_that_reaches_outside_its_source_keeps_its_gradients(view_of, dtype, device, enable):
+    def program(x):
+        base, late = x * 1, x.detach().clone()
+        view, late_view = view_of(base), view_of(late)
+        before = view * 1
+        base.mul_(2), view.mul_(4), late.add_(x)
+        return torch.cat([before, view, late_view, base.flatten()])
+
+    enable()
+    thrice(device, with_gradients(program), rand(3, 3, dtype=dtype).requires_grad_(), atol=0.1, rtol=0)
+
+
+@pytest.mark.directml
+def test_a_conjugate_view_raises_in_place_of_losing_the_gradients_of_its_gaps(device, enable):
+    def program(x, step):
         base = x * 1
-        view = base[1].as_strided((length,), (1,))
+        view = base.conj()[:, 1].as_strided((2,), (step,))
         base.mul_(2)
         return view * 1
 
     enable()
-    x = rand(3, 3, dtype=dtype).requires_grad_()
+    x = rand(3, 3, dtype=torch.complex64).requires_grad_()
     thrice(device, with_gradients(program), x, 3)
     with pytest.raises(RuntimeError, match="replace the inplace operation by an out-of-place one"):
-        program(x.to(device), 4)
+        program(x.to(device), 1)
+
+
+UNSEEN_BY_AUTOGRAD = {
+    "aten.t_": lambda base, view: torch.inference_mode()(torch.ops.aten.t_)(view),
+    "resize_": lambda base, view: view.resize_(1, 2, 2),
+    "set_": lambda base, view: view.set_(base[1:, 1:]),
+}
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("move", UNSEEN_BY_AUTOGRAD.values(), ids=UNSEEN_BY_AUTOGRAD)
+def test_a_view_that_has_moved_raises_in_place_of_getting_its_old_gradient(move, dtype, device, enable):
+    def program(x):
+        base = x.detach().clone()
+        move(base, view := base[1:, :2])
+        base.add_(x)
+        return view * 1
+
+    enable()
+    thrice(device, program, rand(3, 3, dtype=dtype))
+    with pytest.raises(RuntimeError, match="replace the inplace operation by an out-of-place one"):
+        program(rand(3, 3).to(device, dtype).requires_grad_())
 
 
 def test_reshaping_a_saved_tensor_in_place_is_still_noticed(device, enable):

@@ -14,16 +14,23 @@ from torch import Tensor
 
 from autoshim._torch import dispatch, memory
 from autoshim.backends import spares
+from autoshim.backends.base import span
 from autoshim.backends.directml import aliasing, mirrors, native, queue, records
 from autoshim.backends.directml.records import locate
 from autoshim.tensor.shim import ShimTensor, unwrapped
 
 
-def adopt(undo: contextlib.ExitStack) -> None:
-    """Rebind the windows made before `enable()`, and the views of those windows, to their buffer's anchor."""
+def adopt(undo: contextlib.ExitStack) -> list[Tensor]:
+    """Rebind the windows made before `enable()`, and the views of those windows, to their buffer's anchor.
+
+    Returns the tensors that the program holds.
+    """
     with dispatch.no_torch_function():
         tensors = [each for each in live_tensors() if records.is_native(each)]
         in_use = memory.held_by_python(tensors)
+        for orphan in filter(_has_lost_its_parent, tensors):
+            with memory.inference_mode(orphan.is_inference()):
+                aliasing.rebind(orphan, native.alias(orphan, orphan.size(), native.strides(orphan)))
         windows = {records.own_buffer(each): each for each in tensors if records.is_window(each)}
 
         def place(tensor: Tensor) -> tuple[Tensor, int]:
@@ -38,6 +45,17 @@ def adopt(undo: contextlib.ExitStack) -> None:
                 aliasing.rebind(tensor, aliasing.view(root, tensor.size(), native.strides(tensor), offset))
         undo.callback(hand_back)
         _guard_copies(in_use, undo)
+    return in_use
+
+
+def _has_lost_its_parent(tensor: Tensor) -> bool:
+    """Whether a window's parent has been given other data, as by `Module.half`, in which the window cannot lie."""
+    _, offset, address = locate(tensor)
+    if not (address and tensor.numel()):
+        return False
+    parent = memory.tensor_at(address)
+    end = offset + span(tensor.shape, native.strides(tensor))
+    return parent.dtype != tensor.dtype or (end > parent.numel() and end > native.capacity(parent))
 
 
 def _guard_copies(live: list[Tensor], undo: contextlib.ExitStack) -> None:
@@ -50,7 +68,7 @@ def _guard_copies(live: list[Tensor], undo: contextlib.ExitStack) -> None:
         base = memory.base_of(piece)
         if base is None or memory.allows_replay(piece) or not (piece.numel() and records.is_native(base)):
             continue
-        if _storage(base) in in_use and _storage(base) != _storage(piece):
+        if base.dtype == piece.dtype and _storage(base) in in_use and _storage(base) != _storage(piece):
             pair = aliasing.anchor_of(piece), aliasing.anchor_of(base)
             _count_lost_views(pair, 1)
             undo.callback(weakref.finalize(piece, _count_lost_views, pair, -1))

@@ -18,17 +18,22 @@ def resize(tensor: Tensor, size: Sequence[int]) -> None:
         return
     if min(size, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
+    aliasing.rebind(tensor, _resized(tensor, size))
+    memory.forbid_stale_replay(tensor)
+
+
+def _resized(tensor: Tensor, size: Sequence[int]) -> Tensor:
     count, stride = math.prod(size), native.packed_strides(size)
     # Reading a buffer's size is slow, so skip it when shrinking, and for a new empty `out=`.
     if count <= span(tensor.shape, native.strides(tensor)) and not mirrors.is_mirrored(tensor):
-        return aliasing.rebind(tensor, aliasing.view(tensor, size, stride))
+        return aliasing.view(tensor, size, stride)
     with memory.inference_mode(tensor.is_inference()):
         if not tensor.numel() and not records.is_window(tensor) and records.holders(tensor) == 1:
-            return aliasing.rebind(tensor, native.empty(size, tensor.dtype, tensor.device))
+            return native.empty(size, tensor.dtype, tensor.device)
         storage, offset = reinterpreting.storage_of(tensor), mirrors.origin(tensor)[1].offset
         if offset + count > len(storage):
             storage = _grown(storage, offset + count)
-        aliasing.rebind(tensor, aliasing.view(storage, size, stride, offset))
+        return aliasing.view(storage, size, stride, offset)
 
 
 def _grown(storage: Tensor, length: int) -> Tensor:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, identity, memory
+from autoshim._torch import dispatch, identity, memory, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import span
-from autoshim.backends.directml import aliasing, existing_views, native
+from autoshim.backends.directml import aliasing, existing_views, native, records
 from autoshim.dispatch import hooks
 from autoshim.routing.installation import Installation
 from autoshim.tensor import shim
@@ -32,14 +32,18 @@ _WHOLE = 0, 2**63 - 1  # The start and the end that PyTorch gives for `:`.
 
 
 def install(installation: Installation) -> None:
-    key = f"Autograd{installation.backend.key}"
+    def register(op: ops.Op, kernel: Kernel) -> None:
+        installation.register_at(op.name, f"Autograd{installation.backend.key}", kernel)
+        # The wrappers of `torch.func.grad` have no backend's key.
+        for_wrappers = functools.partial(_only_on_the_device, kernel, hooks.kernel_at(op, dispatch.AUTOGRAD))
+        installation.register_at(op.name, "AutogradOther", for_wrappers)
+
     for op in map(ops.get, _WITH_AN_OFFSET):
         kernel: Kernel = _replayed(dispatch.kernel_at(op.overload, dispatch.AUTOGRAD), op.family)
-        wrap = {"slice": _aliasing_if_whole, "as_strided": _replayed_only_inside}.get(op.family)
-        installation.register_at(op.name, key, wrap(kernel) if wrap else kernel)
+        wrap = {"slice": _aliasing_if_whole, "as_strided": _replayed_from_the_base}.get(op.family)
+        register(op, wrap(kernel) if wrap else kernel)
     for op in map(ops.get, _RESHAPING_IN_PLACE):
-        kernel = functools.partial(_reshape, hooks.kernel_at(op, dispatch.AUTOGRAD), op.functional or op)
-        installation.register_at(op.name, key, kernel)
+        register(op, functools.partial(_reshape, hooks.kernel_at(op, dispatch.AUTOGRAD), op.functional or op))
 
     @functools.cache
     def patch_the_methods() -> None:
@@ -49,6 +53,10 @@ def install(installation: Installation) -> None:
         installation.undo.enter_context(memory.scriptable(torch.as_strided_, "aten::as_strided_"))
 
     installation.before_inference_mode(patch_the_methods)
+
+
+def _only_on_the_device(ours: Kernel, original: Kernel, tensor: Tensor, *args: Any) -> Tensor:
+    return (ours if tensor.device.type == native.DEVICE_TYPE else original)(tensor, *args)
 
 
 def _aliasing_if_whole(slice_: Kernel) -> Kernel:
@@ -64,21 +72,60 @@ def _aliasing_if_whole(slice_: Kernel) -> Kernel:
     return kernel
 
 
-def _replayed_only_inside(as_strided: Kernel) -> Kernel:
-    """Wrap `as_strided` so that autograd raises in place of replaying one that reaches past the ends of a view.
+def _replayed_from_the_base(as_strided: Kernel) -> Kernel:
+    """Wrap `as_strided` so that autograd replays it on the base, if it may reach a view's gaps or past its ends.
 
-    The replay would pass through that view, and so drop the gradients of the other elements.
+    A replay through that view would drop the gradients of the other elements.
     """
 
     def kernel(tensor: Tensor, size: list[int], stride: list[int], shift: int | None = None) -> Tensor:
-        result, start = as_strided(tensor, size, stride, shift), shift or 0
+        result = as_strided(tensor, size, stride, shift)
         with dispatch.no_torch_function():
-            is_recorded = memory.base_of(tensor) is not None and result.grad_fn is not None and result.numel()
-            if is_recorded and not 0 <= start <= span(tensor.shape, native.strides(tensor)) - span(size, stride):
+            if (base := memory.base_of(tensor)) is None or not (result.numel() and memory.allows_replay(result)):
+                return result
+            is_inside = tensor.is_contiguous() and 0 <= (shift or 0) <= tensor.numel() - span(size, stride)
+            if is_inside or not (result.is_floating_point() or result.is_complex()):
+                return result
+            if _can_start_from(base, result):
+                return _rebuilt(result, base, keeps_history=True)
+            if result.requires_grad and not _has_only_elements_of(tensor, size, stride, shift or 0):
                 memory.forbid_replay(result)
         return result
 
     return kernel
+
+
+def _has_only_elements_of(view: Tensor, size: list[int], stride: list[int], shift: int) -> bool:
+    length = span(view.shape, native.strides(view))
+    if not 0 <= shift <= length - span(size, stride):
+        return False
+    with subclass.no_torch_dispatch():
+        taken = torch.zeros(length, dtype=torch.bool, device="cpu")
+        taken.as_strided(view.shape, native.strides(view)).fill_(True)
+        return bool(taken.as_strided(size, stride, shift).all())
+
+
+def _can_start_from(base: Tensor, view: Tensor) -> bool:
+    return _is_alike(view, base) and memory.allows_replay(view) and not dispatch.is_transformed()
+
+
+def _rebuilt(view: Tensor, base: Tensor, keeps_history: bool) -> Tensor:
+    """Make a view again, straight from its base. With its history, its gradient goes to `view` until the next write."""
+    with torch.enable_grad():
+        result = _FromBase.apply(view, [base]) if keeps_history else _from_base(view, base)
+    memory.allow_replay(result)
+    return result
+
+
+class _FromBase(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, view: Tensor, base: list[Tensor]) -> Tensor:
+        with torch.enable_grad():
+            return _from_base(view, *base)  # In a list, the base is no input to autograd.
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
 
 
 def _replayed(differentiable: Kernel, family: str) -> Kernel:
@@ -119,14 +166,16 @@ def _reshape(in_place: Kernel, functional: ops.Op, tensor: Tensor, *args: Any) -
             _prepare_the_views(tensor, shift=args[2] if len(args) > 2 else None)
         return in_place(tensor, *args)
     if not _is_swappable(tensor):
-        return in_place(tensor, *args)
-    # After an unrecorded `as_strided_`, the CPU also passes on the gradients of elements from outside the old view.
-    may_grow = functional.family == "as_strided" and not torch.is_grad_enabled()
-    with torch.enable_grad():
-        reshaped = functional(tensor, *args)
-        if may_grow and base.requires_grad and _is_alike(tensor, base):
-            reshaped = _from_base(reshaped, base)
-    in_place(tensor, *args)
+        in_place(tensor, *args)
+        memory.forbid_stale_replay(tensor)
+        return tensor
+    if functional.family == "as_strided" and base.requires_grad and _can_start_from(base, tensor):
+        in_place(tensor, *args)
+        reshaped = _rebuilt(tensor, base, keeps_history=torch.is_grad_enabled())
+    else:
+        with torch.enable_grad():
+            reshaped = functional(tensor, *args)
+        in_place(tensor, *args)
     is_stale = memory.holders(tensor) > _HOLDERS_IN_A_KERNEL and not memory.replays_to_itself(tensor)
     identity.exchange(tensor, reshaped)
     if is_stale:
@@ -161,14 +210,31 @@ def _prepare_the_views(base: Tensor, shift: int | None) -> None:
     with dispatch.no_torch_function():
         views = [each for each in existing_views.live_tensors() if memory.base_of(each) is base]
     for view in views:
-        if _is_alike(view, base) and memory.allows_replay(view):
-            memory.forbid_replay(view)  # For TorchScript, which keeps the old tensor.
-            retains_grad = view.retains_grad
-            if _is_swappable(view) and view.requires_grad == base.requires_grad:
-                with torch.enable_grad():
-                    identity.exchange(view, _from_base(view, base))
-                if retains_grad:
-                    view.retain_grad()
+        _swap_for_a_rebuilt_view(view, base, keeps_history=False)
+
+
+def adopt(tensors: list[Tensor]) -> None:
+    """Turn view replay on for the views at an offset that were made without it, while autoshim was off."""
+    with dispatch.no_torch_function(), memory.inference_mode(False):
+        for view in tensors:
+            base = memory.base_of(view)
+            if base is None or not (records.is_native(base) and view.is_floating_point() and view.numel()):
+                continue
+            place, start = records.locate(view), records.locate(base)
+            is_shifted = place.buffer == start.buffer and place.offset != start.offset
+            if is_shifted and (again := memory.replayed(view)) is not None and not again.storage_offset():
+                # After a write, the view's history has the wrong place too.
+                _swap_for_a_rebuilt_view(view, base, keeps_history=not memory.version_of(view))
+
+
+def _swap_for_a_rebuilt_view(view: Tensor, base: Tensor, keeps_history: bool) -> None:
+    if _is_alike(view, base) and memory.allows_replay(view):
+        old, retains_grad = view, view.retains_grad
+        if _is_swappable(view) and view.requires_grad == base.requires_grad:
+            identity.exchange(view, old := _rebuilt(view, base, keeps_history))
+            if retains_grad:
+                view.retain_grad()
+        memory.forbid_replay(old)  # TorchScript and graphs may hold it.
 
 
 def _with_autograd(wrapped: Kernel, tensor: Tensor | None, args: Any, kwargs: Any) -> Any:

@@ -87,3 +87,39 @@ def test_a_split_may_be_written_if_the_program_has_dropped_the_other_side(device
     enable()
     with torch.no_grad():
         assert_equal([each.mul_(2) for each in got], [each.mul_(2) for each in want])
+
+
+@pytest.mark.parametrize("is_written_before", [False, True])
+def test_slices_from_before_enable_keep_their_gradients_after_a_write(is_written_before, device, enable):
+    def tensors(x):
+        weight, plain = x.clone().requires_grad_(), x.clone()
+        row, column = weight[1], plain[:, 2]
+        if is_written_before:
+            weight.detach().mul_(1)
+        return weight, plain, row, column
+
+    def gradients(weight, plain, row, column):
+        (first,) = torch.autograd.grad(row.sum(), weight)
+        weight.detach().mul_(2), column.add_(weight[0])
+        return first, *torch.autograd.grad(row.sum() + (plain * plain).sum(), weight)
+
+    got, want = tensors(rand(4, 4).to(device)), tensors(rand(4, 4))
+    enable()
+    assert_equal(gradients(*got), gradients(*want))
+
+
+@pytest.mark.parametrize(
+    ("view", "convert"),
+    [(lambda x: x[1], torch.Tensor.half), (lambda x: x.split(2)[1], torch.Tensor.half), (lambda x: x[2], torch.sum)],
+)
+def test_a_slice_is_on_its_own_once_its_base_has_other_data(view, convert, device, enable):
+    def tensors(x):
+        part = view(x)
+        x.data = convert(x)
+        return x, part
+
+    got, want = (tensors(torch.arange(16.0).view(4, 4).to(place).clone()) for place in (device, "cpu"))
+    enable()
+    for base, part in (got, want):
+        base.mul_(2), part.add_(1)
+    assert_equal(got, want)

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import threading
 
@@ -270,6 +271,38 @@ def test_forward_mode_derivatives_pass_through_views_and_writes(device):
         return y[1:].lerp(y[:-1], 0.25)
 
     assert_same_as_cpu(device, lambda x: torch.func.jvp(function, (x,), (x.cos(),)), rand(3, 4))
+
+
+TRANSFORMS = {
+    "grad": torch.func.grad,
+    "hessian": torch.func.hessian,
+    "vmap of grad": lambda function: lambda x: torch.func.vmap(torch.func.grad(function), 1)(torch.stack([x, -x], 1)),
+    "functionalize": torch.func.functionalize,
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_function_transforms_follow_writes_to_views(device, transform):
+    def function(x):
+        y = x * 1
+        row = y[1]
+        y[1:, 2] = x[0, :2]
+        y.diagonal(1).mul_(2)
+        return (y * x).sum() + (row * x[2]).sum()
+
+    assert_same_as_cpu(device, transform(function), rand(3, 4))
+
+
+@pytest.mark.parametrize("slices", [contextlib.nullcontext, view_programs.every_slice_a_mirror])
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_function_transforms_see_the_offsets_and_strides_of_the_cpu(device, transform, slices):
+    def function(x):
+        column = x[1:, 1]
+        moved = column.as_strided((2,), (4,), 5)
+        return (moved * column.as_strided(column.shape, column.stride(), column.storage_offset())).sum()
+
+    with slices():
+        assert_same_as_cpu(device, transform(function), rand(2, 3, 4) if transform is torch.func.vmap else rand(3, 4))
 
 
 def test_a_build_whose_records_cannot_be_found_is_refused():

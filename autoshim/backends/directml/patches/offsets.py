@@ -48,13 +48,13 @@ def install(installation: Installation) -> None:
 
 def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
     wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
-    # Do not unwrap a complex stand-in. It calls `as_strided` on its inner tensor, which is translated then.
-    held = tensor if is_paired(tensor) else unwrapped(tensor)
-    if (wanted is None and not mirrors.by_buffer) or not _is_ours(held):
+    if (wanted is None and not mirrors.by_buffer) or (held := _held(tensor)) is None:
         return wrapped(*args, **kwargs)
     if mirrors.is_mirrored(held):
         given = {key: value for key, value in kwargs.items() if key != "input"}
         given["storage_offset"] = mirrors.origin(held)[1].offset if wanted is None else wanted
+        if name == "as_strided" and (batch := memory.unbatched(tensor)):
+            return _as_strided_for_each(*batch, *args[position - 2 : position], **given)
         owner = _on_its_storage(tensor, in_place=name == "as_strided_")
         # The owner is a vector from the storage's start, so the arguments need no translation.
         if owner is not memory.base_of(tensor):
@@ -67,18 +67,23 @@ def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: An
     return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - records.locate(held).offset})
 
 
+def _as_strided_for_each(batch: Tensor, axis: int, level: int, size: Any, stride: Any, storage_offset: int) -> Tensor:
+    view = batch.as_strided((batch.size(axis), *size), (batch.stride(axis), *stride), storage_offset)
+    return memory.batched(view, 0, level)
+
+
 def _on_its_storage(tensor: Tensor, in_place: bool) -> Tensor:
     """A tensor from which `as_strided` reaches all of a mirrored tensor's storage, with the same gradients."""
     base = None if in_place else memory.base_of(tensor)
     is_tracked_by_itself = tensor.requires_grad and (tensor.is_leaf or base is None or not base.requires_grad)
     if base is not None and base.dtype == tensor.dtype and not is_tracked_by_itself:
-        roots = (mirrors.origin(unwrapped(each))[0] for each in (base, tensor))
+        roots = (mirrors.origin(unwrapped(memory.beneath_transforms(each)))[0] for each in (base, tensor))
         if len({records.locate(root).buffer for root in roots}) == 1:
             return base
-    if needs_grad([tensor]):
+    if needs_grad([tensor]) or memory.beneath_transforms(tensor) is not tensor:
         raise RuntimeError(
-            "On DirectML, autograd cannot follow `as_strided` on this tensor, which was made from a large slice or "
-            "a view in another dtype. Call it on the tensor's `clone()`, with the clone's strides."
+            "On DirectML, autograd cannot follow `as_strided` on this tensor, nor can `torch.func`. It was made from "
+            "a large slice or a view in another dtype. Call it on the tensor's `clone()`, with the clone's strides."
         )
     owner = tensor if in_place else tensor.detach()
     aliasing.rebind(unwrapped(owner), reinterpreting.storage_of(unwrapped(tensor)))
@@ -87,19 +92,27 @@ def _on_its_storage(tensor: Tensor, in_place: bool) -> Tensor:
 
 def _stride(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     result = native.strides(tensor, *args, **kwargs)
-    if not (mirrors.by_buffer and _is_ours(held := unwrapped(tensor)) and mirrors.is_mirrored(held)):
+    if not mirrors.by_buffer or torch.compiler.is_compiling():
+        return result
+    inner = memory.beneath_transforms(tensor)
+    if not (records.is_native(held := unwrapped(inner)) and mirrors.is_mirrored(held)):
         return result
     stride = mirrors.origin(held)[1].stride
-    stride = tuple(step // 2 for step in stride[:-1]) if is_paired(tensor) else stride
+    stride = memory.without_batch_axes(tensor, tuple(step // 2 for step in stride[:-1]) if is_paired(inner) else stride)
     dim = args[0] if args else kwargs.get("dim")
     return stride if dim is None else stride[dim]
 
 
-def _is_ours(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and not torch.compiler.is_compiling() and records.is_native(tensor)
+def _held(tensor: Any) -> Tensor | None:
+    """The plugin's tensor whose offset a tensor has, or None."""
+    if not isinstance(tensor, Tensor) or torch.compiler.is_compiling():
+        return None
+    tensor = memory.beneath_transforms(tensor)
+    # Do not unwrap a complex stand-in. It calls `as_strided` on its inner tensor, which is translated then.
+    held = tensor if is_paired(tensor) else unwrapped(tensor)
+    return held if records.is_native(held) else None
 
 
 def _storage_offset(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
-    tensor = args[0] if args else tensor
-    held = tensor if is_paired(tensor) else unwrapped(tensor)
-    return (aliasing.has_windows() and _is_ours(held) and mirrors.origin(held)[1].offset) or wrapped(*args, **kwargs)
+    held = _held(args[0] if args else tensor) if aliasing.has_windows() else None
+    return (held is not None and mirrors.origin(held)[1].offset) or wrapped(*args, **kwargs)

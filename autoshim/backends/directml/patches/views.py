@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, is_inference_mode_enabled
 
 from autoshim import ops
-from autoshim._torch import dispatch, door
+from autoshim._torch import dispatch, door, memory
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.directml import (
     aliasing,
@@ -50,8 +49,9 @@ def install(installation: Installation) -> None:
     installation.before_inference_mode(hook_views)
     if aliasing.anchors:
         hook_views()
+    # This runs after what `view_gradients` registers.
+    installation.when_registered(lambda: view_gradients.adopt(existing_views.adopt(installation.undo)))
     view_gradients.install(installation)
-    installation.when_registered(functools.partial(existing_views.adopt, installation.undo))
 
 
 def _making_windows(call: Call, inner: Kernel) -> Kernel:
@@ -103,6 +103,8 @@ def _pytorchs(name: str) -> Kernel:
 
 def as_strided_(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
     aliasing.rebind(tensor, as_strided(tensor, size, stride, shift))
+    if is_inference_mode_enabled():  # It skips the hook in `view_gradients.py`.
+        memory.forbid_stale_replay(tensor, has_moved=bool(shift))
     return tensor
 
 
@@ -125,6 +127,10 @@ def set_(tensor: Tensor, source: Tensor | None = None) -> Tensor:
         raise RuntimeError(
             f"Could not set a tensor of {tensor.dtype} on {tensor.device} to one of {source.dtype} on {source.device}"
         )
+    if source is not None and memory.base_of(tensor) is not None:
+        (first, place), (second, other_place) = mirrors.origin(tensor), mirrors.origin(source)
+        if locate(first).buffer == locate(second).buffer and place != other_place:
+            memory.forbid_replay(tensor)
     aliasing.rebind(tensor, tensor.new_empty(0) if source is None else source)
     return tensor
 
