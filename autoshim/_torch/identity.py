@@ -55,6 +55,10 @@ def can_become(tensor: Tensor) -> bool:
     return True
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    return any(getattr(tensor, name) for name in _HOOKS)
+
+
 def hand_over(old: Tensor, new: Tensor) -> None:
     """Give a leaf's attributes and hooks to the leaf that replaces it."""
     vars(new).update(attributes(old))

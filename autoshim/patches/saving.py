@@ -1,4 +1,4 @@
-"""Pickling and `deepcopy` for tensors that have no storage.
+"""Pickling, `copy` and `deepcopy` for tensors that have no storage.
 
 PyTorch pickles such a tensor as a NumPy array, which `weights_only` refuses and which loses all sharing. This patch
 writes it as a plain CPU tensor, which loads anywhere. Its metadata names the original device, to which the `loading`
@@ -8,6 +8,8 @@ patch restores it.
 from __future__ import annotations
 
 import contextvars
+import copy
+import copyreg
 from typing import Any
 
 import torch
@@ -82,6 +84,16 @@ def install(installation: Installation) -> None:
             result.data = memo.setdefault(_Copies, _Copies()).of(tensor)
         return result
 
+    def shallow_copy(tensor: Tensor) -> Tensor:
+        # As `copy.copy` does without this method. It goes through `reduce`, which has copied the elements.
+        reducer = copyreg.dispatch_table.get(type(tensor))
+        reduced = reducer(tensor) if reducer else tensor.__reduce_ex__(4)
+        result = copy._reconstruct(tensor, None, *reduced)  # type: ignore[attr-defined]
+        if tensor.device.type == device_type and _is_dense(tensor):
+            result.data = tensor
+        return result
+
+    installation.replace(Tensor, "__copy__", shallow_copy)
     for saver in framework.SAVERS:
         installation.patch(*saver, save)
     for owner in (Tensor, ShimTensor):

@@ -127,6 +127,8 @@ def ask_inner(call: Call) -> Any:
 
 def set_(call: Call) -> Tensor:
     tensor, source = call.arguments["self"], call.arguments.get("source")
+    if not call.op.is_in_place and not call.op.outs:
+        tensor = tensor.detach()
     if source is None:
         source = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     elif not isinstance(source, Tensor):  # A storage, which holds the bytes of the dtype itself.

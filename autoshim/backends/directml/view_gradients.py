@@ -165,11 +165,13 @@ def _reshape(in_place: Kernel, functional: ops.Op, tensor: Tensor, *args: Any) -
         if memory.holders(tensor) > _HOLDERS_IN_A_KERNEL:
             _prepare_the_views(tensor, shift=args[2] if len(args) > 2 else None)
         return in_place(tensor, *args)
-    if not _is_swappable(tensor):
+    if not _is_swappable(tensor) or (tensor.is_leaf and tensor.requires_grad):
         in_place(tensor, *args)
         memory.forbid_stale_replay(tensor)
         return tensor
-    if functional.family == "as_strided" and base.requires_grad and _can_start_from(base, tensor):
+    # The functional op's result loses its history at the version bump, and may not reach all of the base.
+    needs_more = functional.family == "as_strided" or identity.has_hooks(tensor)
+    if needs_more and base.requires_grad and _can_start_from(base, tensor):
         in_place(tensor, *args)
         reshaped = _rebuilt(tensor, base, keeps_history=torch.is_grad_enabled())
     else:

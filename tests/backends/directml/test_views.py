@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import gc
 import threading
 
@@ -114,6 +115,31 @@ def test_offsets_count_from_the_start_of_the_buffer(device):
     assert_same_as_cpu(device, program, rand(3, 4), **EXACT)
     within = with_gradients(lambda x: x[1].as_strided((2,), (1,), 5))
     assert_same_as_cpu(device, within, rand(3, 4).requires_grad_(), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_the_functional_forms_of_memory_ops_leave_their_operands_alone(device, dtype):
+    def program(x):
+        copies = torch.ops.aten.copy(x, x[1]), torch.as_strided_copy(x[1], (2,), (1,), 6)
+        return copies, torch.ops.aten.set.source_Tensor(x, x[1]), torch.ops.aten.set(x)
+
+    assert_same_as_cpu(device, program, rand(3, 4, dtype=dtype), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_view_that_is_reshaped_in_place_keeps_its_hooks_and_stays_a_leaf(device, dtype):
+    def program(x):
+        hooked, leaf = (x * 1)[1], x.detach().clone()[1].requires_grad_()
+        hooked.register_hook(lambda gradient: gradient * 2)
+        torch.no_grad()(leaf.unsqueeze_)(0)
+        (hooked.unsqueeze_(0) * leaf).sum().backward()
+        return x.grad, leaf.grad
+
+    assert_same_as_cpu(device, program, rand(3, 4, dtype=dtype).requires_grad_())
+
+
+def test_a_shallow_copy_shares_its_elements(device):
+    assert_same_as_cpu(device, lambda x: (copy.copy(x[1]).mul_(2), copy.copy(x).add_(1)), rand(3, 4), **EXACT)
 
 
 def test_torchscript_still_knows_as_strided():

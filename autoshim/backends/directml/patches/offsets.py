@@ -38,6 +38,9 @@ def install(installation: Installation) -> None:
         installation.patch(torch, name, functools.partial(function, name))
         installation.undo.enter_context(memory.scriptable(getattr(torch, name), f"aten::{name}"))
 
+    installation.patch(torch, "as_strided_copy", _as_strided_copy)
+    installation.undo.enter_context(memory.scriptable(torch.as_strided_copy, "aten::as_strided_copy"))
+
     # Patching `stride` slows it for every tensor, so that waits until the first slice is compacted.
     patch_stride = functools.cache(functools.partial(installation.replace, Tensor, "stride", _stride))
     slicing.on_compaction.append(patch_stride)
@@ -65,6 +68,14 @@ def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: An
         return wrapped(*args, **kwargs)
     aliasing.before_a_window()  # Install the view hooks now. Below autograd, as in a rewrite, nothing else would.
     return wrapped(*args[:position], **kwargs | {"storage_offset": wanted - records.locate(held).offset})
+
+
+def _as_strided_copy(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
+    tensor = args[0] if args else kwargs.get("input")
+    if not isinstance(tensor, Tensor) or tensor.device.type != native.DEVICE_TYPE:
+        return wrapped(*args, **kwargs)
+    view = torch.as_strided(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+    return torch.alias_copy(view, out=kwargs.get("out"))
 
 
 def _as_strided_for_each(batch: Tensor, axis: int, level: int, size: Any, stride: Any, storage_offset: int) -> Tensor:
