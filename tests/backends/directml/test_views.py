@@ -1,3 +1,5 @@
+import contextlib
+import copy
 import gc
 import threading
 
@@ -113,6 +115,31 @@ def test_offsets_count_from_the_start_of_the_buffer(device):
     assert_same_as_cpu(device, program, rand(3, 4), **EXACT)
     within = with_gradients(lambda x: x[1].as_strided((2,), (1,), 5))
     assert_same_as_cpu(device, within, rand(3, 4).requires_grad_(), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_the_functional_forms_of_memory_ops_leave_their_operands_alone(device, dtype):
+    def program(x):
+        copies = torch.ops.aten.copy(x, x[1]), torch.as_strided_copy(x[1], (2,), (1,), 6)
+        return copies, torch.ops.aten.set.source_Tensor(x, x[1]), torch.ops.aten.set(x)
+
+    assert_same_as_cpu(device, program, rand(3, 4, dtype=dtype), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_view_that_is_reshaped_in_place_keeps_its_hooks_and_stays_a_leaf(device, dtype):
+    def program(x):
+        hooked, leaf = (x * 1)[1], x.detach().clone()[1].requires_grad_()
+        hooked.register_hook(lambda gradient: gradient * 2)
+        torch.no_grad()(leaf.unsqueeze_)(0)
+        (hooked.unsqueeze_(0) * leaf).sum().backward()
+        return x.grad, leaf.grad
+
+    assert_same_as_cpu(device, program, rand(3, 4, dtype=dtype).requires_grad_())
+
+
+def test_a_shallow_copy_shares_its_elements(device):
+    assert_same_as_cpu(device, lambda x: (copy.copy(x[1]).mul_(2), copy.copy(x).add_(1)), rand(3, 4), **EXACT)
 
 
 def test_torchscript_still_knows_as_strided():
@@ -270,6 +297,38 @@ def test_forward_mode_derivatives_pass_through_views_and_writes(device):
         return y[1:].lerp(y[:-1], 0.25)
 
     assert_same_as_cpu(device, lambda x: torch.func.jvp(function, (x,), (x.cos(),)), rand(3, 4))
+
+
+TRANSFORMS = {
+    "grad": torch.func.grad,
+    "hessian": torch.func.hessian,
+    "vmap of grad": lambda function: lambda x: torch.func.vmap(torch.func.grad(function), 1)(torch.stack([x, -x], 1)),
+    "functionalize": torch.func.functionalize,
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_function_transforms_follow_writes_to_views(device, transform):
+    def function(x):
+        y = x * 1
+        row = y[1]
+        y[1:, 2] = x[0, :2]
+        y.diagonal(1).mul_(2)
+        return (y * x).sum() + (row * x[2]).sum()
+
+    assert_same_as_cpu(device, transform(function), rand(3, 4))
+
+
+@pytest.mark.parametrize("slices", [contextlib.nullcontext, view_programs.every_slice_a_mirror])
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_function_transforms_see_the_offsets_and_strides_of_the_cpu(device, transform, slices):
+    def function(x):
+        column = x[1:, 1]
+        moved = column.as_strided((2,), (4,), 5)
+        return (moved * column.as_strided(column.shape, column.stride(), column.storage_offset())).sum()
+
+    with slices():
+        assert_same_as_cpu(device, transform(function), rand(2, 3, 4) if transform is torch.func.vmap else rand(3, 4))
 
 
 def test_a_build_whose_records_cannot_be_found_is_refused():
