@@ -29,17 +29,22 @@ def eye(*sizes: int, out: Tensor) -> Tensor:
     return indicator(diagonal, out.dtype.to_real())
 
 
+def _uploaded_for(out: Tensor, values: Tensor) -> Tensor:
+    """Upload a range. An `out` with as many elements keeps its shape."""
+    return upload(values.view(out.shape) if out.numel() == len(values) else values, out.device)
+
+
 @implements("arange.start_out")
 def arange_on_the_cpu(start: float, end: float, step: float, out: Tensor) -> Tensor:
     """Compute `arange` on the CPU, where it is exact, and upload it. The upload does not synchronize."""
-    return upload(torch.arange(start, end, step, dtype=out.dtype, device="cpu"), out.device)
+    return _uploaded_for(out, torch.arange(start, end, step, dtype=out.dtype, device="cpu"))
 
 
 @implements("linspace.out", "logspace.out")
 def spaced_on_the_cpu(start: float, end: float, steps: int, *base: float, out: Tensor) -> Tensor:
     """Like `arange_on_the_cpu`. Programs truncate such values to integers, so their last bit matters."""
     function: Callable[..., Tensor] = torch.logspace if base else torch.linspace
-    return upload(function(start, end, steps, *base, dtype=out.dtype, device="cpu"), out.device)
+    return _uploaded_for(out, function(start, end, steps, *base, dtype=out.dtype, device="cpu"))
 
 
 @implements("fft_fftfreq", "fft_fftfreq.out")

@@ -147,6 +147,8 @@ FAULTS = {
     "fftfreq": (lambda x: torch.fft.fftfreq(4, device=x.device), rand(1)),
     "linspace between tensors": (lambda a, b: torch.linspace(a, b, 5, device=a.device), rand(), rand(seed=1)),
     "istft": (lambda x, w: torch.istft(torch.view_as_complex(x), 8, 2, window=w), rand(5, 6, 2), rand(8).abs() + 1),
+    "arange into a longer tensor": (lambda out: torch.arange(3.0, out=out), rand(5)),
+    "arange into a column": (lambda out: torch.arange(3.0, out=out), rand(3, 1)),
     "the end of a linspace": (lambda x: torch.linspace(1, 0, 10, device=x.device).sqrt(), rand()),
     "hardtanh with a bound of NaN": (lambda x: F.hardtanh(x, -2, math.nan), rand(3)),
     "linspace into an empty tensor": (lambda out: torch.linspace(0, 1, 5, out=out), rand(0)),
