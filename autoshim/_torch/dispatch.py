@@ -29,6 +29,8 @@ CAN_SAVE_KERNELS = hasattr(torch.library, "get_kernel")
 
 below_autograd = _C._AutoDispatchBelowAutograd
 is_autocast_on = _C._is_any_autocast_enabled
+#: Whether FakeTensorMode is running an op's meta kernel.
+is_in_a_meta_kernel = _C._meta_in_tls_dispatch_include
 no_torch_function = _C.DisableTorchFunction
 profiler_is_running = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 takes_numbers = _C._should_allow_numbers_as_tensors

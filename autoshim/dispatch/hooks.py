@@ -117,12 +117,16 @@ def _hidden(call: Call) -> Kernel:
 
 
 def _only_for(key: str, op: Op, ours: Kernel) -> Kernel:
-    """A BackendSelect kernel that calls `ours` for the backend's tensors, and redispatches for any other device."""
+    """A BackendSelect kernel that calls `ours` for the backend's tensors, and redispatches for any other device.
+
+    A fake tensor has the backend's key too, but goes to its meta kernel.
+    """
     backend_key, below_backend_select = dispatch.key_named(key), dispatch.BELOW_BACKEND_SELECT
+    is_in_a_meta_kernel = dispatch.is_in_a_meta_kernel
     kernels: dict[int, Kernel] = {}
 
     def hook(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if keyset.has(backend_key):
+        if keyset.has(backend_key) and not is_in_a_meta_kernel():
             return ours(*args, **kwargs)
         keyset = keyset & below_backend_select
         next_key = keyset.highestPriorityTypeId()
