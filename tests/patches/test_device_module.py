@@ -139,6 +139,31 @@ def test_every_draw_follows_the_devices_seed_and_leaves_the_cpus_generator_alone
 
 
 @pytest.mark.directml
+@pytest.mark.parametrize("is_seeded_meanwhile", [False, True])
+def test_the_devices_seed_outlasts_enable_but_not_a_seed_for_everything(module, device, enable, is_seeded_meanwhile):
+    torch.manual_seed(1)
+    module.manual_seed(7)
+    enable()
+    autoshim.disable()
+    if is_seeded_meanwhile:
+        torch.manual_seed(1)
+    enable()
+    got = torch.rand(3, device=device).cpu()
+    assert torch.equal(got, torch.rand(3, generator=torch.manual_seed(1 if is_seeded_meanwhile else 7)))
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_two_random_states_can_be_restored_in_either_order(module, device, order):
+    torch.manual_seed(0)
+    saved = [(owner, owner.get_rng_state()) for owner in (module, torch)]
+    want = torch.randperm(9), torch.rand(3, device=device).cpu()
+    for owner, state in saved[::order]:
+        owner.set_rng_state(state)
+    torch.testing.assert_close((torch.randperm(9), torch.rand(3, device=device).cpu()), want)
+
+
+@pytest.mark.directml
 @pytest.mark.parametrize("also", [[], ["manual_seed"], ["manual_seed", "manual_seed_all"]])
 def test_one_seed_for_everything_gives_the_cpus_numbers(module, device, also):
     def run(place):

@@ -18,8 +18,9 @@ from autoshim._torch import devices, dispatch, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import Backend
 from autoshim.ops.call import Call
+from autoshim.patcher import Patcher
 from autoshim.patches.device_module.part import Device, Part
-from autoshim.routing.installation import Installation
+from autoshim.routing.installation import Installation, patch
 from autoshim.routing.plan import Level
 
 #: The seed that marks a generator as the device's default one. Identity cannot mark it, since a kernel receives a new
@@ -31,6 +32,9 @@ _seed_of = type(torch.default_generator).initial_seed  # Bypasses a subclass's o
 # How many random numbers each distributed rank discards after seeding. It must not be a multiple of a common tensor
 # size.
 _RANKS_SKIP = 1009
+
+# By device type: the device's own generator while the shim is off, and the patch by which `torch.manual_seed` drops it.
+_kept: dict[str, tuple[torch.Generator, Patcher]] = {}
 
 
 class RandomState(Part):
@@ -95,9 +99,32 @@ def _is_one_of_several_ranks() -> bool:
     return os.environ.get("WORLD_SIZE", "1") not in ("", "1")
 
 
+def _keep(device_type: str, state: RandomState) -> None:
+    """Keep the device's own generator for the next `enable()`."""
+
+    def seed_everything(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        _take_back(device_type)
+
+    if (generator := state._generator()) is not None:
+        _kept[device_type] = generator, (patcher := Patcher())
+        patch(*devices.DEVICE_SEEDER, seed_everything, patcher)
+
+
+def _take_back(device_type: str) -> torch.Generator | None:
+    if device_type not in _kept:
+        return None
+    generator, patcher = _kept.pop(device_type)
+    patcher.undo.close()
+    return generator
+
+
 def separate_from_the_cpu(installation: Installation, state: RandomState) -> None:
     """Make the device's seed, its random ops and gradient checkpointing use `state`."""
-    module = getattr(torch, installation.backend.device_type)
+    device_type = installation.backend.device_type
+    module = getattr(torch, device_type)
+    state._own = _take_back(device_type)
+    installation.undo.callback(_keep, device_type, state)
 
     def seed_device(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
         """Call the backend's seeding function.
@@ -111,13 +138,18 @@ def separate_from_the_cpu(installation: Installation, state: RandomState) -> Non
             wrapped(*args, **kwargs)
             draws_on_the_cpu = not _is_the_cpus(unseeded)
         finally:
-            torch.set_rng_state(before)
+            torch.default_generator.set_state(before)
         if draws_on_the_cpu:
             state.manual_seed_all(*args, **kwargs)
 
     def seed_everything(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
         wrapped(*args, **kwargs)
         state._own = None
+
+    def set_the_cpus_state(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        """Share the CPU's generator again if the same state was restored to the device first."""
+        wrapped(*args, **kwargs)
+        state._generator()
 
     def with_the_generator(call: Call, inner: Kernel) -> Kernel:
         op, backend = call.op, call.backend
@@ -154,6 +186,8 @@ def separate_from_the_cpu(installation: Installation, state: RandomState) -> Non
     if hasattr(module, "manual_seed_all"):
         installation.patch(module, "manual_seed_all", seed_device)
     installation.patch(*devices.DEVICE_SEEDER, seed_everything)
+    for owner in (torch, torch.random):
+        installation.patch(owner, "set_rng_state", set_the_cpus_state)
     installation.patch(installation.backend, "host_generator", on_the_cpu)
     installation.after_import(
         _CHECKPOINTING, lambda found: installation.patch(found, "get_device_states", device_states)
