@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoshim._torch import dispatch, framework, identity
+from autoshim._torch import dispatch, dynamo, framework, identity
 from autoshim.ops.call import map_tensors
 from autoshim.routing.installation import Installation
 from autoshim.tensor import shim
@@ -78,7 +78,8 @@ def install(installation: Installation) -> None:
         if tensor.device.type != device_type or not _is_dense(tensor) or id(tensor) in memo:
             return wrapped(memo)
         result = wrapped(memo)
-        if not isinstance(tensor, nn.Parameter):  # Copies of Parameters share nothing on any device.
+        # Copies of Parameters share nothing on any device. Dynamo's copy of a module has fake tensors.
+        if not isinstance(tensor, nn.Parameter) and not dynamo.is_fake(result):
             result.data = memo.setdefault(_Copies, _Copies()).of(tensor)
         return result
 
