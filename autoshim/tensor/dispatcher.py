@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autoshim import ops
-from autoshim._torch import dispatch, subclass, tracer
+from autoshim._torch import dispatch, proxies, subclass, tracer
 from autoshim._torch.dispatch import Kernel
 from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
@@ -44,6 +44,9 @@ class ShimDispatcher:
         factories.add_layers(self._installed[device_type])
         self._plans.clear()
         installation.undo.enter_context(subclass.passing_only_for_parameter(ShimTensor))
+        installation.after_import(
+            proxies.MODULE, lambda module: proxies.trace_as_tensor(module, ShimTensor, installation.replace)
+        )
         installation.undo.callback(self._plans.clear)
         installation.undo.callback(self._installed.pop, device_type)
 

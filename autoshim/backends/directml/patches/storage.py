@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshim._torch import framework, memory
+from autoshim._torch import framework, memory, proxies
 from autoshim.backends.base import span
-from autoshim.backends.directml import aliasing, mirrors, native, records
+from autoshim.backends.directml import aliasing, existing_views, mirrors, native, records
 from autoshim.ops.call import map_tensors
 from autoshim.routing.installation import Installation
 from autoshim.tensor.packing import values_of
@@ -82,6 +83,28 @@ def install(installation: Installation) -> None:
     # Forward-mode autograd lays a tangent out in its buffer as the primal lies in its own.
     installation.take_over("_has_same_storage_numel", _has_same_storage_numel)
     installation.take_over("_new_zeros_with_same_feature_meta", _zeros_laid_out_as)
+    reason = "Avoids an abort: PyTorch's own kernel needs a storage, which the plugin's tensors lack."
+    installation.take_over("copy", _copy, reason)
+    installation.take_over("_foreach_copy", _foreach_copy, reason)
+    installation.after_import(
+        proxies.MODULE,
+        functools.partial(proxies.trace_shallow_copies, _place, existing_views.live_tensors, installation.patch),
+    )
+
+
+def _copy(tensor: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return torch.empty_like(tensor).copy_(source, non_blocking)
+
+
+def _foreach_copy(tensors: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> list[Tensor]:
+    return [_copy(tensor, source, non_blocking) for tensor, source in zip(tensors, sources, strict=True)]
+
+
+def _place(tensor: Tensor) -> Hashable:
+    if not records.is_native(tensor):
+        return None
+    location = records.locate(tensor)
+    return location.buffer, location.offset, tensor.shape, native.strides(tensor), tensor.dtype
 
 
 def _on_plain_tensors(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
