@@ -5,24 +5,29 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from autoshim._torch import memory
 from autoshim._torch.lookup import private
 
 #: A patch target, as (owner, attribute name).
 DESCRIBER = private("torch._subclasses.meta_utils:MetaTensorDescriber"), "describe_tensor"
+#: The patch targets for `fallback_on_the_cpu`.
+FALLBACKS = [(private(f"torch._subclasses:{name}"), "run_fallback_kernel") for name in ("fake_tensor", "fake_impls")]
 
 IS_BEFORE_2_5 = torch.__version__ < "2.5"
 # Make parameters graph inputs, so that a graph sees a replaced parameter. From torch 2.5 that is the default.
 _SETTINGS = {"inline_inbuilt_nn_modules": True} if IS_BEFORE_2_5 else {}
 _LINKS_TO_THE_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
+_WRITES = "autoshim_writes"
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -141,8 +146,42 @@ def examples_of(nodes: list[Node]) -> list[Tensor]:
     return [leaf for leaf in tree_leaves([example_of(node) for node in nodes]) if isinstance(leaf, Tensor)]
 
 
-def share_memory(first: Tensor, second: Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+def memory_of(example: Tensor) -> int:
+    """A number that a fake tensor shares with its aliases."""
+    return memory.storage_address(example) if has_storage(example) else id(example)
+
+
+def note_writes(
+    dynamo: Any, written: Callable[[Any, Any, Any], list[Tensor]], patch: Callable[[Any, str, Any], None]
+) -> None:
+    """Have Dynamo note whether each node's ops write to its operands. `written` takes an overload and its arguments."""
+    thread = threading.local()
+
+    def dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if (seen := getattr(thread, "written", None)) is not None:
+            if len(args) == 4 and isinstance(args[0], torch._ops.OpOverload):
+                seen += written(args[0], args[2], args[3] or {})
+            else:  # A higher-order op may write anything.
+                seen += [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        return wrapped(*args, **kwargs)
+
+    def run_node(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        outer, thread.written = getattr(thread, "written", None), []
+        try:
+            result = wrapped(*args, **kwargs)
+            operands = {memory_of(each) for each in tree_leaves(args[2:4]) if isinstance(each, Tensor)}
+            args[1].meta[_WRITES] = not operands.isdisjoint(map(memory_of, thread.written))
+            return result
+        finally:
+            thread.written = outer
+
+    patch(FakeTensorMode, "dispatch", dispatch)
+    patch(dynamo.utils, "run_node", run_node)
+
+
+def writes(node: Node) -> bool | None:
+    """What `note_writes` has seen of a node, or None if Dynamo has not run it."""
+    return node.meta.get(_WRITES)
 
 
 def trace_as_tensor(dynamo: Any, kind: type[Tensor]) -> None:
@@ -184,6 +223,30 @@ def trace_recurrent_layers(dynamo: Any, device_type: str, patch: Callable[[Any, 
 
     patch(dynamo.variables.builder.VariableBuilder, "wrap_module", wrap_module)
     patch(dynamo.utils, "run_node", run_node)
+
+
+def fallback_on_the_cpu(device_type: str, fallback: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """Wrap FakeTensorMode's fallback, which finds an op's result shapes by running it on real zeros.
+
+    It turns subclasses off, so the device's kernels would take a stand-in for a real tensor.
+    """
+    mode, overload, operands, *others = args
+    devices = [each.device if isinstance(each, Tensor) else each for each in operands]
+    ours = [each for each in devices if isinstance(each, torch.device) and each.type == device_type]
+    if not ours:
+        return fallback(*args, **kwargs)
+
+    def to_cpu(operand: Any) -> Any:
+        if isinstance(operand, torch.device):
+            return torch.device("cpu")
+        return operand.cpu() if isinstance(operand, FakeTensor) else operand
+
+    with mode:
+        moved = tree_map(to_cpu, operands)
+    results = fallback(mode, overload, moved, *others, **kwargs)
+    originals = dict(zip(map(id, moved), operands, strict=True))
+    with mode:
+        return tree_map_only(Tensor, lambda x: originals[id(x)] if id(x) in originals else x.to(ours[-1]), results)
 
 
 def described_without_storage(describe: Callable[..., Any], describer: Any, tensor: Tensor, **options: Any) -> Any:

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from autoshim import ops
 from autoshim._torch import callers, dispatch, dynamo, subclass
 from autoshim.compiler import fusion, graph
-from autoshim.ops.call import needs_grad
+from autoshim.ops.call import Call, needs_grad
 from autoshim.recording.replayer import Replayer
 from autoshim.routing.installation import Installation
 from autoshim.tensor.shim import ShimTensor
@@ -56,10 +57,18 @@ def install(installation: Installation) -> None:
             return wrapped(*args, **kwargs)
         return dynamo.described_without_storage(wrapped, describer, tensor, **kwargs)
 
+    def written(overload: dispatch.Overload, args: Any, kwargs: Any) -> list[Tensor]:
+        op = ops.find(subclass.name_of(overload))
+        if op is None or not op.written:
+            return []
+        call = Call(installation.backend, op, args, kwargs)
+        return call.tensors(call.written)
+
     def set_up(module: Any) -> None:
         dynamo.register_backend(module, NAME, Backend())
         dynamo.trace_as_tensor(module, ShimTensor)
         dynamo.trace_recurrent_layers(module, device_type, installation.patch)
+        dynamo.note_writes(module, written, installation.patch)
         if dynamo.IS_BEFORE_2_5:
             from autoshim._torch import old_dynamo
 
@@ -81,6 +90,8 @@ def install(installation: Installation) -> None:
         installation.patch(device_module, "empty_cache", empty_cache)
     installation.patch(torch, "compile", _compile)
     installation.patch(*dynamo.DESCRIBER, describe)
+    for target in dynamo.FALLBACKS:
+        installation.patch(*target, functools.partial(dynamo.fallback_on_the_cpu, device_type))
     installation.after_import(dispatch.COMPILER, set_up)
 
 

@@ -75,7 +75,7 @@ def _copy_the_pieces(split: Node) -> None:
     if dynamo.is_symbolic(whole.shape[-1]) or len(split.all_input_nodes) > 1 or dynamo.are_equal(whole.numel(), 0):
         return
     results = dynamo.examples_of(next(iter(reversed(split.graph.nodes))).all_input_nodes)
-    is_returned = any(dynamo.share_memory(whole, result) for result in results)
+    is_returned = dynamo.memory_of(whole) in map(dynamo.memory_of, results)
     if not is_returned and all(dynamo.are_equal(each.shape[-1] * len(pieces), whole.shape[-1]) for each in pieces):
         split.op, split.target = "call_function", copied_pieces
         split.args, split.kwargs = (split.all_input_nodes[0], len(pieces)), {}
@@ -88,12 +88,11 @@ def _may_write(node: Node) -> bool:
     target = node.target
     name = target if isinstance(target, str) else getattr(target, "__name__", "_").partition(".")[0]
     package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
-    is_in_place = name.endswith("_") or "out" in node.kwargs or node.kwargs.get("inplace")
-    if package == "_operator":
-        return name == "setitem" or (name.startswith("i") and hasattr(operator, f"__{name[1:]}__"))
-    if getattr(target, "__module__", None) == functional.__name__ and node.args and node.args[-1] is True:
-        return True  # `inplace=True` may be passed by position.
-    return bool(is_in_place) or "as_strided" in name or node.op == "call_module" or package not in ("torch", "autoshim")
+    if "as_strided" in name or node.op == "call_module" or package not in ("torch", "_operator", "autoshim"):
+        return True
+    if (writes := dynamo.writes(node)) is not None:
+        return writes or name == "requires_grad_"
+    return package != "autoshim" and target not in _HARMLESS and bool(dynamo.examples_of(node.all_input_nodes))
 
 
 def rotate_half(x: Tensor) -> Tensor:

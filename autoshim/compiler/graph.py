@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ _UNKNOWN = object()
 class Kind(enum.Enum):
     FIXED = enum.auto()  #: The node's shapes never change.
     SYMBOLIC = enum.auto()
-    ORDINARY = enum.auto()  #: The node is not recorded, since it uses the CPU or changes a mode such as autocast.
+    #: The node is not recorded. It uses the CPU, changes a mode such as autocast, or makes a tracked view.
+    ORDINARY = enum.auto()
 
 
 class Part(NamedTuple):
@@ -52,6 +54,7 @@ class Graph:
         self._attributes = {node: operator.attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"}
         self._output = nodes[-1]
         kinds = {node: _kind(node, device_type) for node in _numbers_first(nodes) if node.op.startswith("call")}
+        kinds.update(dict.fromkeys(_shared_views([*self._inputs, *self._attributes], self._output), Kind.ORDINARY))
         self._parts = _parts(_smoothed(kinds), self._output.all_input_nodes, replayer)
 
     def run(self, *args: Any) -> Any:
@@ -192,6 +195,26 @@ def _numbers_first(nodes: list[Node]) -> list[Node]:
         if is_arithmetic and is_a_size and all(each in numbers for each in node.all_input_nodes):
             numbers[node] = None
     return [*numbers | dict.fromkeys(nodes)]
+
+
+def _shared_views(inputs: list[Node], output: Node) -> Iterator[Node]:
+    """The nodes that make a result a view of an input or of another result. Autograd must see those."""
+    results = output.all_input_nodes
+    tensors = {id(each): each for each in dynamo.examples_of([*inputs, *results])}
+    holders = Counter(map(dynamo.memory_of, tensors.values()))
+    waiting = [(node, dynamo.memory_of(each)) for node in results for each in dynamo.examples_of([node])]
+    waiting = [(node, memory) for node, memory in waiting if holders[memory] > 1]
+    seen = set(waiting)
+    while waiting:
+        node, memory = waiting.pop()
+        made = {id(each) for each in dynamo.examples_of([node])}
+        for source in node.all_input_nodes:
+            aliases = {id(each) for each in dynamo.examples_of([source]) if dynamo.memory_of(each) == memory}
+            if aliases - made:  # An in-place op returns its operand.
+                yield node
+            if aliases and (source, memory) not in seen:
+                seen.add((source, memory))
+                waiting.append((source, memory))
 
 
 def _smoothed(kinds: dict[Node, Kind]) -> dict[Node, Kind]:

@@ -83,3 +83,17 @@ def test_counters_between_the_layers_do_not_cut_a_graph(device, replays):
         got = compiled((x := rand(4, seed=seed)).to(device), lengths)
         torch.testing.assert_close(got.cpu(), layers(x, [0] * 3))
     assert (len(replays), lengths) == (1, [10, 20, 30])
+
+
+HIDDEN_WRITES = {
+    "batch_norm": lambda x, s: F.batch_norm(x, *s[0].chunk(2, -1), training=True),
+    "instance_norm": lambda x, s: F.instance_norm(x.t()[None], *s[0].chunk(2, -1)),
+    "embedding": lambda x, s: F.embedding(x.argmax(1), s.chunk(2, -1)[1], max_norm=0.1),
+    "inplace by position": lambda x, s: F.relu(s.chunk(2, -1)[1], 1) + 1,
+    "an overload": lambda x, s: torch.ops.aten.mul_.Scalar(s.chunk(2, -1)[1], 2) + 1,
+}
+
+
+@pytest.mark.parametrize("function", HIDDEN_WRITES.values(), ids=HIDDEN_WRITES)
+def test_a_write_to_a_chunk_reaches_its_base_whatever_the_call_is_named(function, device):
+    assert_compiles(function, device, (3, 2), (2, 4))
