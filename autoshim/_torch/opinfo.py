@@ -63,6 +63,10 @@ class Entry:
             return _Lookup(self.name, attribute)
         return function
 
+    def traceable(self, in_place: bool = False) -> Callable[..., Any] | None:
+        """The operator itself, since Dynamo cannot trace the lookup that `function` may return."""
+        return self._info.inplace_variant if in_place else self._info.op
+
     def spellings(self) -> set[str]:
         """The function's name, and its aliases."""
         return {self._info.name, *(alias.name for alias in self._info.aliases)}

@@ -1,15 +1,19 @@
-"""Compiled modules and models give the CPU's results when they are replayed. It takes minutes: `make compile-sweep`."""
+"""Compiled ops, modules and models give the right results when replayed. It takes minutes: `make compile-sweep`."""
 
+import collections
 import copy
 import warnings
 
 import pytest
 import torch
 import zoo
+from compiler import compiled_ops
 from harm import test_modules
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from autoshim._torch import opinfo
+from autoshim.diagnosis.isolation.worker import Crashed, Worker
 from autoshim.recording import replayer
 
 INFERENCE = """
@@ -27,6 +31,25 @@ def replays(enable, monkeypatch):
     monkeypatch.setattr(replayer, "RECORDED_CALL", 10**9)  # No single op's plan.
     monkeypatch.setattr(replayer.Replay, "__call__", lambda self, *args: (ran.append(self), call(self, *args))[1])
     return ran
+
+
+def test_pytorchs_ops(backend):
+    counts, failures = collections.Counter(), []
+    with Worker(compiled_ops.set_up, seconds=120) as worker:
+        for name in opinfo.names():
+            for form in compiled_ops.FORMS:
+                try:
+                    outcome, details = worker.call(compiled_ops.outcome, name, form)
+                except Crashed as crash:
+                    outcome, details = "aborted", crash
+                counts[outcome] += 1
+                if outcome in ("aborted", "wrong"):
+                    failures.append(f"{name}, {form}, {outcome}: {details}")
+                if details:
+                    print(name, form, outcome, details, flush=True)
+    print(dict(counts))
+    assert not failures, "\n".join(failures)
+    assert counts["compiled"] > 600
 
 
 def test_pytorchs_modules(device, replays):
