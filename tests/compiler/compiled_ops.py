@@ -1,5 +1,6 @@
 """One sample of an op from PyTorch's catalogue, with and without `torch.compile`. `sweeps.py` runs it in a worker."""
 
+import importlib
 import itertools
 import os
 import warnings
@@ -24,6 +25,9 @@ def the_device():
 def set_up():
     device = the_device()
     autoshim.enable(devices=[device.type], report=False)
+    # Dynamo cannot trace the catalogue's seeding of random ops. `run` seeds each call.
+    catalogue = importlib.import_module("torch.testing._internal.common_methods_invocations")
+    catalogue.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     torch.ones(4).to(device)[1:]  # DirectML hooks its views from the first slice on.
 
 
