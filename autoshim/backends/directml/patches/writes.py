@@ -84,11 +84,6 @@ def zero_(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def copy(tensor: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """The functional `copy_`, whose PyTorch kernel crashes on a tensor without a storage."""
-    return torch.empty_like(tensor).copy_(source)
-
-
 def _copy_from_and_resize(source: Tensor, destination: Tensor) -> Tensor:
     if id(destination) not in native.receivers:
         return outputs.store(destination, source)
@@ -98,7 +93,6 @@ def _copy_from_and_resize(source: Tensor, destination: Tensor) -> Tensor:
 
 _KERNELS: dict[str, Kernel] = {
     "aten::copy_": copying.copy_,
-    "aten::copy": copy,
     "aten::_copy_from_and_resize": _copy_from_and_resize,
     "aten::fill_.Scalar": fill_,
     "aten::fill_.Tensor": fill_,
