@@ -1,6 +1,7 @@
-"""Raising for device indices that are out of range, which a backend's kernels accept silently.
+"""Raising for indices and probabilities that are out of range, and for integer division by zero.
 
-As on CUDA, the error is raised at the next copy to the host, so that nothing waits for the check.
+A backend's kernels accept these silently. As on CUDA, the error is raised at the next copy to the host, so that nothing
+waits for the check.
 """
 
 from __future__ import annotations
@@ -27,22 +28,30 @@ def install(installation: Installation) -> None:
     pending = PendingChecks(backend)
     backend.after_read, queue_check = pending.raise_if_any_failed, door.check(pending.add)
 
-    def check_indices(call: Call, inner: Kernel) -> Kernel:
+    def check_values(call: Call, inner: Kernel) -> Kernel:
         checks = bounds.of(call)
         if not checks or resolver.resolve(call)[0].route in ("kernel", "cpu"):  # Those routes check for themselves.
             return inner
         positions = [(call.op.positional.index(name), item, each) for name, item, each in checks]
 
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            result = inner(*args, **kwargs)
+        def check(args: tuple[Any, ...]) -> None:
             if _is_the_programs_call():
                 for position, item, each in positions:
-                    index = args[position] if item is None else args[position][item]
-                    if not door.is_constant(index):  # A constant is one of autoshim's own tables, and needs no check.
-                        queue_check(index, each)
+                    values = args[position] if item is None else args[position][item]
+                    if not door.is_constant(values):  # A constant is one of autoshim's own tables, and needs no check.
+                        queue_check(values, each)
+
+        def before(*args: Any, **kwargs: Any) -> Any:
+            check(args)
+            return inner(*args, **kwargs)
+
+        def after(*args: Any, **kwargs: Any) -> Any:
+            result = inner(*args, **kwargs)
+            check(args)
             return result
 
-        return kernel
+        # An op may overwrite its operand, as in `x %= x`. Otherwise check last, so a call that raises queues nothing.
+        return before if call.written and call.op.family in bounds.OF_OPERANDS else after
 
     def check_after_read(call: Call, inner: Kernel) -> Kernel:
         if call.op.family == "copy":
@@ -60,17 +69,17 @@ def install(installation: Installation) -> None:
 
         return kernel
 
-    for family in bounds.FAMILIES:
+    for family in bounds.FAMILIES | bounds.OF_OPERANDS:
         for op in ops.family(family):
             if op in table.own or resolver.is_ruled(op):
-                installation.hook(op, check_indices, Level.PROGRAM)
+                installation.hook(op, check_values, Level.PROGRAM)
     for op in map(ops.get, ("copy_", "_copy_from", "_local_scalar_dense", "equal")):
         if op in table.own and op.name not in backend.reserved:
             installation.hook(op, check_after_read)
 
 
 def _is_the_programs_call() -> bool:
-    """Whether the program supplied this call's indices.
+    """Whether the program supplied the values to check.
 
     Those that a formula computes need no check, nor do those that autograd saved from a checked call.
     """

@@ -1,7 +1,8 @@
-"""The range that each op allows for its indices."""
+"""The values that each op allows for its indices, probabilities and integer divisors."""
 
 from __future__ import annotations
 
+import enum
 import math
 from typing import NamedTuple
 
@@ -12,11 +13,18 @@ from autoshim.ops.call import Call
 from autoshim.ops.families import names
 
 
+class Kind(enum.Enum):
+    INDEX = enum.auto()  #: An integer within the bounds.
+    REAL = enum.auto()  #: A float within the bounds, and so not NaN.
+    DIVISOR = enum.auto()  #: An integer outside the bounds.
+
+
 class Bounds(NamedTuple):
-    low: int
-    high: int  #: The greatest valid index.
+    low: float
+    high: float  #: Both ends are within the bounds.
     message: str
     ignored: int | None = None
+    kind: Kind = Kind.INDEX
 
 
 #: An argument's name, the index's place in it if it is a list, and its bounds.
@@ -32,16 +40,42 @@ _LOSSES = names("nll_loss_forward nll_loss2d_forward multi_margin_loss")
 _UNPOOLS = names("max_unpool2d max_unpool3d")
 
 FAMILIES = _ALONG_A_DIM | _SUBSCRIPTS | _FLAT | _EMBEDDINGS | _LOSSES | _UNPOOLS
+_DIVISIONS = names("div floor_divide remainder fmod")
+#: The families in which the values of an operand are checked.
+OF_OPERANDS = _DIVISIONS | {"binary_cross_entropy"}
+
+_NONZERO = Bounds(0, 0, "ZeroDivisionError in a division of integers", kind=Kind.DIVISOR)
 
 
 def of(call: Call) -> list[Check]:
-    """The checks for a call's indices that are on the device. The routes check those on the CPU at once."""
+    """The checks for a call's tensors that are on the device. The routes check those on the CPU at once."""
+    if call.op.family in OF_OPERANDS:
+        return _of_operands(call)
 
     def is_on_the_device(name: str, item: int | None) -> bool:
         index = call.arguments[name] if item is None else call.arguments[name][item]
         return not index.is_cpu and index.numel() > 0 and index.dtype in (torch.int64, torch.int32, torch.uint8)
 
     return [check for check in _checks(call) if is_on_the_device(*check[:2])]
+
+
+def _of_operands(call: Call) -> list[Check]:
+    arguments = call.arguments
+    if not all(tensor.numel() for tensor in call.inputs):
+        return []
+    if call.op.family in _DIVISIONS:
+        divisor = arguments["other"]
+        if not isinstance(divisor, Tensor) or divisor.is_cpu or divisor.is_floating_point():
+            return []
+        is_true_division = call.op.family == "div" and arguments.get("rounding_mode") is None
+        dtype = call.common_dtype
+        return [] if is_true_division or dtype.is_floating_point or dtype.is_complex else [("other", None, _NONZERO)]
+    if not all(tensor.is_floating_point() and not tensor.is_cpu for tensor in call.inputs):
+        return []
+    # The device may round to just past 1 where the CPU gives 1, as in a resized mask.
+    margin = 4 * torch.finfo(arguments["self"].dtype).eps
+    message = "all elements of input and target should be between 0 and 1 in binary_cross_entropy"
+    return [(name, None, Bounds(-margin, 1 + margin, message, kind=Kind.REAL)) for name in ("self", "target")]
 
 
 def _checks(call: Call) -> list[Check]:

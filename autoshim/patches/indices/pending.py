@@ -1,4 +1,4 @@
-"""Index checks that are queued on the device, and read when the host next waits for it."""
+"""Checks of values that are queued on the device, and read when the host next waits for it."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from torch import Tensor
 from autoshim._torch import dispatch
 from autoshim.backends.base import Backend
 from autoshim.dispatch.reroute import Step, natively, this_thread, unreported
-from autoshim.errors import DeviceIndexError
-from autoshim.patches.indices.bounds import Bounds
+from autoshim.errors import AutoshimError, DeviceIndexError
+from autoshim.patches.indices.bounds import Bounds, Kind
 from autoshim.rewrites.basics import constant, where
 
 # When the queued copies exceed either limit they are reduced to flags, since a program may never read anything back.
 _MAX_COPIES = 64
 _MAX_ELEMENTS = 1 << 20
-# An index tensor with more elements than this is not copied: only its minimum and maximum are queued.
+# A tensor with more elements than this is not copied: only its extremes are queued.
 _MAX_COPIED = 1 << 14
 _MAX_FLAGS = 16
 _MAX_MESSAGES = 8
@@ -34,17 +34,17 @@ class _Queue:
     """One device's checks."""
 
     def __init__(self) -> None:
-        #: Copies of the indices, as float32 vectors.
+        #: Copies of the values, as float32 vectors.
         self.copies: defaultdict[Bounds, list[Tensor]] = defaultdict(list)
         self.count = self.elements = 0
-        #: Pairs of a one-element float32 flag and the error messages to raise if it is set.
-        self.flags: list[tuple[Tensor, list[str]]] = []
+        #: Pairs of a one-element float32 flag and the bounds of which one is broken if it is set.
+        self.flags: list[tuple[Tensor, list[Bounds]]] = []
 
 
 class PendingChecks:
-    """Queues index checks on the device.
+    """Queues checks on the device.
 
-    Each call costs one kernel, which copies its indices. All copies with the same bounds are later checked together.
+    Each check costs one kernel, which copies its tensor. All copies with the same bounds are later checked together.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -52,14 +52,16 @@ class PendingChecks:
         self._queues: defaultdict[torch.device, _Queue] = defaultdict(_Queue)
         self._lock = threading.RLock()
 
-    def add(self, index: Tensor, bounds: Bounds) -> None:
+    def add(self, tensor: Tensor, bounds: Bounds) -> None:
         with self._unseen():
-            queue = self._queues[index.device]
-            if 0 in index.stride():  # `gather` and `scatter` are often given an expanded index.
-                index = index[tuple(slice(None if step else 1) for step in index.stride())]
-            if index.numel() > _MAX_COPIED and bounds.ignored is None and bounds.high < _EXACT_IN_FLOAT32:
-                index = _extremes(index)
-            for values, limits in _in_float32(index, bounds):
+            queue = self._queues[tensor.device]
+            if 0 in tensor.stride():  # `gather` and `scatter` are often given an expanded index.
+                tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+            if tensor.numel() > _MAX_COPIED and bounds.ignored is None and bounds.high < _EXACT_IN_FLOAT32:
+                copies = [(each.float(), bounds) for each in _extremes(tensor, bounds.kind)]
+            else:
+                copies = _in_float32(tensor, bounds)
+            for values, limits in copies:
                 queue.copies[limits].append(values.view(-1))
                 queue.count, queue.elements = queue.count + 1, queue.elements + values.numel()
             if queue.count > _MAX_COPIES or queue.elements > _MAX_ELEMENTS:
@@ -73,14 +75,11 @@ class PendingChecks:
             _reduce(queue := self._queues.pop(device, _Queue()))
             if not queue.flags:
                 return
-            flags, messages = zip(*queue.flags, strict=True)
+            flags, suspects = zip(*queue.flags, strict=True)
             found = self._backend.to_host(_joined(list(flags)))[0].tolist()
-        for flag, message in zip(found, messages, strict=True):
+        for flag, bounds in zip(found, suspects, strict=True):
             if flag == _FAILED:
-                raise DeviceIndexError(
-                    f"{' or '.join(message)}. As on CUDA, this is raised at the next copy to the host: "
-                    "run with `autoshim run --verify` to stop at the op itself."
-                )
+                raise _error(bounds)
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
@@ -90,10 +89,21 @@ class PendingChecks:
             yield
 
 
-def _extremes(index: Tensor) -> Tensor:
-    """An index tensor's minimum and maximum. Backends' own kernels are right for int32, and for floats without NaN."""
-    values = (index if index.dtype == torch.int32 else index.float()).reshape(-1)
-    return torch.stack([natively("min", values), natively("max", values)])
+def _error(suspects: list[Bounds]) -> AutoshimError:
+    error = DeviceIndexError if any(each.kind == Kind.INDEX for each in suspects) else AutoshimError
+    return error(
+        f"{' or '.join(dict.fromkeys(each.message for each in suspects))}. This is raised at the next copy to the "
+        "host, like CUDA's assertions: run with `autoshim run --verify` to stop at the op itself."
+    )
+
+
+def _extremes(tensor: Tensor, kind: Kind) -> list[Tensor]:
+    """The few values that decide a check. Backends' `min` and `max` are right for int32, and for floats but NaN."""
+    values = (tensor if tensor.dtype == torch.int32 and kind == Kind.INDEX else tensor.float()).reshape(-1)
+    if kind == Kind.DIVISOR:
+        return [natively("min", values.abs())]
+    extremes = [natively("min", values), natively("max", values)]
+    return [*extremes, values.sum() * 0] if kind == Kind.REAL else extremes  # The sum keeps a NaN.
 
 
 def _in_float32(index: Tensor, bounds: Bounds) -> list[tuple[Tensor, Bounds]]:
@@ -103,9 +113,9 @@ def _in_float32(index: Tensor, bounds: Bounds) -> list[tuple[Tensor, Bounds]]:
     """
 
     def copy(tensor: Tensor) -> Tensor:
-        return tensor.to(torch.float32, memory_format=torch.contiguous_format)
+        return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=tensor.is_floating_point())
 
-    low, high, message, ignored = bounds
+    low, high, message, ignored, _ = bounds
     if high < _EXACT_IN_FLOAT32 or ignored is not None:
         return [(copy(index), bounds)]
     # The sign of the distance from each bound survives rounding.
@@ -117,19 +127,27 @@ def _in_float32(index: Tensor, bounds: Bounds) -> list[tuple[Tensor, Bounds]]:
 
 def _reduce(queue: _Queue) -> None:
     """Replace the copies with a flag for each set of bounds."""
-    for (low, high, message, ignored), copies in queue.copies.items():
-        values = _joined(copies)
-        distances = (values + -(low + high) / 2).abs_()
-        if ignored is not None:
-            distances = where(values == ignored, 0, distances)
-        queue.flags.append((_flag(distances, (high - low) / 2), [message]))
+    for bounds, copies in queue.copies.items():
+        queue.flags.append((_flag(*_distances(_joined(copies), bounds)), [bounds]))
     queue.copies.clear()
     queue.count = queue.elements = 0
     if len(queue.flags) > _MAX_FLAGS:
-        flags, messages = zip(*queue.flags, strict=True)
-        distinct = list(dict.fromkeys(message for each in messages for message in each))
-        kept = distinct if len(distinct) <= _MAX_MESSAGES else ["an index is out of bounds"]
+        flags, suspects = zip(*queue.flags, strict=True)
+        kept = list(dict.fromkeys(bounds for each in suspects for bounds in each))
+        if len(kept) > _MAX_MESSAGES:
+            kept = [Bounds(0, 0, "an index is out of bounds"), *(each for each in kept if each.kind != Kind.INDEX)]
         queue.flags = [(_flag(_joined(list(flags)), 0), kept)]
+
+
+def _distances(values: Tensor, bounds: Bounds) -> tuple[Tensor, float]:
+    """A measure of each value, and the limit that it exceeds if the value is not allowed."""
+    low, high, _, ignored, kind = bounds
+    if kind == Kind.DIVISOR:
+        return values.abs_().neg_(), -1
+    distances, limit = (values + -(low + high) / 2).abs_(), (high - low) / 2
+    if kind == Kind.REAL:
+        return where(distances <= limit, constant(0, values), 1), 0
+    return distances if ignored is None else where(values == ignored, 0, distances), limit
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:
