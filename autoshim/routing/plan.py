@@ -42,8 +42,8 @@ MAX_PLANS = 512  #: The most plans cached for each op.
 # A call with a longer tensor list is not cached, since a `cat` of ever more tensors would fill the memory.
 _MAX_TENSORS = 32
 
-_FLOAT16, _FLOAT32 = (torch.finfo(dtype).max for dtype in (torch.float16, torch.float32))
-_CHECKED_FLOATS = {sign * size for sign in (1, -1) for size in (0, 1, 2**7, 2**8, 2**15, _FLOAT16, 2**24, _FLOAT32)}
+_LARGEST = [torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32)]
+_CHECKED_FLOATS = {sign * size for sign in (1, -1) for size in (0, 1, 2**7, 2**8, 2**15, 2**24, *_LARGEST)}
 
 
 class Level(enum.IntEnum):

@@ -12,9 +12,10 @@ from autoshim._torch import dispatch, door
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Reroute, Step, this_thread
 from autoshim.errors import AutoshimError, Unservable
-from autoshim.ops import families
+from autoshim.ops import families, validity
 from autoshim.ops.call import Call
 from autoshim.policy import Rule
+from autoshim.policy.model import Origin
 from autoshim.reporting.ledger import Ledger
 from autoshim.routing import advice, retry, splitting
 from autoshim.routing.accounting import Accountant
@@ -28,6 +29,7 @@ Kwargs = dict[str, Any]
 CpuRoute = Callable[[Call, Rule, Reroute], Any]
 
 _SPLIT = Rule("reshape", "Avoids running out of memory, by working in pieces.", source="found at run time")
+_INVALID = Rule("cpu", "The call looks invalid, and only the CPU would raise for it.", source="built in")
 _IN_PIECES = Step("", "in pieces", _SPLIT)
 
 
@@ -51,7 +53,11 @@ class Router:
         kernel = self._by_rules(call, [each for each in candidates if each.route != "kernel"], native)
         if not resolver.observe and not op.is_memory_op and self.backend.watched and splitting.is_large(call):
             kernel = self._within_memory(call, kernel)
-        return self._by_own_kernel(call, candidates[0], kernel) if candidates[0].route == "kernel" else kernel
+        first = candidates[0]
+        if first.route == "kernel":
+            kernel = self._by_own_kernel(call, first, kernel)
+        is_unchecked = resolver.observe or (first.route == "native" and first.rule.origin == Origin.USER)
+        return kernel if is_unchecked or not validity.looks_invalid(call) else self._for_invalid(call, kernel)
 
     def first_that_serves(self, call: Call, candidates: Sequence[Candidate], on_cpu: CpuRoute = cpu.serve) -> Kernel:
         """A kernel that tries the routes of one rule in turn, and reports the one that served. The last is the CPU."""
@@ -92,6 +98,16 @@ class Router:
             return "cpu", reroute.run(last_step, on_cpu, (call, rule, reroute), {})
 
         return self.with_accounting(op, rule, serve)
+
+    def _for_invalid(self, call: Call, lax: Kernel) -> Kernel:
+        """Send the program's call to the CPU, which raises PyTorch's own error. A route may rely on a lax kernel."""
+        on_cpu = self.first_that_serves(call, [Candidate("cpu", _INVALID)])
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            reroute = this_thread.reroute
+            return (lax if reroute and reroute.steps else on_cpu)(*args, **kwargs)
+
+        return kernel
 
     def _by_rules(self, call: Call, candidates: list[Candidate], native: Kernel) -> Kernel:
         op, own = call.op, self._with_retry(call, native)

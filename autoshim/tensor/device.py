@@ -13,6 +13,7 @@ from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Reroute, this_thread
 from autoshim.errors import Unservable
+from autoshim.ops import validity
 from autoshim.ops.call import Call, map_tensors, needs_grad, tensors_in
 from autoshim.policy import Rule
 from autoshim.policy.model import StandIn
@@ -107,7 +108,7 @@ def widened(stand_ins: StandIns, call: Call) -> Kernel:
 def _result_dtypes(call: Call) -> Dtypes | None:
     """The dtypes of the results. None sends the call to the CPU, which also raises the errors for mismatched dtypes."""
     op = call.op
-    if op.family in precision.BITWISE_IN_FLOATS:
+    if op.family in precision.BITWISE_IN_FLOATS or validity.looks_invalid(call):
         return None
     operands = call.operands
     if call.arguments.get("dtype") is not None or not operands:
