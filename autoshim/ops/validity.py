@@ -38,8 +38,8 @@ def _expands(shape: Sequence[int], to: Sequence[int]) -> bool:
     return broadcast_sizes([shape, to]) == tuple(to)
 
 
-@_required_by(*families.PRODUCTS, "convolution_overrideable", "linalg_cross", "_cdist_forward")
-@_required_by("grid_sampler_2d", "grid_sampler_3d", "nll_loss_forward", "nll_loss2d_forward")
+@_required_by(*families.PRODUCTS, "convolution_overrideable", "linalg_cross", "_cdist_forward", "heaviside")
+@_required_by("grid_sampler_2d", "grid_sampler_3d", "index_reduce", "nll_loss_forward", "nll_loss2d_forward")
 def _has_one_dtype(call: Call) -> bool:
     return "out_dtype" in call.arguments or len({tensor.dtype for tensor in call.operands}) == 1
 
@@ -93,19 +93,20 @@ def _has_the_normalized_shape(call: Call) -> bool:
 
 @_required_by("nll_loss_forward", "nll_loss2d_forward")
 def _has_a_target_for_each_row(call: Call) -> bool:
-    shape = call.arguments["self"].shape
-    return len(shape) < 2 or call.arguments["target"].shape == shape[:1] + shape[2:]
+    shape, target = call.arguments["self"].shape, call.arguments["target"]
+    return target.dtype != torch.bool and (len(shape) < 2 or target.shape == shape[:1] + shape[2:])
 
 
 @_required_by("binary_cross_entropy")
-def _has_no_larger_weight(call: Call) -> bool:
-    weight = call.arguments["weight"]
-    return weight is None or _expands(weight.shape, call.arguments["self"].shape)
+def _has_matching_target_and_weight(call: Call) -> bool:
+    tensor, target, *weights = call.inputs
+    return tensor.dtype == target.dtype and all(_expands(weight.shape, tensor.shape) for weight in weights)
 
 
-@_required_by("addmv")
+@_required_by("addmv", "addmm", "baddbmm")
 def _has_no_larger_addend(call: Call) -> bool:
-    return _expands(call.arguments["self"].shape, call.arguments["mat"].shape[:1])
+    addend, first, second = call.inputs
+    return _expands(addend.shape, first.shape[:-1] + second.shape[1:][-1:])
 
 
 @_required_by("searchsorted")

@@ -2,7 +2,7 @@
 
 import torch
 
-from autoshim.ops.families import PRODUCTS, names
+from autoshim.ops.families import names
 
 #: Ops that return sparse tensors for dense ones.
 MAKING_SPARSE = names("_to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _spdiags")
@@ -16,10 +16,10 @@ BITWISE_IN_FLOATS = names("histc nextafter random view_copy")
 #: Composites that are one kernel on other devices, so that only their result is rounded.
 FUSED_ELSEWHERE = names("scaled_dot_product_attention linear")
 
-#: Ops that refuse mixed dtypes. The inner tensors may have one dtype, so the backend would not notice.
-ONE_DTYPE = PRODUCTS | names("""
-    convolution lerp grid_sampler_2d grid_sampler_3d index_put _index_put_impl index_add index_copy scatter scatter_add
-    scatter_reduce masked_scatter put _prelu_kernel
+#: Ops that refuse mixed dtypes, besides those in `validity`. A backend would not notice if the inner dtypes agree.
+ONE_DTYPE = names("""
+    convolution lerp index_put _index_put_impl index_add index_copy scatter scatter_add scatter_reduce masked_scatter
+    put _prelu_kernel
 """)
 
 #: Ops that convert `CONVERTED_ARGUMENTS` to the dtype of the result before they compute.

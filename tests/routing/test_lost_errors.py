@@ -22,6 +22,7 @@ CALLS = {
     "mm": (torch.mm, rand(2, 3), rand(3, 4)),
     "bmm": (torch.bmm, rand(2, 2, 3), rand(2, 3, 4)),
     "baddbmm": (torch.baddbmm, rand(2, 2, 4), rand(2, 2, 3), rand(2, 3, 4)),
+    "addmm of integers": (torch.addmm, INDEX, INDEX.repeat(3, 1), INDEX.repeat(2, 1)),
     "addmv": (torch.addmv, rand(2), rand(2, 3), rand(3)),
     "linear": (F.linear, rand(2, 3), rand(4, 3)),
     "cross": (torch.linalg.cross, rand(2, 3), rand(2, 3)),
@@ -100,6 +101,12 @@ def test_a_warm_plan_still_raises(device):
     for _ in range(6):
         with pytest.raises(RuntimeError, match="same dtype"):
             x @ x.half()
+
+
+def test_a_users_rule_keeps_the_lax_kernel(device, enable):
+    enable('[[rule]]\nop = "mm"\nroute = "native"\nreason = "The program mixes dtypes."')
+    x = torch.ones(2, 2).to(device)
+    assert (x @ x.half()).tolist() == [[2, 2], [2, 2]]
 
 
 @pytest.mark.parametrize("use", WRITING_A_NUMBER.values(), ids=WRITING_A_NUMBER)
