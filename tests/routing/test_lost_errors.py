@@ -59,7 +59,7 @@ DIVISIONS = {
     "trunc": lambda x, y: torch.div(x, y, rounding_mode="trunc", out=torch.empty_like(x)),
 }
 
-pytestmark = [pytest.mark.directml, pytest.mark.usefixtures("shimmed")]
+pytestmark = pytest.mark.usefixtures("shimmed")
 
 
 def mutations(value):
@@ -78,6 +78,7 @@ def run(function, arguments, place):
     return function(*(x.clone().to(place) if isinstance(x, torch.Tensor) else x for x in arguments)).cpu()
 
 
+@pytest.mark.directml
 @pytest.mark.parametrize("name", CALLS)
 def test_a_changed_argument_raises_if_it_does_on_the_cpu(name, device):
     function, *valid = CALLS[name]
@@ -96,6 +97,7 @@ def test_a_changed_argument_raises_if_it_does_on_the_cpu(name, device):
     assert not lost
 
 
+@pytest.mark.directml
 def test_a_warm_plan_still_raises(device):
     x = rand(2, 2).to(device)
     for _ in range(6):
@@ -103,12 +105,14 @@ def test_a_warm_plan_still_raises(device):
             x @ x.half()
 
 
+@pytest.mark.directml
 def test_a_users_rule_keeps_the_lax_kernel(device, enable):
     enable('[[rule]]\nop = "mm"\nroute = "native"\nreason = "The program mixes dtypes."')
     x = torch.ones(2, 2).to(device)
     assert (x @ x.half()).tolist() == [[2, 2], [2, 2]]
 
 
+@pytest.mark.directml
 @pytest.mark.parametrize("use", WRITING_A_NUMBER.values(), ids=WRITING_A_NUMBER)
 @pytest.mark.parametrize(
     ("dtype", "fitting", "too_large"),
@@ -123,6 +127,7 @@ def test_a_number_must_fit_the_dtype(use, dtype, fitting, too_large, device):
             run(use, (x, INDEX, too_large), place)
 
 
+@pytest.mark.directml
 def test_what_cuda_accepts_stays_on_the_device(device):
     x, weight = rand(2, 3).to(device), rand(3).to(device)
     with autoshim.profile(max_cpu_calls=0):
@@ -139,14 +144,15 @@ def test_integer_division_by_zero_raises_once_by_the_next_read(divide, dtype, de
     x, y = torch.tensor([7, 9], dtype=dtype), torch.tensor([-2, 3]).to(dtype)
     for _ in range(6):
         assert_same_as_cpu(device, divide, x, y)
-    result = divide(x.to(device), INDEX.to(dtype).to(device))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        result.cpu()
-    result.cpu()
+        run(divide, (x, INDEX.to(dtype)), device)
+    x.to(device).cpu()
 
 
 def test_other_zeros_are_no_error(device):
-    assert_same_as_cpu(device, lambda x: x.remainder_(x), INDEX + 1)
+    for _ in range(6):
+        assert_same_as_cpu(device, lambda x: x.remainder_(x), INDEX + 1)
+        assert_same_as_cpu(device, lambda x: torch.fmod(x * 2, x, out=x.view(-1)), INDEX + 1)
     assert_same_as_cpu(device, lambda x: (x / x, x.float() // x, x[:0, None] // x), INDEX)
 
 
@@ -178,6 +184,7 @@ def test_probabilities_are_checked_as_they_were_at_the_call(dtype, device):
         F.binary_cross_entropy(target, target * 255).item()
 
 
+@pytest.mark.directml
 def test_nothing_waits_for_a_check(device):
     p, x = rand(4).abs().to(device), (INDEX + 1).to(device)
     calls = [lambda: with_gradients(F.binary_cross_entropy)(p.clone().requires_grad_(), p), lambda: x // x]

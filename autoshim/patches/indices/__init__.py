@@ -41,17 +41,21 @@ def install(installation: Installation) -> None:
                     if not door.is_constant(values):  # A constant is one of autoshim's own tables, and needs no check.
                         queue_check(values, each)
 
-        def before(*args: Any, **kwargs: Any) -> Any:
-            check(args)
-            return inner(*args, **kwargs)
-
-        def after(*args: Any, **kwargs: Any) -> Any:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
             result = inner(*args, **kwargs)
-            check(args)
+            check(args)  # After the op, so that a call which raises by itself queues no second error.
             return result
 
-        # An op may overwrite its operand, as in `x %= x`. Otherwise check last, so a call that raises queues nothing.
-        return before if call.written and call.op.family in bounds.OF_OPERANDS else after
+        def writing(*args: Any, **kwargs: Any) -> Any:
+            written = kwargs["out"] if "out" in kwargs else args[0]
+            buffer = written.numel() and backend.buffer_of(written)
+            if all(backend.buffer_of(args[position]) != buffer for position, _, _ in positions):
+                return kernel(*args, **kwargs)
+            check(args)  # The op may overwrite the operand, as in `x %= x`.
+            return inner(*args, **kwargs)
+
+        writes = any(not tensor.is_cpu for tensor in call.tensors(call.written))
+        return writing if writes and call.op.family in bounds.OF_OPERANDS else kernel
 
     def check_after_read(call: Call, inner: Kernel) -> Kernel:
         if call.op.family == "copy":
