@@ -105,13 +105,21 @@ class Session(Patcher):
         with self._lock:
             earlier = self.settings
             try:
-                self._install(settings)
-            except BaseException:
-                self._install(earlier)
-                raise
-            if settings is not None:
-                self._report_at_exit, self._is_report_full = settings.report, settings.full_report
+                for installation in self.installations.values():
+                    for action in installation.before_undo:
+                        action()
+            finally:
+                self._switch(earlier, settings)
             return Restorer(self, earlier)
+
+    def _switch(self, earlier: Settings | None, settings: Settings | None) -> None:
+        try:
+            self._install(settings)
+        except BaseException:
+            self._install(earlier)
+            raise
+        if settings is not None:
+            self._report_at_exit, self._is_report_full = settings.report, settings.full_report
 
     def instrumented(self, *instruments: Instrument) -> Restorer:
         """Add instruments to what is installed. With the shim off, they watch the bare backend."""

@@ -47,6 +47,8 @@ class Installation(Patcher):
         self.explain: Callable[[Exception, Call], Exception] = lambda error, call: error
         self.kernels: dict[Op, Kernel] = {}  #: The kernel of each registered hook on the backend's key, by op.
         self.replayer: Any = None  #: The `Replayer`, or None if replay is off, as when `verify` has to see every call.
+        #: Called before the program disables or replaces this installation, to raise any error that is still due.
+        self.before_undo: list[Callable[[], None]] = []
         self._hooks = Hooks(self.backend, self.undo)
         self._layers: dict[Op, list[tuple[Level, Layer]]] = defaultdict(list)
         self._overrides = router.resolver.overrides

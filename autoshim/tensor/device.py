@@ -98,11 +98,17 @@ def widened(stand_ins: StandIns, call: Call) -> Kernel:
     stand_in, store = stand_ins.stand_in(dtype, call.device), stand_ins.store(dtype, call.device)
     assert stand_in is not None
     is_plain = not any(map(shim.is_on_host, call.inputs)) and not any(map(wrapping.is_wrapped, call.inputs))
-    if is_plain and not torch.is_grad_enabled():
-        return plan(stand_ins, call, stand_in)
+    direct = plan(stand_ins, call, stand_in) if is_plain and not torch.is_grad_enabled() else None
     names = [name for name in op.tensor_inputs if getattr(call.arguments[name], "dtype", None) == dtype]
-    kernel = call.converting(dict.fromkeys(names, lambda tensor: tensor.to(store)), op)
-    return lambda *args, **kwargs: kernel(*args, **kwargs).to(dtype)
+    converted = call.converting(dict.fromkeys(names, lambda tensor: tensor.to(store)), op)
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        # The inner tensors have no tangents, which forward-mode autograd follows even under `no_grad`.
+        if direct is None or (dispatch.is_transformed() and dispatch.is_above_autograd()):
+            return converted(*args, **kwargs).to(dtype)
+        return direct(*args, **kwargs)
+
+    return kernel
 
 
 def _result_dtypes(call: Call) -> Dtypes | None:

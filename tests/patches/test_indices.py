@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_same_as_cpu, device_traffic, rand, with_gradients
 
+import autoshim
 from autoshim.patches.indices import pending
 
 #: Each takes a table of 5 x 3 and two indices, with the least index that it allows.
@@ -134,3 +135,22 @@ def test_a_long_index_is_still_checked_once_its_plan_is_replayed(device, enable)
     index[7] = 16
     with pytest.raises(IndexError):
         table[index.to(device)].cpu()
+
+
+def test_a_call_is_checked_though_backward_has_warmed_its_plan(device, enable):
+    enable()
+    good, bad, rows = torch.tensor([0, 1]).to(device), torch.tensor([0, 9]).to(device), rand(2, 3).to(device)
+    for _ in range(6):
+        rand(5, 3).to(device).requires_grad_().index_select(0, good).backward(rows)
+    with torch.no_grad(), pytest.raises((IndexError, RuntimeError), match="out of"):
+        torch.zeros(5, 3).to(device).index_add_(0, bad, rows).cpu()
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("switch", [autoshim.disable, lambda: autoshim.enable(report=False)], ids=["off", "again"])
+def test_switching_the_shim_raises_an_error_that_is_still_due(switch, device, enable):
+    enable()
+    rand(4).to(device)[torch.tensor([9]).to(device)]
+    with pytest.raises(IndexError):
+        switch()
+    autoshim.disable()

@@ -119,3 +119,12 @@ def test_a_subclass_of_parameter_keeps_its_class_when_its_module_moves(device):
     assert torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True).equal(values)
     assert type(module.float().gain) is type(module.bfloat16().cpu().gain) is Gain
     assert module.gain.equal(values)
+
+
+def test_attention_keeps_its_tangent_with_gradients_off(device):
+    def tangent(x, direction):
+        with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(x, direction)
+            return torch.autograd.forward_ad.unpack_dual(F.scaled_dot_product_attention(dual, dual, dual)).tangent
+
+    assert_same_as_cpu(device, tangent, rand(2, 3, 4).bfloat16(), rand(2, 3, 4, seed=1).bfloat16(), rtol=0, atol=2**-6)

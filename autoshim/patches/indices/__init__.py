@@ -26,7 +26,14 @@ from autoshim.routing.plan import Level
 def install(installation: Installation) -> None:
     backend, table, resolver = installation.backend, installation.table, installation.router.resolver
     pending = PendingChecks(backend)
-    backend.after_read, queue_check = pending.raise_if_any_failed, door.check(pending.add)
+    backend.after_read = pending.raise_if_any_failed
+    installation.before_undo.append(pending.raise_for_any_device)
+
+    @door.check
+    def queue_check(values: Tensor, limits: bounds.Bounds) -> None:
+        # Autograd saves its values from a checked call. A replay asks again, as it may serve the program's own call.
+        if not observing.is_in_backward() or sites.site_of(sys._getframe()) is not None:
+            pending.add(values, limits)
 
     def check_values(call: Call, inner: Kernel) -> Kernel:
         checks = bounds.of(call)
@@ -83,14 +90,9 @@ def install(installation: Installation) -> None:
 
 
 def _is_the_programs_call() -> bool:
-    """Whether the program supplied the values to check.
-
-    Those that a formula computes need no check, nor do those that autograd saved from a checked call.
-    """
+    """Whether the program supplied the values to check. Those that a formula computes need no check."""
     reroute = this_thread.reroute
-    if reroute is not None and not all(map(_passes_indices_on, reroute.steps)):
-        return False
-    return not observing.is_in_backward() or sites.site_of(sys._getframe()) is not None
+    return reroute is None or all(map(_passes_indices_on, reroute.steps))
 
 
 def _passes_indices_on(step: Step) -> bool:

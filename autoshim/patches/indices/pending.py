@@ -81,6 +81,10 @@ class PendingChecks:
             if flag == _FAILED:
                 raise _error(bounds)
 
+    def raise_for_any_device(self) -> None:
+        for device in list(self._queues):
+            self.raise_if_any_failed(device)
+
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
         """A context that hides the checks' own ops from autograd, `__torch_function__`, the report and the checks."""
