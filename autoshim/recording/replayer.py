@@ -100,6 +100,8 @@ class Replayer:
         if tensors_in(values[name] for name in values if name not in op.positional):
             return False
         tensors = tensors_in(values.values())
+        if op.family == "linear" and len({tensor.dtype for tensor in tensors}) > 1:
+            return False  # Under a dispatch mode, PyTorch adds its bias out of place, which promotes the result.
         if op.written and any(held_by(tensor) is not tensor for tensor in tensors):
             return False
         return all(map(self.takes, tensors))

@@ -34,8 +34,6 @@ def _sources(size: int, outputs: int, scale: float | None, aligned: bool, dtype:
 
 @table
 def _nearest(size: int, outputs: int, scale: float | None, dtype: torch.dtype, offset: float = 0) -> Taps:
-    if not offset and outputs in (size, 2 * size):
-        scale = None
     source = _step(size, outputs, scale, False, torch.float32) * (cpu_arange(outputs, torch.float32) + offset)
     return Taps(size, source.long().clamp(max=size - 1)[:, None])
 
@@ -90,23 +88,31 @@ def _antialiased(size: int, outputs: int, scale: float | None, dtype: torch.dtyp
 
 
 def _register(name: str, rank: int, build: Callable[..., Taps]) -> None:
-    def tables(tensor: Tensor, sizes: list[int], outputs: list[int], options: tuple[Any, ...]) -> list[Taps]:
-        """The taps for each axis. `options` is `align_corners`, if the mode has it, and then a scale for each axis."""
+    def tables(tensor: Tensor, sizes: list[int], outputs: list[int], options: Any, snaps: bool) -> list[Taps]:
+        """The taps for each axis. `options` is `align_corners`, if the mode has it, and then a scale for each axis.
+
+        With `snaps`, "nearest" ignores the scale of an axis that keeps or doubles its size. The CPU does so in the
+        backward pass, and for small 2-D results.
+        """
         if len(sizes) != rank + 2 or len(outputs) != rank or min(outputs) < 1:
             raise Unservable("the sizes do not suit the mode")
         aligned, scales = options[: -len(outputs)], options[-len(outputs) :]
         if aligned and not tensor.is_floating_point():
             raise Unservable("integer images are resampled in fixed point")
         dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
-        return [build(*axis, dtype, *aligned) for axis in zip(sizes[2:], outputs, scales, strict=True)]
+        axes = list(zip(sizes[2:], outputs, scales, strict=True))
+        if snaps and build is _nearest:
+            axes = [(size, count, None if count in (size, 2 * size) else scale) for size, count, scale in axes]
+        return [build(*axis, dtype, *aligned) for axis in axes]
 
     @implements(name)
     def forward(image: Tensor, output_size: list[int], *options: Any) -> Tensor:
-        return along_last_axes(image, tables(image, list(image.shape), output_size, options))
+        is_small = rank == 2 and sum(output_size) <= 128
+        return along_last_axes(image, tables(image, list(image.shape), output_size, options, snaps=is_small))
 
     @implements(f"{name}_backward")
     def backward(grad: Tensor, output_size: list[int], input_size: list[int], *options: Any) -> Tensor:
-        return backward_along_last_axes(grad, tables(grad, input_size, output_size, options))
+        return backward_along_last_axes(grad, tables(grad, input_size, output_size, options, snaps=True))
 
 
 for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), 1):

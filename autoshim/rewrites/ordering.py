@@ -19,6 +19,7 @@ from autoshim.rewrites.basics import (
     clamp_max,
     clamp_min,
     clone,
+    dtype_and_device,
     flatten_around,
     indicator,
     is_integer,
@@ -175,7 +176,8 @@ def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
 
 @implements("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
 def isin(elements: Operand, tests: Operand, assume_unique: bool, invert: bool) -> Tensor:
-    elements, tests = promote(elements, tests)
+    dtype = dtype_and_device((elements, tests))[0]  # A number is rounded to it, even if it has 16 bits.
+    elements, tests = (each.to(dtype) for each in promote(elements, tests))
     if elements.dtype == torch.bool:
         raise Unservable("bools are not searched")
     wanted, tests = elements.reshape(-1), tests.reshape(-1)

@@ -198,3 +198,20 @@ def test_float16_attention_keeps_a_float32_mask_whole(level, trains, device):
     query, key, value = (rand(1, 2, 4, 8, seed=seed).half() for seed in range(3))
     inputs = query, key, value.requires_grad_(trains), rand(4, 4) + level
     check(device, F.scaled_dot_product_attention, *inputs, rtol=2e-3, atol=1e-3)
+
+
+@every_float
+def test_the_logarithm_of_a_power_of_two_is_whole(dtype, device):
+    powers = torch.cat([2.0 ** torch.arange(-126, 128), torch.tensor([0, -1, INF, NAN])]).to(dtype)
+    check(device, torch.log2, powers, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(10,), (10, 10), (90, 10), (10, 2, 10)])
+@pytest.mark.parametrize("scale", [1.005, 1.05, 2.005, 2.05])
+def test_nearest_takes_the_cpus_pixels_at_a_scale_just_past_a_whole_one(scale, shape, device):
+    image = rand(1, 2, *shape).requires_grad_()
+    check(device, with_gradients(lambda x: F.interpolate(x, scale_factor=scale)), image)
+
+
+def test_isin_rounds_a_number_to_float16(device):
+    check(device, lambda x: torch.isin(x, 0.1), torch.tensor([0.1, 0.2]).half())

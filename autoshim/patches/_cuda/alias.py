@@ -8,15 +8,13 @@ import numbers
 import os
 import re
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from autoshim._torch import callers, cuda, memory
 from autoshim.errors import AutoshimError
-
-if TYPE_CHECKING:
-    from autoshim.routing.installation import Installation, PatchedFunction, Wrapper
+from autoshim.routing.installation import Installation, PatchedFunction, Wrapper
 
 TorchDevice = torch.device  # The real class, saved because `placement` may replace `torch.device`.
 

@@ -100,3 +100,10 @@ def test_a_layer_norm_adds_its_bias_before_it_is_rounded(rows, device):
 
     for _ in range(TURNS):
         assert_same_as_cpu(device, norm, *inputs, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_wider_bias_never_widens_the_result(dtype, device):
+    inputs = torch.ones(2, 4, 3, dtype=dtype), torch.ones(5, 4, dtype=dtype), torch.ones(5)
+    for _ in range(TURNS):
+        assert_same_as_cpu(device, lambda x, weight, bias: F.linear(x.mT, weight, bias), *inputs)

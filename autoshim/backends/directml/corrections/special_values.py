@@ -1,4 +1,4 @@
-"""Pointwise kernels that are wrong for NaN, infinity or zero."""
+"""Pointwise kernels that are wrong for NaN, infinity, zero or an exact power."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
-from autoshim.rewrites.basics import clamp_min, where
+from autoshim.rewrites.basics import clamp_min, is_floating, upcast, where
 
 
 @implements("hardsigmoid", backend="directml")
@@ -22,6 +22,14 @@ def hardsigmoid(tensor: Tensor) -> Tensor:
 )
 def power_of_one(base: float, exponent: Tensor) -> Tensor:
     return torch.ones_like(exponent)
+
+
+@implements("log2", when=is_floating, backend="directml", reason="Avoids 13.000001 for 8192, whose ceiling is 14.")
+def log2(tensor: Tensor) -> Tensor:
+    x = upcast(tensor)
+    result = natively("log2", x)
+    whole = result.round()
+    return torch.where(whole.exp2() == x, whole, result)
 
 
 @implements("_log_softmax", backend="directml")
