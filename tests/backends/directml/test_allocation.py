@@ -190,7 +190,7 @@ def test_a_slice_of_27_mb_in_187_holds_little_more_than_itself(tmp_path):
         autoshim.enable(report=False)
         device = torch_directml.device()
         wide, x = (torch.empty(4352, width, dtype=torch.float16, device=device) for width in (21504, 3072))
-        writes = "wide[:, 3072:6144] = x", "wide[:, -3072:] *= x", "wide[:, -3072:] += x"
+        writes = "wide[:, 3072:6144] = x", *(f"wide[:, -3072:] {sign}= x" for sign in "/*+")
         for statement in ("part = wide[:, 3072:6144]", *writes):
             queue.drain(device)
             before = memory.in_use(0)[0]
@@ -198,9 +198,9 @@ def test_a_slice_of_27_mb_in_187_holds_little_more_than_itself(tmp_path):
             print((memory.in_use(0)[0] - before) / x.nbytes)
             part = None
     """
-    read, *written, added = map(float, output_of(tmp_path, source, **DRY))
+    read, *written, multiplied, added = map(float, output_of(tmp_path, source, **DRY))
     assert 0.99 < read < 1.1 and max(written) < 2.5
-    assert added < 3.1  # A float16 sum needs a contiguous copy, or a mask of `finfo.min` would become -inf.
+    assert max(multiplied, added) < 3.1  # In float16 these need a contiguous copy, to stay finite near 65,504.
 
 
 def test_unpacking_a_layer_takes_few_kernels_and_little_traffic(tmp_path):
