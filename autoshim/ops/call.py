@@ -25,6 +25,7 @@ MAX_ATTENTION_WORK = 1 << 34
 class Call:
     has_fitting_outs = False  #: Whether its `out=` tensors are known to have the results' shapes and dtypes.
     has_new_outs = False  #: Whether the `out=` tensors were also just allocated, so that nothing aliases them.
+    has_own_kernel = False  #: Whether the router has planned it as a kernel of autoshim's own.
     #: The in-place overload that the program called, if this call is its `out=` form with `out=self`.
     in_place_form: Op | None = None
 

@@ -161,6 +161,7 @@ class Router:
             own = candidate.implementations[0].kernel(call)
         except Unservable:
             return otherwise
+        call.has_own_kernel = True
         launch = self.accountant.with_count(call.op, candidate.rule, own)
         if not self.resolver.table(call.op).is_above_autograd(call.op):
             return launch

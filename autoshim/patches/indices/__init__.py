@@ -15,6 +15,7 @@ from autoshim import ops
 from autoshim._torch import door, observing
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import Step, this_thread
+from autoshim.errors import AutoshimError
 from autoshim.ops.call import Call
 from autoshim.patches.indices import bounds
 from autoshim.patches.indices.pending import PendingChecks
@@ -37,7 +38,7 @@ def install(installation: Installation) -> None:
 
     def check_values(call: Call, inner: Kernel) -> Kernel:
         checks = bounds.of(call)
-        if not checks or resolver.resolve(call)[0].route in ("kernel", "cpu"):  # Those routes check for themselves.
+        if not checks or call.has_own_kernel or resolver.resolve(call)[0].route == "cpu":  # Those check for themselves.
             return inner
         positions = [(call.op.positional.index(name), item, each) for name, item, each in checks]
 
@@ -74,7 +75,11 @@ def install(installation: Installation) -> None:
         device = source.device
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            result = inner(*args, **kwargs)
+            try:
+                result = inner(*args, **kwargs)
+            except AutoshimError:  # A kernel that a formula called has found the same fault.
+                pending.discard(device)
+                raise
             pending.raise_if_any_failed(device)
             return result
 

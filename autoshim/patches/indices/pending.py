@@ -81,6 +81,9 @@ class PendingChecks:
             if flag == _FAILED:
                 raise _error(bounds)
 
+    def discard(self, device: torch.device) -> None:
+        self._queues.pop(device, None)
+
     def raise_for_any_device(self) -> None:
         for device in list(self._queues):
             self.raise_if_any_failed(device)

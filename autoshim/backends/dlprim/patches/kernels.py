@@ -79,6 +79,12 @@ def install(installation: Installation) -> None:
             when = _records_no_gradient if is_composite else None
             installation.add_kernel(dataclasses.replace(record, op=op.name, kernel=plan, when=when))
     installation.hook("_copy_from", _checked)
+    installation.before_undo.append(_raise_if_any_failed)
+
+
+def _raise_if_any_failed() -> None:
+    for queue in filter(None, list(_queues.values())):
+        queue.raise_if_failed()
 
 
 def _records_no_gradient(call: Call) -> bool:
