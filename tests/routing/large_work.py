@@ -37,12 +37,13 @@ def wide_batched_linear(device):
 def step(name):
     run = (globals().get(name) or getattr(fullsize, name))(DEVICE)
     seen = [softdml.counters()]
-    for _ in range(2):
+    # `istft` reads a flag until its window has passed once, and in dry mode that flag is unwritten memory.
+    for _ in range(5 if name == "full_spectral_mask" else 2):
         run()
         seen.append(softdml.counters())
     return {
         "to_host": seen[2]["device_to_host_bytes"] - seen[0]["device_to_host_bytes"],
-        "steady_copies": seen[2]["device_to_host_copies"] - seen[1]["device_to_host_copies"],
+        "steady_copies": seen[-1]["device_to_host_copies"] - seen[-2]["device_to_host_copies"],
         "peak": max(counters["memory"] for counters in seen),
     }
 
