@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from autoshim._torch import framework
+from autoshim._torch import framework, memory
 from autoshim._torch.identity import become, can_become, hand_over, passing_for_parameters
 from autoshim.errors import AutoshimError
 from autoshim.routing.installation import Installation
@@ -64,7 +64,18 @@ def install(installation: Installation) -> None:
 
     data: Any = Tensor.data
 
+    def moves_within_its_base(view: Tensor, new: Tensor) -> bool:
+        backend = installation.backend
+        if backend.viewer(0, (1,), (1,), offset=1) is not None:  # Autograd sees this backend's offsets by itself.
+            return False
+        if not all(type(each) is Tensor and each.device.type == device_type and each.numel() for each in (view, new)):
+            return False
+        place, new_place = ((each.storage_offset(), each.shape, each.stride()) for each in (view, new))
+        return place != new_place and backend.buffer_of(view) == backend.buffer_of(new)
+
     def set_data(tensor: Tensor, new: Tensor) -> None:
+        if not tensor.is_leaf and memory.base_of(tensor) is not None and moves_within_its_base(tensor, new):
+            memory.forbid_replay(tensor)  # After a write, autograd would rebuild the view where it was before.
         try:
             data.__set__(tensor, new)
         except RuntimeError as error:

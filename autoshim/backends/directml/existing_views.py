@@ -95,6 +95,9 @@ def hand_back() -> None:
         slices = {id(each): each for each in tensors if records.is_window(each) or mirrors.is_mirrored(each)}
         candidates = (each for each in tensors if id(each) not in slices)
         owners = {_storage(each): each for each in sorted(candidates, key=_claim_to_its_buffer)}
+        # These keep a listed buffer alive. If it were freed, a new tensor at its address would pass for it.
+        for keeper in *(m.copy for m in mirrors.by_buffer.values()), *(a.element for a in aliasing.anchors.values()):
+            slices.pop(id(keeper), None)
         for tensor in slices.values():
             owner, (offset, size, stride) = owners.get(_storage(tensor)), mirrors.origin(tensor)[1]
             # Leave a mirror that has a `grad_fn`, since autograd has recorded its strides.
@@ -103,6 +106,7 @@ def hand_back() -> None:
                 with memory.inference_mode(tensor.is_inference()):
                     view = native.window(owner, size, stride, offset) if offset else native.alias(owner, size, stride)
                     aliasing.rebind(tensor, view)
+    mirrors.sweep()
 
 
 def _storage(tensor: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from backends.directml import view_programs
 from support import rand
 
 import autoshim
@@ -123,3 +124,14 @@ def test_a_slice_is_on_its_own_once_its_base_has_other_data(view, convert, devic
     for base, part in (got, want):
         base.mul_(2), part.add_(1)
     assert_equal(got, want)
+
+
+def test_no_mirror_stays_listed_under_a_buffer_that_disable_has_freed(device):
+    from autoshim.backends.directml import mirrors, records
+
+    with autoshim.enable(report=False), view_programs.every_slice_a_mirror():
+        x = rand(3, 4).to(device)
+        column = x[1:, 1]
+        assert mirrors.is_mirrored(column)
+    assert all(records.locate(mirror.copy).buffer == buffer for buffer, mirror in mirrors.by_buffer.items())
+    assert_equal([column], [rand(3, 4)[1:, 1]])

@@ -341,3 +341,12 @@ def test_a_build_whose_records_cannot_be_found_is_refused():
     )
     assert done.stdout == ""
     assert "AutoshimError: autoshim does not know how this build" in done.stderr
+
+
+def test_a_write_raises_once_data_has_moved_a_view_within_its_base(device):
+    base = rand(8).to(device).requires_grad_() * 1
+    view = base[2:4]
+    view.data = base.detach()[4:6]
+    with pytest.raises(RuntimeError, match="view"):
+        base.mul_(2)
+        view.sum().backward()
