@@ -137,6 +137,11 @@ class Backend:
         """Return a fast function that allocates an uninitialized tensor with this layout."""
         return functools.partial(torch.empty_strided, size, stride, dtype=dtype, device=device)
 
+    @property
+    def slices_are_copies(self) -> bool:
+        """Whether a view at an offset is a copy that follows its base, so that C++ sees no storage offset."""
+        return self.viewer(0, (1,), (1,), offset=1) is None
+
     def viewer(
         self, base_offset: int, size: Sequence[int], stride: Sequence[int], offset: int
     ) -> tuple[Kernel, tuple[Any, ...]] | None:

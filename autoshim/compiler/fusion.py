@@ -31,16 +31,15 @@ _HARMLESS = (operator.getitem, operator.add, operator.mul, *_NEGATIONS, "size", 
 
 
 def fuse(module: GraphModule, backend: Backend) -> None:
-    slices_are_copies = backend.viewer(0, (1,), (1,), offset=1) is None
     only_reads = not any(map(_may_write, module.graph.nodes))
     for node in list(module.graph.nodes):
         if node.target is torch.cat:
             _fuse_rotation(node)
         elif node.target is functional.scaled_dot_product_attention:
             _fuse_repeated_heads(node)
-        elif node.target is torch.arange and slices_are_copies:
+        elif node.target is torch.arange and backend.slices_are_copies:
             _keep_the_range(node)
-        elif node.target in _SPLITS and slices_are_copies and only_reads:
+        elif node.target in _SPLITS and backend.slices_are_copies and only_reads:
             _copy_the_pieces(node)
 
 

@@ -66,7 +66,7 @@ def install(installation: Installation) -> None:
 
     def moves_within_its_base(view: Tensor, new: Tensor) -> bool:
         backend = installation.backend
-        if backend.viewer(0, (1,), (1,), offset=1) is not None:  # Autograd sees this backend's offsets by itself.
+        if not backend.slices_are_copies:  # Autograd then sees the view's new offset by itself.
             return False
         if not all(type(each) is Tensor and each.device.type == device_type and each.numel() for each in (view, new)):
             return False

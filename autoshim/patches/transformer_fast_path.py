@@ -68,8 +68,10 @@ def _operands(src: Any = None, mask: Any = None, src_key_padding_mask: Any = Non
 
 
 def _norm(wrapped: Any, _: None, args: Any, kwargs: Any) -> Tensor:
+    """`torch.norm` that takes `dtype` with the orders "fro" and "nuc" on the device, as it does on the CPU."""
     given = dict(zip(("input", "p", "dim", "keepdim", "out", "dtype"), args, strict=False)) | kwargs
     order = given.pop("p", "fro")
+    # Under `torch.fx`, `is_cpu` is a proxy, which has no truth value.
     if given.get("dtype") is None or not isinstance(order, str) or given["input"].is_cpu is True:
         return wrapped(*args, **kwargs)
     return wrapped(**given, p=2) if order == "fro" else torch.linalg.norm(**given, ord=order)

@@ -42,7 +42,7 @@ def arange_on_the_cpu(start: float, end: float, step: float, out: Tensor) -> Ten
 
 @implements("linspace.out", "logspace.out")
 def spaced_on_the_cpu(start: float, end: float, steps: int, *base: float, out: Tensor) -> Tensor:
-    """Like `arange_on_the_cpu`. Programs truncate such values to integers, so their last bit matters."""
+    """Compute the values on the CPU, and upload them. Programs truncate them to integers, so the last bit matters."""
     function: Callable[..., Tensor] = torch.logspace if base else torch.linspace
     return _uploaded_for(out, function(start, end, steps, *base, dtype=out.dtype, device="cpu"))
 

@@ -176,7 +176,7 @@ def logcumsumexp(tensor: Tensor, dim: int) -> Tensor:
 
 @implements("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
 def isin(elements: Operand, tests: Operand, assume_unique: bool, invert: bool) -> Tensor:
-    dtype = dtype_and_device((elements, tests))[0]  # A number is rounded to it, even if it has 16 bits.
+    dtype = dtype_and_device((elements, tests))[0]  # Unlike `promote`, the CPU rounds a number to a 16-bit dtype.
     elements, tests = (each.to(dtype) for each in promote(elements, tests))
     if elements.dtype == torch.bool:
         raise Unservable("bools are not searched")

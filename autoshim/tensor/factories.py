@@ -143,7 +143,8 @@ def _results(stand_ins: StandIns, call: Call, inner: Kernel) -> Kernel:
     if not names or op.is_memory_op:
         return inner
     dtype = call.common_dtype
-    if all(call.arguments[name].dtype == dtype for name in names):  # autoshim's own kernels hold that dtype.
+    # The OpenCL kernels hold 16-bit floats without a stand-in. Converting a scalar to its own dtype would loop.
+    if all(call.arguments[name].dtype == dtype for name in names):
         return inner
     return call.converting(dict.fromkeys(names, lambda x: x.to(dtype)), op)
 

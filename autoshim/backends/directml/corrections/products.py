@@ -109,6 +109,7 @@ def _addend(mask: Tensor, batch: tuple[int, ...], query: Tensor) -> Tensor:
 def _weighted_values(addend: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """`softmax(query @ key * scale + addend) @ value`. Scaling precedes rounding, to avoid overflow in float16."""
     zero = constant(0, query)
+    # A single matrix with a mask has to pass the hooks, so that `add_before_rounding` can correct it.
     rounds_early = addend is not None and len(query) == 1
     addend, shape = zero if addend is None else addend, (len(query), query.shape[1], key.shape[2])
     if math.prod(shape) <= _HOST_BOUND and not rounds_early and _may_skip_the_hooks(addend, query, key, value):

@@ -49,7 +49,7 @@ def install(installation: Installation) -> None:
     installation.before_inference_mode(hook_views)
     if aliasing.anchors:
         hook_views()
-    # This runs after what `view_gradients` registers.
+    # Pending actions run in reverse order, so this one finds the hooks of `view_gradients` in place.
     installation.when_registered(lambda: view_gradients.adopt(existing_views.adopt(installation.undo)))
     view_gradients.install(installation)
 
@@ -103,7 +103,7 @@ def _pytorchs(name: str) -> Kernel:
 
 def as_strided_(tensor: Tensor, size: Sequence[int], stride: Sequence[int], shift: int | None = None) -> Tensor:
     aliasing.rebind(tensor, as_strided(tensor, size, stride, shift))
-    if is_inference_mode_enabled():  # It skips the hook in `view_gradients.py`.
+    if is_inference_mode_enabled():  # Inference mode skips the autograd hook that `view_gradients.py` has for this op.
         memory.forbid_stale_replay(tensor, has_moved=bool(shift))
     return tensor
 
