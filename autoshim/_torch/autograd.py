@@ -1,8 +1,10 @@
-"""The autograd engine's worker threads."""
+"""The autograd engine's graphs and worker threads."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +17,20 @@ class _Dataless(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
+
+
+def used_nodes(tensors: Iterable[torch.Tensor]) -> set[Any]:
+    """The nodes of these tensors' graphs to which another node passes a gradient."""
+    waiting = []
+    used: set[Any] = set()
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError):  # Autograd refuses to rebuild some views.
+            waiting.append(tensor.grad_fn)
+    while waiting:
+        found = {node for node, _ in getattr(waiting.pop(), "next_functions", ())} - used - {None}
+        used |= found
+        waiting += found
+    return used
 
 
 def has_device_thread(device_type: str) -> bool:

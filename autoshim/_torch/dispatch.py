@@ -38,6 +38,7 @@ private_device_type = _C._get_privateuse1_backend_name
 
 COMPILER = "torch._dynamo"
 DEVICE_MODULE_REGISTRAR = "_register_device_module"  # The function of `torch` that every out-of-tree backend calls.
+BINDING = "_op"  # The attribute in which an object of `torch.ops` keeps the C++ function that it calls.
 BACKWARD_ENTRY = "_engine_run_backward"  # The function of `torch.autograd` that runs a backward pass.
 
 BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)

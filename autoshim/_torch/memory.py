@@ -91,14 +91,15 @@ def replayed(view: Tensor) -> Tensor | None:
     blank = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
     try:
         return view._view_func_unsafe(blank)
-    except RuntimeError:
+    except (IndexError, RuntimeError):
         return None
 
 
-def replays_to_itself(view: Tensor) -> bool:
-    """Whether autograd would rebuild a view from its base with the sizes and strides that it has now."""
-    again = replayed(view)
-    return again is not None and (again.shape, again.stride()) == (view.shape, view.stride())
+def replays_to_itself(view: Tensor, offset: int | None = None) -> bool:
+    """Whether autograd would rebuild a view with the sizes and strides that it has now, and at an offset if given."""
+    if (again := replayed(view)) is None or offset not in (None, again.storage_offset()):
+        return False
+    return (again.shape, again.stride()) == (view.shape, view.stride())
 
 
 def allows_replay(view: Tensor) -> bool:

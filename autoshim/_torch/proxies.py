@@ -11,6 +11,7 @@ from torch import Tensor
 from autoshim._torch import dispatch, memory, subclass
 
 MODULE = "torch.fx.experimental.proxy_tensor"
+CALL = "proxy_call"  #: The function of that module which records an op and runs it.
 _HANDLED = "HANDLED_TYPES"
 
 

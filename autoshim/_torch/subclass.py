@@ -29,7 +29,7 @@ leaves = tree_leaves
 add_suffixes = private("torch._tensor_str:_add_suffixes")
 
 # The strides and offset that C++ sees. A backend's patch may report others to the program.
-_stride, _storage_offset = _C.TensorBase.stride, _C.TensorBase.storage_offset
+_stride, offset_in_kernels = _C.TensorBase.stride, _C.TensorBase.storage_offset
 
 _Key: Any = _C.DispatchKey
 _NEEDED_BY_KERNELS = _C.DispatchKeySet(_Key.Python)
@@ -41,7 +41,7 @@ def geometry(like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
     """The sizes, strides and offset of `like`, viewed in `dtype`. A complex element takes a pair of real ones."""
     if dtype.is_complex and not like.is_complex():
         return like.shape[:-1], tuple([step // 2 for step in _stride(like)[:-1]]), like.storage_offset() // 2
-    return like.shape, _stride(like), _storage_offset(like)
+    return like.shape, _stride(like), offset_in_kernels(like)
 
 
 def wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.device, conj: bool, neg: bool) -> T:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import _C, Tensor, jit
 from torch.utils._pytree import tree_map_only
 
@@ -26,7 +27,7 @@ class _Constant(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda constant: constant.inner, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, from_constant, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -37,6 +38,11 @@ def as_constant(tensor: Tensor) -> Tensor:
     constant = subclass.wrapper(_Constant, tensor, tensor.dtype, tensor.device, conj=False, neg=False)
     constant.inner = tensor
     return constant
+
+
+def from_constant(value: Any) -> Any:
+    """Undo `as_constant`. Any other value is returned unchanged."""
+    return value.inner if isinstance(value, _Constant) else value
 
 
 def make_known(tensors: list[Tensor]) -> None:
@@ -52,6 +58,17 @@ def make_known(tensors: list[Tensor]) -> None:
                 with paused():
                     constants = [as_constant(tensors[i])]
                 _C._set_value_trace(tensors[i], _C._get_value_trace(constants[0]))  # type: ignore[attr-defined]
+
+
+def traced_as(recorded: Callable[[Tensor], Tensor], run: Callable[[], Tensor], tensor: Tensor) -> Tensor:
+    """Return the result of `run`, and let the running trace record `recorded(tensor)` in its place."""
+    with paused():
+        result = run()
+        blank = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+        blank = blank.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    _C._set_value_trace(blank, _C._get_value_trace(tensor))  # type: ignore[attr-defined]
+    _C._set_value_trace(result, _C._get_value_trace(recorded(blank)))  # type: ignore[attr-defined]
+    return result
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from autoshim._torch import subclass
 from autoshim.backends.base import span
 from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
@@ -157,6 +158,32 @@ def diagonal_scatter(tensor: Tensor, source: Tensor, offset: int, dim1: int, dim
 def as_strided_scatter(
     tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
 ) -> Tensor:
-    if not tensor.is_contiguous() or tensor.storage_offset() or (offset or 0) + span(size, stride) > tensor.numel():
-        raise Unservable("the strides refer to a storage that the tensor does not fill")
-    return _with_part(tensor, source, lambda whole: whole.as_strided(size, stride, offset))
+    if offset is not None and not _is_expanded(tensor):
+        offset += int(tensor.storage_offset() - subclass.offset_in_kernels(tensor))
+    # Not every backend's `as_strided` checks this. A stand-in's storage may have elements of another size.
+    nbytes = tensor.untyped_storage().nbytes() if type(tensor) is Tensor else math.inf
+    if ((offset or 0) + span(size, stride)) * tensor.itemsize > nbytes:
+        raise Unservable("the part is out of bounds for the storage")
+    return scattered(tensor, source, size, stride, offset)
+
+
+def scattered(tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None) -> Tensor:
+    """`as_strided_scatter` with an offset as `Tensor.storage_offset` counts it. The result has the tensor's layout."""
+    if tuple(size) != source.shape:
+        raise RuntimeError(f"expected src to have the size of the slice of self, {size}, but got {list(source.shape)}")
+    tensor = tensor.clone() if _is_expanded(tensor) else tensor
+    shape, steps, start = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    offset = start if offset is None else offset
+    length = max(start + span(shape, steps), offset + span(size, stride))
+    whole = tensor.as_strided((length,), (1,), 0).clone()
+    whole.as_strided(size, stride, offset).copy_(source)
+    return whole.as_strided(shape, steps, start)
+
+
+def slice_inverse(tensor: Tensor, source: Tensor, *bounds: int | None) -> Tensor:
+    """PyTorch's kernel, but with the offset that Python sees, for a backend on which C++ sees another."""
+    return tensor.as_strided(source.shape, source.stride(), source.storage_offset())
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(length > 1 and not step for length, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -93,7 +93,7 @@ def view(stand_ins: StandIns, call: Call) -> Kernel | None:
     is_paired = shim.is_paired(source)
     if dtype not in (torch.complex64, torch.float32) or not (is_paired or (source.dtype, dtype) == _AS_PAIRS):
         return None
-    if op.family == "as_strided":
+    if op.family in ("as_strided", "prims::as_strided"):
         return _as_strided
     # A meta tensor gives the view's geometry, or PyTorch's own error.
     like = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")

@@ -8,7 +8,7 @@ from autoshim.ops.families import names
 MAKING_SPARSE = names("_to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _spdiags")
 
 #: Ops whose results share memory with their input, though their schemas do not say so.
-UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes prims::as_strided")
 
 #: Ops whose results depend on the format of a float, and so cannot be computed in a wider one.
 BITWISE_IN_FLOATS = names("histc nextafter random view_copy")

@@ -13,6 +13,7 @@ from autoshim.dispatch import hooks
 from autoshim.ops import families
 from autoshim.ops.call import Call, tensors_in
 from autoshim.policy.model import StandIn
+from autoshim.rewrites import layout
 from autoshim.routing.routes import results
 from autoshim.tensor import copies, device, host, pairs, precision, shim, views
 from autoshim.tensor.shim import ShimTensor
@@ -37,6 +38,11 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
         return call.kernel(results.into_outs)
     if views.is_view(call):
         return views.plan(stand_ins, call)
+    # These may reach outside their operand, which a widened copy would not hold.
+    if op.family == "as_strided_copy" and composite:
+        return hooks.kernel_at(op, composite)
+    if op.family == "as_strided_scatter":
+        return hooks.kernel_at(op, composite) if op.outs and composite else op.with_defaults(layout.as_strided_scatter)
     if op.family in precision.ABOUT_MEMORY and not any(shim.is_on_host(x) or shim.is_paired(x) for x in tensors):
         return call.kernel(views.ask_inner)
     if op.family == "set":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import re
-import sys
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from autoshim._torch import dispatch, identity, memory, subclass
 from autoshim.ops.call import tensors_in
-from autoshim.tensor import shortcuts
+from autoshim.tensor import live_views, shortcuts
 from autoshim.tensor.storage import Storage
 
 
@@ -243,15 +242,23 @@ def mark_wrapped(tensor: ShimTensor) -> None:
 def set_inner(tensor: ShimTensor, inside: Content, dtype: torch.dtype, device: torch.device) -> None:
     """Give a ShimTensor another inner tensor, with its sizes and strides."""
     with dispatch.no_torch_function():
+        has_changed = inside.storage is tensor._shim.storage and _lies_elsewhere(tensor, inside.inner, dtype)
+        is_view = memory.base_of(tensor) is not None
         # Autograd would rebuild a view where it was before. It refuses at once if it is recording this very op.
-        if inside.storage is tensor._shim.storage and not (tensor.requires_grad and torch.is_grad_enabled()):
-            is_view = memory.base_of(tensor) is not None and tensor.layout == torch.strided
-            has_moved = is_view and inside.inner.storage_offset() != tensor._shim.inner.storage_offset()
-            if has_moved or (is_view and _geometry(tensor, dtype) != _geometry(inside.inner, dtype)):
-                memory.forbid_replay(tensor)
+        if has_changed and is_view and not (tensor.requires_grad and torch.is_grad_enabled()):
+            memory.forbid_replay(tensor)
     with memory.inference_mode(tensor.is_inference()):
         subclass.copy_metadata(tensor, make(inside, dtype, device))
     tensor._shim = inside
+    if has_changed and not is_view and memory.holders(tensor) > 1:
+        live_views.forbid_stale_replays(tensor)
+
+
+def _lies_elsewhere(tensor: ShimTensor, inner: Tensor, dtype: torch.dtype) -> bool:
+    if tensor.layout != torch.strided or inner.layout != torch.strided:
+        return False
+    has_moved = inner.storage_offset() != tensor._shim.inner.storage_offset()
+    return has_moved or _geometry(tensor, dtype) != _geometry(inner, dtype)
 
 
 def sync_metadata(tensor: Tensor) -> None:
@@ -275,12 +282,6 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def shims_in(args: Any, kwargs: dict[str, Any]) -> list[ShimTensor]:
     return [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, ShimTensor)]
-
-
-def may_have_views(tensor: ShimTensor) -> bool:
-    """Whether another ShimTensor may share this one's memory. Each that does refers to the same `Storage`."""
-    # The tensor's own reference and the argument of `getrefcount` make two.
-    return tensor._shim.storage is None or sys.getrefcount(tensor._shim.storage) > 2
 
 
 def is_packed(tensor: Tensor) -> bool:

@@ -15,7 +15,8 @@ from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
 from autoshim.ops.families import names
 from autoshim.policy.model import StandIn
-from autoshim.tensor import packing, pairs, precision, shim
+from autoshim.rewrites import layout
+from autoshim.tensor import live_views, packing, pairs, precision, shim
 from autoshim.tensor.shim import Content, ShimTensor
 from autoshim.tensor.stand_ins import StandIns
 from autoshim.tensor.storage import Mirror, Storage
@@ -31,27 +32,34 @@ def is_view(call: Call) -> bool:
 
 def plan(stand_ins: StandIns, call: Call) -> Kernel:
     op, source = call.op, call.inputs[0]
+    if op.family == "slice_inverse":
+        return layout.slice_inverse
     if not shim.unwrapped(source).is_cpu and (view := pairs.view(stand_ins, call)):
-        return _with_inference_mode_of_base(view)
+        return _as_kernel(op, view)
     if op.name in REINTERPRETING and not shim.unwrapped(source).is_cpu:
         dtype = _dtype_of_view(call)
         stand_in = stand_ins.stand_in(dtype, source.device) or stand_ins.stand_in(source.dtype, source.device)
         if dtype == source.dtype:
-            return _with_inference_mode_of_base(lambda source, dtype: _view(ops.get("alias"), source))
+            return _as_kernel(op, lambda source, dtype: _view(ops.get("alias"), source))
         if stand_in is not None and op.family == "view" and _can_share_bits(stand_ins, source, dtype):
-            return _with_inference_mode_of_base(functools.partial(_view_of_bits, stand_ins))
+            return _as_kernel(op, functools.partial(_view_of_bits, stand_ins))
         if stand_in is not None:
             return call.kernel(functools.partial(_through_mirror, stand_ins, stand_in))
-    return _with_inference_mode_of_base(functools.partial(_view, op))
+    return _as_kernel(op, functools.partial(_view, op))
 
 
-def _with_inference_mode_of_base(view: Kernel) -> Kernel:
+def _as_kernel(op: Op, view: Kernel) -> Kernel:
+    is_replayed = op.returns_a_tensor and op.family not in ("detach", *precision.UNDECLARED_VIEWS)
+
     def kernel(source: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         # A view is an inference tensor only if its base is, whatever the thread's mode.
-        if source.is_inference() == torch.is_inference_mode_enabled():
-            return view(source, *args, **kwargs)
-        with memory.inference_mode(source.is_inference()):
-            return view(source, *args, **kwargs)
+        if source.is_inference() != torch.is_inference_mode_enabled():
+            with memory.inference_mode(source.is_inference()):
+                return view(source, *args, **kwargs)
+        result = view(source, *args, **kwargs)
+        if is_replayed and torch.is_grad_enabled():
+            live_views.add(result)
+        return result
 
     return kernel
 
@@ -71,7 +79,7 @@ def _view(op: Op, source: ShimTensor, /, *args: Any, **kwargs: Any) -> Any:
 
 #: The commonest views, by the `id` of their overloads. Their plans depend on no shape, so most calls skip the cache.
 PLAIN = {
-    id(op.overload): _with_inference_mode_of_base(functools.partial(_view, op))
+    id(op.overload): _as_kernel(op, functools.partial(_view, op))
     for op in map(ops.get, names("slice.Tensor select.int view _unsafe_view transpose.int t permute expand unsqueeze"))
 }
 

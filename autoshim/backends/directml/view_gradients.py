@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from autoshim import ops
-from autoshim._torch import dispatch, identity, memory, subclass
+from autoshim._torch import autograd, dispatch, identity, memory, subclass
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import span
-from autoshim.backends.directml import aliasing, existing_views, native, records
+from autoshim.backends.directml import aliasing, native, records
 from autoshim.dispatch import hooks
 from autoshim.routing.installation import Installation
-from autoshim.tensor import shim
+from autoshim.tensor import live_views
 from autoshim.tensor.shim import ShimTensor
 
 # Autograd refuses a write to one of several views that an op returns, so `split` and `unbind` need no replay.
@@ -81,7 +81,9 @@ def _replayed_from_the_base(as_strided: Kernel) -> Kernel:
     def kernel(tensor: Tensor, size: list[int], stride: list[int], shift: int | None = None) -> Tensor:
         result = as_strided(tensor, size, stride, shift)
         with dispatch.no_torch_function():
-            if (base := memory.base_of(tensor)) is None or not (result.numel() and memory.allows_replay(result)):
+            base = memory.base_of(tensor)
+            is_view = memory.base_of(result) is not None  # In a stand-in's kernel, views are not tracked.
+            if base is None or not (is_view and result.numel() and memory.allows_replay(result)):
                 return result
             is_inside = tensor.is_contiguous() and 0 <= (shift or 0) <= tensor.numel() - span(size, stride)
             if is_inside or not (result.is_floating_point() or result.is_complex()):
@@ -207,16 +209,17 @@ def _prepare_the_views(base: Tensor, shift: int | None) -> None:
             "On DirectML, autograd cannot follow an `as_strided_` that moves the start of a tensor with views. "
             "Use `as_strided`."
         )
-    if not (isinstance(base, ShimTensor) and shim.may_have_views(base)):
-        return
-    with dispatch.no_torch_function():
-        views = [each for each in existing_views.live_tensors() if memory.base_of(each) is base]
-    for view in views:
+    for view in live_views.of(base) if isinstance(base, ShimTensor) else ():
         _swap_for_a_rebuilt_view(view, base, keeps_history=False)
 
 
 def adopt(tensors: list[Tensor]) -> None:
     """Turn view replay on for the views at an offset that were made without it, while autoshim was off."""
+
+    @functools.cache
+    def used_nodes() -> set[Any]:
+        return autograd.used_nodes([*tensors, *map(memory.held, memory.live_tensors("cpu"))])
+
     with dispatch.no_torch_function(), memory.inference_mode(False):
         for view in tensors:
             base = memory.base_of(view)
@@ -225,8 +228,11 @@ def adopt(tensors: list[Tensor]) -> None:
             place, start = records.locate(view), records.locate(base)
             is_shifted = place.buffer == start.buffer and place.offset != start.offset
             if is_shifted and (again := memory.replayed(view)) is not None and not again.storage_offset():
-                # After a write, the view's history has the wrong place too.
-                _swap_for_a_rebuilt_view(view, base, keeps_history=not memory.version_of(view))
+                keeps_history = not memory.version_of(view)  # After a write, the history has the wrong place too.
+                if keeps_history and view.grad_fn is not None and view.grad_fn in used_nodes():
+                    memory.forbid_replay(view)  # A swap would take the view out of that graph.
+                else:
+                    _swap_for_a_rebuilt_view(view, base, keeps_history)
 
 
 def _swap_for_a_rebuilt_view(view: Tensor, base: Tensor, keeps_history: bool) -> None:

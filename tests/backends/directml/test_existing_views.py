@@ -109,6 +109,18 @@ def test_slices_from_before_enable_keep_their_gradients_after_a_write(is_written
     assert_equal(gradients(*got), gradients(*want))
 
 
+@pytest.mark.parametrize("place", [None, "cpu"])
+def test_a_slice_from_before_enable_stays_in_a_graph_from_before_enable(place, device, enable):
+    weight = rand(4, 4).to(device).requires_grad_()
+    row = weight[1]
+    total = (row * 3).sum().to(place)
+    enable()
+    assert_equal(torch.autograd.grad(total, row), [torch.full((4,), 3.0)])
+    weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        row.sum()
+
+
 @pytest.mark.parametrize(
     ("view", "convert"),
     [(lambda x: x[1], torch.Tensor.half), (lambda x: x.split(2)[1], torch.Tensor.half), (lambda x: x[2], torch.sum)],

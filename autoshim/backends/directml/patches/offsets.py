@@ -13,13 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshim._torch import memory
-from autoshim.backends.directml import aliasing, mirrors, native, records, reinterpreting, slicing
+from autoshim._torch import dispatch, memory, tracer
+from autoshim.backends.directml import aliasing, mirrors, native, operators, records, reinterpreting, slicing
 from autoshim.ops.call import needs_grad
+from autoshim.rewrites import layout
 from autoshim.routing.installation import Installation
 from autoshim.tensor.shim import is_paired, unwrapped
 
 Function = Callable[..., Any]
+
+_SCATTER_ARGUMENTS = ("input", "src", "size", "stride", "storage_offset")
+_unpatched_stride = native.strides
 
 
 def install(installation: Installation) -> None:
@@ -40,9 +44,17 @@ def install(installation: Installation) -> None:
 
     installation.patch(torch, "as_strided_copy", _as_strided_copy)
     installation.undo.enter_context(memory.scriptable(torch.as_strided_copy, "aten::as_strided_copy"))
+    installation.patch(Tensor, "as_strided_scatter", _as_strided_scatter)
+    installation.patch(torch, "as_strided_scatter", _as_strided_scatter)
+    installation.undo.enter_context(memory.scriptable(torch.as_strided_scatter, "aten::as_strided_scatter"))
+    operators.install(installation)
 
     # Patching `stride` slows it for every tensor, so that waits until the first slice is compacted.
-    patch_stride = functools.cache(functools.partial(installation.replace, Tensor, "stride", _stride))
+    @functools.cache
+    def patch_stride() -> None:
+        installation.replace(native, "strides", _stride_in_kernels)
+        installation.replace(Tensor, "stride", _stride)
+
     slicing.on_compaction.append(patch_stride)
     installation.undo.callback(slicing.on_compaction.remove, patch_stride)
     if mirrors.by_buffer:
@@ -51,8 +63,13 @@ def install(installation: Installation) -> None:
 
 def _as_strided(name: str, wrapped: Function, tensor: Any, args: Any, kwargs: Any, position: int) -> Any:
     wanted = args[position] if len(args) > position else kwargs.get("storage_offset")
-    if (wanted is None and not mirrors.by_buffer) or (held := _held(tensor)) is None:
+    if (wanted is None and not mirrors.by_buffer) or (held := operators.held(tensor)) is None:
         return wrapped(*args, **kwargs)
+    if tracer.is_tracing() and operators.needs_translation(tensor):
+        # The trace has to hold the program's own arguments, which are translated when it runs.
+        rest, options = args[position - 2 :], {key: value for key, value in kwargs.items() if key != "input"}
+        run = functools.partial(getattr(torch, name), tensor, *rest, **options)
+        return tracer.traced_as(lambda blank: getattr(torch, name)(blank, *rest, **options), run, tensor)
     if mirrors.is_mirrored(held):
         given = {key: value for key, value in kwargs.items() if key != "input"}
         given["storage_offset"] = mirrors.origin(held)[1].offset if wanted is None else wanted
@@ -78,6 +95,15 @@ def _as_strided_copy(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
     return torch.alias_copy(view, out=kwargs.get("out"))
 
 
+def _as_strided_scatter(wrapped: Function, tensor: Tensor | None, args: Any, kwargs: Any) -> Any:
+    operands = args if tensor is None else (tensor, *args)
+    given = dict(zip(_SCATTER_ARGUMENTS, operands, strict=False)) | kwargs
+    if not operators.needs_translation(given.get("input")):
+        return wrapped(*args, **kwargs)
+    result = layout.scattered(*(({"storage_offset": None} | given)[name] for name in _SCATTER_ARGUMENTS))
+    return torch.alias_copy(result, out=given["out"]) if "out" in given else result
+
+
 def _as_strided_for_each(batch: Tensor, axis: int, level: int, size: Any, stride: Any, storage_offset: int) -> Tensor:
     view = batch.as_strided((batch.size(axis), *size), (batch.stride(axis), *stride), storage_offset)
     return memory.batched(view, 0, level)
@@ -101,8 +127,13 @@ def _on_its_storage(tensor: Tensor, in_place: bool) -> Tensor:
     return owner
 
 
+def _stride_in_kernels(tensor: Tensor) -> tuple[int, ...]:
+    with dispatch.no_torch_function():  # A mode or a subclass would be handed the patched method.
+        return _unpatched_stride(tensor)
+
+
 def _stride(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = native.strides(tensor, *args, **kwargs)
+    result = _unpatched_stride(tensor, *args, **kwargs)
     if not mirrors.by_buffer or torch.compiler.is_compiling():
         return result
     inner = memory.beneath_transforms(tensor)
@@ -114,16 +145,6 @@ def _stride(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return stride if dim is None else stride[dim]
 
 
-def _held(tensor: Any) -> Tensor | None:
-    """The plugin's tensor whose offset a tensor has, or None."""
-    if not isinstance(tensor, Tensor) or torch.compiler.is_compiling():
-        return None
-    tensor = memory.beneath_transforms(tensor)
-    # Do not unwrap a complex stand-in. It calls `as_strided` on its inner tensor, which is translated then.
-    held = tensor if is_paired(tensor) else unwrapped(tensor)
-    return held if records.is_native(held) else None
-
-
 def _storage_offset(wrapped: Function, tensor: Tensor, args: Any, kwargs: Any) -> Any:
-    held = _held(args[0] if args else tensor) if aliasing.has_windows() else None
+    held = operators.held(args[0] if args else tensor) if aliasing.has_windows() else None
     return (held is not None and mirrors.origin(held)[1].offset) or wrapped(*args, **kwargs)

@@ -26,6 +26,7 @@ from autoshim.backends.directml.records import is_window, locate
 from autoshim.dispatch import hooks
 from autoshim.errors import AutoshimError
 from autoshim.ops.call import Call
+from autoshim.rewrites import layout
 from autoshim.routing.installation import Installation
 
 # View ops that are hooked only once there is a window or an inference tensor. Until then the plugin's own kernels are
@@ -33,7 +34,7 @@ from autoshim.routing.installation import Installation
 _DEFERRED = ("as_strided", "view", "_reshape_alias")
 # The ops whose PyTorch kernels call `as_strided` with an offset. Others, such as `narrow` and `unbind`, call `slice` or
 # `select`.
-_MAKING_WINDOWS = ("diagonal", "unsafe_split_with_sizes", "as_strided_copy", "slice_inverse")
+_MAKING_WINDOWS = ("diagonal", "unsafe_split_with_sizes", "as_strided_copy")
 # These skip the test for a recorder, which records a view op as a whole and never its inner calls.
 _alias, _reshape = door.behind(native.alias), door.behind(native.view)
 
@@ -160,6 +161,7 @@ _KERNELS: dict[str, Kernel] = {
     "_reshape_alias": _view,
     "slice.Tensor": slice_,
     "select.int": select,
+    "slice_inverse": layout.slice_inverse,
     "view": view,
     "view.dtype": reinterpreting.view_as_dtype,
     "split.Tensor": _pytorchs("split.Tensor"),

@@ -1,0 +1,124 @@
+"""Running TorchScript so that some of its nodes call `torch.ops` from Python, where a patch can see them.
+
+The program's own graphs never change, so what it saves, traces or exports has only PyTorch's nodes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import _C, Tensor, jit
+
+from autoshim._torch import tracer
+
+#: The classes through which Python calls TorchScript.
+CALLABLES = _C.ScriptFunction, _C.ScriptMethod
+
+_REDIRECTED = "_autoshim_redirected"
+_CALL_ON_AN_INTERFACE = "prim::CallMethod"  # Inlining removes the other method calls.
+_CPP_CLASSES = "__torch__.torch.classes."  # Their methods have no graph.
+_c: Any = _C
+
+
+def call(kinds: Collection[str], wrapped: Callable[..., Any], script: Any, args: Any, kwargs: Any) -> Any:
+    """A wrapper of `__call__` for `CALLABLES`. It redirects the nodes of these kinds, such as `aten::as_strided`."""
+    if script is None:  # As in `ScriptFunction.__call__(script, ...)`.
+        return args[0](*args[1:], **kwargs)
+    if _REDIRECTED not in vars(script):
+        vars(script)[_REDIRECTED] = _redirected(script, kinds)
+    function = vars(script)[_REDIRECTED]
+    if function is None or (inputs := _inputs(script, args, kwargs)) is None:
+        return wrapped(*args, **kwargs)
+    result = function(*inputs)
+    if tracer.is_tracing():
+        _trace_the_original(script, result)
+    return result
+
+
+def _redirected(script: Any, kinds: Collection[str]) -> Any:
+    """A copy of a script function or method in which the nodes are redirected. None if it has no such nodes."""
+    if isinstance(script, _C.ScriptMethod) and _type_name(script.owner).startswith(_CPP_CLASSES):
+        return None
+    graph = script.inlined_graph
+    if any(_nodes(graph, [_CALL_ON_AN_INTERFACE])) and _may_reach(script, kinds):
+        kinds = [*kinds, _CALL_ON_AN_INTERFACE]
+    nodes = list(_nodes(graph, kinds))
+    for owner, node in nodes:
+        _replace(owner, node, _function_of(node))
+    return _c._create_function_from_graph(script.name, graph) if nodes else None
+
+
+def _type_name(owner: Any) -> str:
+    return owner._type().qualified_name()
+
+
+def _nodes(graph: Any, kinds: Collection[str]) -> Iterator[tuple[Any, Any]]:
+    """The nodes of some kinds, each with its graph. The graphs of forks are inlined and searched too."""
+    for kind in kinds:
+        yield from ((graph, node) for node in graph.findAllNodes(kind))
+    for fork in *graph.findAllNodes("prim::fork"), *graph.findAllNodes("prim::awaitable"):
+        _c._jit_pass_inline(fork.g("Subgraph"))
+        yield from _nodes(fork.g("Subgraph"), kinds)
+
+
+def _may_reach(script: Any, kinds: Collection[str]) -> bool:
+    """Whether a call on an interface may reach such nodes. A function can be passed any module."""
+    if not isinstance(script, _C.ScriptMethod):
+        return True
+    graphs = tracer.graphs_of(jit._recursive.wrap_cpp_module(script.owner))
+    for graph in (copies := [each.copy() for each in graphs]):
+        _c._jit_pass_inline(graph)
+    return any(any(_nodes(graph, kinds)) for graph in copies)
+
+
+def _function_of(node: Any) -> Callable[..., Any]:
+    if node.kind() == _CALL_ON_AN_INTERFACE:
+        name = node.s("name")
+        return lambda module, *args: getattr(module, name)(*args)
+    packet = getattr(torch.ops.aten, node.kind().removeprefix("aten::"))
+    if any(each.kwarg_only for each in _C.parse_schema(node.schema()).arguments):
+        return lambda *args: packet(*args[:-1], out=args[-1])
+    return packet
+
+
+def _replace(graph: Any, node: Any, function: Callable[..., Any]) -> None:
+    """Replace a node with a call of a Python function. Only the compiler can make such a call's node."""
+
+    def in_python(args: Any) -> Any:
+        return function(*map(tracer.from_constant, args))
+
+    in_python.__annotations__ = {"args": Any, "return": Any}
+    unit, names = _c.CompilationUnit(), {"in_python": jit.ignore(in_python), "Any": Any}
+    unit.define("def template(args: Any):\n    return in_python(args)\n", names.get)
+    with graph.insert_point_guard(node):
+        args = graph.insertNode(graph.create("prim::TupleConstruct", [*node.inputs()])).output()
+        args.setType(_c.TupleType([each.type() for each in node.inputs()]))
+        (result,) = graph.insertGraph(unit.template.graph, [args])
+    node.output().replaceAllUsesWith(result.setType(node.output().type()))
+    node.destroy()
+
+
+def _inputs(script: Any, args: Any, kwargs: Any) -> list[Any] | None:
+    """A call's arguments by position, with the defaults and a method's `self`. None if they do not fit the schema."""
+    inputs, kwargs = [script.owner, *args] if isinstance(script, _C.ScriptMethod) else [*args], dict(kwargs)
+    for argument in script.schema.arguments[len(inputs) :]:
+        if argument.name not in kwargs and not argument.has_default_value():
+            return None
+        inputs.append(kwargs.pop(argument.name, argument.default_value))
+    return None if kwargs else inputs
+
+
+def _trace_the_original(script: Any, result: Any) -> None:
+    """In the running trace, replace the call of the redirected copy, which has just been recorded."""
+    graph = _c._get_tracing_state().graph()
+    node = graph.findAllNodes("prim::CallFunction")[-1]
+    function, *inputs = node.inputs()
+    with graph.insert_point_guard(node):
+        (output,) = graph.insertGraph(script.inlined_graph, inputs)
+    node.output().replaceAllUsesWith(output)
+    if isinstance(result, Tensor):
+        _c._set_value_trace(result, output)
+    node.destroy()
+    function.node().destroy()
