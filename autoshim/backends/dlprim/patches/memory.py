@@ -6,14 +6,19 @@ a strided output. Only its copy honours both, so any other write into a view is 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoshim import ops
+from autoshim._torch import dispatch
 from autoshim._torch.dispatch import Kernel
 from autoshim.backends.base import require_fit, span
+from autoshim.dispatch import hooks
+from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.routing import splitting
 from autoshim.routing.installation import Installation
@@ -36,6 +41,19 @@ def install(installation: Installation) -> None:
     installation.take_over("_local_scalar_dense", _item)
     installation.take_over("set_.source_Tensor", _set)
     installation.take_over("unfold", _unfold)
+    # Only the program's own calls pass the autograd key. Every view op calls `as_strided` beneath it.
+    for op in map(ops.get, ("as_strided", "as_strided_copy", "as_strided_scatter")):
+        installation.register_at(op.name, f"Autograd{installation.backend.key}", functools.partial(_in_bounds, op))
+
+
+def _in_bounds(op: Op, tensor: Tensor, *args: Any) -> Tensor:
+    """Check what the backend's `as_strided` does not. Its kernels would read past the buffer."""
+    size, stride, offset = (*args[op.positional.index("size") - 1 :], None)[:3]
+    if type(tensor) in (Tensor, torch.nn.Parameter) and len(size) == len(stride) and 0 not in size:
+        end = (tensor.storage_offset() if offset is None else offset) + span(size, stride)
+        if end * tensor.itemsize > (nbytes := tensor.untyped_storage().nbytes()):
+            raise RuntimeError(f"sizes {size} and strides {stride} are out of bounds for storage of size {nbytes}")
+    return hooks.kernel_at(op, dispatch.AUTOGRAD)(tensor, *args)
 
 
 def _within_the_limit(call: Call, inner: Kernel) -> Kernel:
