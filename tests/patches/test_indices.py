@@ -1,5 +1,7 @@
 """An index that is out of range raises by the next copy to the host, and nothing waits for the check."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,6 +146,59 @@ def test_a_call_is_checked_though_backward_has_warmed_its_plan(device, enable):
         rand(5, 3).to(device).requires_grad_().index_select(0, good).backward(rows)
     with torch.no_grad(), pytest.raises((IndexError, RuntimeError), match="out of"):
         torch.zeros(5, 3).to(device).index_add_(0, bad, rows).cpu()
+
+
+@pytest.mark.directml
+@pytest.mark.usefixtures("shimmed")
+class TestAcrossThreads:
+    @pytest.fixture
+    def table(self, device):
+        return rand(4, 1).to(device)
+
+    @staticmethod
+    def look_up(table, row):
+        return table.index_select(0, torch.tensor([row]).to(table.device))
+
+    @pytest.mark.parametrize("later_checks", [0, 200])
+    def test_the_thread_at_fault_gets_the_error_though_another_reads_first(self, table, later_checks):
+        with ThreadPoolExecutor(1) as reader:
+            self.look_up(table, 9)
+            for step in range(later_checks):
+                self.look_up(table[:1].expand(step + 1, 1), 0)
+            assert isinstance(reader.submit(table.cpu).exception(), IndexError)
+            assert reader.submit(table.cpu).exception() is None
+        with pytest.raises(IndexError):
+            table.cpu()
+        table.cpu()
+
+    def test_a_thread_whose_indices_were_right_gets_no_second_error(self, table):
+        with ThreadPoolExecutor(1) as worker:
+            self.look_up(table, 0)
+            assert isinstance(worker.submit(lambda: self.look_up(table, 9).cpu()).exception(), IndexError)
+            table.cpu()
+
+    def test_the_error_of_a_thread_that_has_ended_goes_to_the_next_reader(self, table):
+        with ThreadPoolExecutor(1) as worker:
+            result = worker.submit(self.look_up, table, 9).result()
+        with pytest.raises(IndexError):
+            result.cpu()
+        table.cpu()
+
+    def test_an_error_in_a_backward_hook_is_that_of_the_thread_which_called_backward(self, table):
+        table.requires_grad_().register_hook(lambda gradient: gradient + self.look_up(gradient, 9))
+        (table * 2).sum().backward()
+        with ThreadPoolExecutor(1) as reader:
+            assert isinstance(reader.submit(table.cpu).exception(), IndexError)
+        with pytest.raises(IndexError):
+            table.cpu()
+
+    def test_disabling_raises_an_error_that_another_thread_has_found(self, table, enable):
+        enable()
+        self.look_up(table, 9)
+        with ThreadPoolExecutor(1) as reader:
+            assert isinstance(reader.submit(table.cpu).exception(), IndexError)
+        with pytest.raises(IndexError):
+            autoshim.disable()
 
 
 @pytest.mark.parametrize("switch", [autoshim.disable, lambda: autoshim.enable(report=False)], ids=["off", "again"])

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from autoshim._torch import dispatch
+from autoshim._torch import dispatch, observing
 from autoshim.backends.base import Backend
 from autoshim.dispatch.reroute import Step, natively, this_thread, unreported
 from autoshim.errors import AutoshimError, DeviceIndexError
@@ -30,31 +31,42 @@ _FAILED = 0x5AFE5 * 2.0**-40
 _CHECKING = Step("", "index check")
 
 
+class _Suspect(NamedTuple):
+    """Bounds that may have been broken, and the threads that asked for the check."""
+
+    bounds: Bounds
+    threads: tuple[threading.Thread, ...]
+
+
 class _Queue:
     """One device's checks."""
 
     def __init__(self) -> None:
         #: Copies of the values, as float32 vectors.
-        self.copies: defaultdict[Bounds, list[Tensor]] = defaultdict(list)
+        self.copies: defaultdict[_Suspect, list[Tensor]] = defaultdict(list)
         self.count = self.elements = 0
-        #: Pairs of a one-element float32 flag and the bounds of which one is broken if it is set.
-        self.flags: list[tuple[Tensor, list[Bounds]]] = []
+        #: Pairs of a one-element float32 flag and the suspects of which one is at fault if it is set.
+        self.flags: list[tuple[Tensor, list[_Suspect]]] = []
 
 
 class PendingChecks:
     """Queues checks on the device.
 
     Each check costs one kernel, which copies its tensor. All copies with the same bounds are later checked together.
+    The first thread to read back gets the error, since it may be reading the wrong values. The thread at fault gets it
+    too, at its own next read.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._queues: defaultdict[torch.device, _Queue] = defaultdict(_Queue)
+        #: The faults that another thread's read has found.
+        self._due: dict[tuple[torch.device, threading.Thread], list[_Suspect]] = {}
         self._lock = threading.RLock()
 
     def add(self, tensor: Tensor, bounds: Bounds) -> None:
         with self._unseen():
-            queue = self._queues[tensor.device]
+            queue, threads = self._queues[tensor.device], observing.calling_threads()
             if 0 in tensor.stride():  # `gather` and `scatter` are often given an expanded index.
                 tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
             if tensor.numel() > _MAX_COPIED and bounds.ignored is None and bounds.high < _EXACT_IN_FLOAT32:
@@ -62,31 +74,49 @@ class PendingChecks:
             else:
                 copies = _in_float32(tensor, bounds)
             for values, limits in copies:
-                queue.copies[limits].append(values.view(-1))
+                queue.copies[_Suspect(limits, threads)].append(values.view(-1))
                 queue.count, queue.elements = queue.count + 1, queue.elements + values.numel()
             if queue.count > _MAX_COPIES or queue.elements > _MAX_ELEMENTS:
                 _reduce(queue)
 
     def raise_if_any_failed(self, device: torch.device) -> None:
         reroute = this_thread.reroute
-        if not self._queues or (reroute is not None and _CHECKING in reroute.steps):  # A check's own op may read back.
+        # A check's own op may read back.
+        if not (self._queues or self._due) or (reroute is not None and _CHECKING in reroute.steps):
             return
         with self._unseen():
-            _reduce(queue := self._queues.pop(device, _Queue()))
-            if not queue.flags:
-                return
-            flags, suspects = zip(*queue.flags, strict=True)
-            found = self._backend.to_host(_joined(list(flags)))[0].tolist()
-        for flag, bounds in zip(found, suspects, strict=True):
-            if flag == _FAILED:
-                raise _error(bounds)
+            try:
+                faults = self._faults(self._queues.get(device))
+                for suspects in faults:
+                    for thread in _threads_of(suspects):
+                        self._due.setdefault((device, thread), suspects)
+            finally:
+                # The queue goes last, so that a thread which reads meanwhile waits for the lock and finds its fault.
+                self._queues.pop(device, None)
+            if self._due:
+                faults[:0] = filter(None, [self._due.pop((device, each), None) for each in observing.calling_threads()])
+                self._due = {key: suspects for key, suspects in self._due.items() if key[1] in threading.enumerate()}
+        if faults:
+            raise _error([each.bounds for each in faults[0]])
 
     def discard(self, device: torch.device) -> None:
-        self._queues.pop(device, None)
+        """Drop this thread's error. Other threads keep theirs."""
+        with contextlib.suppress(AutoshimError):
+            self.raise_if_any_failed(device)
 
     def raise_for_any_device(self) -> None:
-        for device in list(self._queues):
+        for device in {*self._queues, *(device for device, _ in list(self._due))}:
             self.raise_if_any_failed(device)
+
+    def _faults(self, queue: _Queue | None) -> list[list[_Suspect]]:
+        """Read a queue's flags back, and return the suspects of each that is set."""
+        if queue is not None:
+            _reduce(queue)
+        if queue is None or not queue.flags:
+            return []
+        flags, suspects = zip(*queue.flags, strict=True)
+        found = self._backend.to_host(_joined(list(flags)))[0].tolist()
+        return [each for flag, each in zip(found, suspects, strict=True) if flag == _FAILED]
 
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
@@ -94,6 +124,11 @@ class PendingChecks:
         with self._lock, dispatch.no_torch_function(), dispatch.below_autograd(), unreported(self._backend) as reroute:
             reroute.steps.append(_CHECKING)
             yield
+
+
+def _threads_of(suspects: Iterable[_Suspect]) -> tuple[threading.Thread, ...]:
+    """Those of the suspects' threads that are still running."""
+    return tuple({thread for each in suspects for thread in each.threads}.intersection(threading.enumerate()))
 
 
 def _error(suspects: list[Bounds]) -> AutoshimError:
@@ -133,17 +168,17 @@ def _in_float32(index: Tensor, bounds: Bounds) -> list[tuple[Tensor, Bounds]]:
 
 
 def _reduce(queue: _Queue) -> None:
-    """Replace the copies with a flag for each set of bounds."""
-    for bounds, copies in queue.copies.items():
-        queue.flags.append((_flag(*_distances(_joined(copies), bounds)), [bounds]))
+    """Replace the copies with a flag for each suspect."""
+    for suspect, copies in queue.copies.items():
+        queue.flags.append((_flag(*_distances(_joined(copies), suspect.bounds)), [suspect]))
     queue.copies.clear()
     queue.count = queue.elements = 0
     if len(queue.flags) > _MAX_FLAGS:
-        flags, suspects = zip(*queue.flags, strict=True)
-        kept = list(dict.fromkeys(bounds for each in suspects for bounds in each))
+        flags, suspects = [flag for flag, _ in queue.flags], [each for _, some in queue.flags for each in some]
+        kept, threads = list(dict.fromkeys(each.bounds for each in suspects)), _threads_of(suspects)
         if len(kept) > _MAX_MESSAGES:
             kept = [Bounds(0, 0, "an index is out of bounds"), *(each for each in kept if each.kind != Kind.INDEX)]
-        queue.flags = [(_flag(_joined(list(flags)), 0), kept)]
+        queue.flags = [(_flag(_joined(flags), 0), [_Suspect(bounds, threads) for bounds in kept])]
 
 
 def _distances(values: Tensor, bounds: Bounds) -> tuple[Tensor, float]:
