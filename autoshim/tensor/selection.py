@@ -54,6 +54,8 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
         return lambda tensor: copies.read(stand_ins, tensor).item()
     if op.name == "aten::clone" and tensors[0].is_neg() and shim.is_on_host(tensors[0]):
         return lambda tensor, **_: copies.resolve_neg(stand_ins, tensor)
+    if op.name == "aten::_lazy_clone":  # PyTorch's kernel would share the wrapper's storage, which holds no values.
+        return Tensor.clone
     if not is_sparse:
         if op.name == "aten::copy_":
             return copies.plan(stand_ins, call, involved[0])

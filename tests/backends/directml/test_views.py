@@ -126,6 +126,11 @@ def test_the_functional_forms_of_memory_ops_leave_their_operands_alone(device, d
     assert_same_as_cpu(device, program, rand(3, 4, dtype=dtype), **EXACT)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_a_lazy_clone_is_a_copy(device, dtype):
+    assert_same_as_cpu(device, lambda x: (torch._lazy_clone(x).add_(1), x), rand(3, 4).to(dtype), **EXACT)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_view_that_is_reshaped_in_place_keeps_its_hooks_and_stays_a_leaf(device, dtype):
     def program(x):

@@ -86,6 +86,7 @@ def install(installation: Installation) -> None:
     reason = "Avoids an abort: PyTorch's own kernel needs a storage, which the plugin's tensors lack."
     installation.take_over("copy", _copy, reason)
     installation.take_over("_foreach_copy", _foreach_copy, reason)
+    installation.take_over("_lazy_clone", Tensor.clone, reason)
     installation.after_import(
         proxies.MODULE,
         functools.partial(proxies.trace_shallow_copies, _place, existing_views.live_tensors, installation.patch),
