@@ -11,7 +11,7 @@ from torch import Tensor
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import upload
 from autoshim.errors import Unservable
-from autoshim.ops.call import Call, broadcast_shape, tensors_in
+from autoshim.ops.call import Call, broadcast_shape, broadcast_sizes, tensors_in
 from autoshim.rewrites.accumulation import accumulate as summed
 from autoshim.rewrites.basics import constant, item, upcast, with_size
 from autoshim.rewrites.indexing import Update, fills_rows, scatter_3d, scatter_3d_, wrap_index
@@ -83,12 +83,9 @@ def index(tensor: Tensor, indices: Indices) -> Tensor:
 
 def _source(values: Tensor, rows: _Rows) -> Tensor:
     """The values to put, as (before, chosen, after)."""
-    shape = values.shape[max(values.dim() - len(rows.shape), 0) :]
-    if math.prod(shape) != values.numel() or any(
-        size not in (1, wanted) for size, wanted in zip(shape[::-1], rows.shape[::-1], strict=False)
-    ):
+    if broadcast_sizes([values.shape, rows.shape]) != rows.shape:
         raise Unservable("the values do not broadcast to the selection")
-    values = values if values.shape == rows.shape else values.view(shape).expand(rows.shape)
+    values = values if values.shape == rows.shape else values.expand(rows.shape)
     return values.reshape(with_size(rows.table.shape, 1, len(rows.chosen)))
 
 

@@ -40,6 +40,36 @@ CALLS = {
     "nll_loss of images": (F.nll_loss, rand(2, 3, 2, 2), INDEX.repeat(2, 2, 1)),
     "binary_cross_entropy": (F.binary_cross_entropy, rand(2, 3).abs(), MASK.float(), rand(3)),
 }
+aten, SCALAR, ROW = torch.ops.aten, torch.tensor(1.0), rand(3)
+#: Calls that the CPU and CUDA both refuse.
+REFUSED = {
+    "addr of a larger addend": (lambda x, y: x.addr(y, y, beta=0), rand(2, 3, 3), ROW),
+    "addr_ of a smaller addend": (lambda x: x.addr_(x, x), ROW),
+    "addr of integers by a float": (lambda x: x.addr(x, x, beta=0.5), INDEX),
+    "addmv_ with no rows": (lambda x, y: x.addmv_(y, x), rand(1).bfloat16(), rand(0, 1).bfloat16()),
+    "addmv by too large a number": (lambda x: x.addmv(x.diag(), x, alpha=1e9), ROW.half()),
+    "addmm by too large a number": (lambda x: x.addmm(x, x, alpha=300), MASK[:, :2].byte()),
+    "too large an exponent": (lambda x: x**LOWEST, ROW.bfloat16()),
+    "too large an end": (lambda x: torch.linspace(0, LOWEST, 3, dtype=torch.bfloat16, device=x.device), ROW),
+    "batch norm with narrower weights": (lambda x, w: F.batch_norm(x, None, None, w, w, True), rand(2, 3), ROW.half()),
+    "batch norm that updates integers": (lambda x, s: F.batch_norm(x, s, s + 1, training=True), rand(3, 2), INDEX),
+    "a bias unlike the weight": (lambda x, b: F.layer_norm(x, [3], x, b), ROW.bfloat16(), ROW),
+    "softmax's gradient of two dtypes": (lambda x: aten._softmax_backward_data(x, x.bfloat16(), 0, x.dtype), ROW),
+    "dropout of integers": (lambda x: aten.native_dropout(x, 0.5, True)[0], INDEX),
+    "huber_loss of integers": (lambda x: F.huber_loss(x, x.float()), INDEX),
+    "relu6 of bools": (F.relu6, MASK),
+    "cumsum_ in another dtype": (lambda x: x.cumsum_(0, dtype=torch.bfloat16), ROW),
+    "gather into another dtype": (lambda x, i: torch.gather(x, 0, i, out=i.half()), ROW, INDEX),
+    "multinomial into floats": (lambda x: torch.multinomial(x, 3, out=x.clone()), ROW.abs()),
+    "an out that is a smaller operand": (lambda x, y: torch.mul(x, y, out=x), ROW, rand(2, 3)),
+    "ldexp_ of a smaller operand": (torch.Tensor.ldexp_, ROW, rand(2, 3)),
+    "index_fill by int32": (torch.index_fill, ROW, 0, INDEX.int(), 2.0),
+    "index_add of a vector to a scalar": (torch.index_add, SCALAR, 0, INDEX[1:], rand(1)),
+    "index_select by a matrix": (torch.index_select, SCALAR, 0, INDEX[1:, None]),
+    "index_put of a higher rank": (lambda x, i, y: x.index_put((i,), y), ROW, INDEX, rand(1, 2)),
+    "sort along no dim": (lambda x: x.sort(1).values, SCALAR),
+    "as_strided_scatter into nothing": (torch.as_strided_scatter, rand(0), rand(1), [1], [1]),
+}
 WRITING_A_NUMBER = {
     "fill_": lambda x, i, number: x.fill_(number),
     "masked_fill": lambda x, i, number: x.masked_fill(i == 0, number),
@@ -98,6 +128,40 @@ def test_a_changed_argument_raises_if_it_does_on_the_cpu(name, device):
 
 
 @pytest.mark.directml
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_call_that_the_cpu_and_cuda_refuse_raises(name, device):
+    function, *arguments = REFUSED[name]
+    for place in ("cpu", device):
+        with pytest.raises(ERRORS):
+            run(function, arguments, place)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("columns", [3, 5])
+def test_pivots_that_would_crash_the_cpu_raise(dtype, columns, device):
+    with pytest.raises(RuntimeError, match="do not match"):
+        run(torch.lu_unpack, (torch.ones(3, columns, dtype=dtype), torch.ones(3, 3, dtype=torch.int32)), device)
+
+
+@pytest.mark.directml
+def test_segments_for_too_few_rows_raise(device):
+    with pytest.raises(RuntimeError, match="do not match"):
+        run(lambda x, at: torch.segment_reduce(x, "sum", offsets=at, axis=1), (rand(3, 1), 1 - INDEX[None]), device)
+
+
+@pytest.mark.directml
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_batch_norm_updates_statistics_of_another_dtype_as_cuda_does(dtype, device):
+    x, weight, expected = rand(4, 3).to(dtype), rand(3), [torch.zeros(3), torch.ones(3)]
+    statistics = [each.half().to(device) for each in expected]
+    for _ in range(6):
+        F.batch_norm(x.float(), *expected, weight, weight, training=True)
+        with autoshim.profile(max_cpu_calls=0):
+            F.batch_norm(x.to(device), *statistics, weight.to(device), weight.to(device), training=True)
+    torch.testing.assert_close([each.cpu().float() for each in statistics], expected, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.directml
 def test_a_warm_plan_still_raises(device):
     x = rand(2, 2).to(device)
     for _ in range(6):
@@ -133,6 +197,9 @@ def test_what_cuda_accepts_stays_on_the_device(device):
     with autoshim.profile(max_cpu_calls=0):
         F.layer_norm(x.half(), [3], weight, weight)
         x.bfloat16().clamp(min=LOWEST)
+        torch.addmm(x.half(), x[:, :2].half(), x.half(), alpha=1e5)
+        torch.addr(weight, weight, weight, beta=0.5)
+        torch.mul(weight, x, out=weight.clone())
         x.masked_fill(x > 0, torch.tensor(2.0))
         with torch.autocast(device.type, torch.float16):
             F.layer_norm(x @ weight.half(), [2], weight[:2].half())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -80,4 +81,12 @@ def _in(call: Call, dtype: torch.dtype) -> Variant:
     if asked is not None and call.operands and asked != dtype:
         # `sum(x, dtype=d)` rounds its input to `d` first.
         changes["self"] = cast(call.arguments["self"].to(asked))
-    return call.replace(**changes), lambda result: result
+
+    def write_back(result: Any) -> Any:
+        """A functional op may still write an operand, as batch norm does its running statistics."""
+        for name in call.written:
+            if changes.get(name) is not None and changes[name] is not call.arguments[name]:
+                call.arguments[name].copy_(changes[name])
+        return result
+
+    return call.replace(**changes), write_back

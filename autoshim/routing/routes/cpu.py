@@ -10,7 +10,7 @@ from torch import Tensor
 from autoshim import ops, rewrites
 from autoshim.dispatch.reroute import Reroute
 from autoshim.errors import StrictError, Unservable
-from autoshim.ops import families
+from autoshim.ops import families, validity
 from autoshim.ops.call import Call, map_tensors, tensors_in
 from autoshim.policy import Rule
 from autoshim.routing.routes import meta, results
@@ -82,6 +82,7 @@ def _may_be_a_mistake(call: Call) -> bool:
 def run_on_host(call: Call) -> Any:
     """Run a call on CPU tensors, even for an op that has no CPU kernel, such as `convolution_overrideable`."""
     name, arguments = call.op.name, call.arguments
+    validity.require_safe_on_the_cpu(call)
     if name == "aten::convolution_overrideable":
         return call.apply(ops.get("convolution"))
     if name == "aten::convolution_backward_overrideable":

@@ -50,4 +50,4 @@ def _may_count(call: Call) -> bool:
 
 
 def _zeros(like: Tensor) -> Tensor:
-    return torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
+    return torch.zeros(() if like.numel() else like.shape, dtype=like.dtype, device="cpu").expand(like.shape)

@@ -13,6 +13,7 @@ from autoshim._torch import dispatch, observing
 from autoshim._torch.dispatch import Kernel
 from autoshim.dispatch.reroute import this_thread
 from autoshim.errors import Unservable
+from autoshim.ops import validity
 from autoshim.ops.call import Call, needs_grad, tensors_in
 
 # PyTorch has no derivative formula for these, so it accepts `out=` with inputs that require grad.
@@ -31,14 +32,14 @@ def through_functional(call: Call, functional: Kernel) -> Kernel:
     op, accumulation = call.op, call.accumulation
     if not op.outs and not op.is_in_place:
         return functional
-    may_replace = call.has_new_outs and len(op.outs) == 1
+    may_replace, keeps_shapes = call.has_new_outs and len(op.outs) == 1, op.is_in_place or op.is_pointwise
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         written = [kwargs.pop(name) for name in op.outs] or args[:1]
         result = functional(*args, **kwargs | accumulation)
         if may_replace and _stands_for(result, written[0]):
             return result
-        deliver(tensors_in(written), tensors_in([result]), may_resize=bool(op.outs))
+        deliver(tensors_in(written), tensors_in([result]), args if keeps_shapes else ())
         return None if not op.returned else tuple(written) if len(written) > 1 else written[0]
 
     return kernel
@@ -68,20 +69,26 @@ def into_outs(call: Call) -> Any:
             f"{call.op.family}(): functions with out=... arguments don't support automatic differentiation, "
             "but one of the arguments requires grad."
         )
+    for out, source in zip(outs, sources, strict=True):
+        if out.dtype != source.dtype and validity.looks_invalid(call):
+            raise RuntimeError(f"Expected out tensor to have dtype {source.dtype}, but got {out.dtype} instead")
     with dispatch.below_autograd():  # Autograd would refuse to resize an `out=` that requires grad.
-        deliver(outs, sources)
+        deliver(outs, sources, call.inputs if call.op.is_pointwise else ())
     if joins_graph:
         outs[0].copy_(sources[0])
     return tuple(outs) if len(outs) > 1 else outs[0]
 
 
-def deliver(destinations: Sequence[Tensor], sources: Sequence[Tensor], may_resize: bool = True) -> None:
-    """Write each result to its destination. If one does not fit, raise as PyTorch does before any is written."""
+def deliver(destinations: Sequence[Tensor], sources: Sequence[Tensor], operands: Sequence[Any] = ()) -> None:
+    """Write each result to its destination. If one does not fit, raise as PyTorch does before any is written.
+
+    A destination is resized, unless it is among the `operands`, as in `x.add_(y)` and `torch.add(x, y, out=x)`.
+    """
     for destination, source in zip(destinations, sources, strict=True):
         if not torch.can_cast(source.dtype, destination.dtype):
             names = (each.new_empty(0, device="cpu").type()[6:-6] for each in (source, destination))
             raise _DoesNotFit("result type {} can't be cast to the desired output type {}".format(*names))
-        if destination.shape != source.shape and not may_resize:
+        if destination.shape != source.shape and any(destination is each for each in tensors_in(operands)):
             shapes = list(destination.shape), list(source.shape)
             raise _DoesNotFit("output with shape {} doesn't match the broadcast shape {}".format(*shapes))
     reroute = this_thread.reroute
