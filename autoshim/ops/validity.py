@@ -23,9 +23,8 @@ _BY_FAMILY: defaultdict[str, list[Requirement]] = defaultdict(list)
 # The CPU's kernels for these do not check their requirements, and run past the end of a buffer.
 _TRUSTED_BY_THE_CPU = families.names("lu_unpack segment_reduce")
 
-#: Families that need a hook only to be checked. The CPU has kernels for them, and other devices build them from laxer
-#: ops.
-LAX_COMPOSITES = ("addr",)
+#: Ops that need a hook only to be checked. The CPU has kernels for them, and other devices build them from laxer ops.
+LAX_COMPOSITES = "addr", "addr.out", "addr_"
 
 _BATCH_NORMS = "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"
 
@@ -218,7 +217,9 @@ def _draws_exact_indices(call: Call) -> bool:
 @_required_by("lu_unpack")
 def _has_pivots_for_each_matrix(call: Call) -> bool:
     lu, pivots = (each.shape for each in call.inputs)
-    return not call.arguments["unpack_pivots"] or len(lu) < 2 or pivots == (*lu[:-2], min(lu[-2:]))
+    if not call.arguments["unpack_pivots"] or len(lu) < 2:
+        return True
+    return pivots[:-1] == lu[:-2] and (0 in lu or pivots[-1:] == (min(lu[-2:]),))
 
 
 @_required_by("segment_reduce")

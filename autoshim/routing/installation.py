@@ -21,7 +21,7 @@ from autoshim._torch.lookup import Missing
 from autoshim.dispatch.hooks import Hooks, Original, for_fake_tensors
 from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.dispatch.kernel_table import KernelTable
-from autoshim.ops import Op
+from autoshim.ops import Op, validity
 from autoshim.ops.call import Call
 from autoshim.patcher import Patcher
 from autoshim.routing.plan import Layer, Level
@@ -157,7 +157,8 @@ class Installation(Patcher):
                 if not needs_original:
                     self._without_original.add(op)
                 self.hook(op, self.router.plan, Level.ROUTER)
-            for op in self.router.resolver.kernels:
+            lax = filter(self.table.composite, map(ops.get, validity.LAX_COMPOSITES if self.policy.backends else ()))
+            for op in (*self.router.resolver.kernels, *lax):
                 self.hook(op, self.router.plan, Level.ROUTER)
 
     def register(self) -> None:

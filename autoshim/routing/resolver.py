@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from autoshim import ops, rewrites
+from autoshim import rewrites
 from autoshim._torch.dispatch import STRUCTURED
 from autoshim.backends.base import Backend
 from autoshim.dispatch.implementations import Implementation, Kind
 from autoshim.dispatch.kernel_table import KernelTable
-from autoshim.ops import Op, validity
+from autoshim.ops import Op
 from autoshim.ops.call import Call
 from autoshim.policy.model import Origin, Policy, Rule
 
@@ -139,8 +139,6 @@ class Resolver:
         missing = {op for op in self._missing if op.namespace == namespace and self.is_missing(op)}
         named = set(self._named(table))
         others = {op for op in table.own - named if not op.is_memory_op and self._is_watched_or_in_a_class(op)}
-        if namespace == "aten" and self.policy.backends:
-            others.update(op for family in validity.LAX_COMPOSITES for op in ops.family(family) if table.composite(op))
         deciding = [rule for rule in self.policy.rules if rule.route == "native" or not rule.conditions]
         for op in missing | named | others:
             first = next((rule for rule in deciding if rule.selects(op)), None)

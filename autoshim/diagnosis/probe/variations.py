@@ -107,7 +107,8 @@ def high_rank(entry: Entry, sample: Arguments, number: int) -> Iterator[Argument
             leading = (2, *[1] * (added - 2), 3)[:added]
 
             def lift(tensor: torch.Tensor, leading: tuple = leading) -> torch.Tensor:
-                if tensor.dim() != first.dim():
+                # The CPU's `lu_unpack` corrupts memory unless its pivots have the same batch.
+                if tensor.dim() != first.dim() and entry.name != "lu_unpack":
                     return tensor
                 # Fill the new axes with rolled copies: the values stay valid, and a kernel that swaps axes is caught.
                 copies = [tensor.flatten().roll(shift) for shift in range(math.prod(leading))]
