@@ -33,6 +33,8 @@ class Backend:
     reserved: frozenset[str] = frozenset()
     #: `out=` kernels that cannot be called from Python. Their functional variants are hooked instead.
     uncallable: frozenset[str] = frozenset()
+    #: The ops whose kernels are at the autograd key, where they read a tensor before a subclass can unwrap it.
+    above_autograd: tuple[str, ...] = ()
     #: A module with cheaper forms of the functions in `autoshim.tensor.bits`, if the backend has one.
     bit_kernels: Any = None
 

@@ -68,11 +68,12 @@ def _operands(src: Any = None, mask: Any = None, src_key_padding_mask: Any = Non
 
 
 def _norm(wrapped: Any, _: None, args: Any, kwargs: Any) -> Tensor:
-    """`torch.norm` that takes `dtype` with the orders "fro" and "nuc" on the device, as it does on the CPU."""
+    """`torch.norm` that takes `dtype` with the orders "fro" and "nuc", and only a matrix for "nuc", as on the CPU."""
     given = dict(zip(("input", "p", "dim", "keepdim", "out", "dtype"), args, strict=False)) | kwargs
     order = given.pop("p", "fro")
-    # Under `torch.fx`, `is_cpu` is a proxy, which has no truth value.
-    if given.get("dtype") is None or not isinstance(order, str) or given["input"].is_cpu is True:
+    # Under `torch.fx`, a rank and `is_cpu` are proxies, which have no truth value.
+    is_a_batch = order == "nuc" and given.get("dim") is None and (given["input"].dim() > 2) is True
+    if (given.get("dtype") is None and not is_a_batch) or not isinstance(order, str) or given["input"].is_cpu is True:
         return wrapped(*args, **kwargs)
     return wrapped(**given, p=2) if order == "fro" else torch.linalg.norm(**given, ord=order)
 

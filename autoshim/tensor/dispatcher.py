@@ -143,6 +143,7 @@ class ShimDispatcher:
             return None
         stand_ins = StandIns(installation, self)
         factories.add_layers(stand_ins)
+        wrapping.guard_autograd_kernels(installation)
         return self._unhooked.setdefault(place.type, stand_ins)
 
 

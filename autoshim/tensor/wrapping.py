@@ -13,7 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoshim import ops
 from autoshim._torch import dispatch, identity, subclass
+from autoshim._torch.dispatch import Kernel
+from autoshim.errors import AutoshimError
+from autoshim.ops import Op
+from autoshim.routing.installation import Installation
 from autoshim.tensor import shim
 from autoshim.tensor.shim import Content, Dispatcher, ShimTensor
 
@@ -35,6 +40,32 @@ def wrap_module(module: nn.Module, dispatcher: Dispatcher) -> nn.Module:
         if not isinstance(part, torch.jit.ScriptModule) and not isinstance(part.forward, _Forward):
             part.forward = _Forward(part.forward, dispatcher)
     return module
+
+
+_guards: dict[str, torch.library.Library] = {}  # By dispatch key. They stay, since wrapped tensors may.
+
+
+def guard_autograd_kernels(installation: Installation) -> None:
+    """Keep ShimTensors from the kernels at a backend's autograd key, which would read a wrapper as their own memory.
+
+    Those run before `__torch_dispatch__`, so this takes a hook. Plain tensors still get the backend's kernels.
+    """
+    backend = installation.backend
+    key = f"Autograd{backend.key}"
+    if not backend.above_autograd or key in _guards:
+        return
+    if not dispatch.CAN_SAVE_KERNELS:
+        raise AutoshimError(f"On {backend} with torch {torch.__version__}, this tensor needs `autoshim.enable()`.")
+
+    def guard(op: Op) -> Kernel:
+        own = dispatch.saved_kernel(op.name, key)
+        ours = installation.kernel(op, lambda call: own)
+        return lambda *args: (ours if shim.shims_in(args, {}) else own)(*args)
+
+    _guards[key] = torch.library.Library("aten", "IMPL")
+    with dispatch.overriding_quietly():
+        for op in map(ops.get, backend.above_autograd):
+            dispatch.register(_guards[key], op.name, guard(op), key)
 
 
 def is_wrapped(tensor: Tensor) -> bool:

@@ -34,3 +34,10 @@ def test_an_invalid_call_raises_the_cpus_error(name, device):
     with pytest.raises(expected.type) as raised:
         function(*(each.to(device) for each in inputs))
     assert str(raised.value) == str(expected.value)
+
+
+@pytest.mark.directml
+@pytest.mark.usefixtures("shimmed")
+def test_the_nuclear_norm_needs_a_matrix(device):
+    with pytest.raises(RuntimeError, match="1D or 2D"):
+        torch.norm(rand(2, 3, 4).to(device), "nuc")

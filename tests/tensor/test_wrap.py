@@ -126,6 +126,13 @@ def test_what_a_module_makes_from_nothing_is_routed_too(device):
     assert list(inspect.signature(net[0].forward).parameters) == ["x", "notes"]
 
 
+def test_ops_that_a_backend_may_implement_above_autograd_work(device):
+    def compute(x):
+        return F.max_pool2d(F.linear(x, x).relu()[None, None], 2)
+
+    assert_same_as_cpu(device, with_gradients(wrapped(compute)), rand(4, 3).requires_grad_())
+
+
 def test_ops_with_several_results_work(device):
     def compute(x):
         out = torch.topk(x.detach(), 2, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)))

@@ -22,6 +22,7 @@ DEVICE_TYPE = "ocl"
 
 class Dlprim(Backend):
     folder = "dlprim"
+    above_autograd = ("linear", "relu", "max_pool2d")
     reusable_dtypes = (*Backend.reusable_dtypes, torch.int32, torch.int64)
 
     @staticmethod

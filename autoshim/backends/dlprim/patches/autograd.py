@@ -29,7 +29,7 @@ def install(installation: Installation) -> None:
 
     def trace_as_on_the_cpu(_: object) -> None:
         """Have Dynamo trace the CPU's autograd kernels for these ops, since their hooks cannot take fake tensors."""
-        for overload in (ops.get(name).overload for name in ("linear", "relu", "max_pool2d")):
+        for overload in (ops.get(name).overload for name in installation.backend.above_autograd):
             key, kernel = f"Autograd{installation.backend.key}", dispatch.kernel_at(overload, "AutogradCPU")
             installation.undo.enter_context(dynamo.tracing_the_composite(overload, key, kernel))
 

@@ -48,7 +48,8 @@ def install(installation: Installation) -> None:
 
 def _in_bounds(op: Op, tensor: Tensor, *args: Any) -> Tensor:
     """Check what the backend's `as_strided` does not. Its kernels would read past the buffer."""
-    size, stride, offset = (*args[op.positional.index("size") - 1 :], None)[:3]
+    size, stride, *rest = args[op.positional.index("size") - 1 :]
+    offset = rest[0] if rest else None
     if type(tensor) in (Tensor, torch.nn.Parameter) and len(size) == len(stride) and 0 not in size:
         end = (tensor.storage_offset() if offset is None else offset) + span(size, stride)
         if end * tensor.itemsize > (nbytes := tensor.untyped_storage().nbytes()):
