@@ -27,6 +27,32 @@ _PARTS = [ops.get(name) for name in ("baddbmm.out", "_softmax.out", "bmm.out")]
 _baddbmm, _softmax = (dispatch.backend_kernel(op.overload, "PrivateUse1") for op in _PARTS[:2])
 
 
+def may_split(terms: int, results: int) -> bool:
+    """Whether DirectML may cut a product's or a convolution's sums into parts, which it rounds to the result's dtype.
+
+    It does so for very long sums, and to keep the GPU busy when there are few results. Where it starts depends on the
+    vendor and on the size of its tiles, so these bounds have a margin.
+    """
+    return terms > 10_000 or (terms >= 32 and results <= min(1024 * terms, 1 << 19))
+
+
+SPLITS = "Avoids a long sum being made of float16 parts, which overflow or lose the digits of terms that cancel."
+
+
+def _is_a_long_float16_product(call: Call) -> bool:
+    """float16 matrices, with sums that are long for the size of the result."""
+    first, second = call.arguments["self"], call.arguments["mat2"]
+    is_valid = first.dim() == second.dim() == (2 if call.op.family == "mm" else 3)
+    is_half = first.dtype == second.dtype == torch.float16 and not call.has_empty_operand
+    return is_valid and is_half and may_split(first.shape[-1], first.shape[-2] * second.shape[-1])
+
+
+@implements("mm", "bmm", when=_is_a_long_float16_product, backend="directml", reason=SPLITS)
+def unsplit_product(first: Tensor, second: Tensor) -> Tensor:
+    """Subtract zero. DirectML splits no product that has a factor other than 1."""
+    return _add_product(constant(0, first), first, second, beta=-1)
+
+
 def _is_a_batch_of_matrices(call: Call) -> bool:
     """A batch of float matrices, neither of which is a vector."""
     first, second = call.arguments["self"], call.arguments["mat2"]
@@ -49,7 +75,7 @@ def _adds_to_one_float16_matrix(call: Call) -> bool:
     return is_single and call.common_dtype == torch.float16 and call.arguments["alpha"] == call.arguments["beta"] == 1
 
 
-_ROUNDS_EARLY = "Avoids rounding a float16 product, perhaps to infinity, before its bias is added."
+_ROUNDS_EARLY = "Avoids rounding a float16 product, perhaps to infinity, before all its terms and its bias are added."
 
 
 @implements("addmm", "baddbmm", when=_adds_to_one_float16_matrix, backend="directml", reason=_ROUNDS_EARLY)
@@ -58,15 +84,18 @@ def add_before_rounding(addend: Tensor, first: Tensor, second: Tensor, beta: flo
     return _add_product(addend.neg(), first, second, beta=-1)
 
 
-def rounds_before_its_bias(call: Call) -> bool:
-    """A single float16 matrix, with a bias."""
+def rounds_early(call: Call) -> bool:
+    """A single float16 matrix, with a bias or with sums that are long for the size of the result."""
     x, weight, bias = (call.arguments[name] for name in ("input", "weight", "bias"))
-    return x.dtype == torch.float16 and bias is not None and weight.dim() == 2 and math.prod(x.shape[:-2]) == 1
+    if x.dtype != torch.float16 or weight.dim() != 2 or math.prod(x.shape[:-2]) != 1:
+        return False
+    return bias is not None or may_split(weight.shape[1], math.prod(x.shape[:-1]) * len(weight))
 
 
-@implements("linear", when=rounds_before_its_bias, backend="directml", reason=_ROUNDS_EARLY)
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.addmm(bias, x.reshape(-1, x.shape[-1]), weight.t()).view(*x.shape[:-1], -1)
+@implements("linear", when=rounds_early, backend="directml", reason=_ROUNDS_EARLY)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    factors = x.reshape(-1, x.shape[-1]), weight.t()
+    return (torch.mm(*factors) if bias is None else torch.addmm(bias, *factors)).view(*x.shape[:-1], -1)
 
 
 def _only_scales(call: Call) -> bool:
@@ -109,10 +138,10 @@ def _addend(mask: Tensor, batch: tuple[int, ...], query: Tensor) -> Tensor:
 def _weighted_values(addend: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """`softmax(query @ key * scale + addend) @ value`. Scaling precedes rounding, to avoid overflow in float16."""
     zero = constant(0, query)
-    # A single matrix with a mask has to pass the hooks, so that `add_before_rounding` can correct it.
-    rounds_early = addend is not None and len(query) == 1
+    # A single matrix has to pass the hooks if it has a mask or is float16, since it may otherwise be rounded early.
+    needs_hooks = len(query) == 1 and (addend is not None or query.dtype == torch.float16)
     addend, shape = zero if addend is None else addend, (len(query), query.shape[1], key.shape[2])
-    if math.prod(shape) <= _HOST_BOUND and not rounds_early and _may_skip_the_hooks(addend, query, key, value):
+    if math.prod(shape) <= _HOST_BOUND and not needs_hooks and _may_skip_the_hooks(addend, query, key, value):
         with contextlib.suppress(RuntimeError):  # The hooks then retry the call, or explain the error.
             new = functools.partial(native.empty, dtype=query.dtype, device=query.device)
             scores = _baddbmm(addend, query, key, alpha=scale, out=new(shape))

@@ -98,7 +98,7 @@ def _shortcut(installation: Installation, op: Op, call: Call, structured: Kernel
 
 def _linear(installation: Installation, call: Call, composite: Kernel) -> Kernel:
     """Plan `linear` as the plugin's `linear.out`, which makes no views, unlike the composite."""
-    if not _suits_linear_out(call) or products.rounds_before_its_bias(call):
+    if not _suits_linear_out(call) or products.rounds_early(call):
         return composite
     x, weight, _ = call.arguments.values()
     shape, backend = (*x.shape[:-1], len(weight)), call.backend
