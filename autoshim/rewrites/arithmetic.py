@@ -13,7 +13,7 @@ from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
 from autoshim.ops.call import Call
-from autoshim.rewrites import integers, quotients
+from autoshim.rewrites import integers, powers, quotients
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     Operand,
@@ -190,6 +190,11 @@ def float_to_a_number(base: Tensor, exponent: float) -> Tensor:
     (x,) = promote(base, floating=True)
     if exponent in _SIMPLE_POWERS:
         return _SIMPLE_POWERS[exponent](x)
+    if exponent in range(4, 17):  # Products are exact wherever the result is a whole number below 2 ** 24.
+        result = x
+        for bit in f"{int(exponent):b}"[1:]:
+            result = (result * result).mul_(x) if bit == "1" else result * result
+        return result
     if not abs(exponent) < EXACT_IN_FLOAT32:
         return float_power(x, exponent)
     return natively("pow.Tensor_Scalar", where(x.isinf(), math.inf, x) if exponent % 1 else x, exponent)
@@ -221,8 +226,12 @@ def power_of_a_number(base: float, exponent: Tensor) -> Tensor:
     bases, exponent = promote(base, exponent)
     if not exponent.is_floating_point() or not 0 < base < math.inf:
         return power(bases, exponent)
-    # Whole powers of 2 are exact this way.
-    return torch.ones_like(exponent) if base == 1 else (exponent * math.log2(base)).exp2()
+    if base == 1:
+        return torch.ones_like(exponent)
+    result = (exponent * math.log2(base)).exp2()  # Whole powers of 2 are exact this way.
+    if base % 1 or base <= 2 or exponent.dtype != torch.float32:
+        return result
+    return torch.where(exponent == exponent.floor(), powers.looked_up(float(base), exponent), result)
 
 
 @implements("ceil")

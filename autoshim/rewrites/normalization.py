@@ -15,10 +15,16 @@ from autoshim.rewrites.basics import flatten_around, upcast, where, wrap_dim
 
 
 def moments(rows: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The deviations from the mean as a new tensor, the mean, and the variance."""
+    """The deviations from the mean as a new tensor, the mean, and the variance.
+
+    The mean's own error is measured and removed, since a norm of equal values would divide it by `sqrt(eps)`. That is
+    needless for 16-bit floats, where the CPU's norms have a larger error.
+    """
     widened = upcast(rows)
     mean = widened.mean(dims, keepdim=True)
-    centred = widened - mean if widened is rows else widened.sub_(mean)
+    if widened is rows:
+        mean += (rows - mean).mean(dims, keepdim=True)
+    centred = rows - mean if widened is rows else widened.sub_(mean)
     length = torch.linalg.vector_norm(centred, 2, dims, keepdim=True)
     return centred, mean, length.mul_(length).mul_(mean.numel() / rows.numel())
 

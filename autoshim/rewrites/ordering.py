@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
+from autoshim.rewrites import powers
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     Operand,
@@ -147,10 +148,21 @@ def cumsum(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     return sums.flatten(1, 2)[:, :length].contiguous().view(tensor.shape)
 
 
+def _scaled_products(rows: Tensor) -> Tensor:
+    """Scale the factors so that every running product stays near 1. The CPU avoids overflow by using float64."""
+    exponents = powers.whole(powers.log4(rows).cumsum(1))
+    factors = powers.times_four_to(rows, padded(exponents[:, :-1], 1, 1, 0) - exponents)
+    return powers.times_four_to(_running(torch.mul, factors, 1), exponents)
+
+
 @implements("cumprod")
 def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     is_whole = is_integer(tensor) or tensor.dtype == torch.bool
-    return _running(torch.mul, tensor.to(dtype or (torch.int64 if is_whole else tensor.dtype)), dim)
+    tensor = upcast(tensor.to(dtype or (torch.int64 if is_whole else tensor.dtype)))
+    rows = flatten_around(tensor, wrap_dim(dim, tensor))
+    if rows.dtype != torch.float32 or rows.shape[1] <= 2:
+        return _running(torch.mul, tensor, dim)
+    return by_rows(_scaled_products, rows, 4 * rows.nbytes).view(tensor.shape)
 
 
 def _running_extreme(extreme: Callable[..., Tensor], tensor: Tensor, values: Tensor, places: Tensor, dim: int) -> None:

@@ -80,8 +80,3 @@ def hardswish(tensor: Tensor) -> Tensor:
 @implements("hardtanh_backward")
 def hardtanh_backward(grad: Tensor, tensor: Tensor, low: float, high: float) -> Tensor:
     return where((tensor <= low) | (tensor >= high), 0, grad)
-
-
-@implements("prod")
-def prod(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return tensor.reshape(-1).prod(0, dtype=dtype)

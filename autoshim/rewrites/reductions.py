@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor
 
 from autoshim.dispatch.implementations import implements
+from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
+from autoshim.rewrites import powers
 from autoshim.rewrites.basics import (
     EXACT_IN_FLOAT32,
     clone,
     constant,
     flatten_around,
     indicator,
+    padded,
     reduced_shape,
     require_floating,
     require_real,
@@ -26,6 +30,9 @@ from autoshim.rewrites.basics import (
 )
 
 Dims = Sequence[int] | int | None
+
+# float32 holds the product of twice this many numbers between 1/2 and 2.
+_SAFE_FACTORS = 48
 
 
 def reduced_dims(tensor: Tensor, dim: Dims) -> list[int]:
@@ -38,47 +45,71 @@ def _count(tensor: Tensor, axes: list[int]) -> int:
     return math.prod(tensor.shape[each] for each in axes)
 
 
-def _deviations(tensor: Tensor, axes: list[int]) -> Tensor:
-    """The differences from the mean, in float32 at least. The mean of the squares would lose a small variance.
+def _scaled(tensor: Tensor, axes: list[int], enlarges: bool) -> tuple[Tensor, Tensor | None]:
+    """The tensor in float32 at least, times a power of two with which its squares fit float32, and that power.
+
+    Tiny values are scaled only if `enlarges`. float16 needs no scale.
+    """
+    require_floating(tensor)
+    if tensor.dtype == torch.float16:
+        return upcast(tensor), None
+    size = torch.linalg.vector_norm(tensor := upcast(tensor), 2, axes, keepdim=True)
+    scale = where(size < 2.0**-18, 2.0**80, constant(1, size)) if enlarges else constant(1, size)
+    scale = where(size > 2.0**62, 2.0**-80, scale)
+    return tensor * scale, scale
+
+
+def _variance(tensor: Tensor, axes: list[int], correction: float | None) -> Tensor:
+    """The variance from the deviations. The mean of the squares would lose a small one.
 
     The first element is subtracted beforehand, so that equal elements give exactly 0 though their mean would round.
     """
-    require_floating(tensor)
-    tensor = upcast(tensor)
-    shifted = tensor - tensor[tuple(slice(1 if each in axes else None) for each in range(tensor.dim()))]
-    return shifted.sub_(shifted.mean(axes, keepdim=True))
-
-
-def _mean_square(deviations: Tensor, axes: list[int], correction: float | None) -> Tensor:
-    freedom = _count(deviations, axes) - (1 if correction is None else correction)
+    deviations = tensor - tensor[tuple(slice(1 if each in axes else None) for each in range(tensor.dim()))]
+    deviations -= deviations.mean(axes, keepdim=True)
+    freedom = _count(tensor, axes) - (1 if correction is None else correction)
     return deviations.mul_(deviations).sum(axes, keepdim=True) * (1 / freedom if freedom > 0 else math.inf)
 
 
-@implements("var.correction")
-def var(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
+def _spread(
+    tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool, *, is_root: bool, with_mean: bool
+) -> Tensor | tuple[Tensor, ...]:
     axes = reduced_dims(tensor, dim)
-    return _mean_square(_deviations(tensor, axes), axes, correction).view(reduced_shape(tensor, axes, keepdim))
+    scaled, scale = _scaled(tensor, axes, enlarges=is_root)
+    spread = _variance(scaled, axes, correction)
+    if is_root:
+        spread.sqrt_()
+    elif scale is not None:
+        spread /= scale  # A variance is divided twice, since the scale's square does not fit float32.
+    results = [spread, scaled.mean(axes, keepdim=True)] if with_mean else [spread]
+    shape = reduced_shape(tensor, axes, keepdim)
+    results = [(each if scale is None else each.div_(scale)).view(shape) for each in results]
+    return tuple(results) if with_mean else results[0]
 
 
-@implements("std.correction")
-def std(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Tensor:
-    """Very large and very small deviations are scaled by a power of two, so that their squares fit float32."""
-    axes = reduced_dims(tensor, dim)
-    deviations = _deviations(tensor, axes)
-    size = torch.linalg.vector_norm(deviations, 1, axes, keepdim=True)
-    scale = where(size > 2.0**50, 2.0**-80, where(size < 2.0**-30, 2.0**80, constant(1, size)))
-    result = _mean_square(deviations.mul_(scale), axes, correction).sqrt_().div_(scale)
-    return result.view(reduced_shape(tensor, axes, keepdim))
+for _name in ("var", "std", "var_mean", "std_mean"):
+    implements(f"{_name}.correction")(functools.partial(_spread, is_root="std" in _name, with_mean="mean" in _name))
 
 
-@implements("var_mean.correction")
-def var_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return var(tensor, dim, correction, keepdim), upcast(tensor).mean(reduced_dims(tensor, dim), keepdim)
+@implements("prod.dim_int")
+def prod_along(tensor: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    """Multiply the mantissas and add the exponents, so that nothing overflows on the way, in whatever order."""
+    tensor, shape = tensor.to(dtype or tensor.dtype), reduced_shape(tensor, reduced_dims(tensor, dim), keepdim)
+    rows, total = flatten_around(upcast(tensor), wrap_dim(dim, tensor)), None
+    while rows.dtype == torch.float32 and rows.shape[1] > 2:
+        exponents = powers.whole(powers.log4(rows))
+        rows, added = powers.times_four_to(rows, -exponents), exponents.sum(1, keepdim=True)
+        total = added if total is None else total.add_(added)
+        block = min(rows.shape[1], _SAFE_FACTORS)
+        blocks = padded(rows, 1, 0, -rows.shape[1] % block, 1).unflatten(1, (-1, block))
+        rows = natively("prod.dim_int", blocks, 2)
+    if total is None or rows.shape[1] > 1:
+        rows = natively("prod.dim_int", rows, 1, True)
+    return (rows if total is None else powers.times_four_to(rows, total)).view(shape)
 
 
-@implements("std_mean.correction")
-def std_mean(tensor: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return std(tensor, dim, correction, keepdim), upcast(tensor).mean(reduced_dims(tensor, dim), keepdim)
+@implements("prod")
+def prod(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return prod_along(tensor.reshape(-1), 0, False, dtype)
 
 
 @implements("any", "any.dim", "any.dims")

@@ -16,6 +16,7 @@ from torch import Tensor
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.errors import Unservable
+from autoshim.rewrites import powers
 from autoshim.rewrites.basics import Operand, clamp_max, constant, one_minus, polynomial, promote, require_real, where
 
 
@@ -107,7 +108,8 @@ def log1p(tensor: Tensor) -> Tensor:
 
 def _logarithm(name: str, base: float, tensor: Tensor) -> Tensor:
     x = single(tensor)
-    return torch.where(*_log1p_series(x + -1, math.log(base)), natively(name, x))
+    result = torch.where(*_log1p_series(x + -1, math.log(base)), natively(name, x))
+    return powers.exact_at_powers(base, x, result) if base == 10 else result
 
 
 for _name, _base in (("log", math.e), ("log2", 2), ("log10", 10)):

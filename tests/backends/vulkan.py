@@ -23,6 +23,13 @@ FAULTS = {
     "float16 addcmul": (lambda x: x.addcmul(x, x, value=0.01), torch.tensor([300.0]).half()),
     "float16 add with alpha": (lambda x: x.add(-x, alpha=2), torch.full([64], 6e4).half()),
     "float16 std": (torch.std, torch.tensor([300.0, -300]).half()),
+    "layer_norm of equal values": (lambda x: torch.layer_norm(x, [7], eps=1e-12), torch.full((2, 7), 123.4)),
+    "batch_norm's mean of equal values": (
+        lambda x: torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[1] - x[0, :, 0],
+        torch.full((2, 2, 700), 123.4),
+    ),
+    "cumprod of 0 and many tens": (lambda x: x.cumprod(0), torch.tensor([0.0] + [10] * 999)),
+    "whole power of ten": (lambda x: (10**x).long(), torch.arange(7.0)),
     "grid_sample at NaN": (
         lambda image, grid: torch.nn.functional.grid_sample(image, grid, align_corners=False),
         rand(1, 1, 4, 4),

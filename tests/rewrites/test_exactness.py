@@ -42,6 +42,20 @@ def test_an_exact_multiple_gives_its_factor_even_if_the_gpu_divides_by_a_recipro
     )
 
 
+def test_a_whole_power_is_exact(device):
+    exponents = torch.tensor([*range(11), INF, -INF, NAN, 200, -200])
+    check(device, lambda x: (10**x, 3**x, 10.0 ** x[:11].long()), exponents)
+    check(device, lambda x: (x**4, x**5.0, x[24:31] ** 15), torch.arange(-27.0, 27))
+    check(device, lambda x: 10**x, torch.linspace(-37, 38, 301), rtol=2e-5, atol=0)
+
+
+def test_the_logarithm_of_a_power_of_its_base_is_whole(device):
+    tens = (10 ** torch.arange(-37, 39, dtype=torch.float64)).float()
+    check(device, lambda x, y: (x.log10(), y.log2()), tens, 2 ** torch.arange(-126.0, 128))
+    check(device, lambda x: (x.log10(), x.float().log10()), 10 ** torch.arange(11))
+    check(device, torch.log10, torch.tensor([0, -1, INF, NAN]))
+
+
 def test_quotients_beside_a_step_fall_as_on_the_cpu(device):
     divisors = rand(40) * 10.0 ** (rand(40, seed=1) * 20)
     multiples = (rand(50, 1, seed=2) * 2.0 ** (rand(50, 1, seed=3).abs() * 20)).round() * divisors

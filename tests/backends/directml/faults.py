@@ -154,6 +154,9 @@ FAULTS = {
     "linspace into an empty tensor": (lambda out: torch.linspace(0, 1, 5, out=out), rand(0)),
     "triu of infinities": (lambda x: x.triu(1), torch.full((3, 3), -math.inf)),
     "layer_norm over one element": (lambda x, w: F.layer_norm(x, [1], w) * 1e6, rand(1) * 9, rand(1) * 9),
+    "layer_norm of equal values": (lambda x: F.layer_norm(x, [7], eps=1e-12), torch.full((2, 7), 123.4)),
+    "product of 0 and many tens": (torch.prod, torch.tensor([0.0] + [10] * 99)),
+    "whole power of ten": (lambda x: (10**x).long(), torch.arange(7.0)),
     "layer_norm with no weight": trained(lambda x: F.layer_norm(x, [4]), leaf(3, 4)),
     "baddbmm that ignores its addend": (
         lambda a, x: torch.baddbmm(a, x, x, beta=0),

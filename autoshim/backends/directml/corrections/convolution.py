@@ -54,8 +54,8 @@ def convolution(image: Tensor, weight: Tensor, bias: Tensor | None, *settings: A
     groups, sizes = settings[-1], _output_size(image, weight, stride, padding, dilation)
     copied = len(image) * math.prod(sizes) * math.prod(weight.shape[1:])
     if groups > 1 or copied > 4 * (weight.numel() + image.numel()):
-        widened = (each if each is None else each.float() for each in (image, weight, bias))
-        return conv2d(*widened, stride, padding, dilation, groups).half()
+        bias = bias if bias is None else bias.float()
+        return conv2d(image.float(), weight.float(), bias, stride, padding, dilation, groups).half()
     addend = constant(0, image) if bias is None else bias.view(-1, 1)
     filters = weight.reshape(1, len(weight), -1).expand(len(image), -1, -1)
     result = torch.baddbmm(addend, filters, _patches(image, weight.shape[2:], stride, padding, dilation))

@@ -51,10 +51,12 @@ def layer_norm(
     shapes = {x.shape[-count:], *(each.shape for each in (weight, bias) if each is not None)}
     if shapes != {tuple(normalized_shape)}:
         raise Unservable("the shapes do not match")
+    if width == 1:
+        raise Unservable("the plugin's kernel gives a rounding error for a single element")
     weight, bias = _upcast_all(weight, bias)
-    if x.numel() <= _HOST_BOUND:
-        return torch.native_layer_norm(_widened(x), normalized_shape, weight, bias, eps)
-    normal, mean, rstd = torch.native_layer_norm(_widened(x).view(-1, width), [width], None, None, eps)
+    if x.numel() <= _HOST_BOUND and x.dim() <= 4:
+        return natively("native_layer_norm", _widened(x), normalized_shape, weight, bias, eps)
+    normal, mean, rstd = natively("native_layer_norm", _widened(x).view(-1, width), [width], None, None, eps)
     shape = (*x.shape[:-count], *[1] * count)
     if weight is not None or bias is not None:  # One pass, where the plugin's layer norm would make two.
         weight, bias = (each if each is None else each.contiguous().flatten() for each in (weight, bias))
@@ -109,6 +111,8 @@ def batch_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Call the plugin's kernel in float32 at rank 3, and restore the axes that it squeezes away for one channel."""
     *running, training, momentum, eps = statistics_then_settings
+    if training and x.dtype == torch.float32 and x.shape[1] == 1 < x.numel():
+        raise Unservable("the plugin's mean is inexact")
     updated = _upcast_all(*running)
     arguments = _upcast_all(flatten_around(x, 1), weight, bias)
     result, mean, rstd = natively("native_batch_norm", *arguments, *updated, training, momentum, eps)

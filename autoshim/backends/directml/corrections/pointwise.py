@@ -1,4 +1,4 @@
-"""Formulas for pointwise ops that need fewer kernels than the plugin's own versions."""
+"""Formulas for pointwise ops that need fewer kernels than the plugin's own versions, or are more exact."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from autoshim.dispatch.implementations import implements
 from autoshim.dispatch.reroute import natively
 from autoshim.ops.call import Call
+from autoshim.rewrites import powers
 
 
 def _is_on_floats(call: Call) -> bool:
@@ -62,6 +63,15 @@ def silu(tensor: Tensor) -> Tensor:
 @implements("silu_", when=_is_float16, backend="directml")
 def silu_(tensor: Tensor) -> Tensor:
     return tensor.mul_(tensor.sigmoid())
+
+
+def _is_float32(call: Call) -> bool:
+    return call.arguments["self"].dtype == torch.float32
+
+
+@implements("log10", when=_is_float32, backend="directml", reason="Avoids 8.999999 for 1e9, whose floor is 8.")
+def log10(tensor: Tensor) -> Tensor:
+    return powers.exact_at_powers(10, tensor, natively("log10", tensor))
 
 
 def _has_two_bounds(call: Call) -> bool:

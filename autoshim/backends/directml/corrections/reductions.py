@@ -7,6 +7,7 @@ from torch import Tensor
 
 from autoshim.dispatch.implementations import implements
 from autoshim.ops.call import Call
+from autoshim.rewrites import reductions
 
 
 def _converts(call: Call) -> bool:
@@ -22,11 +23,5 @@ def sum_(tensor: Tensor, dim: list[int] | None, keepdim: bool, dtype: torch.dtyp
     return tensor.to(dtype).sum(dim, keepdim)
 
 
-@implements("prod", when=_converts, backend="directml", reason=_LATE)
-def prod(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype).prod()
-
-
-@implements("prod.dim_int", when=_converts, backend="directml", reason=_LATE)
-def prod_along(tensor: Tensor, dim: int, keepdim: bool, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype).prod(dim, keepdim)
+implements("prod", when=_converts, backend="directml", reason=_LATE)(reductions.prod)
+implements("prod.dim_int", when=_converts, backend="directml", reason=_LATE)(reductions.prod_along)

@@ -21,6 +21,8 @@ _FLOAT = torch.float32
 _AFFINE = {(True, True): " * weight + bias", (True, False): " * weight", (False, True): " + bias", (False, False): ""}
 _SUMMED = "float {0} = 0; EACH {0} += {1}; REDUCE(float, {0}, SUM);"
 _SUMMED_IN_PART = _SUMMED.replace("EACH", "EACH_OF_PART")
+# A mean's `error` is measured and removed, since a norm of equal values would divide it by `sqrt(eps)`.
+_CORRECTED = "if (isfinite(error)) {0} += error / {1};"
 
 
 def _softmax(value: str, queue: Queue, tensor: Tensor, dim: int, widen: Any) -> Kernel:
@@ -68,6 +70,7 @@ def layer_norm(queue: Queue, x: Tensor, shape: list[int], weight: Any, bias: Any
     (dims, statistic), result = _layer(x, shape, weight, bias), example(x.shape, x.dtype)
     body = f"""
         {_SUMMED.format("centre", "x")} centre /= places;
+        {_SUMMED.format("error", "x - centre")} {_CORRECTED.format("centre", "places")}
         {_SUMMED.format("squares", "(x - centre) * (x - centre)")}
         const float scale = 1 / sqrt(squares / places + eps);
         EACH SET(y, (x - centre) * scale{_AFFINE[weight is not None, bias is not None]});
@@ -221,12 +224,18 @@ def batch_norm(
     partial = f"""
         float seen = 0, middle = 0; EACH_OF_PART seen++, middle += x;
         REDUCE(float, seen, SUM); REDUCE(float, middle, SUM); middle /= seen;
+        {{ {_SUMMED_IN_PART.format("error", "x - middle")} {_CORRECTED.format("middle", "seen")} }}
         {_SUMMED_IN_PART.format("squares", "(x - middle) * (x - middle)")}"""
-    totals = {"centre": "middle * (seen / places)", "spread": "squares + seen * (middle - centre) * (middle - centre)"}
+    centre = "(rough + (isfinite(error) ? error : 0))"
+    totals = {
+        "rough": "middle * (seen / places)",
+        "error": "(middle - rough) * (seen / places)",
+        "spread": f"squares + seen * (middle - {centre}) * (middle - {centre})",
+    }
     running = "SET(means, (1 - rate) * means + rate * centre);"
     running += "SET(variances, (1 - rate) * variances + rate * (spread / (places - 1)));"
     finish = f"""
-        const float scale = 1 / sqrt(spread / places + eps);
+        const float centre = {centre}, scale = 1 / sqrt(spread / places + eps);
         EACH_OF_PART SET(y, (x - centre) * scale{affine});
         if (leads && part == 0) {{ SET(mean, centre), SET(rstd, scale); {running * (means is not None)} }}"""
     operands |= {"means": means, "variances": variances, "rate": Number(_FLOAT), "eps": Number(_FLOAT)}

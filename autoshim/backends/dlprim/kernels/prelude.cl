@@ -65,6 +65,20 @@ float to_float16(float x) {
 #define SUM(p, q) ((p) + (q))
 #define PROD(p, q) ((p) * (q))
 
+// A float's mantissa and exponent, side by side in a long. Products in this form do not overflow on the way.
+long split(float x) {
+    int exponent;
+    const float mantissa = frexp(x, &exponent);
+    return as_long((int2)(as_int(mantissa), exponent));
+}
+
+float unsplit(long x) { return ldexp(as_float(as_int2(x).x), clamp(as_int2(x).y, -200, 200)); }
+
+long SPLIT_PROD(long p, long q) {
+    const int2 a = as_int2(p), b = as_int2(q), product = as_int2(split(as_float(a.x) * as_float(b.x)));
+    return as_long((int2)(product.x, add_sat(add_sat(a.y, b.y), product.y)));
+}
+
 // The order of `torch.sort`, in which NaN is the greatest.
 #define LESS(p, q) ((p) < (q) || ((q) != (q) && (p) == (p)))
 

@@ -32,6 +32,8 @@ _BUSY = 4096  # Work-items that keep one compute unit busy.
 
 
 def neutral(combine: str, dtype: torch.dtype) -> str:
+    if combine == "SPLIT_PROD":
+        return "split(1)"
     if combine in ("SUM", "PROD"):
         return str(int(combine == "PROD"))
     if dtype == torch.bool:
@@ -39,6 +41,10 @@ def neutral(combine: str, dtype: torch.dtype) -> str:
     if dtype.is_floating_point:
         return "INFINITY" if combine == "MIN" else "-INFINITY"
     return f"{torch.iinfo(dtype).max}L" if combine == "MIN" else f"({torch.iinfo(dtype).min + 1}L - 1)"
+
+
+def _running_dtype(combine: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.int64 if combine == "SPLIT_PROD" else widened(dtype)
 
 
 def lanes_and_parts(queue: Queue, tensor: Tensor, dims: Sequence[int]) -> tuple[int, int]:
@@ -67,7 +73,7 @@ def reducer(
 
     A long row is split into parts for separate work-groups, and a second kernel combines the parts.
     """
-    first, wide = next(iter(operands.values())), widened(dtype)
+    first, wide = next(iter(operands.values())), _running_dtype(combine, dtype)
     kept, (lanes, parts) = reduced_shape(first, dims, True), lanes_and_parts(queue, first, dims)
     body = f"""
         {STORED[wide]} total = {neutral(combine, wide)};
@@ -76,7 +82,7 @@ def reducer(
             total = ({TYPES[wide]}){combine}(total, next);
         }}
         REDUCE({STORED[wide]}, total, ({TYPES[wide]}){combine});
-        if (leads) SET(y, parts > 1 ? total : {finish});"""
+        if (leads) {{ if (parts > 1) SET(y, total); else SET(y, {finish}); }}"""
     totals, whole = example((parts, *kept), wide if parts > 1 else dtype), (parts, *first.shape)
     everything: dict[str, Operand] = {**operands, "y": totals, "part": Position.on(0, whole)}
     along = [dim + 1 for dim in dims]
@@ -120,10 +126,18 @@ def _accumulated(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype
 
 
+def _steps(combine: str, tensor: Tensor, dtype: torch.dtype) -> tuple[str, str, str]:
+    """For a sum or a product in `dtype`: how to combine terms, the term for `x`, and the result for `total`."""
+    term = converted("x", tensor.dtype, dtype)
+    if combine == "PROD" and dtype.is_floating_point:
+        return "SPLIT_PROD", f"split({term})", "unsplit(total)"
+    return combine, term, "total"
+
+
 def _total(combine: str, queue: Queue, tensor: Tensor, dims: Dims, keepdim: bool, dtype: Any) -> Kernel:
     dtype = _accumulated(tensor, dtype)
-    term, axes = converted("x", tensor.dtype, dtype), reduced_axes(tensor, dims, keepdim)
-    return _of_the_tensor(reducer(queue, term, {"x": tensor}, *axes, combine=combine, dtype=dtype))
+    (combine, term, finish), axes = _steps(combine, tensor, dtype), reduced_axes(tensor, dims, keepdim)
+    return _of_the_tensor(reducer(queue, term, {"x": tensor}, *axes, combine=combine, dtype=dtype, finish=finish))
 
 
 kernel("sum.dim_IntList")(functools.partial(_total, "SUM"))
@@ -184,7 +198,8 @@ def _scan(combine: str, queue: Queue, tensor: Tensor, dim: int, dtype: Any) -> K
     """Plan a scan. Each lane totals one segment of the row, then scans it from the total of the earlier segments."""
     dtype, dim = _accumulated(tensor, dtype), axis(dim, tensor)
     require(dtype != torch.bool)
-    term, kind, start = converted("x", tensor.dtype, dtype), TYPES[dtype], neutral(combine, dtype)
+    combine, term, finish = _steps(combine, tensor, dtype)
+    kind, start = TYPES[_running_dtype(combine, dtype)], neutral(combine, dtype)
     # The CPU sums in float64. Kahan summation is nearly as accurate, and is turned off once the sum is not finite.
     step = f"total = {combine}(total, {term});"
     if combine == "SUM" and dtype.is_floating_point:
@@ -199,7 +214,7 @@ def _scan(combine: str, queue: Queue, tensor: Tensor, dim: int, dtype: Any) -> K
         barrier(CLK_LOCAL_MEM_FENCE);
         total = {start}, lost = 0;
         for (int before = 0; before < lane; before++) total = {combine}(total, totals[before]);
-        for (I j = from; j < to; j++) {{ {step} SET(y, total); }}"""
+        for (I j = from; j < to; j++) {{ {step} SET(y, {finish}); }}"""
     result = example(tensor.shape, dtype)
     new, launch = queue.allocator(result), compiled(queue, body, tensor.shape, {"x": tensor, "y": result}, along=[dim])
 
