@@ -14,16 +14,18 @@ from autoshim.errors import Unservable
 from autoshim.rewrites.basics import flatten_around, upcast, where, wrap_dim
 
 
-def moments(rows: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+def moments(rows: Tensor, dims: list[int], keeps_infinity: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """The deviations from the mean as a new tensor, the mean, and the variance.
 
     The mean's own error is measured and removed, since a norm of equal values would divide it by `sqrt(eps)`. That is
-    needless for 16-bit floats, where the CPU's norms have a larger error.
+    needless for 16-bit floats, where the CPU's norms have a larger error. An infinite mean becomes NaN, unless
+    `keeps_infinity`.
     """
     widened = upcast(rows)
     mean = widened.mean(dims, keepdim=True)
     if widened is rows:
-        mean += (rows - mean).mean(dims, keepdim=True)
+        error = (rows - mean).mean(dims, keepdim=True)
+        mean += where(error.isnan(), 0, error) if keeps_infinity else error
     centred = rows - mean if widened is rows else widened.sub_(mean)
     length = torch.linalg.vector_norm(centred, 2, dims, keepdim=True)
     return centred, mean, length.mul_(length).mul_(mean.numel() / rows.numel())
@@ -31,7 +33,7 @@ def moments(rows: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
 
 def _centred(rows: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """Like `moments`, with the inverse of the standard deviation in place of the variance."""
-    centred, mean, variance = moments(rows, dims)
+    centred, mean, variance = moments(rows, dims, keeps_infinity=False)  # Only batch norm's mean is kept.
     return centred, mean, variance.add_(eps).rsqrt_()
 
 

@@ -49,6 +49,11 @@ def test_a_batch_norm_of_equal_values_has_exact_statistics(channels, length, dev
     assert_same_as_cpu(device, lambda x: [each(x)[1] for each in gradients], x.requires_grad_(), rtol=1e-5, atol=1)
 
 
+def test_a_batch_norm_of_infinity_has_an_infinite_mean(device):
+    x = torch.tensor([[1, 1], [INF, 2], [2, 3]])
+    check(device, lambda x: torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[1], x)
+
+
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_of_nearly_equal_values_is_off_by_little_more_than_their_spacing(name, device):
     x = rand(2, 4, 3000) * 2e-3 + 123.4

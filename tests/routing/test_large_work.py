@@ -80,7 +80,7 @@ def test_a_call_that_runs_out_of_memory_is_made_in_pieces(family, function, back
         return refuse if any(tensor.shape[:1] in ((4,), (7,)) and tensor.dim() > 1 for tensor in call.inputs) else inner
 
     monkeypatch.setattr(splitting, "_SMALL", 1)
-    enable()
+    enable('rule = [{ op = "native_layer_norm", route = "native" }]')  # A formula would not reach that kernel.
     own = session.installations[backend.key].table.own.intersection([*ops.family(family), ops.get("linear.out")])
     session.instrumented(lambda installation: [installation.hook(op, cramped, Level.NATIVE) for op in own])
     with autoshim.profile() as profile:

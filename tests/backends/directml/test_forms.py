@@ -62,7 +62,7 @@ KERNELS = {
     "a large one": (15, lambda x, w, b: F.layer_norm(x, [320], w, b), *halves([2, 128, 320], [320]), ZEROS),
     "float16 group_norm": (11, lambda x, w, b: F.group_norm(x, 2, w, b), *halves([2, 4, 4, 4], [4], [4])),
     "batch_norm in training": (
-        19,
+        21,
         lambda x, *rest: F.batch_norm(x, *rest, training=True),
         *floats([4, 3, 4, 4], [3], [3], [3], [3]),
     ),
