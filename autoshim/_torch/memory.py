@@ -28,6 +28,7 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 detached_as = Tensor._make_subclass
 
 inference_mode = private("torch._C:_InferenceMode")
+no_transforms = private("torch._C:_DisableFuncTorch")
 replays_views = private("torch._C:_is_view_replay_enabled")
 set_replays_views = private("torch._C:_set_view_replay_enabled")
 

@@ -160,7 +160,7 @@ def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     is_whole = is_integer(tensor) or tensor.dtype == torch.bool
     tensor = upcast(tensor.to(dtype or (torch.int64 if is_whole else tensor.dtype)))
     rows = flatten_around(tensor, wrap_dim(dim, tensor))
-    if rows.dtype != torch.float32 or rows.shape[1] <= 2:
+    if rows.dtype not in (torch.float32, torch.complex64) or rows.shape[1] <= 2:
         return _running(torch.mul, tensor, dim)
     return by_rows(_scaled_products, rows, 4 * rows.nbytes).view(tensor.shape)
 

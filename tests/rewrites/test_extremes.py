@@ -112,6 +112,15 @@ def test_a_product_does_not_overflow_on_the_way(name, device):
         torch.testing.assert_close(got.cpu(), part, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.directml
+@pytest.mark.parametrize("name", ["zero first", "zero first, long", "alternating", "factorials", "down and up"])
+def test_a_complex_product_does_not_overflow_on_the_way(name, device):
+    x = torch.tensor(FACTORS[name], dtype=torch.complex64) * 1j
+    want = x.to(torch.complex128).cumprod(0).to(torch.complex64)
+    torch.testing.assert_close(x.to(device).cumprod(0).cpu(), want, rtol=0, atol=0)
+    torch.testing.assert_close(x.to(device).prod().cpu(), want[-1], rtol=0, atol=0)
+
+
 def test_a_long_product_of_mantissas_does_not_overflow(device):
     x = torch.tensor([1.9, 1.9, 1.9, 1.9, 1.9**-4]).repeat(1000)
     want = x.double().cumprod(0).float()

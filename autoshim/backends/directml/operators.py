@@ -73,7 +73,7 @@ def _unsafe_view(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
     """Join the result to a window's base. The op has no hook, since each `matmul` calls it on a new tensor."""
     result, tensor = wrapped(*args, **kwargs), args[0] if args else kwargs["self"]
     if needs_translation(tensor):
-        with dispatch.no_torch_function():
+        with dispatch.no_torch_function(), subclass.no_torch_dispatch(), memory.no_transforms():
             source, view = map(memory.beneath_transforms, (tensor, result))
             if records.is_native(source):
                 aliasing.rebind(view, aliasing.view(source, view.shape, native.strides(view)))

@@ -11,11 +11,13 @@ from torch import Tensor
 from autoshim import ops
 from autoshim.errors import Unservable
 from autoshim.ops import families
-from autoshim.rewrites import ordering
+from autoshim.rewrites import ordering, powers
 from autoshim.rewrites.basics import clone, padded, reduced_shape, wrap_dim
 from autoshim.rewrites.complex.basics import as_complex, as_real, formula, parts
 
 Dims = list[int] | None
+
+_SAFE_HALVINGS = 5  # float32 holds the product of 2 ** (this + 1) numbers between 1/2 and 2.
 
 
 def _in_dtype(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -50,12 +52,17 @@ def cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
 
 @formula("prod.dim_int")
 def prod_along(tensor: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    """Multiplies the two halves of the axis, and repeats until one element is left."""
+    """Multiplies the two halves of the axis until one element is left. Exponents are added apart, against overflow."""
     shape, dim = reduced_shape(tensor, _axes(tensor, [dim]), keepdim), wrap_dim(dim, tensor)
     factors = clone(torch.atleast_1d(_in_dtype(tensor, dtype)))
-    while factors.shape[dim] > 1:
+    total = None
+    for step in range(max(factors.shape[dim] - 1, 0).bit_length()):
+        if step % _SAFE_HALVINGS == 0 and factors.shape[dim] > 2:
+            exponents = powers.whole(powers.log4(factors))
+            factors, added = powers.times_four_to(factors, -exponents), exponents.sum(dim, keepdim=True)
+            total = added if total is None else total.add_(added)
         factors = torch.mul(*padded(factors, dim, 0, factors.shape[dim] % 2, 1).chunk(2, dim))
-    return factors.reshape(shape)
+    return (factors if total is None else powers.times_four_to(factors, total)).reshape(shape)
 
 
 @formula("prod")

@@ -128,6 +128,12 @@ def test_gradients_follow(device, function):
     assert_same_as_cpu(device, program, rand(4, 6).requires_grad_(), **EXACT)
 
 
+@pytest.mark.parametrize("function", [literal, torch.jit.script(literal), OPERATORS["packet"], unsafe_view])
+def test_torch_func_follows(device, function):
+    gradient = torch.func.grad(lambda x: function(x[1:, 2:4] if function is unsafe_view else x[1:]).square().sum())
+    assert_same_as_cpu(device, gradient, rand(4, 6), **EXACT)
+
+
 class Relay(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **kwargs or {})
@@ -143,7 +149,7 @@ class Decomposing(TorchDispatchMode):
 @pytest.mark.usefixtures("_slices")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mode", [Relay, Decomposing, lambda: torch.device("cpu")])
-@pytest.mark.parametrize("function", [literal, relative, torch.jit.script(relative), OPERATORS["packet"], Tensor.t])
+@pytest.mark.parametrize("function", [literal, relative, torch.jit.script(relative), OPERATORS["packet"], unsafe_view, Tensor.t])
 def test_a_mode_does_not_translate_twice(device, function, mode, dtype):
     def program(x):
         with mode(), mode():
