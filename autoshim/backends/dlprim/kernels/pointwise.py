@@ -42,8 +42,9 @@ from autoshim.tensor import precision
 Expression = str | Callable[..., str]
 
 _ORDER = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_LIBRARY = "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log10 log1p sqrt erf"
+_LIBRARY = "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log1p sqrt erf"
 _QUOTIENTS = {None: "a / b", "trunc": "trunc(a / b)", "floor": "floored_quotient(a, b)"}
+_POWER = "float_power(a, b)"
 _POWERS = {2: "a * a", 3: "a * a * a", 0.5: "sqrt(a)", -0.5: "1 / sqrt(a)", -1: "1 / a", -2: "1 / (a * a)"}
 _GELU = {"none": "0.5f * a * (1 + erf(a * M_SQRT1_2_F))", "tanh": "a * gelu_gate(a)"}
 _GELU_SLOPE = {
@@ -115,7 +116,8 @@ FOR_FLOATS: dict[str, Expression] = {
     "div": lambda first, second, rounding=None: _QUOTIENTS[rounding],
     "floor_divide": _QUOTIENTS["floor"],
     "remainder": "floored_remainder(a, b)",
-    "pow": lambda base, power: "pow(a, b)" if isinstance(power, Tensor) else _POWERS.get(power, "pow(a, b)"),
+    "log10": "common_log(a)",
+    "pow": lambda base, power: _POWER if isinstance(power, Tensor) else _POWERS.get(power, _POWER),
     "addcmul": "fma(d * b, c, a)",
     "addcdiv": "a + d * b / c",
     "lerp": "fabs(c) < 0.5f ? a + c * (b - a) : b - (b - a) * (1 - c)",

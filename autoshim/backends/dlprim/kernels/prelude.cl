@@ -117,6 +117,20 @@ long integer_power(long base, long exponent) {
     return result;
 }
 
+// The driver's `pow` and `log10` may be off in the last bits, which shows when a whole result is truncated.
+float float_power(float base, float exponent) {
+    const float rough = pow(base, exponent);
+    const bool is_whole = base == rint(base) && exponent == rint(exponent) && exponent > 0 && exponent < 64;
+    return is_whole && fabs(rough) < 0x1p62f ? (float)integer_power((long)base, (long)exponent) : rough;
+}
+
+float common_log(float x) {
+    const float rough = log10(x), whole = rint(rough);
+    if (!(fabs(rough - whole) < 1e-3f && fabs(whole) <= 38)) return rough;
+    const float power = float_power(10, fabs(whole));
+    return whole + log1p(whole > 0 ? (x * 0.25f - power * 0.25f) / (power * 0.25f) : fma(x, power, -1)) * M_LOG10E_F;
+}
+
 // Newton's method from Winitzki's approximation. Near 1 it works with the complement, which keeps its digits.
 float inverse_erf(float x) {
     float size = fabs(x);
