@@ -5,6 +5,7 @@ The program's own graphs never change, so what it saves, traces or exports has o
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -42,9 +43,9 @@ def _redirected(script: Any, kinds: Collection[str]) -> Any:
     if isinstance(script, _C.ScriptMethod) and _type_name(script.owner).startswith(_CPP_CLASSES):
         return None
     graph = script.inlined_graph
-    if any(_nodes(graph, [_CALL_ON_AN_INTERFACE])) and _may_reach(script, kinds):
-        kinds = [*kinds, _CALL_ON_AN_INTERFACE]
-    nodes = list(_nodes(graph, kinds))
+    may_reach = functools.cache(lambda name: _may_reach(name, script, kinds))
+    nodes = [(owner, node) for owner, node in _nodes(graph, [_CALL_ON_AN_INTERFACE]) if may_reach(node.s("name"))]
+    nodes += _nodes(graph, kinds)
     for owner, node in nodes:
         _replace(owner, node, _function_of(node))
     return _c._create_function_from_graph(script.name, graph) if nodes else None
@@ -63,14 +64,17 @@ def _nodes(graph: Any, kinds: Collection[str]) -> Iterator[tuple[Any, Any]]:
         yield from _nodes(fork.g("Subgraph"), kinds)
 
 
-def _may_reach(script: Any, kinds: Collection[str]) -> bool:
-    """Whether a call on an interface may reach such nodes. A function can be passed any module."""
-    if not isinstance(script, _C.ScriptMethod):
-        return True
-    graphs = tracer.graphs_of(jit._recursive.wrap_cpp_module(script.owner))
-    for graph in (copies := [each.copy() for each in graphs]):
-        _c._jit_pass_inline(graph)
-    return any(any(_nodes(graph, kinds)) for graph in copies)
+def _may_reach(name: str, script: Any, kinds: Collection[str], seen: tuple[str, ...] = ()) -> bool:
+    """Whether a method of this name, on any class that this process has compiled or on a submodule, has such nodes."""
+    unit: Any = jit._state._python_cu
+    methods = [each for each in unit.get_functions() if each.name == name]
+    if isinstance(script, _C.ScriptMethod):
+        modules: list[Any] = [each._c for each in jit._recursive.wrap_cpp_module(script.owner).modules()]
+        methods += [each._get_method(name) for each in modules if each._has_method(name)]
+    graphs, seen = [each.inlined_graph for each in methods], (*seen, name)
+    called = {node.s("name") for graph in graphs for _, node in _nodes(graph, [_CALL_ON_AN_INTERFACE])}
+    has_nodes = any(any(_nodes(graph, kinds)) for graph in graphs)
+    return has_nodes or any(_may_reach(each, script, kinds, seen) for each in called.difference(seen))
 
 
 def _function_of(node: Any) -> Callable[..., Any]:

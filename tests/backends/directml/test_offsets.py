@@ -149,7 +149,9 @@ class Decomposing(TorchDispatchMode):
 @pytest.mark.usefixtures("_slices")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mode", [Relay, Decomposing, lambda: torch.device("cpu")])
-@pytest.mark.parametrize("function", [literal, relative, torch.jit.script(relative), OPERATORS["packet"], unsafe_view, Tensor.t])
+@pytest.mark.parametrize(
+    "function", [literal, relative, torch.jit.script(relative), OPERATORS["packet"], unsafe_view, Tensor.t]
+)
 def test_a_mode_does_not_translate_twice(device, function, mode, dtype):
     def program(x):
         with mode(), mode():
@@ -233,6 +235,38 @@ def test_a_script_module_keeps_its_state_and_its_defaults(device):
     assert_same_as_cpu(device, program, rand(4, 6), **EXACT)
     with pytest.raises(RuntimeError, match="Unknown keyword argument 'begin'"):
         torch.jit.script(Strided())(rand(4, 6), begin=3)
+
+
+@torch.jit.interface
+class Helper:
+    def pick(self, part: Tensor) -> Tensor:
+        pass
+
+    def log(self, calls: list[int]) -> None:
+        pass
+
+
+@torch.jit.script
+class Picker:
+    def __init__(self):
+        self.start = 9
+
+    def pick(self, part: Tensor) -> Tensor:
+        return part.as_strided([2], [1], self.start)
+
+    def log(self, calls: list[int]) -> None:
+        calls.append(1)
+
+
+def test_only_the_calls_on_an_interface_that_need_it_go_through_python(device):
+    class Caller(nn.Module):
+        def forward(self, helper: Helper, part: Tensor) -> Tensor:
+            calls = [1]
+            helper.log(calls)  # Python would get a copy of the list.
+            return helper.pick(part) * len(calls)
+
+    assert_same_as_cpu(device, lambda x: torch.jit.script(Caller())(Picker(), x[1:]), rand(4, 6), **EXACT)
+    assert torch.equal(torch.jit.script(Caller())(Picker(), rand(12)), rand(12)[9:11] * 2)
 
 
 def test_a_method_of_a_cpp_class_has_no_graph_to_change():
