@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import _C, Tensor, jit
 
-from autoshim._torch import tracer
+from autoshim._torch import subclass, tracer
+from autoshim.errors import AutoshimError
 
 #: The classes through which Python calls TorchScript.
 CALLABLES = _C.ScriptFunction, _C.ScriptMethod
@@ -22,6 +23,21 @@ _CALL_ON_AN_INTERFACE = "prim::CallMethod"  # Inlining removes the other method 
 _CPP_CLASSES = "__torch__.torch.classes."  # Their methods have no graph.
 _c: Any = _C
 
+BINDINGS = _C
+#: The functions of `BINDINGS` that read an archive into a compilation unit, which is their first argument.
+LOADERS = "import_ir_module", "import_ir_module_from_buffer"
+#: The names of the methods in those loaded archives that have a node to redirect.
+_loaded_methods: set[str] = set()
+_REFUSED = object()
+
+
+def load(kinds: Collection[str], wrapped: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """A wrapper of `LOADERS`. A module does not tell which other classes came with it, so they are noted here."""
+    module, functions = wrapped(*args, **kwargs), args[0].get_functions()
+    if any(each.graph.findNode(kind) for each in functions for kind in kinds):
+        _loaded_methods.update(each.name for each in functions)
+    return module
+
 
 def call(kinds: Collection[str], wrapped: Callable[..., Any], script: Any, args: Any, kwargs: Any) -> Any:
     """A wrapper of `__call__` for `CALLABLES`. It redirects the nodes of these kinds, such as `aten::as_strided`."""
@@ -30,7 +46,12 @@ def call(kinds: Collection[str], wrapped: Callable[..., Any], script: Any, args:
     if _REDIRECTED not in vars(script):
         vars(script)[_REDIRECTED] = _redirected(script, kinds)
     function = vars(script)[_REDIRECTED]
-    if function is None or (inputs := _inputs(script, args, kwargs)) is None:
+    if function is _REFUSED and not all(each.is_cpu for each in subclass.nested_tensors((args, kwargs))):
+        raise AutoshimError(
+            "This loaded script uses strides or offsets, and calls a class through an interface, where autoshim cannot "
+            "translate them. Script the model from its source, or run it on the CPU."
+        )
+    if function in (None, _REFUSED) or (inputs := _inputs(script, args, kwargs)) is None:
         return wrapped(*args, **kwargs)
     result = function(*inputs)
     if tracer.is_tracing():
@@ -39,10 +60,17 @@ def call(kinds: Collection[str], wrapped: Callable[..., Any], script: Any, args:
 
 
 def _redirected(script: Any, kinds: Collection[str]) -> Any:
-    """A copy of a script function or method in which the nodes are redirected. None if it has no such nodes."""
-    if isinstance(script, _C.ScriptMethod) and _type_name(script.owner).startswith(_CPP_CLASSES):
+    """A copy of a script function or method in which the nodes are redirected. None if it has no such nodes.
+
+    `_REFUSED` if it may call such a node on an object of a loaded class, which TorchScript cannot hand to Python.
+    """
+    if isinstance(script, _c.ScriptMethod) and script.owner._type().qualified_name().startswith(_CPP_CLASSES):
         return None
     graph = script.inlined_graph
+    _c._jit_pass_inline(graph)  # A second pass takes the calls on an interface whose class the first has revealed.
+    called = {node.s("name") for _, node in _nodes(graph, [_CALL_ON_AN_INTERFACE])}
+    if not all(_methods_of_modules(name, script) for name in called & _loaded_methods):
+        return _REFUSED
     may_reach = functools.cache(lambda name: _may_reach(name, script, kinds))
     nodes = [(owner, node) for owner, node in _nodes(graph, [_CALL_ON_AN_INTERFACE]) if may_reach(node.s("name"))]
     nodes += _nodes(graph, kinds)
@@ -51,8 +79,12 @@ def _redirected(script: Any, kinds: Collection[str]) -> Any:
     return _c._create_function_from_graph(script.name, graph) if nodes else None
 
 
-def _type_name(owner: Any) -> str:
-    return owner._type().qualified_name()
+def _methods_of_modules(name: str, script: Any) -> list[Any]:
+    """The methods of this name on a script method's module and its submodules."""
+    if not isinstance(script, _C.ScriptMethod):
+        return []
+    modules: list[Any] = [each._c for each in jit._recursive.wrap_cpp_module(script.owner).modules()]
+    return [each._get_method(name) for each in modules if each._has_method(name)]
 
 
 def _nodes(graph: Any, kinds: Collection[str]) -> Iterator[tuple[Any, Any]]:
@@ -67,10 +99,7 @@ def _nodes(graph: Any, kinds: Collection[str]) -> Iterator[tuple[Any, Any]]:
 def _may_reach(name: str, script: Any, kinds: Collection[str], seen: tuple[str, ...] = ()) -> bool:
     """Whether a method of this name, on any class that this process has compiled or on a submodule, has such nodes."""
     unit: Any = jit._state._python_cu
-    methods = [each for each in unit.get_functions() if each.name == name]
-    if isinstance(script, _C.ScriptMethod):
-        modules: list[Any] = [each._c for each in jit._recursive.wrap_cpp_module(script.owner).modules()]
-        methods += [each._get_method(name) for each in modules if each._has_method(name)]
+    methods = [each for each in unit.get_functions() if each.name == name] + _methods_of_modules(name, script)
     graphs, seen = [each.inlined_graph for each in methods], (*seen, name)
     called = {node.s("name") for graph in graphs for _, node in _nodes(graph, [_CALL_ON_AN_INTERFACE])}
     has_nodes = any(any(_nodes(graph, kinds)) for graph in graphs)

@@ -17,7 +17,7 @@ from autoshim.ops import Op
 from autoshim.ops.call import Call, map_tensors
 from autoshim.routing.installation import Installation
 from autoshim.routing.plan import PlanCache
-from autoshim.tensor import device, factories, selection, shim, views, wrapping
+from autoshim.tensor import device, factories, live_views, selection, shim, views, wrapping
 from autoshim.tensor.shim import Content, ShimTensor
 from autoshim.tensor.stand_ins import StandIns
 
@@ -44,6 +44,7 @@ class ShimDispatcher:
         factories.add_layers(self._installed[device_type])
         self._plans.clear()
         installation.undo.enter_context(subclass.passing_only_for_parameter(ShimTensor))
+        installation.patch(torch.utils, "swap_tensors", live_views.swap_tensors)
         installation.after_import(
             proxies.MODULE, lambda module: proxies.trace_as_tensor(module, ShimTensor, installation.replace)
         )
@@ -62,7 +63,10 @@ class ShimDispatcher:
         if tensor.device.type in self._installed:
             return _NO_SCOPE
         stand_ins = self._stand_ins(tensor.device, [tensor] if isinstance(tensor, ShimTensor) else [])
-        return _NO_SCOPE if stand_ins is None else stand_ins.scope()
+        if stand_ins is None:
+            return _NO_SCOPE
+        wrapping.require_guards(stand_ins.installation, tensor)
+        return stand_ins.scope()
 
     def dispatch(self, overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that has a ShimTensor among its arguments."""

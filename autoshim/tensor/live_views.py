@@ -5,18 +5,33 @@ For a subclass, autograd repeats the op that made a view. That finds other eleme
 
 from __future__ import annotations
 
+import itertools
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
 from autoshim._torch import dispatch, memory
 
-# By `id`, since a set would compare tensors. They are not kept by base: autograd sets that after a view's kernel.
+# Keyed by `id`, since a set would compare the tensors' values. A view's base is not yet known when it is added.
 _views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def add(view: Tensor) -> None:
     _views[id(view)] = view
+
+
+def swap_tensors(wrapped: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
+    """A wrapper of `torch.utils.swap_tensors`, which refuses a tensor that has a weak reference."""
+    tensors = *args, *kwargs.values()
+    listed = [_views.pop(id(each), None) is not None for each in tensors]
+    try:
+        wrapped(*args, **kwargs)
+        listed.reverse()
+    finally:
+        for view in itertools.compress(tensors, listed):
+            add(view)
 
 
 def of(base: Tensor) -> list[Tensor]:

@@ -42,7 +42,7 @@ def wrap_module(module: nn.Module, dispatcher: Dispatcher) -> nn.Module:
     return module
 
 
-_guards: dict[str, torch.library.Library] = {}  # By dispatch key. They stay, since wrapped tensors may.
+_guards: dict[str, torch.library.Library] = {}  # By dispatch key. No undo ends `wrap()`, so they are never removed.
 
 
 def guard_autograd_kernels(installation: Installation) -> None:
@@ -52,10 +52,8 @@ def guard_autograd_kernels(installation: Installation) -> None:
     """
     backend = installation.backend
     key = f"Autograd{backend.key}"
-    if not backend.above_autograd or key in _guards:
+    if not (backend.above_autograd and dispatch.CAN_SAVE_KERNELS) or key in _guards:
         return
-    if not dispatch.CAN_SAVE_KERNELS:
-        raise AutoshimError(f"On {backend} with torch {torch.__version__}, this tensor needs `autoshim.enable()`.")
 
     def guard(op: Op) -> Kernel:
         own = dispatch.saved_kernel(op.name, key)
@@ -66,6 +64,13 @@ def guard_autograd_kernels(installation: Installation) -> None:
     with dispatch.overriding_quietly():
         for op in map(ops.get, backend.above_autograd):
             dispatch.register(_guards[key], op.name, guard(op), key)
+
+
+def require_guards(installation: Installation, tensor: Tensor) -> None:
+    """Refuse a wrapped tensor on a backend that needs `guard_autograd_kernels`, if this torch is too old for that."""
+    backend = installation.backend
+    if backend.above_autograd and not dispatch.CAN_SAVE_KERNELS and is_wrapped(tensor):
+        raise AutoshimError(f"On {backend} with torch {torch.__version__}, `wrap()` needs `autoshim.enable()`.")
 
 
 def is_wrapped(tensor: Tensor) -> bool:

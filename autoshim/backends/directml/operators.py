@@ -34,8 +34,11 @@ def install(installation: Installation) -> None:
         for operator in packet, *(getattr(packet, overload) for overload in packet.overloads()):
             installation.patch(operator, dispatch.BINDING, wrapper)
         installation.undo.enter_context(memory.scriptable(packet.op, f"aten::{name}"))
-    for kind in scripts.CALLABLES:
-        installation.patch(kind, "__call__", functools.partial(scripts.call, [f"aten::{name}" for name in wrappers]))
+    kinds = [f"aten::{name}" for name in wrappers]
+    for owner in scripts.CALLABLES:
+        installation.patch(owner, "__call__", functools.partial(scripts.call, kinds))
+    for loader in scripts.LOADERS:
+        installation.patch(scripts.BINDINGS, loader, functools.partial(scripts.load, kinds))
     installation.after_import(proxies.MODULE, lambda module: installation.patch(module, proxies.CALL, _proxy_call))
 
 

@@ -6,11 +6,13 @@ import io
 import pytest
 import torch
 from backends.directml import view_programs
-from support import assert_same_as_cpu, rand, with_gradients
+from support import assert_same_as_cpu, python, rand, script, with_gradients
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import autoshim
 
 pytestmark = [
     pytest.mark.directml,
@@ -346,3 +348,56 @@ def test_autograd_refuses_a_view_that_it_would_rebuild_elsewhere(device, reshape
     base.add_(torch.ones_like(base).requires_grad_())
     with pytest.raises(RuntimeError, match="modified inplace"):
         row.sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
+def test_a_view_of_a_stand_in_can_be_swapped(device, dtype):
+    def program(x):
+        view, other = x.t(), x.new_zeros(3)
+        torch.utils.swap_tensors(view, other)
+        return view, other
+
+    assert_same_as_cpu(device, program, rand(2, 3, dtype=dtype), **EXACT)
+
+
+ARCHIVE = """
+    import sys, torch
+    from torch import Tensor
+
+    @torch.jit.interface
+    class Cutter:
+        def cut(self, x: Tensor) -> Tensor:
+            pass
+
+    @torch.jit.script
+    class Middle:
+        def __init__(self):
+            self.start = 5
+
+        def cut(self, x: Tensor) -> Tensor:
+            return x.as_strided([2], [1], self.start)
+
+    def use(cutter: Cutter, x: Tensor):
+        return cutter.cut(x)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return use(Middle(), x)
+
+        @torch.jit.export
+        def from_a_list(self, x):
+            cutters: list[Cutter] = [Middle()]
+            return cutters[0].cut(x)
+
+    torch.jit.script(Model()).save(sys.argv[1])
+"""
+
+
+def test_a_loaded_class_behind_an_interface_is_translated_or_refused(device, tmp_path):
+    saved = python(script(tmp_path, ARCHIVE), tmp_path / "model.pt")  # This process must not know the classes.
+    assert saved.returncode == 0, saved.stderr
+    model, x = torch.jit.load(tmp_path / "model.pt"), rand(12)
+    assert_same_as_cpu(device, lambda x: model(x[4:]), x, **EXACT)
+    assert torch.equal(model.from_a_list(x[4:]), x[5:7])
+    with pytest.raises(autoshim.AutoshimError, match="through an interface"):
+        model.from_a_list(x.to(device)[4:])
