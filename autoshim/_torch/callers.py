@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -38,11 +38,11 @@ def passes_on_a_call(args: tuple[Any, ...]) -> bool:
 
     They are if autoshim calls the op, or if a `__torch_dispatch__` does so with the arguments that it received.
     """
-    frames = _outwards(sys._getframe(2))
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
     caller = next((each for each in frames if _package(each) != "wrapt" and _module(each) != "torch._ops"), None)
     if caller is None or _package(caller) == "autoshim":
         return caller is not None and _module(caller) not in _INTERPRETERS
-    receiver = next((each for each in _outwards(caller) if each.f_code.co_name == "__torch_dispatch__"), None)
+    receiver = next((each for each in (caller, *frames) if each.f_code.co_name == "__torch_dispatch__"), None)
     if receiver is None:
         return False
     if isinstance(kind := receiver.f_locals.get(receiver.f_code.co_varnames[0]), type):
@@ -53,12 +53,6 @@ def passes_on_a_call(args: tuple[Any, ...]) -> bool:
 
 def _is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) in (int, list) and first == second)
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def is_framework(module: str) -> bool:

@@ -205,6 +205,11 @@ def span(size: Sequence[int], stride: Sequence[int]) -> int:
     return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
 
 
+def is_expanded(size: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether a view repeats its elements along an axis, as the result of `expand` does."""
+    return any(length > 1 and not step for length, step in zip(size, stride, strict=True))
+
+
 def merged_axes(axes: Iterable[Sequence[int]]) -> list[tuple[int, ...]]:
     """Merge adjacent axes where every tensor's strides allow it. Each axis is (size, stride of each tensor, ...)."""
     merged: list[tuple[int, ...]] = []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autoshim._torch import subclass
-from autoshim.backends.base import span
+from autoshim.backends.base import is_expanded, span
 from autoshim.dispatch.implementations import implements
 from autoshim.errors import Unservable
 from autoshim.rewrites.basics import arange, clone, flatten_around, padded, per_axis, upcast, where, with_size, wrap_dim
@@ -158,9 +158,10 @@ def diagonal_scatter(tensor: Tensor, source: Tensor, offset: int, dim1: int, dim
 def as_strided_scatter(
     tensor: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
 ) -> Tensor:
-    if offset is not None and not _is_expanded(tensor):
+    # On DirectML, a kernel's offset counts from the tensor's start, and `scattered` counts from the storage's.
+    if offset is not None and not is_expanded(tensor.shape, tensor.stride()):
         offset += int(tensor.storage_offset() - subclass.offset_in_kernels(tensor))
-    # Not every backend's `as_strided` checks this. A stand-in's storage may have elements of another size.
+    # Not every backend's `as_strided` checks bounds. A stand-in is skipped: its storage's elements have another size.
     nbytes = tensor.untyped_storage().nbytes() if type(tensor) is Tensor else math.inf
     if ((offset or 0) + span(size, stride)) * tensor.itemsize > nbytes:
         raise Unservable("the part is out of bounds for the storage")
@@ -171,7 +172,7 @@ def scattered(tensor: Tensor, source: Tensor, size: list[int], stride: list[int]
     """`as_strided_scatter` with an offset as `Tensor.storage_offset` counts it. The result has the tensor's layout."""
     if tuple(size) != source.shape:
         raise RuntimeError(f"expected src to have the size of the slice of self, {size}, but got {list(source.shape)}")
-    tensor = tensor.clone() if _is_expanded(tensor) else tensor
+    tensor = tensor.clone() if is_expanded(tensor.shape, tensor.stride()) else tensor
     shape, steps, start = tensor.shape, tensor.stride(), int(tensor.storage_offset())
     offset = start if offset is None else offset
     length = max(start + span(shape, steps), offset + span(size, stride))
@@ -183,7 +184,3 @@ def scattered(tensor: Tensor, source: Tensor, size: list[int], stride: list[int]
 def slice_inverse(tensor: Tensor, source: Tensor, *bounds: int | None) -> Tensor:
     """PyTorch's kernel, but with the offset that Python sees, for a backend on which C++ sees another."""
     return tensor.as_strided(source.shape, source.stride(), source.storage_offset())
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(length > 1 and not step for length, step in zip(tensor.shape, tensor.stride(), strict=True))

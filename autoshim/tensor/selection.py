@@ -38,7 +38,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
         return call.kernel(results.into_outs)
     if views.is_view(call):
         return views.plan(stand_ins, call)
-    # These may reach outside their operand, which a widened copy would not hold.
+    # These two may read any of their operand's storage, so they must not run on a float32 copy of its elements.
     if op.family == "as_strided_copy" and composite:
         return hooks.kernel_at(op, composite)
     if op.family == "as_strided_scatter":

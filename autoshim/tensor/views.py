@@ -49,6 +49,7 @@ def plan(stand_ins: StandIns, call: Call) -> Kernel:
 
 
 def _as_kernel(op: Op, view: Kernel) -> Kernel:
+    """Wrap a function that makes a view. It runs in its base's inference mode, and `live_views` learns of the view."""
     is_replayed = op.returns_a_tensor and op.family not in ("detach", *precision.UNDECLARED_VIEWS)
 
     def kernel(source: Tensor, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoshim._torch import door, memory
 from autoshim._torch.dispatch import Kernel
-from autoshim.backends.base import span
+from autoshim.backends.base import is_expanded, span
 from autoshim.backends.directml import aliasing, allocation, converting, native, regions
 from autoshim.backends.directml.records import is_window, locate
 from autoshim.backends.directml.regions import Region
@@ -18,17 +18,13 @@ from autoshim.backends.directml.regions import Region
 
 def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """The kernel of `Tensor.copy_`."""
-    if 0 in native.strides(destination) and destination.numel() and _overlaps_itself(destination):
+    if 0 in (stride := native.strides(destination)) and destination.numel() and is_expanded(destination.shape, stride):
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory location. "
             "Please clone() the tensor before performing the operation."
         )
     copy(destination, source)
     return destination
-
-
-def _overlaps_itself(tensor: Tensor) -> bool:
-    return any(length > 1 and not step for length, step in zip(tensor.size(), native.strides(tensor), strict=True))
 
 
 def copy(destination: Tensor, source: Tensor) -> None:

@@ -17,7 +17,8 @@ from autoshim.rewrites.complex.basics import as_complex, as_real, formula, parts
 
 Dims = list[int] | None
 
-_SAFE_HALVINGS = 5  # float32 holds the product of 2 ** (this + 1) numbers between 1/2 and 2.
+# `prod` rescales its factors to between 1/2 and 2 after this many rounds of pairing. Their products then fit float32.
+_SAFE_HALVINGS = 5
 
 
 def _in_dtype(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
